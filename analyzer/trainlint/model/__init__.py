@@ -1,0 +1,91 @@
+"""Plain data shared by every layer, and all that a rule needs to import."""
+
+from trainlint.model.checkpointing import Checkpointing, CheckpointUse, EnableCall, Frozen, IgnoredSetting
+from trainlint.model.conditions import Conditions
+from trainlint.model.config import Document, Node, Quirk, QuirkKind, Scalar
+from trainlint.model.fact import Fact, Truth
+from trainlint.model.finding import (
+    Change,
+    Finding,
+    InsertLine,
+    Remedy,
+    RemoveKey,
+    Replace,
+    SetKey,
+    SetValue,
+    SetVersion,
+    Severity,
+    UseLfLineEnds,
+)
+from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Plan, Slurm, Tool, Word
+from trainlint.model.rule import Rule, Signature
+from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
+from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
+from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile
+from trainlint.model.span import Problem, Reason, Span
+from trainlint.model.versions import Version, Versions
+
+__all__ = [
+    "Adapter",
+    "Arguments",
+    "Break",
+    "Cast",
+    "Change",
+    "CheckpointSite",
+    "CheckpointUse",
+    "Checkpointing",
+    "Conditions",
+    "Ddp",
+    "DeepSpeed",
+    "DeepSpeedConfig",
+    "Document",
+    "Driver",
+    "Dtype",
+    "EnableCall",
+    "EnableSite",
+    "Fact",
+    "Finding",
+    "FlashSite",
+    "FlashUse",
+    "Frozen",
+    "Fsdp",
+    "Gpu",
+    "IgnoredSetting",
+    "InsertLine",
+    "Launch",
+    "Launcher",
+    "Loader",
+    "MissingFile",
+    "Model",
+    "ModelLoad",
+    "Node",
+    "Plan",
+    "Problem",
+    "Quirk",
+    "QuirkKind",
+    "Reason",
+    "Refusal",
+    "RejectedArgument",
+    "Remedy",
+    "RemoveKey",
+    "Replace",
+    "Rule",
+    "Run",
+    "Save",
+    "Scalar",
+    "SetKey",
+    "SetValue",
+    "SetVersion",
+    "Severity",
+    "Sharding",
+    "Signature",
+    "Slurm",
+    "SourceFile",
+    "Span",
+    "Tool",
+    "Truth",
+    "UseLfLineEnds",
+    "Version",
+    "Versions",
+    "Word",
+]

@@ -1,0 +1,98 @@
+"""What rules report, and the remedies that they propose."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from trainlint.model.span import Reason, Span
+
+Severity: TypeAlias = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True, slots=True)
+class SetValue:
+    """Rewrite the literal at `span`, in that file's syntax."""
+
+    span: Span
+    value: object
+
+
+@dataclass(frozen=True, slots=True)
+class SetKey:
+    """Set a possibly nested key in a Python call or dict, a YAML or JSON mapping, or a shell command."""
+
+    place: Span
+    keys: tuple[str, ...]
+    value: object
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveKey:
+    """Remove the keyword, entry or flag whose name or value is at `span`."""
+
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class InsertLine:
+    """Add a Python statement beside the one that holds `anchor`, at the same indentation."""
+
+    anchor: Span
+    text: str
+    where: Literal["before", "after"] = "after"
+
+
+@dataclass(frozen=True, slots=True)
+class Replace:
+    """Put `text` in place of `span`, as it is."""
+
+    span: Span
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class UseLfLineEnds:
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class SetVersion:
+    """Install another release. It is advice: no fix edits a pin."""
+
+    library: str
+    version: str
+
+
+Change: TypeAlias = SetValue | SetKey | RemoveKey | InsertLine | Replace | UseLfLineEnds | SetVersion
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    """A way out. A rule proposes it; it is offered only if the runs, checked again with it applied, are cured."""
+
+    title: str
+    """An imperative phrase: "set `use_reentrant` to true"."""
+    changes: tuple[Change, ...]
+    safe: bool = False
+    """It keeps the run's behaviour."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    rule: str
+    severity: Severity
+    message: str
+    """The consequence, in one line."""
+    span: Span | None = None
+    label: str = ""
+    """The part that the line at `span` plays."""
+    related: tuple[Reason, ...] = ()
+    symptom: str = ""
+    """The error that the user would have seen."""
+    unknowns: tuple[str, ...] = ()
+    """The conditions that could not be settled."""
+    remedies: tuple[Remedy, ...] = ()
+    help: str = ""
+    """From a rule, the advice to give where no remedy holds. In a report, the advice as shown."""

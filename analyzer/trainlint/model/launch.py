@@ -1,0 +1,130 @@
+"""How a run is started."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from trainlint.model.config import Node
+from trainlint.model.fact import Fact
+from trainlint.model.span import Problem, Reason, Span
+from trainlint.model.versions import Versions
+
+Launcher: TypeAlias = Literal["python", "torchrun", "torch.distributed.launch", "deepspeed", "accelerate", "mpirun"]
+Tool: TypeAlias = Literal["llamafactory", "axolotl", "swift", "trl"]
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """One word of a command after expansion."""
+
+    text: str | None
+    """None where it depends on something outside the files."""
+    span: Span | None = None
+    literal: Span | None = None
+    """Where the whole text is spelt out: in the command, or in the variable that it came from."""
+    via: tuple[Reason, ...] = ()
+    """The assignments that it was expanded from."""
+    prefix: str = ""
+    """The known start of an unknown word, such as `--output_dir=`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Break:
+    """A mistake that ends a command before the words that were meant to follow."""
+
+    kind: Literal["space", "comment", "blank-line", "crlf", "missing-backslash"]
+    span: Span
+    lost: tuple[Word, ...] = ()
+
+
+@dataclass(frozen=True)
+class Slurm:
+    """An allocation. Options are keyed by their long name (`ntasks-per-node`); `srun`'s beat `#SBATCH`'s."""
+
+    options: Mapping[str, Word] = field(default_factory=dict)
+    srun: Span | None = None
+    """The `srun` word, where the command runs under it."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch command. It starts a `script`, a `module` or a `tool`; with none of them the target is unknown."""
+
+    span: Span
+    """From the first word of the command to the last."""
+    cwd: str
+    launcher: Launcher = "python"
+    options: Mapping[str, Word] = field(default_factory=dict)
+    """The launcher's own flags, by long name with underscores. A bare switch has the text "true"."""
+    script: str | None = None
+    module: str | None = None
+    tool: Tool | None = None
+    subcommand: str | None = None
+    arguments: tuple[Word, ...] = ()
+    """What the target receives, after any subcommand."""
+    rank_flag: str | None = None
+    """`--local_rank` or `--local-rank`, where the launcher certainly passes it ahead of `arguments`."""
+    env: Mapping[str, Word] = field(default_factory=dict)
+    distributed: Fact[bool] = field(default_factory=Fact)
+    """Whether the rank variables are set, which they can be for a single process."""
+    processes: Fact[int] = field(default_factory=Fact)
+    """The world size."""
+    nodes: Fact[int] = field(default_factory=Fact)
+    visible_gpus: Fact[int] = field(default_factory=Fact)
+    slurm: Slurm | None = None
+    accelerate: Node | None = None
+    """`accelerate launch`'s settings in the shape of its YAML, flags merged in; `open` if the YAML was not read."""
+    accelerate_file: Node | None = None
+    """That YAML as written."""
+    breaks: tuple[Break, ...] = ()
+    written: Mapping[str, Node | None] = field(default_factory=dict)
+    """Files that the script writes or edits first, by absolute path, with their content if it is a known config."""
+    missing: tuple[MissingFile, ...] = ()
+    unreadable: tuple[Problem, ...] = ()
+    unchecked: tuple[Problem, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class MissingFile:
+    """A config path that is fully known, lies in the project, and is neither there nor written by the run."""
+
+    path: str
+    role: str
+    """Such as "DeepSpeed config"."""
+    named: Fact[str]
+    """The path as the run spells it. Not `known` where the run may not get to open it."""
+    nearest: str | None = None
+    """The likeliest existing file, spelt as the run would have to."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int] | None
+    """CUDA compute capability; None for other makers' cards."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is known of a run before its code and configs are evaluated."""
+
+    entry: Span
+    root: str
+    """The project's folder. Paths outside it are unchecked, never faults."""
+    launch: Launch | None = None
+    file: str | None = None
+    """The script, notebook or trainer config, for a run with no launch command."""
+    deepspeed: str | None = None
+    """A DeepSpeed config that the user attached; it beats any that the run names."""
+    accelerate: Node | None = None
+    """An accelerate config that the user attached, for a run with no launch command."""
+    trainer_config: str | None = None
+    """A YAML or JSON of arguments, named together with the script in `file`."""
+    code: tuple[str, ...] = ()
+    """More Python files that the user named as part of this run."""
+    nearby_deepspeed: tuple[str, ...] = ()
+    """The project's DeepSpeed configs. Where nothing says which one is used, they support a warning at most."""
+    versions: Versions = field(default_factory=Versions)
+    gpu: Fact[Gpu] = field(default_factory=Fact)

@@ -1,0 +1,88 @@
+"""How a run spreads over processes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from trainlint.model.config import Node, Quirk
+from trainlint.model.fact import Fact
+from trainlint.model.span import Span
+
+Sharding: TypeAlias = Literal["none", "ddp", "zero0", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
+Dtype: TypeAlias = Literal["fp32", "fp16", "bf16"]
+Loader: TypeAlias = Literal["deepspeed", "zero.Init", "trainer", "accelerate", "lightning"]
+
+
+@dataclass(frozen=True)
+class DeepSpeedConfig:
+    """A DeepSpeed config as one loader receives it: after the script's own edits, before "auto" is filled in."""
+
+    root: Node
+    loader: Loader
+    """`deepspeed.initialize`; a model built under `zero.Init` or a bare `HfDeepSpeedConfig`, which fill in nothing;
+    transformers' Trainer; `Accelerator.prepare`; or Lightning."""
+    used: Fact[bool]
+    """Whether the loader certainly gets this config. The reasons are the lines that name it."""
+    parser: Literal["json", "hjson"] | None = None
+    """What parses the file; None for a dict, or where the user's own code reads it."""
+    quirks: tuple[Quirk, ...] = ()
+    generated: bool = False
+    """Made by a library from its own settings or a preset. Only values that the user chose have spans."""
+    from_accelerate: bool = False
+    """It came through accelerate's launcher or plugin, and not through the trainer's `deepspeed` argument."""
+
+
+@dataclass(frozen=True)
+class Cast:
+    """A cast of parameters that `zero.Init` has already partitioned."""
+
+    span: Span
+    dtype: Fact[Dtype]
+    reached: Fact[bool]
+    while_loading: bool = False
+    """In the model's constructor, before `from_pretrained` gathers the weights."""
+
+
+@dataclass(frozen=True)
+class Save:
+    span: Span
+    reached: Fact[bool]
+    kind: Literal["raw", "by-config"]
+    """"raw" writes the parameters as they stand. "by-config" (`save_model`, `save_16bit_model`, `get_state_dict`)
+    gathers them only if the config says so."""
+    function: str = ""
+
+
+@dataclass(frozen=True)
+class DeepSpeed:
+    configs: tuple[DeepSpeedConfig, ...] = ()
+    """The engine's config comes last."""
+    zero_init: Fact[bool] = field(default_factory=Fact)
+    """Whether the trained model is built under `zero.Init`."""
+    shard_dtype: Fact[Dtype] = field(default_factory=Fact)
+    casts: tuple[Cast, ...] = ()
+    saves: tuple[Save, ...] = ()
+    """Saves of the trained model, made after it was partitioned and outside `GatheredParameters`."""
+
+    @property
+    def config(self) -> DeepSpeedConfig | None:
+        return self.configs[-1] if self.configs else None
+
+
+@dataclass(frozen=True)
+class Fsdp:
+    param_dtype: Fact[Dtype | None] = field(default_factory=Fact)
+    """The mixed-precision policy's parameter dtype; None without a policy."""
+    wraps_adapters: Fact[bool] = field(default_factory=Fact)
+    """Whether each trainable adapter is a unit of its own, as under peft's wrap policy."""
+    wrap_classes: Fact[tuple[str, ...]] = field(default_factory=Fact)
+    """The layer classes to wrap, as the user named them; empty where none is named or the policy ignores them."""
+    activation_checkpointing: Fact[bool] = field(default_factory=Fact)
+    """As set in the accelerate config or the trainer's `fsdp_config`."""
+
+
+@dataclass(frozen=True)
+class Ddp:
+    find_unused: Fact[bool] = field(default_factory=Fact)
+    static_graph: Fact[bool] = field(default_factory=Fact)

@@ -1,0 +1,57 @@
+"""Calls of interest in one Python file, found without any run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from trainlint.model.fact import Fact
+from trainlint.model.span import Problem, Reason, Span
+from trainlint.model.versions import Versions
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointSite:
+    """A call of torch's `checkpoint` or `checkpoint_sequential`."""
+
+    span: Span
+    """The whole call."""
+    callee: Span
+    function: str
+    use_reentrant: Fact[bool | None]
+    """None where it is absent or None."""
+    keywords: tuple[Reason, ...] = ()
+    """Keywords meant for the wrapped function; each text is the keyword's name."""
+    via: tuple[Reason, ...] = ()
+    """The aliases and partials that lead from the callee to torch."""
+
+
+@dataclass(frozen=True, slots=True)
+class FlashSite:
+    """A direct call of a flash-attn kernel."""
+
+    span: Span
+    callee: Span
+    function: str
+    guard: Reason | None
+    """The cast, check or assertion of the inputs' dtype on the way to the call."""
+    tensors: tuple[Reason, ...] = ()
+    """The query, key and value arguments, or their packed forms; each text is the argument's source."""
+
+
+@dataclass(frozen=True, slots=True)
+class EnableSite:
+    """A call of `gradient_checkpointing_enable`, or of its newer name."""
+
+    span: Span
+    use_reentrant: Fact[bool | None]
+    """What the call itself says; None where it says nothing."""
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    checkpoints: tuple[CheckpointSite, ...] = ()
+    flash_calls: tuple[FlashSite, ...] = ()
+    enable_calls: tuple[EnableSite, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    versions: Versions = field(default_factory=Versions)

@@ -1,0 +1,79 @@
+"""Decoding that can be undone byte for byte, and conversion between offsets and positions."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainlint.model import Span
+
+_BOMS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
+_COOKIE = re.compile(rb"(?:[^\n]*\n)??[ \t\f]*#[^\n]*?coding[:=][ \t]*([-\w.]+)")
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+@dataclass(frozen=True)
+class Text:
+    """A file's text, without its byte order mark and with its own line ends."""
+
+    path: str
+    content: str
+    encoding: str = "utf-8"
+    bom: bytes = b""
+
+    def encode(self, content: str) -> bytes:
+        """`content` as this file would be saved."""
+        return self.bom + content.encode(self.encoding)
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in _LINE_END.finditer(self.content))]
+
+    @property
+    def newline(self) -> str:
+        match = _LINE_END.search(self.content)
+        return match.group() if match else "\n"
+
+    def line(self, number: int) -> str:
+        if not 1 <= number <= len(self.line_starts):
+            return ""
+        return self.content[self.offset(number, 1) : self.offset(number + 1, 1)].rstrip("\r\n")
+
+    def position(self, offset: int) -> tuple[int, int]:
+        line = bisect_right(self.line_starts, offset)
+        return line, offset - self.line_starts[line - 1] + 1
+
+    def offset(self, line: int, column: int) -> int:
+        if line > len(self.line_starts):
+            return len(self.content)
+        return min(self.line_starts[line - 1] + column - 1, len(self.content))
+
+    def span(self, start: int, end: int) -> Span:
+        return Span(self.path, *self.position(start), *self.position(end))
+
+    def offsets(self, span: Span) -> tuple[int, int]:
+        return self.offset(span.line, span.column), self.offset(span.end_line, span.end_column)
+
+
+def decode(path: str, data: bytes) -> Text:
+    """Never fails: what is not marked, declared or UTF-8 is read as GB18030 (which covers GBK), or else latin-1."""
+    bom, marked = next(((bom, name) for bom, name in _BOMS if data.startswith(bom)), (b"", None))
+    cookie = _COOKIE.match(data[:400])
+    body = data[len(bom) :]
+    for encoding in (marked, "utf-8", cookie[1].decode() if cookie else None, "gb18030"):
+        try:
+            if encoding and (content := body.decode(encoding)).encode(encoding) == body:
+                if encoding != "gb18030" or not _swallows_ascii(content):
+                    return Text(path, content, encoding, bom)
+        except (ValueError, LookupError):
+            continue
+    return Text(path, body.decode("latin-1"), "latin-1", bom)
+
+
+def _swallows_ascii(content: str) -> bool:
+    """Latin-1 read as GBK pairs an accent with the letter after it. Chinese text seldom needs such pairs."""
+    wide = [character.encode("gb18030") for character in content if not character.isascii()]
+    return sum(pair[1] < 0x80 for pair in wide) * 2 > len(wide)
