@@ -63,13 +63,14 @@ def decode(path: str, data: bytes) -> Text:
     bom, marked = next(((bom, name) for bom, name in _BOMS if data.startswith(bom)), (b"", None))
     cookie = _COOKIE.match(data[:400])
     body = data[len(bom) :]
-    for encoding in (marked, "utf-8", cookie[1].decode() if cookie else None, "gb18030"):
+    for encoding in filter(None, (marked, "utf-8", cookie[1].decode() if cookie else None, "gb18030")):
         try:
-            if encoding and (content := body.decode(encoding)).encode(encoding) == body:
-                if encoding != "gb18030" or not _swallows_ascii(content):
-                    return Text(path, content, encoding, bom)
+            content = body.decode(encoding)
+            lossless = content.encode(encoding) == body
         except (ValueError, LookupError):
             continue
+        if lossless and not (encoding == "gb18030" and _swallows_ascii(content)):
+            return Text(path, content, encoding, bom)
     return Text(path, body.decode("latin-1"), "latin-1", bom)
 
 
