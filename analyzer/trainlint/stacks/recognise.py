@@ -1,0 +1,55 @@
+"""Tells what a file is for, so that files which no launch command reaches can still become runs."""
+
+from __future__ import annotations
+
+import re
+
+from trainlint.model import Node
+
+_CONFIG_WORDS = re.compile(
+    rb"model_name_or_path|base_model|zero_optimi|train_micro_batch_size_per_gpu|train_batch_size|distributed_type"
+    rb"|compute_environment|tuner_type|train_type|sft_type"
+)
+_TRAINING_CALL = re.compile(
+    rb"Trainer\w*\(|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
+)
+# A call or an assignment from a call at the left margin, a main guard, or a notebook.
+_RUNS_ON_START = re.compile(rb"^if +__name__|^(?:for|while|with) |^[\w.]+\(|^\)?\.?train\(|\"cells\"", re.MULTILINE)
+_PYTHON_SUPPORT = re.compile(rb"torch|transformers|trl|deepspeed|accelerate|lightning|peft")
+
+
+def may_be_config(content: bytes) -> bool:
+    return content.startswith((b"\xff\xfe", b"\xfe\xff")) or _CONFIG_WORDS.search(content) is not None
+
+
+def may_train(content: bytes) -> bool:
+    # Substring tests come first because they are many times as fast as the expressions.
+    if not any(word in content for word in (b"rainer", b".backward(", b"deepspeed.init", b"_checkpointing_enable(")):
+        return False
+    return all(pattern.search(content) for pattern in (_TRAINING_CALL, _RUNS_ON_START, _PYTHON_SUPPORT))
+
+
+def is_deepspeed_config(root: Node) -> bool:
+    keys = root.entries
+    if "zero_optimization" in keys or "train_micro_batch_size_per_gpu" in keys:
+        return True
+    return "train_batch_size" in keys and any(root.get(block, "enabled") for block in ("fp16", "bf16"))
+
+
+def is_accelerate_config(root: Node) -> bool:
+    return "distributed_type" in root.entries or "compute_environment" in root.entries
+
+
+def trainer_framework(root: Node) -> str | None:
+    """The framework that would train from this config."""
+    keys = root.entries.keys()
+    if "base_model" in keys and keys & {"datasets", "pretraining_dataset", "sequence_len", "micro_batch_size"}:
+        return "axolotl"
+    if "model_name_or_path" in keys and keys & {"stage", "finetuning_type", "template", "cutoff_len"}:
+        # Chat, export and evaluation configs look alike.
+        return "llamafactory" if root.fact("do_train").value in (True, "true", "True") else None
+    if "model_name_or_path" in keys and keys & {"dataset_name", "dataset_mixture", "dataset_mixer", "datasets"}:
+        return "trl" if "output_dir" in keys else None
+    if "model" in keys and "dataset" in keys and keys & {"tuner_type", "train_type", "sft_type"}:
+        return "swift"
+    return None
