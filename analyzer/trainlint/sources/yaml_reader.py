@@ -1,0 +1,167 @@
+"""YAML with positions. Nodes are built from PyYAML's events, so no tag is ever run and depth is capped early."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import yaml
+
+from trainlint.model import Node, Quirk, Scalar
+from trainlint.sources import config_limits as limits
+from trainlint.sources.config_limits import Malformed
+from trainlint.sources.text import Text
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SCALARS: Any = yaml.SafeLoader("")
+_STANDARD = "tag:yaml.org,2002:"
+_LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_ANCHOR_AND_TAG = re.compile(r"(?:[&!]\S*(?:\s+|#[^\r\n]*)*)*")
+
+
+@dataclass(frozen=True, slots=True)
+class _Built:
+    node: Node
+    end: int
+    """Where its text ends. For an alias that is the alias itself, while the node's span is the anchor's."""
+    height: int = 0
+    size: int = 1
+
+
+def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
+    """The first document that holds something. Raises `Malformed`."""
+    # The two loaders report a forbidden character in different units, so it is looked for here.
+    if forbidden := yaml.reader.Reader.NON_PRINTABLE.search(text.content):
+        raise Malformed(forbidden.start(), f"invalid YAML: the character U+{ord(forbidden[0]):04X} is not allowed")
+    builder = _Builder(text)
+    try:
+        return builder.stream(), builder.quirks
+    except yaml.MarkedYAMLError as error:
+        offset = builder.offset(error.problem_mark) if error.problem_mark else 0
+        if text.content.startswith("\t", offset):
+            raise Malformed(offset, "invalid YAML: a tab cannot indent a line") from None
+        raise Malformed(offset, " ".join(filter(None, ("invalid YAML:", error.problem, error.context)))) from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise Malformed(0, f"invalid YAML: {error}") from None
+
+
+def _scalar(event: Any) -> tuple[Scalar, bool]:
+    """The value that `safe_load` gives, with a date left as text, and whether it is known."""
+    tag = event.tag if event.tag not in (None, "!") else _SCALARS.resolve(yaml.ScalarNode, event.value, event.implicit)
+    kind = tag.removeprefix(_STANDARD) if tag.startswith(_STANDARD) else ""
+    if kind in ("str", "timestamp", "merge", "value"):
+        return event.value, True
+    if kind not in ("null", "bool", "int", "float") or len(event.value) > limits.MAX_NUMBER_LENGTH:
+        return None, False
+    try:
+        return _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, event.value)), True
+    except (ValueError, LookupError, OverflowError):
+        return None, False
+
+
+class _Builder:
+    def __init__(self, text: Text) -> None:
+        self.text = text
+        self.events: Iterator[Any] = yaml.parse(text.content, Loader=_LOADER)
+        self.line_starts = [0, *(match.end() for match in _LINE_END.finditer(text.content))]
+        self.anchors: dict[str, _Built | None] = {}
+        self.values = 0
+        self.quirks: list[Quirk] = []
+
+    def offset(self, mark: Any) -> int:
+        """From line and column, because a mark's `index` differs between loaders."""
+        if mark.line >= len(self.line_starts):
+            return len(self.text.content)
+        return min(self.line_starts[mark.line] + int(mark.column), len(self.text.content))
+
+    def stream(self) -> Node:
+        root = Node(None, self.text.span(0, 0))
+        starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
+        for number, start in enumerate(starts):
+            if number == 1:
+                self.quirks.append(Quirk("several-documents", self.text.span(*self._extent(start))))
+            if root.value is not None:
+                break
+            self.anchors.clear()
+            root = self._build(next(self.events), 0).node
+        return root
+
+    def _extent(self, event: Any) -> tuple[int, int]:
+        """Without the anchor and tag, which an edit of the value must keep, and without trailing line ends."""
+        start, end = self.offset(event.start_mark), self.offset(event.end_mark)
+        if getattr(event, "anchor", None) or getattr(event, "tag", None):
+            properties = _ANCHOR_AND_TAG.match(self.text.content, start, end)
+            start = properties.end() if properties else start
+        return start, start + len(self.text.content[start:end].rstrip(" \t\r\n"))
+
+    def _build(self, event: Any, depth: int) -> _Built:
+        start, end = self._extent(event)
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), start, end, depth)
+        self._count(1, start)
+        if event.anchor:
+            if event.anchor in self.anchors:
+                raise Malformed(self.offset(event.start_mark), f"invalid YAML: a second anchor `{event.anchor}`")
+            self.anchors[event.anchor] = None
+        if isinstance(event, yaml.ScalarEvent):
+            value, known = _scalar(event)
+            built = _Built(Node(value, self.text.span(start, end), known=known), end)
+        else:
+            built = self._collection(event, start, depth + 1)
+        if event.anchor:
+            self.anchors[event.anchor] = built
+        return built
+
+    def _alias(self, anchor: str, start: int, end: int, depth: int) -> _Built:
+        built = self.anchors.get(anchor)
+        if built is None:
+            cause = "refers to the value that holds it" if anchor in self.anchors else "has no anchor"
+            raise Malformed(start, f"invalid YAML: the alias `*{anchor}` {cause}")
+        if depth + built.height > limits.MAX_DEPTH:
+            raise Malformed(start, limits.TOO_DEEP)
+        self._count(built.size, start)
+        return replace(built, end=end)
+
+    def _count(self, values: int, offset: int) -> None:
+        self.values += values
+        if self.values > limits.MAX_VALUES:
+            raise Malformed(offset, limits.TOO_MANY_VALUES)
+
+    def _collection(self, opening: Any, start: int, depth: int) -> _Built:
+        if depth > limits.MAX_DEPTH:
+            raise Malformed(start, limits.TOO_DEEP)
+        children: list[tuple[Any, _Built]] = []
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            children.append((event, self._build(event, depth)))
+        end = self.offset(event.end_mark) if opening.flow_style else children[-1][1].end
+        span = self.text.span(start, max(start, end))
+        if opening.tag not in (None, "!", _STANDARD + "map", _STANDARD + "seq"):
+            node = Node(None, span, known=False)
+        elif isinstance(opening, yaml.SequenceStartEvent):
+            node = Node(tuple(built.node for _, built in children), span)
+        else:
+            node = replace(self._mapping(children), span=span)
+        height = 1 + max((built.height for _, built in children), default=0)
+        return _Built(node, end, height, 1 + sum(built.size for _, built in children))
+
+    def _mapping(self, children: list[tuple[Any, _Built]]) -> Node:
+        merged: dict[str, Node] = {}
+        entries: dict[str, Node] = {}
+        is_open = False
+        for (event, key), (_, value) in zip(children[::2], children[1::2], strict=True):
+            if isinstance(key.node.value, dict | tuple):
+                return Node(None, known=False)  # Most often a template's `{{ name }}`.
+            name = str(event.value if isinstance(event, yaml.ScalarEvent) else key.node.value)
+            if name == "<<" and not getattr(event, "style", None):
+                sources = value.node.value if isinstance(value.node.value, tuple) else (value.node,)
+                is_open = is_open or any(source.open or not isinstance(source.value, dict) for source in sources)
+                for source in reversed(sources):
+                    merged.update(source.entries)
+                continue
+            key_span = self.text.span(*self._extent(event))
+            if name in entries:
+                self.quirks.append(Quirk("duplicate-key", key_span, name))
+            entries[name] = replace(value.node, key_span=key_span)
+        return Node(merged | entries, open=is_open)
