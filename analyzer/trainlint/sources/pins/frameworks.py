@@ -1,0 +1,35 @@
+"""What a framework's release requires of the libraries under it. scripts/framework_ranges.py writes the table."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import replace
+from functools import cache
+
+from trainlint.model import Reason, Version, Versions
+from trainlint.sources.pins.ranges import narrowed, spanning
+from trainlint.sources.pins.requirement import pip_pin
+
+TABLE = os.path.join(os.path.dirname(__file__), "framework_ranges.json")
+
+
+def with_framework_ranges(versions: Versions, framework: str) -> Versions:
+    """Narrows what is not pinned. A release that is not in the table narrows nothing, nor does a development one."""
+    library = "ms-swift" if framework == "swift" else framework
+    for limit in _requirements(library, versions[library].text):
+        versions = versions.replacing(narrowed(versions[limit.library], limit))
+    return versions
+
+
+@cache
+def _requirements(framework: str, version: str) -> tuple[Version, ...]:
+    if not version:
+        return ()
+    with open(TABLE, encoding="utf-8") as file:
+        requirements = json.load(file).get(framework, {}).get(version, {}).get("requires", ())
+    by_library: dict[str, list[Version]] = {}
+    for pin in filter(None, map(pip_pin, requirements)):
+        by_library.setdefault(pin.version.library, []).append(pin.version)
+    source = Reason(f"required by {framework} {version}")
+    return tuple(replace(spanning(choices), source=source) for choices in by_library.values())

@@ -1,0 +1,43 @@
+"""The libraries whose versions matter, and the other names that they go by."""
+
+from __future__ import annotations
+
+import re
+
+LIBRARIES = frozenset(
+    {
+        "accelerate",
+        "axolotl",
+        "bitsandbytes",
+        "datasets",
+        "deepspeed",
+        "diffusers",
+        "flash-attn",
+        "liger-kernel",
+        "lightning",
+        "llamafactory",
+        "ms-swift",
+        "numpy",
+        "peft",
+        "torch",
+        "transformers",
+        "triton",
+        "trl",
+        "unsloth",
+        "xformers",
+    }
+)
+_ALIASES = {
+    "flash-attention": "flash-attn",
+    "llama-factory": "llamafactory",
+    "llmtuner": "llamafactory",
+    "pytorch": "torch",
+    "pytorch-cpu": "torch",
+    "pytorch-gpu": "torch",
+    "pytorch-lightning": "lightning",
+}
+
+
+def normalise(name: str) -> str:
+    canonical = re.sub(r"[-_.]+", "-", name).lower()
+    return _ALIASES.get(canonical, canonical)

@@ -1,0 +1,134 @@
+"""One requirement, as pip, Poetry or conda spells it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from trainlint.model import Reason, Version
+from trainlint.sources.pins.libraries import LIBRARIES, normalise
+from trainlint.sources.pins.ranges import Clause, from_clauses, spanning
+from trainlint.sources.text import Text
+
+MAX_REQUIREMENT_LENGTH = 1_000
+
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
+_VERSION = r"\d+\.\d+(?:\.\d+)?(?:\.?(?:a|b|rc|dev|post)\d+)*"
+_WHEEL = re.compile(rf"(?:^|[/ ])(?P<name>[A-Za-z]\w*)-(?P<version>{_VERSION})(?:[-+%][^/\s]*\.whl|\.tar\.gz)")
+_REPOSITORY = re.compile(r"git\+\S*/(?P<name>[\w.-]+?)(?:\.git)?/?(?:@[^\s/#]+)?(?:[#\s;]|$)")
+_EGG = re.compile(r"[#&]egg=(?P<name>[\w.]+(?:-[A-Za-z]\w*)*)")
+_TAG = re.compile(rf"(?:@|/archive/(?:refs/tags/)?)v?(?P<version>{_VERSION})(?:\.zip|\.tar\.gz|(?=[#\s;]|$))")
+_CLAUSE = re.compile(r"(===?|[<>!~]=|[<>=^~])?\s*(v?\d[\w.*+]*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    version: Version
+    conditional: bool = False
+    """It applies only under an environment marker, or with an extra."""
+    opaque: bool = False
+    """It names a commit or a branch, which may be any version."""
+
+
+def parse_target(text: str) -> Version:
+    """A version that the user states, such as `deepspeed==0.15.4` or `torch>=2.4`."""
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        requirement = None
+    if requirement is None or not requirement.specifier:
+        raise ValueError(f"{text!r} is not a library and a version, such as deepspeed==0.15.4")
+    library = normalise(requirement.name)
+    if library not in LIBRARIES:
+        from difflib import get_close_matches
+
+        close = get_close_matches(library, LIBRARIES, 1)
+        hint = f"did you mean {close[0]}?" if close else f"expected one of {', '.join(sorted(LIBRARIES))}"
+        raise ValueError(f"no check depends on the version of {requirement.name!r}; {hint}")
+    clauses = [(clause.operator, clause.version) for clause in requirement.specifier]
+    try:
+        return from_clauses(library, clauses, Reason("given as the target"))
+    except ValueError as error:
+        raise ValueError(f"{text!r}: {error}") from None
+
+
+def pip_pin(line: str) -> Pin | None:
+    """None for another library, and for what is no requirement."""
+    if len(line) > MAX_REQUIREMENT_LENGTH:
+        return None
+    if "@" in line or "/" in line or ".whl" in line:
+        return _url_pin(line)
+    name = _NAME.match(line)
+    if not name or (library := normalise(name[0])) not in LIBRARIES:
+        return None
+    from packaging.requirements import Requirement
+
+    try:
+        requirement = Requirement(line)
+        clauses = [(clause.operator, clause.version) for clause in requirement.specifier]
+        return Pin(from_clauses(library, clauses), requirement.marker is not None)
+    except (ValueError, SyntaxError, RecursionError):
+        return None
+
+
+def poetry_pin(name: str, constraint: str) -> Pin | None:
+    return _alternatives(name, [[(op or "==", text) for op, text in clauses] for clauses in _split(constraint)])
+
+
+def conda_pin(spec: str) -> Pin | None:
+    """`channel::name=2.1=build`. With `=` or no operator, a short version stands for all that start with it."""
+    spec = spec.rpartition("::")[2]
+    name = _NAME.match(spec)
+    if not name:
+        return None
+    constraint = re.sub(r"(?<=[\w*])(?:=|\s+(?![<>=!|,\s])).*", "", spec[name.end() :].strip())
+    alternatives = [
+        [
+            ("==", text.rstrip(".*") + ".*" * (text.count(".") < 2 or "*" in text)) if op in ("", "=") else (op, text)
+            for op, text in clauses
+        ]
+        for clauses in _split(constraint)
+    ]
+    return _alternatives(name[0], alternatives)
+
+
+def exact_pin(name: str, version: str) -> Pin | None:
+    return _alternatives(name, [[("==", version)]])
+
+
+def placed(pin: Pin | None, text: Text, start: int, end: int, conditional: bool = False) -> list[Pin]:
+    """The pin, if there is one, citing the text between those offsets."""
+    if pin is None:
+        return []
+    number = text.content.rfind(pin.version.text, start, end) if pin.version.exact else -1
+    literal = text.span(number, number + len(pin.version.text)) if number >= 0 else None
+    source = Reason(f"{pin.version} is required here", text.span(start, end))
+    version = replace(pin.version, source=source, literal=literal)
+    return [replace(pin, version=version, conditional=pin.conditional or conditional)]
+
+
+def _split(constraint: str) -> list[list[Clause]]:
+    return [_CLAUSE.findall(part) for part in re.split(r"\|+", constraint[:MAX_REQUIREMENT_LENGTH])]
+
+
+def _alternatives(name: str, alternatives: list[list[Clause]]) -> Pin | None:
+    library = normalise(name)
+    if library not in LIBRARIES:
+        return None
+    try:
+        return Pin(spanning([from_clauses(library, clauses) for clauses in alternatives]))
+    except ValueError:
+        return None
+
+
+def _url_pin(line: str) -> Pin | None:
+    named = re.match(r"(?P<name>[\w.-]+)\s*(?:\[[^\]]*\]\s*)?@", line)
+    wheel = _WHEEL.search(line)
+    name = named or wheel or _EGG.search(line) or _REPOSITORY.search(line)
+    if not name or (library := normalise(name["name"])) not in LIBRARIES:
+        return None
+    tag = wheel or _TAG.search(line)
+    pin = exact_pin(library, tag["version"]) if tag else None
+    return replace(pin or Pin(Version(library), opaque=True), conditional=";" in line)
