@@ -1,0 +1,1 @@
+"""What the libraries' releases accept and contain. `scripts/tables` generates most of `data/`."""

@@ -1,0 +1,1 @@
+"""Regenerates trainlint's tables from the libraries' releases, whose source is read and never imported."""
