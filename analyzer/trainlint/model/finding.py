@@ -76,6 +76,8 @@ class Remedy:
     changes: tuple[Change, ...]
     safe: bool = False
     """It keeps the run's behaviour."""
+    edits: tuple[Replace, ...] = ()
+    """In a report, the changes as edits of the files as saved. Empty where the remedy is only advice."""
 
 
 @dataclass(frozen=True)
@@ -96,3 +98,5 @@ class Finding:
     remedies: tuple[Remedy, ...] = ()
     help: str = ""
     """From a rule, the advice to give where no remedy holds. In a report, the advice as shown."""
+    fingerprint: str = ""
+    """In a report, an identity that stays the same when lines move."""
