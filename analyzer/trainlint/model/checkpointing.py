@@ -69,6 +69,8 @@ class IgnoredSetting:
     overridden_by: tuple[Reason, ...]
     changes: tuple[Change, ...] = ()
     """Edits that would put the setting into effect."""
+    is_switch: bool = False
+    """It is the switch that should turn checkpointing on, and not a choice of mode."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,179 @@
+from collections.abc import Iterator
+
+from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, SetKey, Signature, Truth
+from trainlint_rules._step import HALF, in_training, rewrite, set_argument, switch_precision, together, will
+
+BOTH_ARGUMENTS = "At most one of fp16 and bf16 can be True"
+BOTH_BLOCKS = "bfloat16 and fp16 modes cannot be simultaneously enabled"
+TRAINER_MISMATCH = "Please correct the following DeepSpeed config values that mismatch TrainingArguments values"
+OTHER = {"fp16": "bf16", "bf16": "fp16"}
+
+
+class PrecisionConflict(Rule):
+    """fp16 and bf16 are both asked for.
+
+    A run has one half precision. It stops at start-up where:
+
+    - the trainer's arguments turn both on;
+    - the DeepSpeed config enables both. Before 0.17.1, DeepSpeed takes an "auto" that nothing filled in for true;
+    - the trainer's arguments, or accelerate's `mixed_precision`, name one, and the DeepSpeed config enables the other;
+    - a framework's own precision settings contradict each other.
+
+    One side may be a default: from TRL 0.19, `bf16` is on unless `fp16` is set.
+
+    ## Example
+
+    ```python
+    TrainingArguments(bf16=True, deepspeed={"fp16": {"enabled": True}})
+    ```
+
+    ## Remedy
+
+    Choose one. Under Trainer or accelerate, set both `enabled` keys of the DeepSpeed config to "auto".
+
+    ## Fix safety
+
+    Unsafe: it picks the precision of training.
+
+    ## Source
+
+    Run on a CPU with DeepSpeed 0.15.4 to 0.20.3 and transformers 4.46.1 to 5.27.1. accelerate's check is read from
+    `DeepSpeedPlugin.set_mixed_precision` in 1.10.1.
+    """
+
+    code = "TL206"
+    name = "precision-conflict"
+    evidence = "cpu"
+    signatures = (
+        Signature(BOTH_ARGUMENTS),
+        Signature(BOTH_BLOCKS),
+        Signature(r"`--mixed_precision` arg cannot be set to `\w+` when `\w+` is set in the DeepSpeed config"),
+        Signature(
+            TRAINER_MISMATCH,
+            detail=r"ds (fp16|bf16)\.enabled=True.*ds (fp16|bf16)\.enabled=False|"
+            r"ds (fp16|bf16)\.enabled=False.*ds (fp16|bf16)\.enabled=True",
+        ),
+    )
+    supersedes = ("TL304", "TL306")
+
+    def check_run(self, run: Run) -> Iterator[Finding]:
+        findings = list(self._both_arguments(run))
+        for config in run.deepspeed.configs:
+            findings += self._both_blocks(run, config)
+            for asked in HALF:
+                findings += self._against_arguments(run, config, asked)
+                findings += self._against_accelerate(run, config, asked)
+        findings += self._refusals(run)
+        if findings:
+            # However many places disagree, there is one choice to make.
+            yield next((finding for finding in findings if finding.severity == "error"), findings[0])
+
+    def _both_arguments(self, run: Run) -> Iterator[Finding]:
+        conditions = in_training(run)
+        for half in HALF:
+            conditions.require(run.arguments[half], f"{half} is on", lambda value: value is True)
+        remedies = [Remedy(f"turn `{half}` off", set_argument(run, half, False)) for half in HALF]
+        return self._report(conditions, f"ValueError: {BOTH_ARGUMENTS}, but not both", remedies)
+
+    def _both_blocks(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
+        conditions, deepspeed = in_training(run), run.versions["deepspeed"]
+        unfilled = config.loader not in ("trainer", "accelerate") and not config.from_accelerate
+        for half in HALF:
+            enabled = _enabled(config, half)
+            if unfilled and enabled.value in ("auto", "false", "False"):
+                conditions.require(enabled, f'"{enabled.value}" counts as {half} on')
+                conditions.version(deepspeed, deepspeed.below("0.17.1"), "takes any text for true")
+            else:
+                conditions.require(enabled, f"DeepSpeed's {half} is on", _is_true)
+        conditions.assume(config.used, "the run uses this config")
+        remedies = [Remedy(f"set `{half}.enabled` to false", rewrite(_enabled(config, half), False)) for half in HALF]
+        symptom = f"ValueError: {TRAINER_MISMATCH}" if config.loader == "trainer" else f"AssertionError: {BOTH_BLOCKS}"
+        return self._report(conditions, symptom, remedies)
+
+    def _against_arguments(self, run: Run, config: DeepSpeedConfig, asked: str) -> Iterator[Finding]:
+        other = OTHER[asked]
+        if config.loader != "trainer" or run.arguments[f"{other}_full_eval"].holds >= Truth.MAYBE:
+            return iter(())
+        conditions = _enables(run, config, other)
+        conditions.require(run.arguments[asked], f"the trainer's {asked} is on", lambda value: value is True)
+        symptom = _accelerate_error(asked) if config.from_accelerate else f"ValueError: {TRAINER_MISMATCH}"
+        return self._report(conditions, symptom, [_follow(config, other), switch_precision(run, asked, other)])
+
+    def _against_accelerate(self, run: Run, config: DeepSpeedConfig, asked: str) -> Iterator[Finding]:
+        if not config.from_accelerate:
+            return iter(())
+        other = OTHER[asked]
+        conditions = _enables(run, config, other)
+        launched = run.accelerate.fact("mixed_precision") if run.accelerate else Fact.of(None)
+        # The trainer's arguments, and `Accelerator(mixed_precision=)`, beat the launcher.
+        if config.loader == "trainer":
+            conditions.add(run.arguments[other].holds.negated, unknown=f"whether the trainer's {other} is on")
+        elif run.precision.value == asked:
+            launched = run.precision
+        elif run.precision.value == other and run.precision.span != _enabled(config, other).span:
+            conditions.add(Truth.NO)
+        else:
+            conditions.add(Truth.MAYBE, unknown="whether the script gives `Accelerator` a precision of its own")
+        conditions.require(launched, f"accelerate's mixed precision is {asked}", lambda value: value == asked)
+        remedies = [_follow(config, other), Remedy(f"set `mixed_precision` to {other}", rewrite(launched, other))]
+        return self._report(conditions, _accelerate_error(asked), remedies)
+
+    def _refusals(self, run: Run) -> Iterator[Finding]:
+        for refusal in run.refusals:
+            if refusal.topic == "precision" and refusal.applies.holds >= Truth.MAYBE:
+                conditions = in_training(run)
+                conditions.add(refusal.applies.holds, refusal.applies.reasons, refusal.applies.why_unknown)
+                if not conditions.ruled_out:
+                    yield self.finding(
+                        conditions.severity if refusal.error else "warning",
+                        refusal.what,
+                        conditions.reasons,
+                        symptom=refusal.error,
+                        unknowns=conditions.unknowns,
+                        help=refusal.advice,
+                    )
+
+    def _report(self, conditions: Conditions, symptom: str, remedies: list[Remedy]) -> Iterator[Finding]:
+        if not conditions.ruled_out:
+            yield self.finding(
+                conditions.severity,
+                f"the run {will(conditions)} stop at start-up: fp16 and bf16 are both asked for",
+                conditions.reasons,
+                symptom=symptom,
+                unknowns=conditions.unknowns,
+                remedies=remedies,
+                help="ask for the same half precision everywhere",
+            )
+
+
+def _enabled(config: DeepSpeedConfig, half: str) -> Fact[object]:
+    old_name = half == "bf16" and not config.root.get("bf16") and config.root.get("bfloat16")
+    return config.root.fact("bfloat16" if old_name else half, "enabled", default=False)
+
+
+def _is_true(value: object) -> bool:
+    return value in (True, "true", "True")
+
+
+def _enables(run: Run, config: DeepSpeedConfig, half: str) -> Conditions:
+    conditions = in_training(run)
+    conditions.require(_enabled(config, half), f"DeepSpeed's {half} is on", _is_true)
+    conditions.assume(config.used, "the run uses this config")
+    return conditions
+
+
+def _follow(config: DeepSpeedConfig, half: str) -> Remedy:
+    """Let the config follow the arguments. The other block must too, or DeepSpeed trains in float32."""
+    root = config.root.span
+    follow_too = (SetKey(root, (OTHER[half], "enabled"), "auto"),) if root else ()
+    title = 'set `fp16.enabled` and `bf16.enabled` to "auto"'
+    if _enabled(config, OTHER[half]).value == "auto":
+        return Remedy(title, rewrite(_enabled(config, half), "auto"))
+    return together(title, rewrite(_enabled(config, half), "auto"), follow_too)
+
+
+def _accelerate_error(asked: str) -> str:
+    return (
+        f"ValueError: `--mixed_precision` arg cannot be set to `{asked}` when `{OTHER[asked]}` is set in the "
+        "DeepSpeed config file."
+    )
