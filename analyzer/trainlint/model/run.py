@@ -83,6 +83,8 @@ class Model:
     """Whether a bias or norm is trainable, so that Trainer's no-decay group is not empty."""
     to_input_grads: tuple[Change, ...] = ()
     """The edit that would call `enable_input_require_grads()` on it."""
+    head_size: Fact[int] = field(default_factory=Fact)
+    """The width of one attention head."""
 
 
 @dataclass(frozen=True)
