@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from trainlint.model.config import Node
 from trainlint.model.fact import Fact
+from trainlint.model.finding import Replace
 from trainlint.model.span import Problem, Reason, Span
 from trainlint.model.versions import Versions
 
@@ -28,6 +29,8 @@ class Word:
     """The assignments that it was expanded from."""
     prefix: str = ""
     """The known start of an unknown word, such as `--output_dir=`."""
+    assigned: Word | None = None
+    """In `name=value`, the value alone, with its own `span` and `literal`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,8 @@ class Break:
     kind: Literal["space", "comment", "blank-line", "crlf", "missing-backslash"]
     span: Span
     lost: tuple[Word, ...] = ()
+    repair: Replace | None = None
+    """The edit that would join the two lines."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Slurm:
     options: Mapping[str, Word] = field(default_factory=dict)
     srun: Span | None = None
     """The `srun` word, where the command runs under it."""
+    nodes: Fact[int] = field(default_factory=Fact)
+    tasks: Fact[int] = field(default_factory=Fact)
+    tasks_per_node: Fact[int] = field(default_factory=Fact)
+    gpus_per_node: Fact[int] = field(default_factory=Fact)
 
 
 @dataclass(frozen=True)
@@ -84,6 +93,10 @@ class Launch:
     missing: tuple[MissingFile, ...] = ()
     unreadable: tuple[Problem, ...] = ()
     unchecked: tuple[Problem, ...] = ()
+    local_processes: Fact[int] = field(default_factory=Fact)
+    """How many processes the launcher starts on each node."""
+    cwd_known: bool = True
+    """False after a `cd` that could not be followed; `cwd` is then only where the command's paths happen to resolve."""
 
 
 @dataclass(frozen=True, slots=True)
