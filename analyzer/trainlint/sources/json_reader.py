@@ -38,16 +38,6 @@ def read_json(text: Text) -> tuple[Node, list[Quirk]]:
     return reader.document(), reader.quirks
 
 
-def next_token(content: str, offset: int) -> int:
-    """The first offset from `offset` on that is neither white space nor part of a comment."""
-    while True:
-        offset = _end_of(_SPACE, content, offset)
-        comment = _COMMENT.match(content, offset)
-        if not comment:
-            return offset
-        offset = comment.end()
-
-
 def _end_of(pattern: re.Pattern[str], content: str, offset: int) -> int:
     match = pattern.match(content, offset)
     return match.end() if match else offset

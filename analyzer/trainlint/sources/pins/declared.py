@@ -43,10 +43,8 @@ _SIDE_PURPOSE = re.compile(
     r"(?<![a-z])(?:dev|tests?|docs?|ci|lint|npu|xpu|hpu|tpu|rocm|amd|cpu|mac(?:os)?|win(?:dows)?|eval|vllm|sglang"
     r"|infer(?:ence)?|demo|web|serv(?:e|ing)|deploy|optional|extras?)(?![a-z])"
 )
-_OWN_VERSION = re.compile(
-    r"""^[ \t]*(?:__version__|VERSION|version)[ \t]*=[ \t]*["'](\d{1,9}\.\d+[\w.+]*)["']|\A(\d{1,9}\.\d+[\w.+]*)\s*\Z""",
-    re.M,
-)
+_NUMBER = r"(\d{1,9}\.\d+[\w.+]*)"
+_OWN_VERSION = re.compile(rf"""^[ \t]*(?:__version__|VERSION|version) *= *["']{_NUMBER}["']|\A{_NUMBER}\s*\Z""", re.M)
 _PACKAGES = {"ms-swift": ("swift",), "llamafactory": ("llamafactory", "llmtuner"), "flash-attn": ("flash_attn",)}
 
 

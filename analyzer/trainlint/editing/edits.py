@@ -1,0 +1,64 @@
+"""Text edits, and what they make of a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
+from trainlint.sources.text import Text, decode
+from trainlint.sources.workspace import Workspace
+
+
+@dataclass(frozen=True, slots=True)
+class TextEdit:
+    """`text` goes between two offsets into the decoded file; for a notebook, that is its JSON."""
+
+    path: str
+    start: int
+    end: int
+    text: str
+
+
+def overlap(edits: Iterable[TextEdit]) -> bool:
+    """Whether two different edits rewrite the same text."""
+    return any(first.path == second.path and first.end > second.start for first, second in pairwise(_in_order(edits)))
+
+
+def edited_contents(edits: Iterable[TextEdit], workspace: Workspace) -> dict[str, bytes]:
+    """Each edited file, in its own encoding. Raises ValueError if edits overlap."""
+    ordered = _in_order(edits)
+    if overlap(ordered):
+        raise ValueError("two edits rewrite the same text")
+    contents = {}
+    for path, in_file in groupby(ordered, key=lambda edit: edit.path):
+        text = read_text(workspace, path)
+        contents[path] = text.encode("".join(_pieces(text.content, in_file)))
+    return contents
+
+
+def unified_diff(name: str, before: bytes, after: bytes) -> str:
+    """As `diff -u` prints it, with the file's own line ends."""
+    import difflib
+
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(name, content).content) for content in (before, after))
+    lines = difflib.unified_diff(old, new, name, name)
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+
+
+def read_text(workspace: Workspace, path: str) -> Text:
+    return decode(path, workspace.read_bytes(path, MAX_NOTEBOOK_BYTES))
+
+
+def _in_order(edits: Iterable[TextEdit]) -> list[TextEdit]:
+    return sorted(dict.fromkeys(edits), key=lambda edit: (edit.path, edit.start, edit.end))
+
+
+def _pieces(content: str, edits: Iterable[TextEdit]) -> Iterator[str]:
+    done = 0
+    for edit in edits:
+        yield content[done : edit.start] + edit.text
+        done = edit.end
+    yield content[done:]
