@@ -23,6 +23,8 @@ class CheckpointSite:
     """Keywords meant for the wrapped function; each text is the keyword's name."""
     via: tuple[Reason, ...] = ()
     """The aliases and partials that lead from the callee to torch."""
+    for_old_torch: bool = False
+    """It is in one arm of a test of torch's version, and the other arm sets the mode."""
 
 
 @dataclass(frozen=True, slots=True)

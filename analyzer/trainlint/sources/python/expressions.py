@@ -235,7 +235,7 @@ class Expressions:
         return ast.Yield(self.optional(0, node.value))
 
     def _string(self, node: Any) -> ast.expr:
-        literals = []
+        literals: list[Any] = []
         while isinstance(node, cst.ConcatenatedString):
             literals.append(node.left)
             node = node.right

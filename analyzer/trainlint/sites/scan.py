@@ -1,0 +1,144 @@
+"""Finds a file's sites, parsing only the functions and statements that mention a target or an alias of one."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span, Versions
+from trainlint.sites import targets
+from trainlint.sites.checkpoints import checkpoint_site, enable_site
+from trainlint.sites.guards import Guards
+from trainlint.sites.keywords import keywords_of
+from trainlint.sites.loading import FileScopes
+from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value
+from trainlint.sites.scopes import Binding, Scope, last_name, word
+from trainlint.sources.workspace import Unreadable, Workspace
+
+_TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|{targets.KERNEL_NAME}")
+_TOO_COMPLEX = "too tangled to find all its checkpoint and flash-attn calls"
+
+
+def scan_file(path: str, workspace: Workspace, versions: Versions, root: str) -> SourceFile:
+    resolver = Resolver(workspace, root)
+    try:
+        scan = _Scan(resolver.file(path), resolver)
+    except Unreadable as error:
+        return SourceFile(path, problems=(error.problem,), versions=versions)
+    problems = []
+    try:
+        scan.run()
+    except (TooComplex, RecursionError):
+        problems.append(Problem(Span(path), _TOO_COMPLEX))
+    problems += scan.file.problems
+    if not problems and (scan.checkpoints or scan.flash_calls or scan.enable_calls or scan.aliases):
+        problems += filter(None, [scan.file.module.syntax_problem()])
+    return SourceFile(
+        path,
+        tuple(sorted(scan.checkpoints, key=_order)),
+        tuple(sorted(scan.flash_calls, key=_order)),
+        tuple(sorted(scan.enable_calls, key=_order)),
+        tuple(problems),
+        versions,
+    )
+
+
+class _Scan:
+    def __init__(self, file: FileScopes, resolver: Resolver) -> None:
+        self.file = file
+        self.aliases: set[str] = set()
+        """The names that stand for a target, or for something that gives one."""
+        self.checkpoints: list[CheckpointSite] = []
+        self.flash_calls: list[FlashSite] = []
+        self.enable_calls: list[EnableSite] = []
+        self._resolver = resolver
+        self._guards = Guards(resolver)
+
+    def run(self) -> None:
+        self._load_first_mentions()
+        while found := {binding.name for binding in [*self.file.bindings] if self._is_new_alias(binding)}:
+            self.aliases |= found
+            for name in sorted(found):
+                self.file.load_matches(word(name))
+        for call, scope in [*self.file.calls]:
+            if last_name(call.func) in targets.ENABLE_METHODS:
+                self.enable_calls.append(enable_site(call, scope, self._resolver))
+            elif self._may_lead_to_target(call.func):
+                self._add_site(call, scope)
+
+    def _load_first_mentions(self) -> None:
+        file, masked = self.file, self.file.module.masked
+        starred = False
+        for names in re.finditer(targets.IMPORT, masked):
+            statement = masked[masked.rfind("\n", 0, names.start()) + 1 : names.end()]
+            starred |= "*" in statement
+            if targets.is_hinted_import(statement):
+                file.load_at(names.start())
+        file.load_matches(targets.ENABLE_NAME + r"(?<!def gradient_checkpointing_enable)\s*\(")
+        for pattern in (targets.CHECKPOINT_NAME, targets.KERNEL_NAME):
+            for name in re.finditer(pattern + r"(?![ \t]*[.[])", masked):
+                before = masked[max(name.start() - 200, 0) : name.start()].rstrip(" \t\n\\")
+                if starred or (
+                    before.endswith(".") and not before.endswith(("import torch.utils.", "from torch.utils."))
+                ):
+                    file.load_at(name.start())
+
+    def _is_new_alias(self, binding: Binding) -> bool:
+        if binding.name in self.aliases or binding.name == "*":
+            return False
+        if binding.kind == "import":
+            if not targets.IMPORT_HINT.search(f"{binding.imported} {binding.name}"):
+                return False
+        elif binding.kind == "definition":
+            if not any(map(self._may_lead_to_target, self.file.inner[binding.node].returns)):
+                return False
+        elif not (binding.value and self._may_lead_to_target(binding.value)):
+            return False
+        return any(map(self._gives_target, self._resolver.binding(binding)))
+
+    def _gives_target(self, value: Value) -> bool:
+        if isinstance(value, Scope):
+            return any(map(_is_target, self._resolver.returned(value)))
+        if isinstance(value, Expression) and isinstance(value.node, ast.Dict):
+            return any(_is_target(v) for entry in value.node.values for v in self._resolver.values(entry, value.scope))
+        return isinstance(value, Package) or _is_target(value)
+
+    def _may_lead_to_target(self, node: ast.expr) -> bool:
+        return any(name in self.aliases or _TARGET_NAME.fullmatch(name) for name in map(last_name, ast.walk(node)))
+
+    def _add_site(self, call: ast.Call, scope: Scope) -> None:
+        callees = [value for value in self._resolver.values(call.func, scope) if isinstance(value, External)]
+        if checkpoints := [callee for callee in callees if callee.name in targets.CHECKPOINTS]:
+            self.checkpoints.append(checkpoint_site(call, scope, checkpoints, self._resolver))
+        elif kernels := [callee for callee in callees if targets.is_kernel(callee.name)]:
+            module = self.file.module
+            function = kernels[0].name.rpartition(".")[2]
+            tensors = [*self._tensors(call, scope, function)]
+            self.flash_calls.append(
+                FlashSite(
+                    module.span(call),
+                    module.span(call.func),
+                    function,
+                    self._guards.find(tensors, scope),
+                    tuple(scope.reason(module.source(tensor), tensor) for tensor in tensors),
+                )
+            )
+
+    def _tensors(self, call: ast.Call, scope: Scope, function: str) -> Iterator[ast.expr]:
+        names = targets.kernel_inputs(function)
+        for argument in call.args[: len(names)]:
+            yield argument
+            if isinstance(argument, ast.Starred):
+                break
+        for name, (_, value) in keywords_of([(call, scope)], self._resolver).given.items():
+            if name in names and value.scope is scope:
+                yield value.node
+
+
+def _is_target(value: Value) -> bool:
+    return isinstance(value, External) and targets.is_target(value.name)
+
+
+def _order(site: CheckpointSite | FlashSite | EnableSite) -> tuple[int, Span]:
+    return site.span.cell, site.span

@@ -1,0 +1,67 @@
+"""The functions whose calls are sites, and a test on bytes that rules most files out."""
+
+from __future__ import annotations
+
+import re
+
+CHECKPOINTS = frozenset({"torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential"})
+CHECKPOINT_NAME = r"checkpoint(?:_sequential)?\b"
+ENABLE_NAME = r"_checkpointing_enable\b"
+ENABLE_METHODS = frozenset({"gradient_checkpointing_enable", "activation_checkpointing_enable"})
+
+# The public kernels of flash-attn 1 to 4, and the modules that export them.
+KERNEL_NAME = r"flash_attn_(?:(?:varlen_|unpadded_)?(?:qkvpacked_|kvpacked_)?func|with_kvcache)\b"
+_KERNEL = re.compile(
+    rf"(?:flash_attn(?:\.cute(?:\.interface)?)?|(?:flash_attn(?:_3)?\.)?flash_attn_interface)\.{KERNEL_NAME}"
+)
+LIBRARIES = frozenset({"torch", "functools", "flash_attn", "flash_attn_3", "flash_attn_interface"})
+"""Never looked for in the project."""
+
+# Following every import would mean reading every file, so one is followed only if it holds one of these words.
+_HINTS = ("checkpoint", "ckpt", "recomput", "remat", "flash")
+IMPORT_HINT = re.compile("|".join(_HINTS))
+IMPORT = r"import[ \t\\(*]\s*(?:\([^()]*\)|(?:\\\r?\n|[^\r\n])*)"
+
+_PLAIN_IMPORT = "import torch.utils.checkpoint"
+_IMPORT = re.compile(IMPORT.encode())
+_USES = [
+    re.compile(pattern.encode())
+    for pattern in (
+        r"checkpoint(?:ing_enable\b|(?<!\wcheckpoint)(?:_sequential)?[\s\\]*(?:\(|\.[\s\\]*checkpoint))",
+        KERNEL_NAME,
+    )
+]
+_LONGEST_MODULE_NAME = 200
+
+
+def is_kernel(dotted: str) -> bool:
+    return _KERNEL.fullmatch(dotted) is not None
+
+
+def is_target(dotted: str) -> bool:
+    return dotted in CHECKPOINTS or is_kernel(dotted)
+
+
+def kernel_inputs(function: str) -> tuple[str, ...]:
+    """A kernel's leading parameters, which hold the query, key and value."""
+    if "kvpacked" in function:
+        return ("qkv",) if "qkvpacked" in function else ("q", "kv")
+    return ("q", "k_cache", "v_cache") if function.endswith("kvcache") else ("q", "k", "v")
+
+
+def is_hinted_import(statement: str) -> bool:
+    return IMPORT_HINT.search(statement) is not None and statement.strip() != _PLAIN_IMPORT
+
+
+def may_have_sites(content: bytes) -> bool:
+    """False only for a file in which a scan would find nothing."""
+    if not any(hint.encode() in content for hint in _HINTS):
+        return False
+    if content.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
+        return True  # A notebook's code is escaped.
+    return any(pattern.search(content) for pattern in _USES) or any(map(_is_hinted, _IMPORT.finditer(content)))
+
+
+def _is_hinted(names: re.Match[bytes]) -> bool:
+    before = names.string[max(names.start() - _LONGEST_MODULE_NAME, 0) : names.start()]
+    return is_hinted_import((before.rpartition(b"\n")[2] + names.group()).decode("latin-1"))
