@@ -56,6 +56,16 @@ def callers(function: Scope, resolver: Resolver) -> Iterator[tuple[ast.Call, Sco
                 yield call, scope
 
 
+def escapes(function: Scope) -> bool:
+    """Whether a function is installed as a method, so that it has callers elsewhere."""
+    if not function.name:
+        return False
+    function.file.load_matches(word(function.name) + r"(?!\s*\()")
+    installed = [binding.value for binding in function.file.bindings if binding.owner and binding.value]
+    values = [value.args[0] if isinstance(value, ast.Call) and value.args else value for value in installed]
+    return any(isinstance(value, ast.Name) and value.id == function.name for value in values)
+
+
 def _mentions(value: ast.expr, name: str) -> bool:
     return isinstance(value, ast.Call | ast.IfExp) and any(last_name(node) == name for node in ast.walk(value))
 

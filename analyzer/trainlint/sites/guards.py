@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainlint.model import Reason
-from trainlint.sites.calls import arguments_for, callers, explicit_parameters, helpers
+from trainlint.sites.calls import arguments_for, callers, escapes, explicit_parameters, helpers
 from trainlint.sites.checks import Checks
 from trainlint.sites.dtypes import Dtypes, alternatives, dtype_of, dtypes
 from trainlint.sites.resolve import External, Instance, Resolver
@@ -103,7 +103,7 @@ class Guards:
         function = place.scope
         if place.call and place.caller:
             return _all(self._trace(node, place.caller) for node in arguments_for(name, function, place.call))
-        if place.depth >= MAX_CALL_DEPTH or name == "self":
+        if place.depth >= MAX_CALL_DEPTH or name == "self" or escapes(function):
             return None
         guards = [
             _all(

@@ -19,7 +19,7 @@ LIBRARIES = frozenset({"torch", "functools", "flash_attn", "flash_attn_3", "flas
 
 # Following every import would mean reading every file, so one is followed only if it holds one of these words.
 _HINTS = ("checkpoint", "ckpt", "recomput", "remat", "flash")
-IMPORT_HINT = re.compile("|".join(_HINTS))
+IMPORT_HINT = re.compile(r"checkpoint|ckpt|recomput|remat|flash(?<!is_flash)(?:_attn|\w*_f(?:n|unc)\b)")
 IMPORT = r"import[ \t\\(*]\s*(?:\([^()]*\)|(?:\\\r?\n|[^\r\n])*)"
 
 _PLAIN_IMPORT = "import torch.utils.checkpoint"
@@ -54,7 +54,7 @@ def is_hinted_import(statement: str) -> bool:
 
 
 def may_have_sites(content: bytes) -> bool:
-    """False only for a file in which a scan would find nothing."""
+    """A cheap test of whether a file is worth scanning."""
     if not any(hint.encode() in content for hint in _HINTS):
         return False
     if content.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):

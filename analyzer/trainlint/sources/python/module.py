@@ -105,11 +105,11 @@ class PythonModule:
                 statements.append(Definition(self, first))
         return statements
 
-    def parse(self, cut: Cut, tail: str = "") -> list[ast.stmt]:
+    def parse(self, cut: Cut, tail: str = "") -> Sequence[ast.stmt]:
         """All of a cut, with `tail` added to it. Raises Unreadable."""
         code, masked = self.text.content[cut.start : cut.end] + tail, self.masked[cut.start : cut.end] + tail
         try:
-            return parse_piece(code, masked, self.text.position(cut.start)[0], bool(cut.indent))
+            return parse_piece(self.path, code, masked, self.text.position(cut.start)[0], bool(cut.indent))
         except Refused as error:
             line = max(min(error.line, self.text.position(cut.end - 1)[0]), 1)
             raise Unreadable(Problem(self._span(line, error.column, line, error.column + 1), error.reason)) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import warnings
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,17 +17,18 @@ MAX_REMEMBERED_CHARACTERS = 40_000
 _BLOCK_OPENER = "if 1:\n"
 
 
-def parse_piece(code: str, masked: str, line: int, indented: bool) -> list[ast.stmt]:
-    """The statements of `code`, which starts on `line`. Raises Refused."""
+def parse_piece(path: str, code: str, masked: str, line: int, indented: bool) -> Sequence[ast.stmt]:
+    """The statements of `code`, which starts on `line`. They are shared, and must not be changed. Raises Refused."""
     check_size(code, line)
     if len(code) > MAX_REMEMBERED_CHARACTERS:
         return _parse(code, masked, line, indented)
-    parses = _remembered(code, indented)
-    if not parses:
-        parses.append((line, _parse(code, masked, line, indented)))
-        return list(parses[0][1])
-    parsed_at, statements = parses[0]
-    return _moved(statements, line - parsed_at)
+    slot = _remembered(code, indented)
+    if not slot:
+        slot[:] = path, line, _parse(code, masked, line, indented)
+    elif slot[:2] != [path, line]:
+        slot[:] = path, line, _moved(slot[2], line - slot[1])
+    statements: list[ast.stmt] = slot[2]
+    return statements
 
 
 def host_parse(code: str) -> ast.Module:
@@ -40,8 +42,8 @@ def host_parse(code: str) -> ast.Module:
 
 
 @lru_cache(maxsize=MAX_REMEMBERED_PIECES)
-def _remembered(code: str, indented: bool) -> list[tuple[int, list[ast.stmt]]]:
-    """A slot for the parse of this text, with the line at which it stood."""
+def _remembered(code: str, indented: bool) -> list[Any]:
+    """A slot for the path and line at which this text last stood, and its parse there."""
     return []
 
 
