@@ -88,7 +88,7 @@ class _Scan:
         if binding.name in self.aliases or binding.name == "*":
             return False
         if binding.kind == "import":
-            if not targets.IMPORT_HINT.search(f"{binding.imported} {binding.name}"):
+            if not targets.is_hinted_import(f"{binding.imported} {binding.name}"):
                 return False
         elif binding.kind == "definition":
             if not any(map(self._may_lead_to_target, self.file.inner[binding.node].returns)):

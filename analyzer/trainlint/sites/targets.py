@@ -19,9 +19,10 @@ LIBRARIES = frozenset({"torch", "functools", "flash_attn", "flash_attn_3", "flas
 
 # Following every import would mean reading every file, so one is followed only if it holds one of these words.
 _HINTS = ("checkpoint", "ckpt", "recomput", "remat", "flash")
-IMPORT_HINT = re.compile(r"checkpoint|ckpt|recomput|remat|flash(?<!is_flash)(?:_attn|\w*_f(?:n|unc)\b)")
+_IMPORT_HINT = re.compile(r"checkpoint|ckpt|recomput|remat|flash(?<!is_flash)(?:_attn|\w*_f(?:n|unc)\b)")
 IMPORT = r"import[ \t\\(*]\s*(?:\([^()]*\)|(?:\\\r?\n|[^\r\n])*)"
 
+_SAVED_WEIGHTS = re.compile(r"load|save|last|shard|convert|resume|dir|path|file")
 _PLAIN_IMPORT = "import torch.utils.checkpoint"
 _IMPORT = re.compile(IMPORT.encode())
 _USES = [
@@ -50,7 +51,9 @@ def kernel_inputs(function: str) -> tuple[str, ...]:
 
 
 def is_hinted_import(statement: str) -> bool:
-    return IMPORT_HINT.search(statement) is not None and statement.strip() != _PLAIN_IMPORT
+    if not _IMPORT_HINT.search(statement) or statement.strip() == _PLAIN_IMPORT:
+        return False
+    return any(_IMPORT_HINT.search(name) and not _SAVED_WEIGHTS.search(name) for name in re.findall(r"\w+", statement))
 
 
 def may_have_sites(content: bytes) -> bool:

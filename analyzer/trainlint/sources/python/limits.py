@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from trainlint.sources.python.mask import BROKEN_STRING, STRING
 from trainlint.sources.python.tokens import Cursor
 
@@ -19,7 +17,6 @@ _OPERATORS = frozenset(
     {"+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "~", "<<", ">>", "."}
     | {"and", "or", "not", "if", "for", "await", "yield"}
 )
-_BLOCK_LINE = re.compile(r"^([ \t]*)(?:(elif)\b|(?=\S))", re.MULTILINE)
 
 
 class Refused(Exception):
@@ -38,65 +35,71 @@ def check_size(code: str, line: int) -> None:
 
 
 def check_complexity(cursor: Cursor, masked: str) -> None:
-    excess = _excess_in_expressions(cursor, masked) or _excess_in_blocks(masked)
-    if excess:
-        reason, offset = excess
-        raise Refused(reason, *cursor.position(offset))
+    nesting = _Nesting()
+    previous_end = 0
+    for count, (token, match) in enumerate(zip(cursor.tokens, cursor.matches, strict=False)):
+        if not nesting.outer:
+            gap = masked[previous_end : match.start()]
+            if gap.count("\n") > gap.count("\\") or not count:
+                nesting.start_line(token, len(gap.rpartition("\n")[2].rpartition("\f")[2].expandtabs()))
+        previous_end = match.end()
+        excess = nesting.add(token)
+        if count == MAX_STATEMENT_TOKENS:
+            excess = _beyond("statement too long", MAX_STATEMENT_TOKENS, "tokens")
+        if excess:
+            raise Refused(excess, *cursor.position(match.start()))
 
 
 def _beyond(what: str, limit: int, unit: str) -> str:
     return f"{what}: the limit is {limit:,} {unit}"
 
 
-def _excess_in_expressions(cursor: Cursor, masked: str) -> tuple[str, int] | None:
-    if len(cursor.matches) > MAX_STATEMENT_TOKENS:
-        return _beyond("statement too long", MAX_STATEMENT_TOKENS, "tokens"), cursor.matches[0].start()
-    # `chain` bounds the depth of the tree at this token, and a comma takes it back to `floor`.
-    outer: list[tuple[int, int]] = []
-    chain = floor = strings = previous_end = 0
-    for token, match in zip(cursor.tokens, cursor.matches, strict=False):
-        if not outer:
-            gap = masked[previous_end : match.start()]
-            if token == ";" or gap.count("\n") > gap.count("\\"):
-                chain = floor = strings = 0
-        previous_end = match.end()
-        strings = strings + 1 if token[0] == STRING else 0
+class _Nesting:
+    """Bounds the depth of the syntax tree, token by token."""
+
+    def __init__(self) -> None:
+        # `chain` counts the operators above this token, and a comma takes it back to `floor`.
+        self.chain = self.floor = self.strings = 0
+        self.outer: list[tuple[int, int]] = []
+        # Each open block's indentation, and the `elif` clauses that lead to it.
+        self.blocks = [(-1, 0)]
+
+    def start_line(self, token: str, indentation: int) -> None:
+        self.chain = self.floor = self.strings = 0
+        elifs = 0
+        while self.blocks[-1][0] >= indentation:
+            elifs = self.blocks.pop()[1]
+        elifs = max(elifs, self.blocks[-1][1]) if token in ("elif", "else") else self.blocks[-1][1]
+        self.blocks.append((indentation, elifs + (token == "elif")))
+
+    def add(self, token: str) -> str:
+        """What is wrong, if this token goes beyond a limit."""
+        self.strings = self.strings + 1 if token[0] == STRING else 0
         if token in _OPERATORS:
-            chain += 1
+            self.chain += 1
         elif token == "lambda":
-            chain = floor = chain + 1
-        elif token == ",":
-            chain = floor
+            self.chain = self.floor = self.chain + 1
+        elif token in ",;":
+            self.chain = self.floor
         elif token in "([{":
-            outer.append((chain, floor))
-            chain = floor = chain + 1
-        elif token in ")]}" and outer:
-            chain, floor = outer.pop()
-            chain += 1
+            self.outer.append((self.chain, self.floor))
+            self.chain = self.floor = self.chain + 1
+        elif token in ")]}" and self.outer:
+            self.chain, self.floor = self.outer.pop()
+            self.chain += 1
         elif token[0] == BROKEN_STRING:
-            return "unterminated string, or an f-string field that is too long or too deep", match.start()
-        if len(outer) > MAX_BRACKET_DEPTH:
-            return _beyond("brackets nested too deeply", MAX_BRACKET_DEPTH, "levels"), match.start()
-        if chain > MAX_CHAINED_OPERATORS:
-            return _beyond("expression too long", MAX_CHAINED_OPERATORS, "chained operators"), match.start()
-        if strings > MAX_ADJACENT_STRINGS:
-            return _beyond("expression too long", MAX_ADJACENT_STRINGS, "adjacent strings"), match.start()
-    return None
+            return "unterminated string, or an f-string field that is too long or too deep"
+        return self._excess()
 
-
-def _excess_in_blocks(masked: str) -> tuple[str, int] | None:
-    if masked.count("\n") < MAX_INDENTATION_LEVELS:
-        return None
-    blocks: list[tuple[int, int]] = []
-    for line in _BLOCK_LINE.finditer(masked):
-        width, elifs = len(line[1]), None
-        while blocks and blocks[-1][0] >= width:
-            elifs = blocks.pop()[1]
-        if elifs is None or masked.startswith("if", line.end()):
-            elifs = blocks[-1][1] if blocks else 0
-        blocks.append((width, elifs + bool(line[2])))
-        if blocks[-1][1] > MAX_ELIFS:
-            return _beyond("`if` statement too long", MAX_ELIFS, "`elif` clauses"), line.end(1)
-        if len(blocks) > MAX_INDENTATION_LEVELS:
-            return _beyond("blocks nested too deeply", MAX_INDENTATION_LEVELS, "levels"), line.end(1)
-    return None
+    def _excess(self) -> str:
+        if len(self.outer) > MAX_BRACKET_DEPTH:
+            return _beyond("brackets nested too deeply", MAX_BRACKET_DEPTH, "levels")
+        if self.chain > MAX_CHAINED_OPERATORS:
+            return _beyond("expression too long", MAX_CHAINED_OPERATORS, "chained operators")
+        if self.strings > MAX_ADJACENT_STRINGS:
+            return _beyond("expression too long", MAX_ADJACENT_STRINGS, "adjacent strings")
+        if self.blocks[-1][1] > MAX_ELIFS:
+            return _beyond("`if` statement too long", MAX_ELIFS, "`elif` clauses")
+        if len(self.blocks) > MAX_INDENTATION_LEVELS:
+            return _beyond("blocks nested too deeply", MAX_INDENTATION_LEVELS, "levels")
+        return ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -16,14 +16,13 @@ from trainlint.sources.python.limits import Refused
 from trainlint.sources.python.magics import plain_python
 from trainlint.sources.python.mask import mask
 from trainlint.sources.python.outline import Cut, body_start, split_block
-from trainlint.sources.python.parsing import host_parse, parse_piece
+from trainlint.sources.python.parsing import host_accepts, parse_piece
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
 Parsed: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 BATCH_CHARACTERS = 20_000
-MAX_HOST_PARSE_CHARACTERS = 2_000_000
 
 
 class Definition(ast.stmt):
@@ -146,21 +145,21 @@ class PythonModule:
         if not self._cell_numbers and self.cuts and self.cuts[0].indent:
             line = self.text.position(self.cuts[0].start)[0]
             return Problem(self._span(line, 0, line, len(self.cuts[0].indent)), "unexpected indent")
+        pending = self.cuts[::-1]
         try:
-            for cut in self._suspects():
-                pending = self.block([cut])
-                for statement in pending:
-                    if isinstance(statement, Definition):
-                        pending += statement.parse().body
+            while pending:
+                cut = pending.pop()
+                members = self.members(cut) if cut.kind == "class" else []
+                pending += reversed(members)
+                code = self.text.content[cut.start : members[0].start if members else cut.end]
+                # What the host refuses may only be newer than it, so libcst has the last word.
+                if members and not host_accepts(f"{code}{members[0].indent}pass", bool(cut.indent)):
+                    self.parse_header(cut)
+                elif not members and not host_accepts(code, bool(cut.indent)):
+                    self.parse(cut)
         except Unreadable as error:
             return error.problem
         return None
-
-    def _suspects(self) -> Iterator[Cut]:
-        """The statements that the host refuses. They may only be newer than it."""
-        for cut in self.cuts:
-            if cut.end - cut.start > MAX_HOST_PARSE_CHARACTERS or not _host_accepts(self.text.content, cut):
-                yield cut
 
     def _span(self, line: int, column: int, end_line: int, end_column: int) -> Span:
         if not self._cell_numbers:
@@ -198,11 +197,3 @@ def _with_lf(content: str) -> str:
 def _batch(cut: Cut) -> object:
     """Neighbouring statements share one call of libcst; a definition stands alone."""
     return cut.start // BATCH_CHARACTERS if cut.kind == "other" else cut
-
-
-def _host_accepts(code: str, cut: Cut) -> bool:
-    try:
-        host_parse(code[cut.start : cut.end])
-    except SyntaxError:
-        return False
-    return True

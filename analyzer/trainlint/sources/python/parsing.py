@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,6 +16,7 @@ MAX_REMEMBERED_PIECES = 512
 MAX_REMEMBERED_CHARACTERS = 40_000
 
 _BLOCK_OPENER = "if 1:\n"
+_MAY_BE_NEWER = re.compile(r"invalid syntax|expected '.'|f-string.*|multiple exception types.*")
 
 
 def parse_piece(path: str, code: str, masked: str, line: int, indented: bool) -> Sequence[ast.stmt]:
@@ -31,7 +33,21 @@ def parse_piece(path: str, code: str, masked: str, line: int, indented: bool) ->
     return statements
 
 
-def host_parse(code: str) -> ast.Module:
+def host_accepts(code: str, indented: bool) -> bool:
+    """Whether this interpreter parses `code`. A long piece is not tried: Python 3.10 can overflow its stack."""
+    return len(code) <= MAX_REMEMBERED_CHARACTERS and _parses_on_host(_BLOCK_OPENER + code if indented else code)
+
+
+@lru_cache(maxsize=MAX_REMEMBERED_PIECES)
+def _parses_on_host(code: str) -> bool:
+    try:
+        _host_parse(code)
+    except SyntaxError:
+        return False
+    return True
+
+
+def _host_parse(code: str) -> ast.Module:
     """Parse with this interpreter, silently. Raises SyntaxError."""
     try:
         with warnings.catch_warnings():
@@ -72,10 +88,10 @@ def _parse(code: str, masked: str, line: int, indented: bool) -> list[ast.stmt]:
 def _second_opinion(code: str, line: int, failed_line: int | None) -> list[ast.stmt]:
     """libcst refuses a few valid forms, such as `(a): int`, and Python words its errors better."""
     try:
-        tree = host_parse(code)
+        tree = _host_parse(code)
     except SyntaxError as error:
         at = error.lineno or 1
-        if failed_line and error.msg.startswith("invalid syntax") and failed_line > _next_code_line(code, at):
+        if failed_line and _MAY_BE_NEWER.fullmatch(error.msg) and failed_line > _next_code_line(code, at):
             # The host stopped earlier, at syntax that is newer than itself.
             raise Refused("invalid syntax", line + min(failed_line, code.rstrip().count("\n") + 1) - 1) from None
         reason = error.msg.partition(" (detected at")[0].partition(" on line ")[0]

@@ -1,0 +1,19 @@
+"""Scans small projects that exist only in memory."""
+
+from textwrap import dedent
+
+from trainlint.model import Versions
+from trainlint.sites import may_have_sites, scan_file
+from trainlint.sources.workspace import Workspace
+
+ROOT = "/project"
+MAIN = f"{ROOT}/model.py"
+
+
+def scan(code, versions=None, **modules):
+    """The sites of `code`. Each keyword is a module beside it."""
+    files = {f"{ROOT}/{name}.py": dedent(text).encode() for name, text in {"model": code, **modules}.items()}
+    file = scan_file(MAIN, Workspace(files), versions or Versions(), ROOT)
+    if file.checkpoints or file.flash_calls or file.enable_calls:
+        assert may_have_sites(files[MAIN]), "the test on bytes would have skipped this file"
+    return file
