@@ -80,7 +80,9 @@ def _edits(path: str, cell: int, changes: list[TextChange], workspace: Workspace
 def _contradict(first: Change, second: Change) -> bool:
     if isinstance(first, SetKey) and isinstance(second, SetKey) and first.place == second.place:
         return all(one == other for one, other in zip(first.keys, second.keys, strict=False))
-    return isinstance(first, SetValue) and isinstance(second, SetValue) and first.span == second.span
+    if isinstance(first, SetValue | Replace) and isinstance(second, SetValue | Replace):
+        return first.span == second.span
+    return False
 
 
 def _make(change: TextChange, draft: Draft) -> None:
@@ -91,7 +93,7 @@ def _make(change: TextChange, draft: Draft) -> None:
     span = _span_of(change)
     start, end = draft.locate(span, growing=isinstance(change, SetKey))
     if isinstance(change, Replace):
-        draft.apply([Splice(start, end, change.text)])
+        draft.splice(start, end, change.text)
         return
     syntax = _syntax(span, content, start)
     if isinstance(change, SetValue):

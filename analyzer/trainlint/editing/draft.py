@@ -46,17 +46,17 @@ class Draft:
     def apply(self, splices: list[Splice]) -> None:
         """Offsets are into the present content, and a line feed stands for the file's own line end."""
         for start, end, text in sorted(splices, reverse=True):
-            text = re.sub(r"\r?\n", self.original.newline, text)
-            if self.content[start:end] != text:
-                self._splice(start, end, text)
+            self.splice(start, end, re.sub(r"\r?\n", self.original.newline, text))
 
     def rewrite(self, content: str) -> None:
         if content != self.content:
             self.content = content
             self.patches = [Splice(0, len(self.original.content), content)]
 
-    def _splice(self, start: int, end: int, text: str) -> None:
+    def splice(self, start: int, end: int, text: str) -> None:
         """Text that an earlier change added may be edited again; text that it replaced may not."""
+        if self.content[start:end] == text:
+            return
         before: list[Splice] = []
         after: list[Splice] = []
         low, high, shift, absorbed = start, end, 0, 0

@@ -36,7 +36,7 @@ JSON = Dialect(
         rf"(?P<comment>(?:#|//)[^\r\n]*|/\*.*?\*/)|{_DOUBLE_QUOTED}|{_SINGLE_QUOTED}|\$\{{[^}}]*\}}|[\w.+$-]+|\S",
         re.DOTALL,
     ),
-    as_json,
+    lambda value, _: as_json(value),
 )
 YAML_FLOW = Dialect(
     re.compile(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -127,9 +126,14 @@ def _merge_into_word(content: str, start: int, end: int, keys: Sequence[str], va
         raise Refused("the JSON is not spelt out")
     new = _quoted(merged_json(old[1:-1].replace('\\"', '"'), keys, value), '"')
     # Only what differs is rewritten, so that another key can be set in the same word.
-    same_start = len(os.path.commonprefix([old, new]))
-    same_end = len(os.path.commonprefix([old[same_start:][::-1], new[same_start:][::-1]]))
+    same_start = _shared_length(old, new)
+    same_end = _shared_length(old[same_start:][::-1], new[same_start:][::-1])
     return [Splice(start + same_start, end - same_end, new[same_start : len(new) - same_end])]
+
+
+def _shared_length(first: str, second: str) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _word(value: object, old: str, in_quotes: bool) -> str:

@@ -39,7 +39,7 @@ def as_boolean(value: bool, old: str) -> str:
     return word.upper() if old.isupper() else word.title()
 
 
-def as_json(value: object, old: str = "") -> str:
+def as_json(value: object) -> str:
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError:

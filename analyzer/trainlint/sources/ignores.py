@@ -14,7 +14,7 @@ from trainlint.sources.text import decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+    from pathspec import GitIgnoreSpec, Pattern
 
 MAX_IGNORE_FILE_BYTES = 256 * 1024
 MAX_WILDCARDS = 8
@@ -74,7 +74,7 @@ def _parse_ignore_file(path: str, content: bytes) -> GitIgnoreSpec | None:
         return None
     from pathspec import GitIgnoreSpec
 
-    patterns = []
+    patterns: list[Pattern] = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `re` warns of a pattern such as `[[a]`.
         for line in lines:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from trainlint.model import Reason, Version, Versions
-from trainlint.sources.pins.ranges import narrowed, spanning
+from trainlint.sources.pins.ranges import narrowed, spanning, spelt
 from trainlint.sources.pins.requirement import pip_pin
 
 TABLE = os.path.join(os.path.dirname(__file__), "framework_ranges.json")
@@ -16,16 +16,16 @@ TABLE = os.path.join(os.path.dirname(__file__), "framework_ranges.json")
 
 def with_framework_ranges(versions: Versions, framework: str) -> Versions:
     """Narrows what is not pinned. A release that is not in the table narrows nothing, nor does a development one."""
-    library = "ms-swift" if framework == "swift" else framework
-    for limit in _requirements(library, versions[library].text):
+    installed = versions["ms-swift" if framework == "swift" else framework]
+    if not installed.low or not installed.exact or "dev" in installed.text:
+        return versions
+    for limit in _requirements(installed.library, spelt(installed.low)):
         versions = versions.replacing(narrowed(versions[limit.library], limit))
     return versions
 
 
 @cache
 def _requirements(framework: str, version: str) -> tuple[Version, ...]:
-    if not version:
-        return ()
     with open(TABLE, encoding="utf-8") as file:
         requirements = json.load(file).get(framework, {}).get(version, {}).get("requires", ())
     by_library: dict[str, list[Version]] = {}

@@ -75,11 +75,11 @@ def _next(version: Release, kept: int) -> Release:
 
 def _between(library: str, low: Release | None, high: Release | None, source: Reason | None) -> Version:
     if low and high == just_after(low):
-        return Version.exactly(library, _spelt(low), source)
-    lower = (">" if low[3] else ">=") + _spelt(low) if low else ""
-    upper = ("<=" if high[3] else "<") + _spelt(high) if high else ""
+        return Version.exactly(library, spelt(low), source)
+    lower = (">" if low[3] else ">=") + spelt(low) if low else ""
+    upper = ("<=" if high[3] else "<") + spelt(high) if high else ""
     return Version(library, low, high, ",".join(filter(None, (lower, upper))), source)
 
 
-def _spelt(version: Release) -> str:
+def spelt(version: Release) -> str:
     return ".".join(map(str, version[:3]))
