@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import importlib
 import os
-import pkgutil
-import traceback
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from types import ModuleType
 
-from trainlint.model import Finding, Rule, Run, SourceFile
+from trainlint.model import Finding, Rule, Run
 
 ENTRY_POINT_GROUP = "trainlint.rules"
 RANK = {"note": 0, "warning": 1, "error": 2}
@@ -25,14 +24,18 @@ def load_errors() -> list[str]:
     return list(_installed()[1])
 
 
+def plugin_paths(rules: Iterable[Rule]) -> list[str]:
+    """The packages and modules that hold these rules' code."""
+    paths = set()
+    for top in {sys.modules[type(rule).__module__.partition(".")[0]] for rule in rules}:
+        paths.update(getattr(top, "__path__", None) or filter(None, [getattr(top, "__file__", None)]))
+    return sorted(paths)
+
+
 def apply_rules(rules: Sequence[Rule], run: Run) -> tuple[list[Finding], list[str]]:
     """A run's findings after `supersedes`, and a message for each rule that raised."""
     findings, errors = collect(rules, lambda rule: rule.check_run(run))
     return supersede(findings, rules), errors
-
-
-def apply_file_rules(rules: Sequence[Rule], file: SourceFile, runs: Sequence[Run]) -> tuple[list[Finding], list[str]]:
-    return collect(rules, lambda rule: rule.check_file(file, runs))
 
 
 def collect(rules: Sequence[Rule], check: Callable[[Rule], Iterable[Finding]]) -> tuple[list[Finding], list[str]]:
@@ -51,17 +54,20 @@ def collect(rules: Sequence[Rule], check: Callable[[Rule], Iterable[Finding]]) -
 
 def supersede(findings: Sequence[Finding], rules: Sequence[Rule]) -> list[Finding]:
     """Drop each general finding that a specific one covers: it is no more severe, and its line is cited there."""
-    general = {rule.code: rule.supersedes for rule in rules}
-    specific = [finding for finding in findings if general.get(finding.code)]
-    return [
-        finding
-        for finding in findings
-        if not any(finding.code in general[other.code] and _covers(other, finding) for other in specific)
-    ]
+    specific = {rule.code for rule in rules if rule.supersedes}
+    candidates = [finding for finding in findings if finding.code in specific]
+    return [finding for finding in findings if not is_superseded(finding, candidates, rules)]
+
+
+def is_superseded(finding: Finding, others: Iterable[Finding], rules: Sequence[Rule]) -> bool:
+    specific = {rule.code for rule in rules if finding.code in rule.supersedes}
+    return any(other.code in specific and _covers(other, finding) for other in others)
 
 
 def describe(error: BaseException) -> str:
     """An exception on one line, with the place where it was raised."""
+    import traceback
+
     frames = list(traceback.walk_tb(error.__traceback__))
     place = f" ({os.path.basename(frames[-1][0].f_code.co_filename)}:{frames[-1][1]})" if frames else ""
     return " ".join(f"{type(error).__name__}: {error}".split()) + place
@@ -118,6 +124,8 @@ def _rule_classes(target: object, errors: list[str]) -> Iterator[type[Rule]]:
 
 
 def _public_modules(package: ModuleType, errors: list[str]) -> Iterator[ModuleType]:
+    import pkgutil
+
     for found in pkgutil.iter_modules(getattr(package, "__path__", ()), f"{package.__name__}."):
         if found.name.rpartition(".")[2].startswith("_"):
             continue

@@ -1,0 +1,137 @@
+"""`trainlint check`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainlint.cli import options
+from trainlint.cli.terminal import ProgressLine, emit, print_failures, print_report
+from trainlint.engine import Checker, Report
+from trainlint.engine.cache import cache_folder
+from trainlint.engine.workers import Workers, available_cores
+from trainlint.model import Problem
+from trainlint.output.text import counted, printable, relative
+from trainlint.settings import UsageError
+
+if TYPE_CHECKING:
+    from trainlint.engine.fixing import Fixed
+
+DEFAULT_BASELINE = "trainlint-baseline.json"
+
+Fix = Annotated[bool, typer.Option("--fix", help="Apply the fixes that keep the run's behaviour.")]
+UnsafeFixes = Annotated[bool, typer.Option("--unsafe-fixes", help="Include the fixes that change it.")]
+Diff = Annotated[bool, typer.Option("--diff", help="Print the fixes and write nothing. Exit with 1 if there are any.")]
+Affected = Annotated[
+    bool, typer.Option("--affected", help="Take the paths as changed files, and report on the runs that read them.")
+]
+Baseline = Annotated[str | None, typer.Option(metavar="FILE", help="Leave out the findings that this file lists.")]
+WriteBaseline = Annotated[bool, typer.Option("--write-baseline", help="Accept today's findings into the baseline.")]
+ReportUnused = Annotated[
+    bool, typer.Option("--report-unused-suppressions", help="Warn of comments that suppress nothing.")
+]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
+
+
+def check(
+    context: typer.Context,
+    paths: options.Paths = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    exclude: options.Exclude = None,
+    output_format: options.OutputFormat = None,
+    fail_on: options.FailOn = None,
+    exit_zero: options.ExitZero = False,
+    fix: Fix = False,
+    unsafe_fixes: UnsafeFixes = False,
+    diff: Diff = False,
+    target: options.Target = None,
+    python: options.Python = None,
+    gpu: options.Gpu = None,
+    deepspeed: options.DeepSpeed = None,
+    accelerate_config: options.AccelerateConfig = None,
+    affected: Affected = False,
+    baseline: Baseline = None,
+    write_baseline: WriteBaseline = False,
+    report_unused_suppressions: ReportUnused = False,
+    config: options.Config = None,
+    no_cache: NoCache = False,
+) -> None:
+    """Lint the training runs in these files and folders, or the launch command after `--`."""
+    if write_baseline and (affected or diff):
+        raise UsageError("--write-baseline cannot be combined with --affected or --diff")
+    tops, changed = ([], paths or []) if affected else (paths or [], None)
+    settings = options.settings_from(
+        tops,
+        config,
+        select=select,
+        ignore=ignore,
+        exclude=exclude,
+        output_format=output_format,
+        fail_on=fail_on,
+        target=target,
+        python=python,
+        gpu=gpu,
+        deepspeed=deepspeed,
+        accelerate_config=accelerate_config,
+        baseline=baseline,
+        report_unused_suppressions=report_unused_suppressions,
+    )
+    checker = Checker(
+        replace(settings, baseline=None) if write_baseline else settings,
+        cache=None if no_cache else cache_folder(),
+        workers=Workers(available_cores(), ProgressLine()),
+    )
+    fixed = checker.fix(tops, context.obj, changed, unsafe=unsafe_fixes) if fix or diff else None
+    unwritten = _apply(fixed) if fixed and not diff else ()
+    report = checker.check(tops, context.obj, changed)
+    report = replace(report, failures=(*report.failures, *unwritten))
+    if fixed and diff:
+        status = _print_diff(fixed, report)
+    elif write_baseline:
+        status = _write_baseline(report, settings.baseline or os.path.abspath(DEFAULT_BASELINE))
+    else:
+        print_report(report, settings.output_format)
+        status = report.exit_status(settings.fail_on)
+    raise typer.Exit(0 if exit_zero and status == 1 else status)
+
+
+def _apply(fixed: Fixed) -> list[Problem]:
+    from trainlint.editing import write_files
+
+    problems = write_files(fixed.contents)
+    if not problems:
+        emit(f"Fixed {_amount(fixed)}.\n", sys.stderr)
+    return problems
+
+
+def _print_diff(fixed: Fixed, report: Report) -> int:
+    from trainlint.editing import unified_diff
+
+    for path, content in fixed.contents.items():
+        diff = unified_diff(printable(relative(path)), fixed.originals[path], content)
+        # Piped, it stays exact, so that `patch -p0` takes it.
+        lines = (printable(line.removesuffix("\r")) for line in diff.split("\n"))
+        emit("\n".join(lines) if sys.stdout.isatty() else diff)
+    print_failures(report)
+    emit(f"Would fix {_amount(fixed)}.\n", sys.stderr)
+    return 2 if report.exit_status() == 2 else int(bool(fixed.contents))
+
+
+def _amount(fixed: Fixed) -> str:
+    return f"{counted(fixed.count, 'finding')} in {counted(len(fixed.contents), 'file')}"
+
+
+def _write_baseline(report: Report, path: str) -> int:
+    from trainlint.engine.baseline import write_baseline
+
+    print_failures(report)
+    if report.exit_status() == 2:
+        raise UsageError("the check is incomplete, so no baseline was written")
+    write_baseline(path, report.findings)
+    emit(printable(f"Wrote {counted(len(report.findings), 'finding')} to {relative(path)}.") + "\n")
+    return 0

@@ -1,0 +1,69 @@
+"""The options that several commands share, and how they override the settings file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import Enum
+from typing import Annotated, Any
+
+import typer
+
+from trainlint.settings import Settings, load_settings
+
+
+class Format(str, Enum):
+    full = "full"
+    concise = "concise"
+    json = "json"
+    github = "github"
+    sarif = "sarif"
+
+
+class Level(str, Enum):
+    error = "error"
+    warning = "warning"
+    note = "note"
+
+
+Paths = Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Files and folders. [default: .]")]
+OutputFormat = Annotated[Format | None, typer.Option(help="How to print the result. [default: full]")]
+FailOn = Annotated[Level | None, typer.Option(help="The least severity that gives exit status 1. [default: error]")]
+ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Exit with 0 whatever is found.")]
+Select = Annotated[list[str] | None, typer.Option(metavar="RULES", help="Codes, prefixes or names to report.")]
+Ignore = Annotated[list[str] | None, typer.Option(metavar="RULES", help="Codes, prefixes or names to leave out.")]
+Exclude = Annotated[list[str] | None, typer.Option(metavar="PATTERNS", help="Files and folders to leave out.")]
+Config = Annotated[str | None, typer.Option(metavar="FILE", help="The settings file, instead of the nearest one.")]
+Target = Annotated[list[str] | None, typer.Option(metavar="PIN", help="A library version, such as deepspeed==0.15.4.")]
+Python = Annotated[str | None, typer.Option(metavar="ENV", help="The interpreter or environment that will train.")]
+Gpu = Annotated[str | None, typer.Option(metavar="CARD", help="The card that will train, such as v100 or sm_80.")]
+DeepSpeed = Annotated[str | None, typer.Option(metavar="FILE", help="The DeepSpeed config that the runs use.")]
+AccelerateConfig = Annotated[str | None, typer.Option(metavar="FILE", help="The accelerate config that the runs use.")]
+
+_FILES = ("deepspeed", "accelerate_config", "baseline")
+
+
+def settings_from(paths: Sequence[str] | None, config: str | None = None, **options: Any) -> Settings:
+    """The project's settings under the `options` that were given, each by its name in Settings."""
+    settings = load_settings(paths or (), config)
+    given = {name: value.value if isinstance(value, Enum) else value for name, value in options.items() if value}
+    given |= {name: os.path.abspath(given[name]) for name in _FILES if name in given}
+    if "select" in given:
+        # As in ruff, `--select` starts afresh, so it also brings back what the file ignores.
+        settings = replace(settings, select=_split(given.pop("select")), ignore=())
+    return replace(
+        settings,
+        ignore=(*settings.ignore, *_split(given.pop("ignore", ()))),
+        exclude=(*settings.exclude, *map(_from_cwd, _split(given.pop("exclude", ())))),
+        target=(*settings.target, *given.pop("target", ())),
+        **given,
+    )
+
+
+def _split(values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(part.strip() for value in values for part in value.split(",") if part.strip())
+
+
+def _from_cwd(pattern: str) -> str:
+    return os.path.abspath(pattern) if "/" in pattern.rstrip("/") else pattern

@@ -1,0 +1,80 @@
+"""Writing to the terminal, a pipe or a CI log."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import TextIO
+
+from trainlint.engine import Report
+from trainlint.output import render
+from trainlint.output.text import Style, printable, problem_line, without_cwd
+from trainlint.settings import OutputFormat
+from trainlint.sources.workspace import Workspace
+
+QUIET_SECONDS = 1.0
+REFRESH_SECONDS = 0.1
+
+
+def use_colour(stream: TextIO | None = None) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or _is_terminal(stream or sys.stdout)
+
+
+def emit(text: str, stream: TextIO | None = None) -> None:
+    """Never fails on a character that the terminal lacks, nor when the reader has gone, as `head` does."""
+    stream = stream or sys.stdout
+    try:
+        stream.flush()
+        stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def complain(message: str, title: str = "error") -> None:
+    emit(f"{Style(use_colour(sys.stderr))(f'{title}:', 'error')} {printable(without_cwd(message))}\n", sys.stderr)
+
+
+def print_failures(report: Report) -> None:
+    for problem in report.failures:
+        complain(problem_line(problem))
+    for error in report.internal_errors:
+        complain(error, "internal error")
+
+
+def print_report(report: Report, format: OutputFormat, extra: Mapping[str, object] | None = None) -> None:
+    """The report on standard output, and why it is incomplete, if it is, on standard error."""
+    emit(render(report, format, extra=extra, colour=use_colour()))
+    print_failures(report)
+    if format == "github" and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        from trainlint.output.github import render_summary
+
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(render_summary(report, Workspace()))
+        except OSError as error:
+            complain(f"the job summary was not written to {path}: {error.strerror}", "warning")
+
+
+class ProgressLine:
+    """A line on a terminal's standard error that appears once a check proves long, and is wiped after each stage."""
+
+    def __init__(self) -> None:
+        self._next = time.monotonic() + QUIET_SECONDS if _is_terminal(sys.stderr) else float("inf")
+        self._shown = False
+
+    def __call__(self, title: str, done: int, total: int) -> None:
+        if done == total and self._shown:
+            emit("\r\x1b[K", sys.stderr)
+            self._shown = False
+        elif done < total and time.monotonic() >= self._next:
+            emit(f"\r\x1b[K{title}: {done:,} of {total:,}", sys.stderr)
+            self._shown, self._next = True, time.monotonic() + REFRESH_SECONDS
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"

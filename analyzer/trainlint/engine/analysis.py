@@ -1,0 +1,123 @@
+"""One pass over a scope: its runs, its files' call sites, and what could not be checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
+from trainlint.engine.plans import Seed
+from trainlint.engine.roles import Role
+from trainlint.engine.scope import File, Scope, is_within, matches
+from trainlint.engine.seeds import RunFinder
+from trainlint.model import Problem, Span
+from trainlint.settings import Settings
+from trainlint.sources.documents import read_document
+
+COMMAND_LINE = "<command line>"
+
+
+@dataclass
+class Analysis:
+    all_runs: list[CheckedRun]
+    runs: list[CheckedRun]
+    """Those that are reported on."""
+    files: dict[File, Verdict]
+    """The files with call sites."""
+    read: set[str]
+    unchecked: list[Problem] = field(default_factory=list)
+    failures: list[Problem] = field(default_factory=list)
+    errors: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        return [*(run.verdict for run in self.runs), *self.files.values()]
+
+
+def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
+    pipeline.planner.require_environment(pipeline.memo)
+    roles = dict(zip(scope.files, pipeline.roles(scope.files), strict=True))
+    finder = RunFinder(scope, roles, settings, pipeline)
+    evaluated = finder.find()
+    all_runs = [run for run in evaluated if run.matters]
+    changed = None if scope.affected is None or settings.source in scope.affected else scope.affected
+    runs = [run for run in all_runs if changed is None or not changed.isdisjoint(run.files | run.probed)]
+    own = {file: role for file, role in roles.items() if changed is None or file.path in changed}
+    files = _with_sites(own, runs, settings, pipeline)
+    verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
+    read = {file.path for file in own} | {
+        path for run in runs for path in run.files if pipeline.workspace.is_file(path)
+    }
+    analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read)
+
+    seeds = [seed for seed in finder.seeds if changed is None or seed.path in changed]
+    others = [run for run in evaluated if not run.matters and (changed is None or run.seed.path in changed)]
+    _add_file_problems(analysis, scope, own)
+    _add_seed_problems(analysis, scope, seeds, pipeline)
+    _add_attachment_problems(analysis, settings, pipeline)
+    analysis.unchecked += (problem for run in others if run.seed.kind == "file" for problem in run.run.unreadable)
+    analysis.unchecked += (problem for verdict in analysis.verdicts for problem in verdict.problems)
+    for verdict in (*analysis.verdicts, *(run.verdict for run in others)):
+        analysis.errors += verdict.errors
+    return analysis
+
+
+def code_with_sites(runs: Sequence[CheckedRun], pipeline: Pipeline) -> list[File]:
+    """Also the files with a checkpoint call that only evaluating the run could recognise."""
+    roots = {path: run.seed.root for run in runs if run.counts for path in run.run.code}
+    uses = (use for run in runs for use in run.run.checkpointing.uses)
+    called = {use.span.path for use in uses if use.span and use.kind == "call"}
+    files = [File(path, "notebook" if path.endswith(".ipynb") else "python", root) for path, root in roots.items()]
+    return [file for file, role in zip(files, pipeline.roles(files), strict=True) if role.sites or file.path in called]
+
+
+def _with_sites(
+    roles: Mapping[File, Role], runs: Sequence[CheckedRun], settings: Settings, pipeline: Pipeline
+) -> list[File]:
+    files = {file.path: file for file, role in roles.items() if role.sites}
+    for file in code_with_sites(runs, pipeline):
+        root = settings.root or file.root
+        if not (is_within(file.path, root) and matches(file.path, settings.exclude, root)):
+            files.setdefault(file.path, file)
+    return [files[path] for path in sorted(files)]
+
+
+def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Role]) -> None:
+    used = {path for run in analysis.all_runs for path in run.files}
+    reported = {problem.span.path for run in analysis.runs for problem in run.run.unreadable}
+    for problem in scope.problems:
+        (analysis.failures if problem.span.path in scope.paths else analysis.unchecked).append(problem)
+    for file, role in roles.items():
+        if role.error:
+            analysis.errors.append(("", role.error))
+        if role.problem and (file.named or file.path not in reported):
+            (analysis.failures if file.named else analysis.unchecked).append(role.problem)
+        elif file.named and file.kind == "config" and file.path not in used:
+            reason = "no run that was checked uses this config; name it together with its script, or use --affected"
+            analysis.unchecked.append(Problem(Span(file.path), reason))
+    accounted = used | {file.path for file in scope.files} | {problem.span.path for problem in scope.problems}
+    for path in scope.named_files:
+        if path not in accounted:
+            reason = "not a Python file, notebook, shell script, Makefile, YAML or JSON, and no run reads it"
+            analysis.failures.append(Problem(Span(path), reason))
+
+
+def _add_seed_problems(analysis: Analysis, scope: Scope, seeds: Sequence[Seed], pipeline: Pipeline) -> None:
+    for seed, entry in zip(seeds, pipeline.plans(seeds), strict=True):
+        planned = entry.value
+        if planned.error:
+            analysis.errors.append(("", planned.error))
+        asked_for = seed.kind == "command" or seed.path in scope.named_files
+        (analysis.failures if asked_for and not planned.plans else analysis.unchecked).extend(planned.problems)
+        if seed.kind == "command" and not (planned.plans or planned.problems or planned.error):
+            analysis.failures.append(Problem(Span(COMMAND_LINE), f"`{seed.command[0]}` launches no run that is known"))
+
+
+def _add_attachment_problems(analysis: Analysis, settings: Settings, pipeline: Pipeline) -> None:
+    configs = [settings.deepspeed, settings.accelerate_config]
+    configs += (path for run in settings.runs for path in (run.deepspeed, run.accelerate_config, run.config))
+    documents = (read_document(pipeline.workspace, path) for path in filter(None, configs))
+    analysis.failures += (document.problem for document in documents if document.problem)
+    scripts = filter(None, (run.script for run in settings.runs))
+    missing = (path for path in scripts if not pipeline.workspace.is_file(path))
+    analysis.failures += (Problem(Span(path), "no such file or directory") for path in missing)

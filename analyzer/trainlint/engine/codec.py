@@ -1,0 +1,80 @@
+"""Our dataclasses as bytes. Unlike pickle, decoding can build nothing else and calls no other code."""
+
+from __future__ import annotations
+
+import dataclasses
+import marshal
+import sys
+from functools import cache
+from typing import Any
+
+from trainlint.model import Truth
+
+_SCALARS = (str, int, float, bool, bytes, type(None))
+_CONTAINERS: dict[str, Any] = {"list": list, "set": set, "frozenset": frozenset}
+
+
+def encode(value: object) -> bytes | None:
+    """None if the value holds an object of another kind."""
+    try:
+        return marshal.dumps(_flatten(value, {}))
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def decode(data: bytes) -> Any:
+    return _build(marshal.loads(data), {})
+
+
+def _flatten(value: Any, seen: dict[int, Any]) -> Any:
+    """A tuple becomes a list, which leaves tuples free to carry a tag. Shared objects stay shared."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if id(value) not in seen:
+        flat: object
+        if kind is tuple:
+            flat = [_flatten(item, seen) for item in value]
+        elif kind is dict:
+            flat = ("dict", *(_flatten(item, seen) for pair in value.items() for item in pair))
+        elif kind is Truth:
+            flat = ("truth", int(value))
+        elif kind in _CONTAINERS.values():
+            flat = (kind.__name__, *(_flatten(item, seen) for item in value))
+        else:
+            tag, names = _layout(kind)
+            flat = (tag, *(_flatten(getattr(value, name), seen) for name in names))
+        seen[id(value)] = flat
+    return seen[id(value)]
+
+
+def _build(flat: Any, seen: dict[int, Any]) -> Any:
+    if type(flat) in _SCALARS:
+        return flat
+    if id(flat) not in seen:
+        items = [_build(item, seen) for item in flat]
+        seen[id(flat)] = tuple(items) if type(flat) is list else _tagged(items[0], items[1:])
+    return seen[id(flat)]
+
+
+def _tagged(tag: str, items: list[Any]) -> object:
+    if tag == "dict":
+        return dict(zip(items[::2], items[1::2], strict=True))
+    if tag == "truth":
+        return Truth(items[0])
+    return _CONTAINERS[tag](items) if tag in _CONTAINERS else _class(tag)(*items)
+
+
+@cache
+def _layout(kind: type) -> tuple[str, tuple[str, ...]]:
+    tag = f"{kind.__module__}:{kind.__qualname__}"
+    return tag, tuple(field.name for field in dataclasses.fields(_class(tag)))
+
+
+@cache
+def _class(tag: str) -> Any:
+    module, _, name = tag.partition(":")
+    found = getattr(sys.modules.get(module), name, None)
+    if not module.startswith(("trainlint.model.", "trainlint.engine.")) or not dataclasses.is_dataclass(found):
+        raise TypeError(f"{tag} is not one of our dataclasses")
+    return found

@@ -1,0 +1,178 @@
+"""The steps of a check, each remembered until a file that it read changes. No step raises."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from trainlint.engine.memo import Entry, Memo
+from trainlint.engine.plans import Planned, Planner, Seed
+from trainlint.engine.roles import Role, role_of
+from trainlint.engine.scope import File
+from trainlint.engine.stamps import digest
+from trainlint.model import Finding, Plan, Problem, Rule, Run, Span, Truth, Version
+from trainlint.registry import collect, describe
+from trainlint.sites import scan_file
+from trainlint.sources.workspace import Unreadable, Workspace
+from trainlint.stacks import evaluate_run
+from trainlint.stacks.recognise import may_train
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What all the rules say, selected or not."""
+
+    findings: tuple[Finding, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    errors: tuple[tuple[str, str], ...] = ()
+    """Internal errors, each after the code of the rule that raised it, if a rule did."""
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    run: Run
+    verdict: Verdict
+    meant_to_train: bool = False
+    """The launch is a training job's, even if a fault keeps it from getting that far."""
+
+
+@dataclass(frozen=True)
+class CheckedRun:
+    seed: Seed
+    run: Run
+    verdict: Verdict
+    meant_to_train: bool
+    token: str
+    files: frozenset[str]
+    """The files whose content it asked for."""
+    probed: frozenset[str]
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is a run at all, and not some other script."""
+        if self.seed.asked_for or self.run.trains.holds >= Truth.MAYBE:
+            return True
+        return self.run.launch is not None and bool(self.run.loads or self.run.rejected)
+
+    @property
+    def matters(self) -> bool:
+        return self.counts or self.meant_to_train
+
+
+class Pipeline:
+    def __init__(self, memo: Memo, planner: Planner, rules: Sequence[Rule], versions: Sequence[Version] = ()) -> None:
+        self.memo = memo
+        self.workspace = memo.workspace
+        self.planner = planner
+        self.rules = rules
+        self._versions = tuple(versions)
+
+    def trial(self, contents: Mapping[str, bytes], versions: Sequence[Version] = ()) -> Pipeline:
+        """The same steps, as they would go with other file contents and library versions."""
+        return Pipeline(self.memo.with_overlay(contents), self.planner, self.rules, versions)
+
+    def roles(self, files: Iterable[File]) -> list[Role]:
+        steps = [(f"role {file.named} {file.path}", partial(self._role, file)) for file in files]
+        return [entry.value for entry in self.memo.get_all(steps, "Reading files")]
+
+    def plans(self, seeds: Iterable[Seed]) -> list[Entry[Planned]]:
+        steps = [(f"plans {digest(seed)}", partial(self._plan, seed)) for seed in seeds]
+        return self.memo.get_all(steps, "Reading launch commands")
+
+    def runs(self, seeds: Sequence[Seed]) -> list[CheckedRun]:
+        plans = [
+            (seed, planned, key, plan)
+            for seed, planned in zip(seeds, self.plans(seeds), strict=True)
+            for key, plan in planned.value.plans
+        ]
+        steps = [(f"run {key} {self._versions}", partial(self._evaluate, plan)) for _, _, key, plan in plans]
+        return [
+            CheckedRun(
+                seed,
+                entry.value.run,
+                entry.value.verdict,
+                entry.value.meant_to_train,
+                entry.token,
+                frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
+                frozenset(planned.reads.probed | entry.reads.probed),
+            )
+            for (seed, planned, _, _), entry in zip(plans, self.memo.get_all(steps, "Checking runs"), strict=True)
+        ]
+
+    def files(self, files: Sequence[File], runs: Sequence[CheckedRun]) -> list[Verdict]:
+        """Check the call sites of each file, in the light of the runs that import it."""
+        importers: dict[str, list[CheckedRun]] = {file.path: [] for file in files}
+        for checked in runs:
+            for path in importers.keys() & checked.run.code:
+                importers[path].append(checked)
+        steps = [
+            (
+                f"sites {file.path} {digest(file.root, self._versions, [run.token for run in importers[file.path]])}",
+                partial(self._check_file, file, [checked.run for checked in importers[file.path]]),
+            )
+            for file in files
+        ]
+        return [entry.value for entry in self.memo.get_all(steps, "Checking files")]
+
+    def _role(self, file: File) -> Role:
+        try:
+            return role_of(file.path, file.kind, file.named, self.workspace)
+        except Exception as error:
+            return Role(error=_failure(file.path, error))
+
+    def _plan(self, seed: Seed) -> Planned:
+        try:
+            return self.planner.plan(seed, self.memo)
+        except Exception as error:
+            return Planned(error=_failure(seed.path, error))
+
+    def _evaluate(self, plan: Plan) -> Evaluated:
+        for version in self._versions:
+            plan = replace(plan, versions=plan.versions.replacing(version))
+        try:
+            run = evaluate_run(plan, self.workspace)
+        except Exception as error:
+            failure = _failure(f"{plan.entry.path}:{plan.entry.line}", error)
+            return Evaluated(Run(plan.entry, plan.launch), Verdict(errors=(("", failure),)))
+        run = replace(run, entry=run.entry or plan.entry)
+        verdict = self._apply(lambda rule: rule.check_run(run), plan.entry, run.unchecked)
+        return Evaluated(run, verdict, _meant_to_train(plan, self.workspace))
+
+    def _check_file(self, file: File, runs: Sequence[Run]) -> Verdict:
+        try:
+            versions = (
+                runs[0].versions if runs else self.planner.versions(os.path.dirname(file.path), file.root, self.memo)
+            )
+            for version in self._versions:
+                versions = versions.replacing(version)
+            source = scan_file(file.path, self.workspace, versions, file.root)
+        except Exception as error:
+            return Verdict(errors=(("", _failure(file.path, error)),))
+        if not runs and file.path not in self.workspace.overlay:
+            self.workspace.forget(file.path)
+        return self._apply(lambda rule: rule.check_file(source, runs), Span(file.path), source.problems)
+
+    def _apply(self, check: Callable[[Rule], Iterable[Finding]], entry: Span, problems: Sequence[Problem]) -> Verdict:
+        findings: list[Finding] = []
+        errors: list[tuple[str, str]] = []
+        for rule in self.rules:
+            found, failures = collect([rule], check)
+            findings += (finding if finding.span else replace(finding, span=entry) for finding in found)
+            errors += ((rule.code, f"{entry.path}:{entry.line}: {failure}") for failure in failures)
+        return Verdict(tuple(findings), tuple(problems), tuple(errors))
+
+
+def _meant_to_train(plan: Plan, workspace: Workspace) -> bool:
+    launch = plan.launch
+    if launch is None or launch.launcher != "python" or launch.tool:
+        return launch is not None
+    try:
+        return launch.script is not None and may_train(workspace.read_bytes(launch.script))
+    except Unreadable:
+        return False
+
+
+def _failure(place: str, error: Exception) -> str:
+    return f"{place}: the analysis failed: {describe(error)}"

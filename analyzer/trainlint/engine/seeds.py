@@ -1,0 +1,159 @@
+"""Decides which runs a scope holds: those launched or declared, files named together, and what nothing reaches."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+from trainlint.engine.pipeline import CheckedRun, Pipeline
+from trainlint.engine.plans import Seed
+from trainlint.engine.roles import Role
+from trainlint.engine.scope import File, Scope
+from trainlint.settings import DeclaredRun, Settings
+from trainlint.sources.ignores import folders_up
+
+MAX_NEARBY_CONFIGS = 20
+_CONFIG_FOLDER = re.compile(r"conf|deepspeed|^ds(?:$|[-_])|zero", re.IGNORECASE)
+_PYTHON = ("python", "notebook")
+
+
+class RunFinder:
+    def __init__(self, scope: Scope, roles: Mapping[File, Role], settings: Settings, pipeline: Pipeline) -> None:
+        self._scope, self._roles, self._settings, self._pipeline = scope, roles, settings, pipeline
+        self._deepspeed_below: dict[str, list[str]] = {}
+        for file in self._configs("deepspeed", roles):
+            for folder in folders_up(os.path.dirname(file.path), file.root):
+                self._deepspeed_below.setdefault(folder, []).append(file.path)
+        self.seeds: list[Seed] = []
+        """Every seed that was planned, also those that gave no run."""
+
+    def find(self) -> list[CheckedRun]:
+        """Scripts that turn out not to train are included: see `CheckedRun.counts`."""
+        launched = self._evaluate([*self._declared(), *self._launches()])
+        reached = {path for run in launched if run.counts for path in run.files}
+        free = [file for file, role in self._roles.items() if file.path not in reached and not role.problem]
+        named = [file for file in free if file.named]
+        attachments = self._attachments(named)
+        lone = self._evaluate([*self._named(named, attachments), *self._lone(free)])
+        return [*self._attached_where_unknown(launched, attachments), *_outermost(lone)]
+
+    def _evaluate(self, seeds: list[Seed]) -> list[CheckedRun]:
+        self.seeds += seeds
+        return self._pipeline.runs(seeds)
+
+    def _seed(self, seed: Seed) -> Seed:
+        """Adds what the options attach to every run."""
+        deepspeed = seed.deepspeed or self._settings.deepspeed
+        accelerate = seed.accelerate or self._settings.accelerate_config
+        return replace(seed, deepspeed=deepspeed, accelerate=accelerate, nearby_deepspeed=self._nearby(seed))
+
+    def _declared(self) -> list[Seed]:
+        seeds = [self._seed(_declared_seed(run, self._scope.root)) for run in self._settings.runs]
+        in_scope = {run.seed for run in self._pipeline.runs(seeds) if any(map(self._scope.holds, run.files))}
+        seeds = [seed for seed in seeds if seed in in_scope or self._scope.holds(seed.path)]
+        if self._scope.command:
+            seed = Seed("command", self._scope.cwd, self._scope.root, self._scope.command, asked_for=True)
+            seeds.append(self._seed(seed))
+        return seeds
+
+    def _launches(self) -> list[Seed]:
+        """A script that another one runs or sources is seen through that one, with the arguments that it gives."""
+        files = [file for file, role in self._roles.items() if role.launches]
+        seeds = [self._seed(Seed("launches", file.path, file.root)) for file in files]
+        inner = {
+            seed.path: {plan.entry.path for _, plan in planned.value.plans} - {seed.path}
+            for seed, planned in zip(seeds, self._pipeline.plans(seeds), strict=True)
+        }
+        called = {path for outer, paths in inner.items() for path in paths if outer not in inner.get(path, ())}
+        return [seed for file, seed in zip(files, seeds, strict=True) if file.named or file.path not in called]
+
+    def _attachments(self, named: Sequence[File]) -> list[tuple[str | None, str | None]]:
+        """Each pair of a named DeepSpeed config and a named accelerate config."""
+        deepspeed, accelerate = (
+            [file.path for file in self._configs(kind, named)] or [None] for kind in ("deepspeed", "accelerate")
+        )
+        return list(product(deepspeed, accelerate))
+
+    def _named(self, named: Sequence[File], attachments: Sequence[tuple[str | None, str | None]]) -> Iterator[Seed]:
+        settings = self._settings
+        attached = attachments != [(None, None)] or bool(settings.deepspeed or settings.accelerate_config)
+        python = [file for file in named if file.kind in _PYTHON]
+        trainers, arguments = self._configs("trainer", named), self._configs("arguments", named)
+        scripts = [file for file in python if self._roles[file].trains]
+        if not scripts and not trainers and (attached or arguments):
+            scripts = python
+        entries: list[tuple[File, str | None]] = [(file, None) for file in scripts or trainers]
+        if len(scripts) == 1 and (trainers or arguments):
+            entries = [(scripts[0], config.path) for config in (*trainers, *arguments)]
+        elif scripts:
+            entries += [(file, None) for file in trainers]
+        # Many files named at once, as a glob gives them, are no sign that they belong together.
+        together = attached or len(scripts) <= 1
+        for (file, config), (deepspeed, accelerate) in product(entries, attachments):
+            code = tuple(other.path for other in python if together and other not in scripts)
+            asked_for = attached or config is not None
+            seed = Seed("file", file.path, file.root, (), deepspeed, accelerate, config, code, asked_for=asked_for)
+            yield self._seed(seed)
+
+    def _lone(self, free: Sequence[File]) -> Iterator[Seed]:
+        for file in free:
+            if not file.named and (self._roles[file].trains or self._roles[file].config == "trainer"):
+                yield self._seed(Seed("file", file.path, file.root))
+
+    def _attached_where_unknown(
+        self, launched: list[CheckedRun], attachments: Sequence[tuple[str | None, str | None]]
+    ) -> list[CheckedRun]:
+        """A config named beside a launch script fills a gap, and never displaces the script's own."""
+        named = {file.path for file in self._roles if file.named}
+        seeds = {run.seed: None for run in launched if run.counts and run.seed.path in named}
+        for run in launched:
+            if run.counts and run.run.sharding.known:
+                seeds.pop(run.seed, None)
+        if not seeds or attachments == [(None, None)]:
+            return launched
+        completed = [
+            replace(seed, deepspeed=deepspeed or seed.deepspeed, accelerate=accelerate or seed.accelerate)
+            for seed, (deepspeed, accelerate) in product(seeds, attachments)
+        ]
+        return [*(run for run in launched if run.seed not in seeds), *self._evaluate(completed)]
+
+    def _nearby(self, seed: Seed) -> tuple[str, ...]:
+        """The DeepSpeed configs under the nearest folder, from the run's own upwards, that has any."""
+        start = seed.path if seed.kind == "command" else os.path.dirname(seed.path)
+        found = next(filter(None, map(self._deepspeed_below.get, folders_up(start, seed.root))), None)
+        if found is None and not self._scope.holds(start):
+            found = self._deepspeed_beside(start, seed.root)
+        return tuple(found or ())[:MAX_NEARBY_CONFIGS]
+
+    def _deepspeed_beside(self, folder: str, root: str) -> list[str]:
+        """The folder is not being checked, so only the likely places are looked at."""
+        list_dir = self._pipeline.workspace.list_dir
+        folders = [folder, *(os.path.join(folder, name) for name in list_dir(folder) if _CONFIG_FOLDER.search(name))]
+        paths = [os.path.join(place, name) for place in folders for name in list_dir(place) if name.endswith(".json")]
+        files = [File(path, "config", root) for path in paths[: 5 * MAX_NEARBY_CONFIGS]]
+        roles = self._pipeline.roles(files)
+        return [file.path for file, role in zip(files, roles, strict=True) if role.config == "deepspeed"]
+
+    def _configs(self, kind: str, files: Iterable[File]) -> list[File]:
+        return [file for file in files if self._roles[file].config == kind]
+
+
+def _declared_seed(run: DeclaredRun, root: str) -> Seed:
+    seed = Seed(
+        "command", run.cwd, root, run.command, run.deepspeed, run.accelerate_config, gpu=run.gpu, asked_for=True
+    )
+    if entry := run.script or run.config:
+        return replace(seed, kind="file", path=entry, trainer_config=run.config if run.script else None)
+    return seed
+
+
+def _outermost(runs: Sequence[CheckedRun]) -> list[CheckedRun]:
+    """Leaves out a script that another run imports, and a config that another run reads."""
+    readers: dict[str, list[CheckedRun]] = {run.seed.path: [] for run in runs}
+    for run in runs:
+        for path in readers.keys() & run.files if run.counts else ():
+            readers[path].append(run)
+    return [run for run in runs if all(reader.seed.path in run.files for reader in readers[run.seed.path])]

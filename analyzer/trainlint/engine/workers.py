@@ -1,0 +1,82 @@
+"""Runs a batch of steps: in this process while it is short, and on all cores once it proves long."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+A = TypeVar("A")
+R = TypeVar("R")
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Is told what is being done, how many are done, and of how many."""
+
+WARM_UP_SECONDS = 0.7
+"""The imports and shared parses that this time covers are inherited by every worker."""
+WORTH_FORKING_SECONDS = 2.0
+MAX_WORKERS = 16
+CHUNKS_PER_WORKER = 16
+
+_batch: list[Callable[[int], Any]] = []
+
+
+def available_cores() -> int:
+    """Workers are forked, which only Linux does safely."""
+    return min(len(os.sched_getaffinity(0)), MAX_WORKERS) if sys.platform == "linux" else 1
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int = 1
+    progress: Progress | None = None
+
+    def map(self, function: Callable[[A], R], items: Sequence[A], title: str) -> list[R]:
+        results: list[R] = []
+        for result in self._results(function, items):
+            results.append(result)
+            if self.progress:
+                self.progress(title, len(results), len(items))
+        return results
+
+    def _results(self, function: Callable[[A], R], items: Sequence[A]) -> Iterator[R]:
+        started, done = time.monotonic(), 0
+        while done < len(items) and not self._worth_forking(time.monotonic() - started, done, len(items) - done):
+            yield function(items[done])
+            done += 1
+        if done < len(items):
+            # Whatever stops the pool, such as a limit on processes, the rest is done here.
+            with suppress(Exception):
+                for result in _forked(lambda index: function(items[index]), range(done, len(items)), self.jobs):
+                    yield result
+                    done += 1
+        yield from map(function, items[done:])
+
+    def _worth_forking(self, elapsed: float, done: int, left: int) -> bool:
+        enough = self.jobs > 1 and done > 2 and left >= 2 * self.jobs
+        return enough and elapsed > WARM_UP_SECONDS and elapsed / done * left > WORTH_FORKING_SECONDS
+
+
+def _forked(function: Callable[[int], R], indices: range, jobs: int) -> Iterator[R]:
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    _batch[:] = [function]
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _die_quietly_on_interrupt)
+    try:
+        yield from pool.map(_work, indices, chunksize=max(len(indices) // (jobs * CHUNKS_PER_WORKER), 1))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _batch.clear()
+
+
+def _work(index: int) -> Any:
+    return _batch[0](index)
+
+
+def _die_quietly_on_interrupt() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
