@@ -8,12 +8,13 @@ from pathlib import Path
 
 from tables.archive import Archive
 from tables.arguments import LIBRARIES, argument_table
+from tables.deepspeed import schema_table
 from tables.download import fetch
 from tables.layers import layer_table
 from tables.timeline import write_table
 
 DATA = Path(__file__).parents[2] / "analyzer" / "trainlint" / "knowledge" / "data"
-TABLES = (*LIBRARIES, "layers")
+TABLES = (*LIBRARIES, "deepspeed", "layers")
 OLDEST = {
     "accelerate": "0.16",
     "deepspeed": "0.7",
@@ -35,6 +36,8 @@ def releases(library: str, cache: Path) -> list[Archive]:
 def regenerate(table: str, cache: Path) -> None:
     if table == "layers":
         write_table(DATA / "layers.json", layer_table(releases("transformers", cache)), depth=1)
+    elif table == "deepspeed":
+        write_table(DATA / "deepspeed.json", schema_table(releases(table, cache)), depth=2)
     else:
         write_table(DATA / f"{table}.json", argument_table(LIBRARIES[table], releases(table, cache)), depth=3)
 

@@ -1,0 +1,38 @@
+"""Suggestions for a name that its receiver does not know."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+from trainlint.model import Change, Remedy, Replace, SetVersion, Span, Version
+from trainlint.model.versions import release
+
+SIMILAR = 0.8
+
+
+def nearest(name: str, candidates: Iterable[str], cutoff: float = SIMILAR) -> str | None:
+    by_lowered = {candidate.lower(): candidate for candidate in candidates}
+    matches = get_close_matches(name.lower(), by_lowered, n=1, cutoff=cutoff)
+    return by_lowered[matches[0]] if matches else None
+
+
+def respell(span: Span | None, old: str, new: str) -> tuple[Change, ...]:
+    """The edit that renames a key, keyword or flag. `span` is the name, bare or quoted, or a whole `--flag=value`."""
+    if span is None or span.line != span.end_line:
+        return ()
+    spare = span.end_column - span.column - len(old)
+    is_flag = old.startswith("-")
+    if spare < 0 or not (is_flag or spare in (0, 2)):
+        return ()
+    start = span.column + (0 if is_flag else spare // 2)
+    return (Replace(Span(span.path, span.line, start, span.line, start + len(old), span.cell), new),)
+
+
+def install_accepting(version: Version, releases: Sequence[str]) -> Remedy:
+    """Of the sorted releases that accept a name, the next one after `version`, or else the last."""
+    later = (one for one in releases if version.low and release(one) > version.low)
+    choice = next(later, releases[-1] if releases else None)
+    return install(version.library, choice) if choice else Remedy("", ())
+
+
+def install(library: str, version: str) -> Remedy:
+    return Remedy(f"install {library} {version}", (SetVersion(library, version),))

@@ -1,0 +1,155 @@
+from collections.abc import Iterator
+
+from trainlint.model import Conditions, Fact, Finding, Node, Reason, Remedy, RemoveKey, Rule, Run, Signature
+from trainlint_rules._refusals import refusal_findings
+from trainlint_rules._step import in_training, will
+
+IGNORED_VARIABLES = "When using `deepspeed_config_file`, the following accelerate config variables will be ignored"
+BOTH_ENGINES = "Using --fsdp xxx together with --deepspeed is not possible"
+NOT_BESIDE_JSON = (
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "offload_optimizer_device",
+    "offload_optimizer_nvme_path",
+    "offload_param_device",
+    "offload_param_nvme_path",
+    "zero3_save_16bit_model",
+    "zero_stage",
+)
+BLOCKS = {"deepspeed_config": ("DeepSpeed", "zero"), "fsdp_config": ("FSDP", "fsdp")}
+"""Each block of accelerate's YAML, with its engine and the start of that engine's sharding names."""
+
+
+class ConflictingConfigs(Rule):
+    """Two sources of settings may not be combined, or one of them silently wins.
+
+    It is an error where:
+
+    - an accelerate YAML selects DeepSpeed, the run also has a DeepSpeed JSON config, and the YAML sets the stage,
+      offload, accumulation, clipping, `zero3_save_16bit_model` or `mixed_precision`. Equal values do not help;
+    - the trainer's arguments ask for both DeepSpeed and FSDP;
+    - a framework refuses the combination.
+
+    It is a warning where the YAML's DeepSpeed or FSDP block has no effect, or the trainer's `deepspeed` argument
+    replaces the YAML's `deepspeed_config_file`.
+
+    ## Example
+
+    ```yaml
+    distributed_type: DEEPSPEED
+    deepspeed_config:
+      deepspeed_config_file: ds.json
+      zero_stage: 3
+    ```
+
+    ## Remedy
+
+    Keep each setting in one place. Beside a JSON config, give the precision as `--mixed_precision` or in the JSON.
+
+    ## Fix safety
+
+    Unsafe: the values that are removed from the YAML may differ from those in the JSON.
+
+    ## Source
+
+    Read from `DeepSpeedPlugin._deepspeed_config_checks` and `launch_command` in accelerate 0.16 to 1.16, and from
+    `Trainer.__init__` in transformers 4.26 to 5.27.
+    """
+
+    code = "TL303"
+    name = "conflicting-configs"
+    signatures = (Signature(IGNORED_VARIABLES), Signature(BOTH_ENGINES))
+
+    def check_run(self, run: Run) -> Iterator[Finding]:
+        refused = list(refusal_findings(self, run, "conflict"))
+        yield from refused
+        if not refused:
+            yield from self._both_engines(run)
+        written = run.launch.accelerate_file if run.launch and run.launch.launcher == "accelerate" else run.accelerate
+        if written and run.accelerate:
+            yield from self._beside_json(run, written, run.accelerate)
+            yield from self._replaced_file(run, run.accelerate)
+            yield from self._idle_blocks(run, written, run.accelerate)
+
+    def _beside_json(self, run: Run, written: Node, merged: Node) -> Iterator[Finding]:
+        block = (written.get("deepspeed_config") or Node(None)).entries
+        clashing = {name: node for name, node in block.items() if name in NOT_BESIDE_JSON}
+        precision = written.get("mixed_precision")
+        if precision and precision.value is not None and not (run.launch and "mixed_precision" in run.launch.options):
+            clashing["mixed_precision"] = precision
+        if not clashing:
+            return
+        spans = [node.key_span for node in clashing.values()]
+        conditions = Conditions(reasons=[Reason("this may not stand beside a JSON config", span) for span in spans])
+        conditions.require(_json_config(run, merged), "the run has a DeepSpeed JSON config")
+        conditions.require(merged.fact("distributed_type"), "DeepSpeed is selected", lambda kind: kind == "DEEPSPEED")
+        accelerate = run.versions["accelerate"]
+        conditions.version(accelerate, accelerate.at_least("0.16"), "refuses the two together")
+        if not conditions.ruled_out:
+            names = ", ".join(f"`{name}`" for name in clashing)
+            advice = f"remove {names} from the accelerate config"
+            yield self.finding(
+                conditions.severity,
+                f"the run {will(conditions)} stop at start-up: accelerate refuses {names} beside a JSON config",
+                conditions.reasons,
+                symptom=f"ValueError: {IGNORED_VARIABLES}",
+                unknowns=conditions.unknowns,
+                remedies=[Remedy(advice, tuple(RemoveKey(span) for span in spans if span))],
+                help=advice,
+            )
+
+    def _both_engines(self, run: Run) -> Iterator[Finding]:
+        fsdp = run.arguments["fsdp"]
+        conditions = in_training(run)
+        conditions.require(fsdp, "FSDP is asked for")
+        conditions.require(run.arguments["deepspeed"], "DeepSpeed is asked for")
+        if not conditions.ruled_out:
+            yield self.finding(
+                conditions.severity,
+                f"the run {will(conditions)} stop at start-up: Trainer cannot use both DeepSpeed and FSDP",
+                conditions.reasons,
+                symptom=f"ValueError: {BOTH_ENGINES}",
+                unknowns=conditions.unknowns,
+                remedies=[Remedy("remove `fsdp`", (RemoveKey(fsdp.literal),) if fsdp.literal else ())],
+                help="keep either `deepspeed` or `fsdp`",
+            )
+
+    def _replaced_file(self, run: Run, merged: Node) -> Iterator[Finding]:
+        loser, winner = merged.fact("deepspeed_config", "deepspeed_config_file"), run.arguments["deepspeed"]
+        if isinstance(loser.value, str) and isinstance(winner.value, str) and winner.value:
+            names = {path.replace("\\", "/").rpartition("/")[2] for path in (loser.value, winner.value)}
+            if len(names) > 1:
+                yield self.finding(
+                    "warning",
+                    f"`{loser.value}` is silently ignored: the trainer's `deepspeed` argument wins",
+                    (*loser.labelled("this config is not used"), *winner.labelled("this one is")),
+                    help="name the DeepSpeed config in one place",
+                )
+
+    def _idle_blocks(self, run: Run, written: Node, merged: Node) -> Iterator[Finding]:
+        for name, (engine, prefix) in BLOCKS.items():
+            block, selected = written.get(name), merged.fact("distributed_type")
+            sharding = run.sharding.value
+            if not (block and block.entries and selected.known and sharding) or sharding.startswith(prefix):
+                continue
+            overruled = selected.value == engine.upper()
+            if overruled and sharding in ("none", "ddp"):  # one process, or a script that does not use accelerate
+                continue
+            winner = (run.sharding if overruled else selected).labelled(f"the run does not use {engine}")
+            yield self.finding(
+                "warning",
+                f"`{name}` is silently ignored: the run does not use {engine}",
+                (Reason("nothing reads this block", block.key_span), *winner),
+                help=f"select {engine} alone, with `distributed_type: {engine.upper()}`, or remove the block",
+            )
+
+
+def _json_config(run: Run, merged: Node) -> Fact[bool]:
+    """Whether accelerate's plugin is built from a file or dict, whoever names it."""
+    configs = (config for config in run.deepspeed.configs if config.loader in ("trainer", "accelerate"))
+    named = [config.used for config in configs if not (config.generated and config.from_accelerate)]
+    if run.driver.value in ("trainer", "accelerate"):
+        named.insert(
+            0, merged.fact("deepspeed_config", "deepspeed_config_file").map(lambda path: path not in (None, "", "none"))
+        )
+    return max(named, key=lambda fact: fact.holds, default=Fact.of(False))

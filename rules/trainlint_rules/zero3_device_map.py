@@ -1,0 +1,74 @@
+from collections.abc import Iterator
+
+from trainlint.model import Conditions, Fact, Finding, ModelLoad, Reason, Remedy, RemoveKey, Rule, Run, Signature
+from trainlint_rules._step import rewrite, stage_2_remedy, will
+
+INCOMPATIBLE = "DeepSpeed Zero-3 is not compatible with"
+
+
+class Zero3DeviceMap(Rule):
+    """A model is loaded with `device_map` or `low_cpu_mem_usage` under ZeRO-3.
+
+    ZeRO-3 places the weights itself, so `from_pretrained` refuses any `device_map`. Up to transformers 4.50 it refuses
+    `low_cpu_mem_usage=True` as well. This applies once transformers knows of the ZeRO-3 config: after
+    `TrainingArguments` or `HfDeepSpeedConfig` is built, or accelerate's `zero3_init_flag` takes effect.
+
+    ## Example
+
+    ```python
+    args = TrainingArguments(deepspeed="zero3.json")
+    model = AutoModelForCausalLM.from_pretrained(name, device_map="auto")
+    ```
+
+    ## Remedy
+
+    Drop the argument, or pass it only where `is_deepspeed_zero3_enabled()` is false.
+
+    ## Fix safety
+
+    Unsafe: other runs of the same script may rely on the argument.
+
+    ## Source
+
+    Run on a CPU with transformers 4.46.1, 4.57.6 and 5.27.1. The bound is read from `modeling_utils.py`.
+    """
+
+    code = "TL307"
+    name = "zero3-device-map"
+    evidence = "cpu"
+    signatures = (Signature(INCOMPATIBLE),)
+
+    def check_run(self, run: Run) -> Iterator[Finding]:
+        transformers = run.versions["transformers"]
+        for load in run.loads:
+            mapped = _passes(load, load.device_map, "device_map")
+            lean = _passes(load, load.low_cpu_mem_usage, "low_cpu_mem_usage")
+            lean.version(transformers, transformers.below("4.51"), "refuses it under ZeRO-3")
+            if not mapped.ruled_out:
+                yield self._report(run, mapped, load.device_map, "device_map")
+            if not lean.ruled_out:
+                yield self._report(run, lean, load.low_cpu_mem_usage, "low_cpu_mem_usage")
+
+    def _report(self, run: Run, conditions: Conditions, passed: Fact[bool], name: str) -> Finding:
+        return self.finding(
+            conditions.severity,
+            f"loading the model {will(conditions)} raise ValueError: ZeRO-3 does not allow `{name}`",
+            conditions.reasons,
+            symptom=f"ValueError: {INCOMPATIBLE} passing a `{name}`.",
+            unknowns=conditions.unknowns,
+            remedies=[
+                Remedy(f"remove `{name}`", (RemoveKey(passed.literal),) if passed.literal else ()),
+                Remedy(f"set `{name}` to None", rewrite(passed, None)),
+                stage_2_remedy(run),
+            ],
+            help=f"pass `{name}` only where `is_deepspeed_zero3_enabled()` is false",
+        )
+
+
+def _passes(load: ModelLoad, passed: Fact[bool], name: str) -> Conditions:
+    conditions = Conditions()
+    conditions.require(passed, f"`{name}` is passed")
+    conditions.reasons.append(Reason("the model is loaded here", load.span))
+    conditions.require(load.zero3, "ZeRO stage 3 is on by then")
+    conditions.add(load.reached.holds, unknown="whether the run makes this call")
+    return conditions
