@@ -36,8 +36,11 @@ class Syntax(Protocol):
     def remove_key(self, content: str, start: int, end: int) -> list[Splice]: ...
 
 
-def text_edits(changes: Iterable[Change], workspace: Workspace) -> list[TextEdit] | None:
-    """None if a change cannot be written down, clashes with another, or lies in a model cache."""
+def text_edits(changes: Iterable[Change], workspace: Workspace, trial: bool = False) -> list[TextEdit] | None:
+    """None if a change cannot be written down, clashes with another, or lies in a model cache.
+
+    A `trial` is never saved, so it may reach into a cache to learn whether editing a copy would help.
+    """
     by_text: dict[tuple[str, int], list[TextChange]] = {}
     for change in changes:
         if not isinstance(change, SetVersion):
@@ -45,6 +48,8 @@ def text_edits(changes: Iterable[Change], workspace: Workspace) -> list[TextEdit
             in_text = by_text.setdefault((span.path, span.cell), [])
             if change not in in_text:
                 in_text.append(change)
+    if not trial and any(in_model_cache(path) for path, _ in by_text):
+        return None
     try:
         return [edit for (path, cell), in_text in by_text.items() for edit in _edits(path, cell, in_text, workspace)]
     except (Refused, Unreadable, UnicodeEncodeError):
@@ -60,8 +65,6 @@ def _span_of(change: TextChange) -> Span:
 
 
 def _edits(path: str, cell: int, changes: list[TextChange], workspace: Workspace) -> Iterator[TextEdit]:
-    if in_model_cache(path):
-        raise Refused("the file belongs to a model cache")
     if any(_contradict(first, second) for first, second in combinations(changes, 2)):
         raise Refused("two changes set the same key")
     notebook = read_notebook(workspace, path) if cell else None

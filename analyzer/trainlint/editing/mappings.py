@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -97,7 +98,14 @@ def _entry(item: Item, is_call: bool) -> tuple[str | None, list[Token]]:
     is_quoted = words[0][0] in "\"'"
     if not is_quoted and not is_call and item.tokens[0].re is PYTHON.lexicon:
         return None, []
-    return words[0][1:-1] if is_quoted else words[0], item.tokens[2:] or item.tokens[1:]
+    return _unquoted(words[0]) if is_quoted else words[0], item.tokens[2:] or item.tokens[1:]
+
+
+def _unquoted(key: str) -> str:
+    try:
+        return str(json.loads(key)) if "\\" in key else key[1:-1]
+    except ValueError:
+        raise Refused("a key is spelt with escapes") from None
 
 
 def _set_entry(

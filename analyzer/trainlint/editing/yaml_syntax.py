@@ -62,8 +62,9 @@ class _Document:
 
     def is_written_in(self, mapping: Node, entry: Node) -> bool:
         """False for an entry that `<<` brings in from elsewhere."""
-        start, end = self.offsets(mapping.span)
-        return start <= self.offsets(entry.key_span)[0] < end
+        (start, end), key = self.offsets(mapping.span), self.offsets(entry.key_span)[0]
+        is_aligned = len(line_before(self.content, key)) == len(line_before(self.content, start))
+        return start <= key < end and (is_aligned or self._is_flow(mapping))
 
     def set_key(self, mapping: Node, keys: Sequence[str], value: object) -> list[Splice]:
         start, end = self.offsets(mapping.span)

@@ -13,7 +13,7 @@ from trainlint.sources.documents import parse_document
 from trainlint.sources.pins.requirement import Pin, conda_pin, exact_pin, pip_pin, placed, poetry_pin
 from trainlint.sources.text import Text, decode
 
-_LINE = re.compile(r"[^\s](?:[^\r\n\\]|\\\r?\n?)*")
+_LINE = re.compile(r"#[^\r\n]*|\S(?:[^\r\n\\]|\\\r?\n?)*")
 _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[\s=]*(\S+)")
 _EDITABLE = re.compile(r"^(?:-e|--editable)[\s=]*")
 _TAIL = re.compile(r"\s(?:#|--?[A-Za-z])|\\\r?\n\s+--")

@@ -1,0 +1,146 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from projects import write
+from trainlint.sources import discovery
+from trainlint.sources.config_limits import MAX_CONFIG_BYTES
+from trainlint.sources.discovery import discover, kind_of, project_root
+from trainlint.sources.workspace import Workspace
+
+
+def found(root, *paths, exclude=(), overlay=None):
+    result = discover([str(root / path) for path in paths or ["."]], Workspace(overlay), exclude, str(root))
+    files = [*result.python, *result.notebooks, *result.shell, *result.makefiles, *result.configs]
+    problems = [f"{os.path.relpath(problem.span.path, root)}: {problem.reason}" for problem in result.problems]
+    return sorted(os.path.relpath(path, root) for path in files) + problems
+
+
+def empty(*names):
+    return dict.fromkeys(names, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("train.py", "", "python"),
+        ("训练 1.ipynb", "", "notebook"),
+        ("job.sbatch", "", "shell"),
+        ("run", "#!/usr/bin/env bash\n", "shell"),
+        ("submit", "#SBATCH -N 2\n", "shell"),
+        ("Makefile", "", "makefile"),
+        ("rules.mk", "", "makefile"),
+        ("ds.JSON", "", "config"),
+        ("tool", "#!/usr/bin/fish\n", None),
+        ("._train.py", "", None),
+        ("data.jsonl", "", None),
+    ],
+)
+def test_kinds(tmp_path, name, content, kind):
+    write(tmp_path, {name: content})
+    assert kind_of(str(tmp_path / name)) == kind
+    assert found(tmp_path) == ([name] if kind else [])
+
+
+def test_gitignore_applies_without_a_repository(tmp_path):
+    ignores = {".gitignore": "out/\n*.json\n!ds.json\n/top.py\n[\n!\n\\", "sub/.gitignore": "!keep.json\nlocal.py\n"}
+    files = empty("out/a.py", "a.json", "ds.json", "top.py", "local.py", "sub/top.py", "sub/local.py", "sub/keep.json")
+    write(tmp_path, ignores | files | empty("sub/b.json"))
+    assert found(tmp_path) == ["ds.json", "local.py", "sub/keep.json", "sub/top.py"]
+    assert found(tmp_path, "sub") == ["sub/keep.json", "sub/top.py"]
+    assert found(tmp_path, "out", "a.json") == ["a.json", "out/a.py"]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["old", "old/", "src/old", "./src/old", "src/old/*.py", "**/old", "b.py", "**/o*/**"]
+)
+def test_exclude(tmp_path, pattern):
+    write(tmp_path, empty("src/a.py", "src/old/b.py"))
+    assert found(tmp_path, exclude=[pattern]) == ["src/a.py"]
+    assert found(tmp_path, "src/old/b.py", exclude=[pattern]) == ["src/old/b.py"]
+
+
+def test_environments_caches_and_outputs_are_skipped_unless_named(tmp_path):
+    folders = ["env", "mamba", "node_modules", "lib/site-packages/x", ".mypy_cache", "out/checkpoint-500"]
+    write(tmp_path, empty("a.py", "env/pyvenv.cfg", "mamba/conda-meta/x", *(f"{folder}/b.py" for folder in folders)))
+    assert found(tmp_path) == ["a.py"]
+    assert found(tmp_path, "lib/site-packages/x") == ["lib/site-packages/x/b.py"]
+
+
+def test_links_and_special_files(tmp_path):
+    write(tmp_path, empty("blobs/1f.bin"))
+    (tmp_path / "modeling.py").symlink_to("blobs/1f.bin")
+    (tmp_path / "loop").symlink_to(".")
+    (tmp_path / "self.py").symlink_to("self.py")
+    os.mkfifo(tmp_path / "pipe.py")
+    os.mkfifo(tmp_path / "pipe")
+    assert found(tmp_path) == ["modeling.py"]
+    assert found(tmp_path, "pipe.py", "gone") == ["pipe.py: not a regular file", "gone: no such file or directory"]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can read any folder")
+def test_an_unreadable_folder_is_reported(tmp_path):
+    write(tmp_path, empty("a.py", "private/b.py"))
+    (tmp_path / "private").chmod(0)
+    try:
+        assert found(tmp_path) == ["a.py", "private: permission denied"]
+    finally:
+        (tmp_path / "private").chmod(0o700)
+
+
+def test_unsaved_files(tmp_path):
+    overlay = {str(tmp_path / "new.py"): b"", str(tmp_path / "run"): b"#!/bin/sh\n"}
+    assert found(tmp_path, overlay=overlay) == ["new.py", "run"]
+
+
+def test_a_large_json_file_is_found_only_when_named(tmp_path):
+    with open(tmp_path / "data.json", "wb") as file:
+        file.truncate(MAX_CONFIG_BYTES + 1)
+    assert (found(tmp_path), found(tmp_path, "data.json")) == ([], ["data.json"])
+
+
+@pytest.mark.parametrize("pattern", ["{}.json", "data/{}.json", "data/{}/sample.json"])
+def test_data_sets_are_passed_over(tmp_path, monkeypatch, pattern):
+    monkeypatch.setattr(discovery, "SAMPLED_ENTRIES", 100)
+    write(tmp_path, empty("train.py", "ds_zero3.json", *map(pattern.format, range(250))))
+    assert found(tmp_path) == ["ds_zero3.json", "train.py"]
+
+
+def test_a_sharded_data_set_is_left_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(discovery, "SAMPLED_ENTRIES", 100)
+    write(tmp_path, empty("train.py", *(f"data/{shard}/{row}.json" for shard in range(50) for row in range(5))))
+    assert found(tmp_path) == ["train.py"]
+
+
+def test_many_folders_of_code_are_all_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(discovery, "SAMPLED_ENTRIES", 50)
+    write(tmp_path, empty(*(f"models/{number}/{name}.py" for number in range(50) for name in "ab")))
+    assert len(found(tmp_path)) == 100
+
+
+def test_without_a_gitignore_no_program_or_parser_is_loaded(tmp_path):
+    write(tmp_path, {"a.py": "", ".git/config": "[core]\nfsmonitor = touch ran\n", ".git/info/exclude": "# none\n"})
+    script = (
+        "import os, sys; from trainlint.sources.discovery import *;"
+        "found = discover(['.'], Workspace(), [], os.getcwd());"
+        "print(len(found.python), {'pathspec', 'subprocess'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "1 set()\n"
+
+
+@pytest.mark.parametrize(
+    ("marks", "working", "root"),
+    [
+        ((".git/HEAD", "a/pyproject.toml"), "a/b", "."),
+        ((".git/HEAD", "a/trainlint.toml"), ".", "a"),
+        (("a/requirements.txt",), "a/b", "a"),
+        (("a/b/requirements.txt",), "a", "a"),
+        ((), "elsewhere", "a/b"),
+    ],
+)
+def test_project_root(tmp_path, monkeypatch, marks, working, root):
+    write(tmp_path, empty("a/b/train.py", "elsewhere/x", *marks))
+    monkeypatch.chdir(tmp_path / working)
+    assert project_root(str(tmp_path / "a/b/train.py")) == str(tmp_path / root)
