@@ -71,8 +71,8 @@ STATED = {
     "overridden partial": (PARTIAL + "partial(checkpoint, use_reentrant=True)(f, use_reentrant=False)", False),
     "rebound name": (PARTIAL + "checkpoint = partial(checkpoint, use_reentrant=False)\ndef g(): checkpoint(f)", False),
     "patched torch": (
-        "import torch, functools\n"
-        "torch.utils.checkpoint.checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)\n"
+        "import torch\nfrom functools import partial\n"
+        "torch.utils.checkpoint.checkpoint = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)\n"
         "def g(): torch.utils.checkpoint.checkpoint(f, x)",
         False,
     ),

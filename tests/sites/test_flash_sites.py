@@ -152,7 +152,7 @@ def test_guarded(code):
 
 
 def test_a_helper_or_base_class_in_another_module_guards():
-    base = f"def down(t): return t.half()\nclass A:\n    def forward(self, q, k, v):\n        {CAST}\n        self.f(q, k, v)"
+    base = f"def down(t): return t.half()\nclass A:\n    def forward(self, q, k, v): {CAST}; self.f(q, k, v)"
     assert guarded(function("q, k, v = down(q), down(k), down(v)", "from base import down"), base=base) == [True]
     assert guarded(f"{HEAD}from .base import A\nclass B(A):\n    def f(self, q, k, v): {CALL}", base=base) == [True]
 
@@ -185,7 +185,7 @@ def test_kernels_and_their_tensors(imports, callee, tensors):
     spread=st.booleans(),
 )
 def test_renaming_and_reformatting_change_nothing(code, suffix, spread):
-    changed = re.sub(r"\b(q|k|v|t|mask|attend|kernel)\b(?!=)", rf"\1{suffix}", code).replace(" v=c", f" v{suffix}=c")
+    changed = re.sub(r"\b(q|k|v|t|mask|attend|kernel)\b(?!=)", rf"\g<1>{suffix}", code).replace(" v=c", f" v{suffix}=c")
     changed = changed.replace("import torch", "import torch as th").replace("torch.", "th.")
     if spread:
         changed = changed.replace("(", "(  # (\n").replace("    ", "\t")

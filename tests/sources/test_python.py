@@ -70,7 +70,7 @@ def assert_like_ast(code):
     assert module.syntax_problem() is None
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
+@settings(derandomize=True, deadline=None, max_examples=100)
 @given(programs())
 def test_generated_programs_parse_as_they_do_whole(code):
     assert_like_ast(code)
@@ -149,6 +149,9 @@ def test_an_edit_parses_only_the_function_that_it_touches(monkeypatch):
     ("code", "line", "reason"),
     [
         ("x = 1\ny = foo(1,\ndef f(): ...\n", 2, "'(' was never closed"),
+        ("\x0b in # ", 1, "invalid"),
+        ("\xa0x = 1\n", 1, "invalid non-printable character"),
+        ('\\"""\n' * 500, 1, "unterminated string"),
         ("  x = 1\n", 1, "unexpected indent"),
         ("class A:\n    x = 1\n  y = 2\n", 3, "unindent does not match"),
         ("def f():\n    print 'a'\n", 2, "Missing parentheses"),
@@ -157,6 +160,7 @@ def test_an_edit_parses_only_the_function_that_it_touches(monkeypatch):
         ("def f[T]():\n    a = 1\n    b = 2\n    c = = 3\n", 4, "invalid syntax"),
         ("x = '\\N{nothing}'\n", 1, "unknown Unicode character name"),
     ],
+    ids=lambda value: ascii(value)[:40],
 )
 def test_a_syntax_problem_names_its_line(code, line, reason):
     problem = module_of(code).syntax_problem()
@@ -166,6 +170,7 @@ def test_a_syntax_problem_names_its_line(code, line, reason):
 
 BEYOND_LIMITS = {
     "or": ("x = " + " or ".join(["a"] * 10_000), "chained operators"),
+    "sums in brackets": ("x = " + "(" * 50 + "a" + ("+a" * 400 + ")") * 50, "chained operators"),
     "calls": ("x = a" + "()" * 5_000, "chained operators"),
     "lambdas": ("x = " + "lambda a, b: " * 5_000 + "1", "chained operators"),
     "conditionals": ("x = " + "a if b else " * 5_000 + "1", "chained operators"),

@@ -58,14 +58,15 @@ class _Nesting:
     """Bounds the depth of the syntax tree, token by token."""
 
     def __init__(self) -> None:
-        # `chain` counts the operators above this token, and a comma takes it back to `floor`.
-        self.chain = self.floor = self.strings = 0
-        self.outer: list[tuple[int, int]] = []
+        # `chain` counts the operators so far that may be above this token, and a comma takes it back to `floor`.
+        # `below` is the height of the brackets closed since that comma, and `deepest` the depth reached before it.
+        self.chain = self.floor = self.below = self.deepest = self.strings = 0
+        self.outer: list[tuple[int, int, int, int]] = []
         # Each open block's indentation, and the `elif` clauses that lead to it.
         self.blocks = [(-1, 0)]
 
     def start_line(self, token: str, indentation: int) -> None:
-        self.chain = self.floor = self.strings = 0
+        self.chain = self.floor = self.below = self.strings = 0
         elifs = 0
         while self.blocks[-1][0] >= indentation:
             elifs = self.blocks.pop()[1]
@@ -80,13 +81,17 @@ class _Nesting:
         elif token == "lambda":
             self.chain = self.floor = self.chain + 1
         elif token in ",;":
-            self.chain = self.floor
+            self.deepest = max(self.deepest, self.chain + self.below)
+            self.chain, self.below = self.floor, 0
         elif token in "([{":
-            self.outer.append((self.chain, self.floor))
+            self.outer.append((self.chain, self.floor, self.below, self.deepest))
             self.chain = self.floor = self.chain + 1
+            self.below = self.deepest = 0
         elif token in ")]}" and self.outer:
-            self.chain, self.floor = self.outer.pop()
+            inside = max(self.deepest, self.chain + self.below)
+            self.chain, self.floor, self.below, self.deepest = self.outer.pop()
             self.chain += 1
+            self.below = max(self.below, inside - self.chain)
         elif token[0] == BROKEN_STRING:
             return "unterminated string, or an f-string field that is too long or too deep"
         return self._excess()
@@ -94,7 +99,7 @@ class _Nesting:
     def _excess(self) -> str:
         if len(self.outer) > MAX_BRACKET_DEPTH:
             return _beyond("brackets nested too deeply", MAX_BRACKET_DEPTH, "levels")
-        if self.chain > MAX_CHAINED_OPERATORS:
+        if self.chain + self.below > MAX_CHAINED_OPERATORS:
             return _beyond("expression too long", MAX_CHAINED_OPERATORS, "chained operators")
         if self.strings > MAX_ADJACENT_STRINGS:
             return _beyond("expression too long", MAX_ADJACENT_STRINGS, "adjacent strings")

@@ -11,6 +11,8 @@ FILLER = "$"
 
 MAX_FIELD_CHARACTERS = 2_000
 MAX_FIELD_NESTING = 20
+MAX_BROKEN_STRINGS = 100
+"""Each may cost a search to the end of the file, so the last one takes all the rest."""
 
 _BODIES = {
     quote * 3: rf"[^{quote}\\]*(?:(?:\\.|{quote}(?!{quote * 2}))[^{quote}\\]*)*{quote * 3}" for quote in "\"'"
@@ -32,7 +34,7 @@ def mask(code: str) -> str:
 def _mask(code: str, distrust: bool) -> tuple[str, bool]:
     """A half-typed docstring turns the rest of a file inside out; `distrust` ends it at the next definition."""
     pieces: list[str] = []
-    done = 0
+    done = broken = 0
     unterminated = False
     while opening := _OPENING.search(code, done):
         start = opening.start()
@@ -45,7 +47,8 @@ def _mask(code: str, distrust: bool) -> tuple[str, bool]:
             if closed and distrust and len(quote) == 3 and _swallows_definition(code, start, closed):
                 closed, distrust = None, False
             unterminated |= closed is None and len(quote) == 3
-            end = closed or _line_end(code, start)
+            broken += closed is None
+            end = closed or (_line_end(code, start) if broken < MAX_BROKEN_STRINGS else len(code))
             start -= len(prefix)
             pieces += code[done:start], (STRING if closed else BROKEN_STRING).ljust(end - start, FILLER)
         done = end

@@ -13,7 +13,7 @@ _INNER_DEFINITION = re.compile(r"\n[ \t]+(?:def|class) ")
 _NEVER_IN_BRACKETS = re.compile(r"(?:async +def|def|class|import|from +[\w.]+ +import)[ \t]")
 _CLAUSE = re.compile(r"(?:else|elif|except|finally)\b")
 _DECORATOR = re.compile(r"@[ \t]*([\w.]*)")
-_FIRST_LINE = re.compile(r"^(?:[ \t]*\f)*([ \t]*)\S", re.MULTILINE)
+_FIRST_LINE = re.compile(r"^(?:[ \t]*\f)*([ \t]*)[^ \t\f\n]", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,4 +82,5 @@ def _logical_lines(masked: str, start: int, end: int, indent: str | None) -> Ite
 
 @lru_cache(maxsize=32)
 def _line_pattern(indent: str | None) -> re.Pattern[str]:
-    return re.compile(r"\n[ \t\f]*(?=\S)" if indent is None else rf"\n(?:[ \t\f]*\f)?{indent}(?=\S)")
+    margin = r"[ \t\f]*" if indent is None else rf"(?:[ \t\f]*\f)?{indent}"
+    return re.compile(rf"\n{margin}(?=[^ \t\f\n])")
