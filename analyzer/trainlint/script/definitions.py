@@ -1,0 +1,63 @@
+"""`def` and `class`. They are evaluated when first used, unless a decorator may register them somewhere."""
+
+from __future__ import annotations
+
+import ast
+from functools import partial
+from typing import TYPE_CHECKING
+
+from trainlint.script.functions import Descriptor, Frame, Function, Scope
+from trainlint.script.names import lookup, set_name
+from trainlint.script.objects import Class, Lazy
+from trainlint.script.values import Call, External, Site, Unknown, Value, options
+from trainlint.sources.python import Definition
+from trainlint.sources.workspace import Unreadable
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+Node = Definition | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+_ACCESSORS = (".setter", ".deleter")
+
+
+def define(ev: Evaluator, node: Node, frame: Frame) -> None:
+    build = partial(_build, ev, node, frame)
+    if not isinstance(node, Definition):
+        set_name(ev, node.name, build(), frame.scope)
+    elif not any(decorator.endswith(_ACCESSORS) for decorator in node.decorators):
+        heads = (lookup(ev, decorator.partition(".")[0], frame.scope) for decorator in node.decorators)
+        eager = not frame.owner and any(not isinstance(head, External | Unknown) for head in heads)
+        set_name(ev, node.name, build() if eager else Lazy(build), frame.scope)
+
+
+def _build(ev: Evaluator, definition: Node, frame: Frame) -> Value:
+    # A method does not see its class's names.
+    closure = frame.scope.parent if isinstance(frame.scope, Class) and frame.scope.parent else frame.scope
+    owner = frame.owner or (frame.function.owner if frame.function else None)
+    if isinstance(definition, Definition) and not definition.is_class and not definition.decorators:
+        return Function(definition, closure, owner)
+    try:
+        node = definition.parse() if isinstance(definition, Definition) else definition
+    except Unreadable as error:
+        ev.unreadable(error.problem)
+        return Unknown(f"{definition.name} does not parse")
+    value = _class(ev, node, frame, closure) if isinstance(node, ast.ClassDef) else Function(node, closure, owner)
+    for decorator in reversed(node.decorator_list):
+        result = ev.call(ev.evaluate(decorator, frame), Call([value], site=Site(frame.scope.code, decorator)))
+        # An unknown decorator is taken to leave the function's behaviour as it is.
+        if not any(isinstance(option, Unknown) for option in options(result)):
+            value = result
+        elif isinstance(decorator, ast.Name | ast.Attribute) and "property" in ast.unparse(decorator):
+            value = Descriptor("property", value)
+    return value
+
+
+def _class(ev: Evaluator, node: ast.ClassDef, frame: Frame, closure: Scope) -> Value:
+    members = {getattr(statement, "name", "") for statement in node.body}
+    if original := ev.process.vendored(node.name, members):
+        return External(original)
+    bases = [ev.evaluate(base, frame) for base in node.bases]
+    cls = Class(node.name, [options(base)[0] for base in bases], closure, Site(frame.scope.code, node))
+    ev.execute(node.body, Frame(cls, owner=cls))
+    return cls

@@ -1,0 +1,265 @@
+"""The evaluator's state, and the operations through which its parts and the libraries reach one another."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+
+from trainlint.model import Problem, Reason, Span
+from trainlint.script import expressions, statements
+from trainlint.script.containers import Dict, List, index_items, sample
+from trainlint.script.functions import Frame
+from trainlint.script.imports import Importer
+from trainlint.script.library import Library, TableLibrary
+from trainlint.script.objects import Instance, forced
+from trainlint.script.paths import Paths, Raised
+from trainlint.script.process import Listener, Process
+from trainlint.script.stdlib import TABLES, methods, system
+from trainlint.script.values import (
+    ANY_ITEMS,
+    MISSING,
+    SOMETHING,
+    UNKNOWN,
+    Call,
+    Const,
+    Either,
+    External,
+    Items,
+    Obj,
+    Site,
+    Unknown,
+    Value,
+    doubt_of,
+    each,
+    is_none,
+    join,
+    may_be_missing,
+    options,
+    present,
+)
+
+MAX_STEPS = 400_000
+
+
+class OutOfSteps(Exception):
+    pass
+
+
+class Evaluator:
+    def __init__(self, process: Process, listener: Listener) -> None:
+        self.process = process
+        self.emit = listener
+        self.paths = Paths()
+        self.write = self.paths.write
+        self.libraries: list[Library] = [TableLibrary(self, TABLES)]
+        self.importer: Importer = Importer(self)
+        self.patches = Obj()
+        """What the program has assigned to outside names."""
+        self.argv = system.initial_argv(process.argv)
+        self.environment = system.Environment(process.env)
+        self.contexts = Obj()
+        self.steps_left = MAX_STEPS
+        self.stack: list[ast.AST] = []
+        self.site: Site | None = None
+        """The statement or attribute being evaluated."""
+        self.deciding: list[Reason] = []
+        """The lines outside the code that chose the branches being evaluated."""
+        self.handlers = 0
+        """How many enclosing `try` statements would catch an exception."""
+        self.abridging = False
+        """Whether long ranges are sampled, as they are while a model's identical layers are built and run."""
+        self.sampling_since = -1
+        """When the innermost loop that is only sampled began."""
+        self.milestones = 0
+        """A library counts a training step here, which ends the loops around it: the first step is the one modelled."""
+        self.unchecked: list[Problem] = []
+        self.lost_calls = 0
+        self.literals: dict[ast.AST, Const] = {}
+
+    def evaluate(self, node: ast.expr, frame: Frame) -> Value:
+        self.steps_left -= 1
+        if self.steps_left < 0:
+            raise OutOfSteps
+        handler = expressions.HANDLERS.get(type(node))
+        return handler(self, node, frame) if handler else UNKNOWN
+
+    def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        for node in body:
+            if handler := statements.HANDLERS.get(type(node)):
+                self.site = Site(frame.scope.code, node)
+                handler(self, node, frame)
+
+    def for_each(self, value: Value, action: Callable[[Value], Value | None]) -> Value:
+        """Apply an action with side effects to each alternative, on a path of its own."""
+        if not isinstance(value, Either):
+            return action(value) or UNKNOWN
+        return self.paths.branch([partial(action, option) for option in value.options], value.why)
+
+    def when(
+        self, condition: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None] = lambda: None
+    ) -> Value:
+        truth = condition.truth()
+        if truth is None:
+            return self.paths.branch([then, otherwise], doubt_of(condition))
+        return (then if truth else otherwise)() or UNKNOWN
+
+    def call(self, callee: Value, call: Call) -> Value:
+        if isinstance(callee, Either):
+            return self.for_each(_usable(callee), lambda option: self.call(option, call))
+        if isinstance(callee, External):
+            for library in self.libraries:
+                if result := library.call(callee.name, call):
+                    return result
+            instance = self.allocate(callee.name)
+            return instance.construct(call) if instance else self.outside(call, callee.name)
+        if isinstance(callee, Unknown) and any(isinstance(arg, Obj) for arg in call.args):
+            self.lost_calls += 1
+        return callee.invoke(self, call) or self.outside(call)
+
+    def call_method(self, receiver: Value, name: str, call: Call) -> Value:
+        return self.for_each(_usable(receiver), lambda option: self.call(self.attribute(option, name), call))
+
+    def allocate(self, name: str) -> Instance | None:
+        return next(filter(None, (library.allocate(name) for library in self.libraries)), None)
+
+    def outside(self, call: Call, name: str = "") -> Value:
+        """The result of a call that nothing models. It leaves its arguments intact."""
+        for argument in (*call.args, *call.keywords.values()):
+            argument.escape(self)
+        # By convention a capitalised name is a class, whose call never gives None.
+        return Unknown(f"it comes from {name}()", name.rpartition(".")[2][:1].isupper()) if name else UNKNOWN
+
+    def not_followed(self, call: Call, why: str) -> Value:
+        """The result of project code that is not evaluated, and so may have changed its arguments."""
+        self.lost_calls += 1
+        for argument in (*call.args, *call.keywords.values()):
+            argument.blur(self, why)
+        return Unknown(why)
+
+    def find_attribute(self, owner: Value, name: str) -> Value:
+        """The attribute: MISSING, or an `Either` with it, where it may be absent."""
+        if isinstance(owner, Either):
+            return each(_usable(owner), lambda option: self.find_attribute(option, name))
+        if isinstance(owner, External):
+            return self.outside_name(f"{owner.name}.{name}")
+        if isinstance(owner, Const | Items | List | Dict):
+            return methods.attribute(self, owner, name)
+        found = owner.attribute(self, name)
+        return forced(found) if found else join((_unknown_like(owner), MISSING), doubt_of(owner))
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        found = self.find_attribute(owner, name)
+        return self.fail() if found is MISSING else present(found)
+
+    def assign(self, owner: Value, name: str, value: Value) -> None:
+        if isinstance(owner, Either):
+            self.for_each(_usable(owner), lambda option: self.assign(option, name, value))
+        elif isinstance(owner, External):
+            self.write(self.patches, f"{owner.name}.{name}", value)
+        else:
+            owner.assign(self, name, value)
+
+    def outside_name(self, name: str) -> Value:
+        if name in self.patches.slots:
+            return present(self.patches[name])
+        return next(filter(None, (library.get(name) for library in self.libraries)), None) or External(name)
+
+    def knows(self, name: str) -> bool:
+        return any(library.knows(name) for library in self.libraries)
+
+    def context(self, manager: Value) -> AbstractContextManager[object]:
+        if not isinstance(manager, Either):
+            return manager.context(self)
+        return self._uncertain_context(manager)
+
+    @contextmanager
+    def _uncertain_context(self, manager: Either) -> Iterator[None]:
+        """Managers keep their state in `contexts`, so each possible one is entered on a path of its own."""
+        before = dict(self.contexts.slots)
+        states = []
+        for option in manager.options:
+            with option.context(self):
+                states.append(dict(self.contexts.slots))
+        keys = {key for state in states for key in state}
+        self.contexts.slots = {key: join((state.get(key, MISSING) for state in states), manager.why) for key in keys}
+        try:
+            yield
+        finally:
+            self.contexts.slots = before
+
+    @contextmanager
+    def within(self, key: object, value: Value) -> Iterator[None]:
+        """Hold a setting, such as autocast's dtype, for the extent of a block."""
+        before = self.contexts.slots
+        self.contexts.slots = {**before, key: value}
+        try:
+            yield
+        finally:
+            self.contexts.slots = before
+
+    def item(self, owner: Value, key: Value) -> Value:
+        if isinstance(owner, Either):
+            return each(_usable(owner), lambda option: self.item(option, key))
+        if isinstance(owner, Items):
+            return index_items(self, owner, key)
+        if isinstance(owner, Const):
+            return methods.index_text(owner, key)
+        return owner if isinstance(owner, External) else owner.item(self, key) or _unknown_like(owner)
+
+    def elements(self, value: Value) -> Items:
+        if isinstance(value, Either):
+            merged = join((self.elements(option) for option in options(_usable(value))), value.why)
+            assert isinstance(merged, Items)
+            return merged
+        return value.elements(self) or ANY_ITEMS
+
+    def unpack(self, value: Value, count: int) -> list[Value]:
+        if isinstance(value, Either):
+            rows = [self.unpack(option, count) for option in options(_usable(value))]
+            return [join(column, value.why) for column in zip(*rows, strict=True)]
+        sequence = self.elements(value)
+        if not sequence.rough and len(sequence.items) == count:
+            return [present(item) for item in sequence.items]
+        if sequence.rough and len(sequence.items) == 1:
+            return [sample(sequence)] * count
+        return [_unknown_like(value)] * count
+
+    def fail(self) -> Value:
+        """A lookup that would raise. Outside a `try`, the likelier cause is that we missed the write."""
+        if self.handlers:
+            raise Raised(self.site)
+        return UNKNOWN
+
+    def unreadable(self, problem: Problem) -> None:
+        if self.handlers:
+            self.unchecked.append(problem)
+        else:
+            self.emit(problem)
+
+    def because(self, text: str, span: Span | None) -> tuple[Reason, ...]:
+        """The reasons for something that this line does, with the setting that led here."""
+        return (Reason(text, span), *self.deciding[-1:])
+
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        outer, self.abridging = self.abridging, True
+        try:
+            yield
+        finally:
+            self.abridging = outer
+
+
+def _usable(value: Value) -> Value:
+    """Without the alternatives on which any use would raise."""
+    if not isinstance(value, Either):
+        return value
+    kept = [option for option in value.options if not is_none(option) and not may_be_missing(option)]
+    return value if len(kept) == len(value.options) else join(kept, value.why)
+
+
+def _unknown_like(source: Value) -> Value:
+    if not isinstance(source, Unknown):
+        return UNKNOWN
+    return UNKNOWN if source is SOMETHING else Unknown(source.why) if source.exists else source

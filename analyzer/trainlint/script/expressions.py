@@ -1,0 +1,269 @@
+"""Expressions."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from trainlint.model import Reason
+from trainlint.script import loops
+from trainlint.script.containers import Dict, List, Slice
+from trainlint.script.functions import Frame, Function, Scope
+from trainlint.script.names import bind, lookup
+from trainlint.script.objects import Super
+from trainlint.script.operators import WIDE_FORMAT, arithmetic, bounded, compare
+from trainlint.script.values import (
+    MISSING,
+    NONE,
+    SOMETHING,
+    UNKNOWN,
+    Call,
+    Const,
+    Either,
+    Items,
+    Site,
+    Unknown,
+    Value,
+    constant,
+    derived,
+    doubt_of,
+    each,
+    join,
+    options,
+    reasons_of,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+
+def _constant(ev: Evaluator, node: ast.Constant, frame: Frame) -> Value:
+    if node not in ev.literals:
+        span = frame.scope.code.span(node)
+        ev.literals[node] = Const(node.value, (Reason("set here", span),), span)
+    return ev.literals[node]
+
+
+def _attribute(ev: Evaluator, node: ast.Attribute, frame: Frame) -> Value:
+    owner = ev.evaluate(node.value, frame)
+    ev.site = Site(frame.scope.code, node)
+    return ev.attribute(owner, node.attr)
+
+
+def _subscript(ev: Evaluator, node: ast.Subscript, frame: Frame) -> Value:
+    return ev.item(ev.evaluate(node.value, frame), ev.evaluate(node.slice, frame))
+
+
+def _slice(ev: Evaluator, node: ast.Slice, frame: Frame) -> Value:
+    return Slice(*(ev.evaluate(bound, frame) if bound else NONE for bound in (node.lower, node.upper, node.step)))
+
+
+def _call(ev: Evaluator, node: ast.Call, frame: Frame) -> Value:
+    function = node.func
+    if isinstance(function, ast.Name) and function.id == "super" and frame.function and frame.function.owner:
+        return Super(frame.first_argument, ev.evaluate(node.args[0], frame) if node.args else frame.function.owner)
+    if isinstance(function, ast.Attribute):
+        receiver = ev.evaluate(function.value, frame)
+        return ev.call_method(receiver, function.attr, _arguments(ev, node, frame))
+    return ev.call(ev.evaluate(function, frame), _arguments(ev, node, frame))
+
+
+def _arguments(ev: Evaluator, node: ast.Call, frame: Frame) -> Call:
+    code = frame.scope.code
+    call = Call(site=Site(code, node))
+    for argument in node.args:
+        if not isinstance(argument, ast.Starred):
+            value = ev.evaluate(argument, frame)
+            call.args += [] if call.more_args else [value]
+        elif (spread := ev.elements(ev.evaluate(argument.value, frame))).exact or not call.more_args:
+            call.args += spread.items if spread.exact or spread.length else ()
+            call.more_args |= not spread.exact
+    for keyword in node.keywords:
+        value = ev.evaluate(keyword.value, frame)
+        if keyword.arg:
+            call.keywords[keyword.arg], call.keyword_spans[keyword.arg] = value, Site(code, keyword)
+        else:
+            spread_keywords(ev, call, value)
+    ev.site = call.site
+    return call
+
+
+def spread_keywords(ev: Evaluator, call: Call, mapping: Value) -> None:
+    """Add `**mapping` to a call."""
+    dicts = [option for option in options(mapping) if isinstance(option, Dict)]
+    call.more_keywords |= len(dicts) < len(options(mapping)) or any(option.open for option in dicts)
+    for option in dicts:
+        for key, _ in option.entries():
+            call.keywords[str(key)] = join((other.store[key] for other in dicts), doubt_of(mapping))
+            if key in option.key_spans:
+                call.keyword_spans[str(key)] = option.key_spans[key]
+
+
+def _sequence(ev: Evaluator, node: ast.Tuple | ast.List | ast.Set, frame: Frame) -> Value:
+    items: list[Value] = []
+    rough = False
+    for element in node.elts:
+        if isinstance(element, ast.Starred):
+            spread = ev.elements(ev.evaluate(element.value, frame))
+            items += spread.items
+            rough |= spread.rough
+        else:
+            items.append(ev.evaluate(element, frame))
+    contents = Items(tuple(items), rough)
+    return contents if isinstance(node, ast.Tuple) else List(contents, isinstance(node, ast.Set))
+
+
+def _dict(ev: Evaluator, node: ast.Dict, frame: Frame) -> Value:
+    mapping = Dict(place=Site(frame.scope.code, node))
+    for key, value in zip(node.keys, node.values, strict=True):
+        if key is None:
+            mapping.update(ev, ev.evaluate(value, frame))
+        else:
+            mapping.set_item(ev, ev.evaluate(key, frame), ev.evaluate(value, frame))
+    return mapping
+
+
+def _comprehension(ev: Evaluator, node: ast.ListComp | ast.SetComp | ast.GeneratorExp, frame: Frame) -> Value:
+    contents = loops.comprehend(ev, node.generators, _inner(frame), lambda inner: ev.evaluate(node.elt, inner))
+    return contents if isinstance(node, ast.GeneratorExp) else List(contents, isinstance(node, ast.SetComp))
+
+
+def _dict_comprehension(ev: Evaluator, node: ast.DictComp, frame: Frame) -> Value:
+    def pair(inner: Frame) -> Value:
+        return Items((ev.evaluate(node.key, inner), ev.evaluate(node.value, inner)))
+
+    mapping = Dict()
+    mapping.update(ev, loops.comprehend(ev, node.generators, _inner(frame), pair))
+    return mapping
+
+
+def _inner(frame: Frame) -> Frame:
+    return Frame(Scope(frame.scope.code, frame.scope), frame.function, frame.first_argument)
+
+
+def _boolean(ev: Evaluator, node: ast.BoolOp, frame: Frame) -> Value:
+    stops_on = isinstance(node.op, ast.Or)
+    undecided: list[Value] = []
+    passed: list[Value] = []
+    for operand in node.values[:-1]:
+        value = ev.evaluate(operand, frame)
+        if value.truth() is stops_on:
+            break
+        # Only the alternatives that can stop the chain can be its result.
+        undecided += [option for option in options(value) if option.truth() is not (not stops_on)]
+        passed.append(value)
+    else:
+        value = ev.evaluate(node.values[-1], frame)
+    if not undecided:
+        return _also_because(value, *passed) if isinstance(constant(value), bool) else value
+    why = doubt_of(*passed)
+    if value.truth() is stops_on and isinstance(value, Const) and isinstance(value.value, bool | None):
+        return value
+    return join((*undecided, value), why)
+
+
+def _also_because(value: Value, *conditions: Value) -> Value:
+    if isinstance(value, Const) and conditions:
+        return Const(value.value, reasons_of(value, *conditions), value.literal)
+    return value
+
+
+def _conditional(ev: Evaluator, node: ast.IfExp, frame: Frame) -> Value:
+    test = ev.evaluate(node.test, frame)
+    result = ev.when(test, lambda: ev.evaluate(node.body, frame), lambda: ev.evaluate(node.orelse, frame))
+    return _also_because(result, test)
+
+
+def _unary(ev: Evaluator, node: ast.UnaryOp, frame: Frame) -> Value:
+    value = ev.evaluate(node.operand, frame)
+    if isinstance(node.op, ast.Not):
+        return each(value, negate)
+    if isinstance(value, Const) and isinstance(node.op, ast.USub) and isinstance(value.value, int | float):
+        literal = frame.scope.code.span(node) if isinstance(node.operand, ast.Constant) else None
+        return Const(-value.value, value.reasons, literal)
+    return arithmetic(ev, "Mult", value, Const(-1)) if isinstance(node.op, ast.USub) else SOMETHING
+
+
+def negate(value: Value) -> Value:
+    truth = value.truth()
+    return derived(None if truth is None else not truth, value)
+
+
+def _binary(ev: Evaluator, node: ast.BinOp, frame: Frame) -> Value:
+    left, right = ev.evaluate(node.left, frame), ev.evaluate(node.right, frame)
+    ev.site = Site(frame.scope.code, node)
+    return arithmetic(ev, type(node.op).__name__, left, right)
+
+
+def _compare(ev: Evaluator, node: ast.Compare, frame: Frame) -> Value:
+    operands = [ev.evaluate(operand, frame) for operand in (node.left, *node.comparators)]
+    results = [compare(ev, type(op).__name__, operands[i], operands[i + 1]) for i, op in enumerate(node.ops)]
+    return min(results, key=lambda result: {False: 0, None: 1, True: 2}[result.truth()])
+
+
+def _formatted(ev: Evaluator, node: ast.JoinedStr, frame: Frame) -> Value:
+    text: Value = Const("")
+    for part in node.values:
+        if isinstance(part, ast.FormattedValue):
+            spec = constant(ev.evaluate(part.format_spec, frame)) if part.format_spec else ""
+            piece = _format(ev.evaluate(part.value, frame), spec if part.conversion in (-1, ord("s")) else None)
+        else:
+            piece = Const(part.value) if isinstance(part, ast.Constant) else UNKNOWN
+        text = arithmetic(ev, "Add", text, piece)
+    reasons = (Reason("set here", frame.scope.code.span(node)),)
+    return each(text, lambda option: _also_because(option, Const(None, reasons)))
+
+
+def _format(value: Value, spec: str | None) -> Value:
+    if isinstance(value, Either):
+        return each(value, lambda option: _format(option, spec))
+    if isinstance(value, Const) and spec is not None and not WIDE_FORMAT.search(spec):
+        try:
+            text = format(value.value, spec)
+            return derived(text if bounded(text) else None, value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+    return Unknown(doubt_of(value))
+
+
+def _walrus(ev: Evaluator, node: ast.NamedExpr, frame: Frame) -> Value:
+    value = ev.evaluate(node.value, frame)
+    bind(ev, node.target, value, frame)
+    return value
+
+
+def _yield(ev: Evaluator, node: ast.Yield | ast.YieldFrom, frame: Frame) -> Value:
+    value = ev.evaluate(node.value, frame) if node.value else NONE
+    added = ev.elements(value).items if isinstance(node, ast.YieldFrom) else (value,)
+    frame.yielded = [*(frame.yielded or ()), *(join((item, MISSING), "a generator decides") for item in added)]
+    return UNKNOWN
+
+
+HANDLERS: dict[type, Callable[[Evaluator, Any, Frame], Value]] = {
+    ast.Constant: _constant,
+    ast.Name: lambda ev, node, frame: lookup(ev, node.id, frame.scope),
+    ast.Attribute: _attribute,
+    ast.Subscript: _subscript,
+    ast.Slice: _slice,
+    ast.Call: _call,
+    ast.Tuple: _sequence,
+    ast.List: _sequence,
+    ast.Set: _sequence,
+    ast.Dict: _dict,
+    ast.ListComp: _comprehension,
+    ast.SetComp: _comprehension,
+    ast.GeneratorExp: _comprehension,
+    ast.DictComp: _dict_comprehension,
+    ast.BoolOp: _boolean,
+    ast.IfExp: _conditional,
+    ast.UnaryOp: _unary,
+    ast.BinOp: _binary,
+    ast.Compare: _compare,
+    ast.JoinedStr: _formatted,
+    ast.NamedExpr: _walrus,
+    ast.Lambda: lambda ev, node, frame: Function(node, frame.scope),
+    ast.Await: lambda ev, node, frame: ev.evaluate(node.value, frame),
+    ast.Yield: _yield,
+    ast.YieldFrom: _yield,
+}

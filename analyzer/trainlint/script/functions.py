@@ -1,0 +1,209 @@
+"""Scopes and the project's own functions."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from trainlint.model import Span
+from trainlint.script.containers import Dict
+from trainlint.script.paths import Exit
+from trainlint.script.values import (
+    OPEN,
+    UNKNOWN,
+    Call,
+    Const,
+    Items,
+    Obj,
+    Unknown,
+    Value,
+    join,
+    or_else,
+)
+from trainlint.sources.python import Definition, PythonModule
+from trainlint.sources.workspace import Unreadable
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+    from trainlint.script.objects import Class
+
+MAX_CALL_DEPTH = 48
+MAX_RECURSION = 3
+
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+class Scope(Obj):
+    __slots__ = ("code", "parent", "redirected", "star_imports")
+
+    def __init__(self, code: PythonModule, parent: Scope | None = None) -> None:
+        super().__init__()
+        self.code = code
+        self.parent = parent
+        self.redirected: dict[str, Scope] = {}
+        """Names declared `global` or `nonlocal`, with the scope that holds each."""
+        self.star_imports: list[str] = []
+
+    @property
+    def globals(self) -> Scope:
+        return self.parent.globals if self.parent else self
+
+
+@dataclass(slots=True)
+class Frame:
+    scope: Scope
+    function: Function | None = None
+    first_argument: Value = UNKNOWN
+    owner: Class | None = None
+    """The class whose body is being evaluated."""
+    returns: Exit | None = None
+    loops: list[tuple[Exit, Exit]] = field(default_factory=list)
+    """Where `break` and `continue` go."""
+    yielded: list[Value] | None = None
+
+
+class Function(Obj):
+    """Its body is parsed when it is first called."""
+
+    __slots__ = ("_defaults", "closure", "definition", "owner")
+
+    def __init__(self, definition: Definition | FunctionNode, closure: Scope, owner: Class | None = None) -> None:
+        super().__init__()
+        self.definition = definition
+        self.closure = closure
+        self.owner = owner
+        self._defaults: dict[str, Value] = {}
+
+    @property
+    def name(self) -> str:
+        return getattr(self.definition, "name", "<lambda>")
+
+    @property
+    def node(self) -> FunctionNode:
+        node = self.definition.parse() if isinstance(self.definition, Definition) else self.definition
+        assert not isinstance(node, ast.ClassDef)
+        return node
+
+    @property
+    def span(self) -> Span:
+        start = self.closure.code.span(self.definition)
+        return Span(start.path, start.line, start.column, start.line, start.column + len("def"), start.cell)
+
+    def parameters(self) -> dict[str, ast.expr | None]:
+        """The named parameters with their defaults; none where the function does not parse."""
+        try:
+            spec = self.node.args
+        except Unreadable:
+            return {}
+        positional = [*spec.posonlyargs, *spec.args]
+        defaults = [*[None] * (len(positional) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
+        return {
+            parameter.arg: default for parameter, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True)
+        }
+
+    def default(self, ev: Evaluator, name: str, node: ast.expr) -> Value:
+        if name not in self._defaults:
+            self._defaults[name] = ev.evaluate(node, Frame(self.closure))
+        return self._defaults[name]
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        return Const(self.name) if name == "__name__" else self.slots.get(name)
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        ev.write(self, name, value)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        if len(ev.stack) > MAX_CALL_DEPTH or ev.stack.count(self.definition) >= MAX_RECURSION:
+            return ev.not_followed(call, f"{self.name}() recurses")
+        try:
+            node = self.node
+        except Unreadable as error:
+            ev.unreadable(error.problem)
+            return ev.not_followed(call, f"{self.name}() does not parse")
+        scope = Scope(self.closure.code, self.closure)
+        self._bind(ev, node.args, call, scope)
+        frame = Frame(scope, self, call.args[0] if call.args else UNKNOWN, returns=ev.paths.new_exit())
+        assert frame.returns
+        ev.stack.append(self.definition)
+        try:
+            if isinstance(node, ast.Lambda):
+                return ev.evaluate(node.body, frame)
+            result = ev.paths.until(frame.returns, lambda: ev.execute(node.body, frame))
+        finally:
+            ev.stack.pop()
+        return result if frame.yielded is None else Items(tuple(frame.yielded), rough=True)
+
+    def _bind(self, ev: Evaluator, spec: ast.arguments, call: Call, scope: Scope) -> None:
+        count = len(spec.posonlyargs) + len(spec.args)
+        parameters = self.parameters()
+        for position, (name, default) in enumerate(parameters.items()):
+            if position < min(count, len(call.args)):
+                scope.slots[name] = call.args[position]
+                continue
+            absent = self.default(ev, name, default) if default else UNKNOWN
+            if call.more_keywords or (call.more_args and position < count):
+                absent = join((absent, UNKNOWN), "some arguments are computed at run time")
+            scope.slots[name] = or_else(call.keywords[name], absent) if name in call.keywords else absent
+        if spec.vararg:
+            scope.slots[spec.vararg.arg] = Items(tuple(call.args[count:]), call.more_args)
+        if spec.kwarg:
+            rest = Dict((name, value) for name, value in call.keywords.items() if name not in parameters)
+            rest.key_spans.update(call.keyword_spans.items())
+            if call.more_keywords:
+                rest.slots[OPEN] = Unknown("some arguments are computed at run time")
+            scope.slots[spec.kwarg.arg] = rest
+
+
+@dataclass(slots=True, eq=False)
+class Partial(Value):
+    """A callable with some arguments bound: a `functools.partial`, or a method."""
+
+    function: Value
+    bound: Call
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        bound = self.bound
+        merged = Call(
+            bound.args + call.args,
+            {**bound.keywords, **call.keywords},
+            call.site,
+            bound.more_args or call.more_args,
+            bound.more_keywords or call.more_keywords,
+            {**bound.keyword_spans, **call.keyword_spans},
+        )
+        return ev.call(self.function, merged)
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        return self.function if name in ("func", "__func__") else None
+
+    def joined(self, other: Value) -> Value | None:
+        same = isinstance(other, Partial) and other.function is self.function and other.bound == self.bound
+        return self if same else None
+
+
+def method(function: Value, receiver: Value) -> Partial:
+    return Partial(function, Call([receiver]))
+
+
+@dataclass(slots=True, eq=False)
+class Descriptor(Value):
+    """A `staticmethod`, `classmethod` or `property`."""
+
+    kind: str
+    function: Value
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        return ev.call(self.function, call)
+
+
+@dataclass(slots=True, eq=False)
+class Decorated(Value):
+    """A function that runs inside a context manager, as under `@torch.no_grad()`."""
+
+    function: Value
+    manager: Value
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        with self.manager.context(ev):
+            return ev.call(self.function, call)

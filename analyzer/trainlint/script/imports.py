@@ -1,0 +1,174 @@
+"""Imports: the project's modules are evaluated, and any other becomes an outside name."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from trainlint.model import Reason
+from trainlint.script.functions import Frame, Scope
+from trainlint.script.names import set_name
+from trainlint.script.objects import forced
+from trainlint.script.paths import Raised
+from trainlint.script.values import MISSING, UNKNOWN, Const, External, Site, Unknown, Value, present
+from trainlint.sources.python import read_module
+from trainlint.sources.workspace import Unreadable
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+_ALWAYS_INSTALLED = frozenset({"torch", "transformers", "numpy", "yaml", "packaging", "datasets", "tqdm"})
+
+
+class Module(Value):
+    """A module or package of the project."""
+
+    def __init__(self, folder: str | None, scope: Scope | None) -> None:
+        self.folder = folder
+        self.scope = scope
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        if self.scope and name in self.scope.slots:
+            return present(self.scope[name])
+        if self.folder and (child := ev.importer.load(os.path.join(self.folder, name))):
+            return child
+        return External(f"{self.scope.star_imports[-1]}.{name}") if self.scope and self.scope.star_imports else None
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        if self.scope:
+            ev.write(self.scope, name, value)
+
+
+class Importer:
+    def __init__(self, ev: Evaluator) -> None:
+        self.ev = ev
+        self.files: list[str] = []
+        self._modules: dict[str, Value | None] = {}
+
+    def run_main(self, path: str) -> Scope | None:
+        module = self._evaluate(path, None, "__main__")
+        return module.scope if isinstance(module, Module) else None
+
+    def load(self, stem: str) -> Value | None:
+        """The module at this path, less its suffix; None where there is none."""
+        if stem not in self._modules:
+            workspace, init = self.ev.process.workspace, os.path.join(stem, "__init__.py")
+            if workspace.is_file(init):
+                self._evaluate(init, stem, os.path.basename(stem), stem)
+            elif workspace.is_file(f"{stem}.py"):
+                self._evaluate(f"{stem}.py", None, os.path.basename(stem), stem)
+            else:
+                self._modules[stem] = Module(stem, None) if workspace.is_dir(stem) else None
+        return self._modules[stem]
+
+    def locate(self, dotted: str) -> str | None:
+        """The folder from which the project provides this module."""
+        process, parts = self.ev.process, dotted.split(".")
+        if parts[0] in process.libraries or parts[0] in sys.stdlib_module_names:
+            return None
+        for folder in process.search_path:
+            stem = os.path.join(folder, *parts)
+            if process.workspace.is_file(f"{stem}.py") or process.workspace.is_file(f"{stem}/__init__.py"):
+                return folder
+        # A folder without `__init__.py` counts only if it holds code, since `data/` and `wandb/` seldom do.
+        for folder in process.search_path:
+            stem = os.path.join(folder, *parts)
+            if process.workspace.is_dir(stem) and any(n.endswith(".py") for n in process.workspace.list_dir(stem, 200)):
+                return folder
+        return None
+
+    def resolve(self, dotted: str, site: Site | None = None) -> list[Value]:
+        """The modules along a dotted name, outermost first."""
+        parts = dotted.split(".")
+        if (folder := self.locate(dotted)) is not None:
+            return self._descend(folder, parts)
+        if site and not self.ev.handlers:
+            self.ev.process.imported.setdefault(parts[0], Reason(f"{parts[0]} is imported", site.span))
+        return [External(".".join(parts[:count])) for count in range(1, len(parts) + 1)]
+
+    def run_import(self, node: ast.Import, scope: Scope) -> None:
+        for alias in node.names:
+            chain = self.resolve(alias.name, Site(scope.code, node))
+            set_name(self.ev, alias.asname or alias.name.partition(".")[0], chain[-1 if alias.asname else 0], scope)
+
+    def run_import_from(self, node: ast.ImportFrom, scope: Scope) -> None:
+        if node.level:
+            folder = os.path.normpath(os.path.join(scope.code.path, *[".."] * node.level))
+            module = self._descend(folder, node.module.split("."))[-1] if node.module else self.load(folder) or UNKNOWN
+        else:
+            module = self.resolve(node.module or "", Site(scope.code, node))[-1]
+        for alias in node.names:
+            if alias.name == "*":
+                self._import_all(module, scope)
+            elif isinstance(module, Module):
+                # Left lazy, so that importing a class does not parse it.
+                set_name(self.ev, alias.asname or alias.name, module.attribute(self.ev, alias.name) or UNKNOWN, scope)
+            else:
+                set_name(self.ev, alias.asname or alias.name, self.ev.attribute(module, alias.name), scope)
+
+    def optional_package(self, body: Sequence[ast.stmt], scope: Scope) -> str | None:
+        """A package that these statements import and that may not be installed."""
+        for node in body:
+            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+                dotted = node.names[0].name if isinstance(node, ast.Import) else node.module or ""
+                if not self.installed(dotted):
+                    return dotted.partition(".")[0]
+        return None
+
+    def installed(self, dotted: str) -> bool:
+        """Whether the module is certainly there."""
+        package = dotted.partition(".")[0]
+        declared = self.ev.process.versions[package.replace("_", "-")].source is not None
+        return (
+            declared or package in _ALWAYS_INSTALLED or package in sys.stdlib_module_names or bool(self.locate(dotted))
+        )
+
+    def _descend(self, folder: str, parts: list[str]) -> list[Value]:
+        chain = []
+        for part in parts:
+            folder = os.path.join(folder, part)
+            chain.append(self.load(folder) or Unknown(f"the module {part} is not on disk"))
+        return chain
+
+    def _import_all(self, module: Value, scope: Scope) -> None:
+        if isinstance(module, External):
+            scope.globals.star_imports.append(module.name)
+        elif isinstance(module, Module) and module.scope:
+            scope.globals.star_imports += module.scope.star_imports
+            for name, value in list(module.scope.slots.items()):
+                if not name.startswith("_"):
+                    set_name(self.ev, name, value, scope)
+
+    def _evaluate(self, path: str, folder: str | None, name: str, stem: str = "") -> Value:
+        ev = self.ev
+        self.files.append(path)
+        try:
+            code = read_module(ev.process.workspace, path)
+            if problem := code.syntax_problem():
+                ev.unreadable(problem)
+            body = code.statements()
+        except Unreadable as error:
+            ev.unreadable(error.problem)
+            self._modules[stem] = broken = Unknown(f"{os.path.basename(path)} does not parse")
+            return broken
+        scope = Scope(code)
+        scope.slots.update(__name__=Const(name), __file__=Const(path))
+        self._modules[stem] = module = Module(folder, scope)
+        outer = ev.abridging, ev.handlers, ev.sampling_since
+        ev.abridging, ev.handlers, ev.sampling_since = False, 0, -1
+        try:
+            ev.execute(body, Frame(scope))
+        except Raised:
+            if name == "__main__":
+                raise
+        finally:
+            ev.abridging, ev.handlers, ev.sampling_since = outer
+        return module
+
+
+def exported(module: Value, name: str) -> Value:
+    """A module's own definition of `name`, or MISSING."""
+    return forced(present(module.scope[name])) if isinstance(module, Module) and module.scope else MISSING

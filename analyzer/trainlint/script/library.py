@@ -1,0 +1,93 @@
+"""How the evaluator hands outside names to the code that models them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
+
+from trainlint.script.values import NONE, Call, Value
+
+if TYPE_CHECKING:
+    from trainlint.script.objects import Instance
+
+Context = TypeVar("Context")
+Handler = TypeVar("Handler")
+Registered = TypeVar("Registered", bound=Callable[..., object])
+
+
+class Library(Protocol):
+    """Each method gets a dotted name, and answers None where it does not know that name."""
+
+    def call(self, name: str, call: Call) -> Value | None: ...
+
+    def get(self, name: str) -> Value | None: ...
+
+    def knows(self, name: str) -> bool: ...
+
+    def allocate(self, name: str) -> Instance | None:
+        """A blank instance of the class, for a call of it or of a project class that derives from it."""
+
+
+class Names(Generic[Handler]):
+    """Handlers by name, registered with a decorator.
+
+    `torch.cat` matches exactly. `peft:LoraConfig` matches that ending anywhere in the package, since libraries
+    export one thing by many paths. A pattern that starts with `^` is a regular expression.
+    """
+
+    def __init__(self) -> None:
+        self._named: dict[str, Handler] = {}
+        self._patterns: list[tuple[str, Handler]] = []
+
+    def __call__(self, *patterns: str) -> Callable[[Registered], Registered]:
+        def register(function: Registered) -> Registered:
+            handler = cast(Handler, function)
+            for pattern in patterns:
+                if pattern.startswith("^"):
+                    self._patterns.append((pattern, handler))
+                else:
+                    self._named[pattern] = handler
+            return function
+
+        return register
+
+    def find(self, name: str) -> Handler | None:
+        package, *parts = name.split(".")
+        for key in (name, f"{package}:{'.'.join(parts[-2:])}", f"{package}:{'.'.join(parts[-1:])}"):
+            if key in self._named:
+                return self._named[key]
+        return next((handler for pattern, handler in self._patterns if re.match(pattern, name)), None)
+
+
+class Table(Generic[Context]):
+    """The functions, values and classes of one library. Handlers get a context, and the name that matched."""
+
+    def __init__(self) -> None:
+        self.function: Names[Callable[[Context, Call, str], Value | None]] = Names()
+        self.value: Names[Callable[[Context, str], Value | None]] = Names()
+        self.class_: Names[Callable[[Context, str], Instance | None]] = Names()
+
+
+@dataclass
+class TableLibrary(Generic[Context]):
+    """A `Library` made of tables; the first that knows a name answers."""
+
+    context: Context
+    tables: list[Table[Context]] = field(default_factory=list)
+
+    def call(self, name: str, call: Call) -> Value | None:
+        handler = next(filter(None, (table.function.find(name) for table in self.tables)), None)
+        return (handler(self.context, call, name) or NONE) if handler else None
+
+    def get(self, name: str) -> Value | None:
+        handler = next(filter(None, (table.value.find(name) for table in self.tables)), None)
+        return handler(self.context, name) if handler else None
+
+    def allocate(self, name: str) -> Instance | None:
+        handler = next(filter(None, (table.class_.find(name) for table in self.tables)), None)
+        return handler(self.context, name) if handler else None
+
+    def knows(self, name: str) -> bool:
+        return any(names.find(name) for table in self.tables for names in (table.function, table.value, table.class_))

@@ -1,0 +1,135 @@
+"""Loops and comprehensions. A known sequence is unrolled; any other loop is taken to run, and is evaluated once."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from trainlint.script.containers import perhaps
+from trainlint.script.functions import Frame
+from trainlint.script.names import bind
+from trainlint.script.paths import Exit, PathEnded
+from trainlint.script.values import (
+    SOMETHING,
+    Const,
+    Items,
+    Unknown,
+    Value,
+    doubt_of,
+    may_be_missing,
+    now,
+    present,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+
+def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
+    source = ev.evaluate(node.iter, frame)
+    sequence = ev.elements(source)
+    milestones = ev.milestones
+
+    def turn(item: Value, breaks: Exit) -> None:
+        bind(ev, node.target, item, frame)
+        _turn(ev, node.body, frame, breaks)
+
+    def unroll(breaks: Exit) -> None:
+        with _sampling(ev, sequence.rough, node.body, frame):
+            for item in _samples(sequence, source):
+                if may_be_missing(item):
+                    ev.paths.branch([partial(turn, present(item), breaks), lambda: None], doubt_of(item))
+                else:
+                    turn(item, breaks)
+                if ev.milestones != milestones:
+                    break
+        ev.execute(node.orelse, frame)
+
+    breaks = ev.paths.new_exit()
+    ev.paths.until(breaks, partial(unroll, breaks))
+
+
+def run_while(ev: Evaluator, node: ast.While, frame: Frame) -> None:
+    def once(breaks: Exit) -> None:
+        with _sampling(ev, True, node.body, frame):
+            _turn(ev, node.body, frame, breaks)
+
+    if ev.evaluate(node.test, frame).truth() is not False:
+        breaks = ev.paths.new_exit()
+        ev.paths.until(breaks, partial(once, breaks))
+
+
+def _turn(ev: Evaluator, body: Sequence[ast.stmt], frame: Frame, breaks: Exit) -> None:
+    continues = ev.paths.new_exit()
+    frame.loops.append((breaks, continues))
+    try:
+        ev.paths.until(continues, lambda: ev.execute(body, frame))
+    finally:
+        frame.loops.pop()
+
+
+def _samples(sequence: Items, source: Value) -> tuple[Value, ...]:
+    return sequence.items or ((Unknown(doubt_of(source)),) if sequence.rough else ())
+
+
+@contextmanager
+def _sampling(ev: Evaluator, rough: bool, body: Sequence[ast.stmt], frame: Frame) -> Iterator[None]:
+    """One turn stands for many, so the loop's counters are not known."""
+    outer = ev.sampling_since
+    if rough:
+        ev.sampling_since = now()
+        for name in _counters(body):
+            if isinstance(frame.scope[name], Const):
+                ev.write(frame.scope, name, SOMETHING)
+    try:
+        yield
+    finally:
+        ev.sampling_since = outer
+
+
+def _counters(body: Sequence[ast.AST]) -> Iterator[str]:
+    for node in body:
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
+        for block in ("body", "orelse"):
+            if isinstance(inner := getattr(node, block, None), list):
+                yield from _counters(inner)
+
+
+def comprehend(
+    ev: Evaluator, generators: Sequence[ast.comprehension], frame: Frame, element: Callable[[Frame], Value]
+) -> Items:
+    if not generators:
+        return Items((element(frame),))
+    clause, *inner = generators
+    source = ev.evaluate(clause.iter, frame)
+    sequence = ev.elements(source)
+    items: list[Value] = []
+    rough = sequence.rough
+    for item in _samples(sequence, source):
+        bind(ev, clause.target, present(item), frame)
+        doubts = [item] if may_be_missing(item) else []
+        for condition in clause.ifs:
+            test = ev.evaluate(condition, frame)
+            if test.truth() is False:
+                break
+            doubts += [test] if test.truth() is None else []
+        else:
+            made = _produce(ev, partial(comprehend, ev, inner, frame, element), doubts)
+            items += made.items
+            rough |= made.rough
+    return Items(tuple(items), rough, None if clause.ifs or inner else sequence.length)
+
+
+def _produce(ev: Evaluator, make: Callable[[], Items], doubts: list[Value]) -> Items:
+    if not doubts:
+        return make()
+    why = doubt_of(*doubts)
+    try:
+        made = ev.elements(ev.paths.branch([make, Items], why))
+    except PathEnded:
+        return Items()
+    return Items(tuple(perhaps(item, why) for item in made.items), made.rough)

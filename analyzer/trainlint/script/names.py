@@ -1,0 +1,71 @@
+"""Looking names up, and binding the targets of assignments."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from typing import TYPE_CHECKING
+
+from trainlint.script.containers import List
+from trainlint.script.functions import Frame, Scope
+from trainlint.script.objects import forced
+from trainlint.script.values import (
+    ANY_ITEMS,
+    MISSING,
+    UNKNOWN,
+    External,
+    Items,
+    Unknown,
+    Value,
+    present,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+_BUILTINS = {name: External(f"builtins.{name}") for name in dir(builtins)}
+
+
+def lookup(ev: Evaluator, name: str, scope: Scope) -> Value:
+    holder: Scope | None = scope
+    while holder:
+        if value := holder.slots.get(name):
+            return forced(present(value))
+        holder = holder.parent
+    if name in _BUILTINS:
+        return _BUILTINS[name]
+    for package in reversed(scope.globals.star_imports):
+        if ev.knows(f"{package}.{name}"):
+            return ev.outside_name(f"{package}.{name}")
+    return Unknown(f"`{name}` is not defined in the files")
+
+
+def set_name(ev: Evaluator, name: str, value: Value, scope: Scope) -> None:
+    ev.write(scope.redirected.get(name, scope), name, value)
+
+
+def bind(ev: Evaluator, target: ast.expr, value: Value, frame: Frame) -> None:
+    """Assign to a target; MISSING deletes it."""
+    if isinstance(target, ast.Name):
+        set_name(ev, target.id, value, frame.scope)
+    elif isinstance(target, ast.Attribute):
+        ev.assign(ev.evaluate(target.value, frame), target.attr, value)
+    elif isinstance(target, ast.Subscript):
+        owner, key = ev.evaluate(target.value, frame), ev.evaluate(target.slice, frame)
+        ev.for_each(owner, lambda option: option.set_item(ev, key, value))
+    elif isinstance(target, ast.Tuple | ast.List):
+        for element, part in zip(target.elts, _parts(ev, target.elts, value), strict=True):
+            bind(ev, element.value if isinstance(element, ast.Starred) else element, part, frame)
+
+
+def _parts(ev: Evaluator, targets: list[ast.expr], value: Value) -> list[Value]:
+    if value is MISSING:
+        return [MISSING] * len(targets)
+    star = next((index for index, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    if star is None:
+        return ev.unpack(value, len(targets))
+    sequence, after = ev.elements(value), len(targets) - star - 1
+    if not sequence.exact or len(sequence.items) < len(targets) - 1:
+        return [*[UNKNOWN] * star, List(ANY_ITEMS), *[UNKNOWN] * after]
+    end = len(sequence.items) - after
+    return [*sequence.items[:star], List(Items(sequence.items[star:end])), *sequence.items[end:]]

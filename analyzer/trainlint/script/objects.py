@@ -1,0 +1,314 @@
+"""The project's classes, and instances of them or of a library's."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from trainlint.script.containers import Dict, blur_slots
+from trainlint.script.functions import Decorated, Descriptor, Function, Scope, method
+from trainlint.script.values import (
+    MISSING,
+    NONE,
+    OPEN,
+    UNKNOWN,
+    Call,
+    Const,
+    External,
+    Items,
+    Native,
+    Obj,
+    Site,
+    Unknown,
+    Value,
+    doubt_of,
+    each,
+    join,
+    may_be_missing,
+    now,
+    or_else,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+_INERT_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
+
+
+@dataclass(slots=True, eq=False)
+class Field(Value):
+    """A dataclass field."""
+
+    default: Value = MISSING
+    factory: Value | None = None
+    annotation: ast.expr | None = None
+    metadata: Value = NONE
+    init: bool = True
+
+    def initial(self, ev: Evaluator) -> Value:
+        return ev.call(self.factory, Call()) if self.factory else self.default
+
+
+@dataclass(slots=True, eq=False)
+class Lazy(Value):
+    """A definition that is evaluated when its name is first used."""
+
+    build: Callable[[], Value]
+    built: list[Value] = field(default_factory=list)
+
+    def force(self) -> Value:
+        if not self.built:
+            self.built.append(UNKNOWN)  # what a definition sees of itself
+            self.built[0] = self.build()
+        return self.built[0]
+
+
+def forced(value: Value) -> Value:
+    return each(value, lambda option: option.force() if isinstance(option, Lazy) else option)
+
+
+class Class(Scope):
+    """Also the scope of its own body."""
+
+    __slots__ = ("annotations", "is_dataclass", "mro", "name", "site")
+
+    def __init__(self, name: str, bases: list[Value], parent: Scope, site: Site) -> None:
+        super().__init__(parent.code, parent)
+        self.name, self.site = name, site
+        self.annotations: dict[str, ast.expr] = {}
+        self.is_dataclass = False
+        lineage = [entry for base in bases for entry in (base.mro if isinstance(base, Class) else [base])]
+        lineage = [entry for entry in lineage if not (isinstance(entry, External) and entry.name in _INERT_BASES)]
+        # Keeping each class's last place gives Python's order for all but contrived hierarchies.
+        self.mro: list[Value] = [self, *reversed(dict.fromkeys(reversed(lineage)))]
+
+    @property
+    def outside_bases(self) -> list[str]:
+        return [entry.name for entry in self.mro if isinstance(entry, External)]
+
+    @property
+    def fully_known(self) -> bool:
+        return all(isinstance(entry, Class) for entry in self.mro)
+
+    def member(self, name: str) -> Value:
+        """What the project's own classes define under this name."""
+        owner = next((entry for entry in self.mro if isinstance(entry, Class) and name in entry.slots), None)
+        return forced(owner[name]) if owner else MISSING
+
+    def fields(self) -> dict[str, Field]:
+        found: dict[str, Field] = {}
+        for cls in reversed(self.mro):
+            if isinstance(cls, Class) and cls.is_dataclass:
+                for name, annotation in cls.annotations.items():
+                    value = cls[name]
+                    spec = value if isinstance(value, Field) else Field(value)
+                    found[name] = Field(spec.default, spec.factory, annotation, spec.metadata, spec.init)
+        return found
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        if name == "__name__":
+            return Const(self.name)
+        if (value := self.member(name)) is not MISSING:
+            return each(value, lambda option: _bind(ev, option, None, self))
+        blank = self.allocate(ev)
+        return blank.class_attribute(name)
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        ev.write(self, name, value)
+
+    def allocate(self, ev: Evaluator) -> Instance:
+        instance = next(filter(None, map(ev.allocate, self.outside_bases)), None) or Instance(ev)
+        instance.cls = self
+        return instance
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        if "enum.Enum" in self.outside_bases:
+            return call.get(0, "value")
+        return self.allocate(ev).construct(call)
+
+
+class Instance(Obj):
+    """An object of the project class `cls`, or of the library class `base`, or of the one deriving from the other.
+
+    A library models its class with a subclass: `call_x(call)` is the method `x`, and `get_x()` the attribute.
+    """
+
+    def __init__(self, ev: Evaluator, base: str = "") -> None:
+        super().__init__()
+        self.ev = ev
+        self.base = base
+        self.cls: Class | None = None
+
+    @property
+    def class_name(self) -> str:
+        return self.cls.name if self.cls else self.base.rpartition(".")[2]
+
+    def construct(self, call: Call) -> Value:
+        own = self.cls.member("__init__") if self.cls else MISSING
+        if self.cls and self.cls.fields() and not (own is not MISSING and "__init__" in self.cls.slots):
+            self.init_fields(call, self.cls.fields())
+            if post_init := self.defined("__post_init__"):
+                self.ev.call(post_init, Call(site=call.site))
+        elif initializer := self.defined("__init__"):
+            self.ev.call(initializer, call)
+        else:
+            self.ev.outside(call)
+        return self
+
+    def init_fields(self, call: Call, fields: dict[str, Field]) -> None:
+        positions = {name: index for index, name in enumerate(name for name in fields if fields[name].init)}
+        for name, spec in fields.items():
+            given = call.get(positions.get(name), name, MISSING)
+            default = or_else(spec.initial(self.ev), UNKNOWN) if may_be_missing(given) else UNKNOWN
+            self.slots[name] = or_else(given, default)
+
+    def defined(self, name: str, after: Value | None = None) -> Value | None:
+        """The class's own member of this name, bound; `after` starts the search as `super()` does."""
+        for entry in self._lineage(after):
+            if isinstance(entry, Class) and name in entry.slots:
+                return each(forced(entry[name]), lambda option: _bind(self.ev, option, self, self.cls))
+            if isinstance(entry, External) and (found := self.inherited(name, entry.name)):
+                return found
+        return self.inherited(name, "") if after else None
+
+    def overrides(self, name: str) -> bool:
+        return self.cls is not None and self.cls.member(name) is not MISSING
+
+    def inherited(self, name: str, base: str) -> Value | None:
+        """What the library class `base` provides under this name."""
+        if handler := getattr(self, f"call_{name}", None):
+            return Native(handler)
+        getter = getattr(self, f"get_{name}", None)
+        return getter() if getter else None
+
+    def class_attribute(self, name: str) -> Value | None:
+        """What the library class provides on the class itself, such as `from_pretrained`."""
+        return None
+
+    def fallback(self, name: str) -> Value:
+        """An attribute that nothing defines: MISSING only where the whole class is known."""
+        if OPEN in self.slots:
+            return join((Unknown(doubt_of(self[OPEN])), MISSING), doubt_of(self[OPEN]))
+        return MISSING if self.cls and self.cls.fully_known else join((UNKNOWN, MISSING), UNKNOWN.why)
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        value = self[name]
+        if not may_be_missing(value):
+            return value
+        if name == "__class__":
+            return self.cls or External(self.base)
+        if name == "__dict__":
+            return self.as_dict()
+        found = self.defined(name)
+        if not found and self.overrides("__getattr__") and not name.startswith("__"):
+            found = self._special("__getattr__", Const(name))
+        return or_else(value, found or self.fallback(name))
+
+    def copy(self) -> Value:
+        twin = copy.copy(self)
+        twin.slots, twin.born = dict(self.slots), now()
+        return twin
+
+    def as_dict(self) -> Dict:
+        view = Dict()
+        view.store = self
+        return view
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        ev.write(self, name, value)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value | None:
+        function = self.defined("__call__")
+        return ev.call(function, call) if function else None
+
+    def item(self, ev: Evaluator, key: Value) -> Value | None:
+        return self._special("__getitem__", key)
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        self._special("__setitem__", key, value)
+
+    def truth(self) -> bool | None:
+        return None if self.overrides("__len__") or self.overrides("__bool__") else True
+
+    def is_instance(self, class_name: str) -> bool | None:
+        short = class_name.rpartition(".")[2]
+        if any(base.rpartition(".")[2] == short for base in (self.cls.outside_bases if self.cls else [self.base])):
+            return True
+        return False if class_name.startswith("builtins.") or (self.cls and self.cls.fully_known) else None
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        blur_slots(ev, self, why)
+
+    def _special(self, name: str, *args: Value) -> Value | None:
+        function = self.defined(name)
+        return self.ev.call(function, Call(list(args))) if function else None
+
+    def _lineage(self, after: Value | None) -> Iterator[Value]:
+        lineage: list[Value] = self.cls.mro if self.cls else [External(self.base)]
+        return iter(lineage[lineage.index(after) + 1 :] if after and after in lineage else lineage)
+
+
+class Record(Instance):
+    """A plain bag of attributes, such as an `argparse.Namespace` or a library's config class."""
+
+    complete = True
+    """Whether an attribute that was never set is really absent."""
+
+    def call___init__(self, call: Call) -> None:
+        self.slots.update(call.keywords)
+        if call.more_keywords:
+            self.slots[OPEN] = Unknown("some arguments are computed at run time")
+
+    def fallback(self, name: str) -> Value:
+        return MISSING if self.complete and OPEN not in self.slots else super().fallback(name)
+
+
+@dataclass(slots=True, eq=False)
+class Super(Value):
+    receiver: Value
+    after: Value
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        if isinstance(self.receiver, Instance):
+            found = self.receiver.defined(name, self.after)
+            return found or (Native(partial(_unmodelled, ev)) if name.startswith("__") else None)
+        if isinstance(self.receiver, Class) and self.after in self.receiver.mro:
+            for entry in self.receiver.mro[self.receiver.mro.index(self.after) + 1 :]:
+                if isinstance(entry, Class) and name in entry.slots:
+                    return _bind(ev, forced(entry[name]), None, self.receiver)
+            return self.receiver.allocate(ev).class_attribute(name)
+        return None
+
+
+def _unmodelled(ev: Evaluator, call: Call) -> Value:
+    return ev.outside(call)
+
+
+def _bind(ev: Evaluator, member: Value, instance: Instance | None, cls: Class | None) -> Value:
+    if isinstance(member, Function | Decorated) and instance:
+        return method(member, instance)
+    if isinstance(member, Field):
+        return or_else(member.default, UNKNOWN)
+    if not isinstance(member, Descriptor):
+        return member
+    if member.kind == "classmethod":
+        return method(member.function, cls or UNKNOWN)
+    if member.kind == "property":
+        return ev.call(member.function, Call([instance])) if instance else member
+    return member.function
+
+
+def instance_of(value: Value, kind: Value) -> bool | None:
+    """`isinstance(value, kind)` for one alternative of `value`."""
+    if isinstance(kind, Items):
+        answers = [instance_of(value, item) for item in kind.items]
+        return True if True in answers else None if None in answers or kind.rough else False
+    if isinstance(kind, External):
+        return value.is_instance(kind.name)
+    if not isinstance(kind, Class) or isinstance(value, Unknown):
+        return None
+    return isinstance(value, Instance) and value.cls is not None and kind in value.cls.mro

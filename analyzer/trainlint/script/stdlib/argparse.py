@@ -1,0 +1,215 @@
+"""`argparse.ArgumentParser`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trainlint.model import Span
+from trainlint.script.containers import List
+from trainlint.script.library import Table
+from trainlint.script.objects import Instance, Record
+from trainlint.script.paths import Raised
+from trainlint.script.process import Rejection
+from trainlint.script.stdlib import command_line
+from trainlint.script.stdlib.command_line import Option, Parsed
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    OPEN,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    External,
+    Hidden,
+    Items,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    is_none,
+    join,
+    may_be_missing,
+    present,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+table: Table[Evaluator] = Table()
+
+_SWITCHES = {"store_true": (TRUE, FALSE), "store_false": (FALSE, TRUE)}
+
+
+@dataclass(eq=False)
+class Declared(Value):
+    """One `add_argument`."""
+
+    options: tuple[Option, ...]
+    default: Value = NONE
+    convert: Value = NONE
+    required: bool = False
+
+
+class Parser(Instance):
+    """Its declarations are slots, so one that is added on only some paths is known as such."""
+
+    name = "argparse"
+
+    def __init__(self, ev: Evaluator, base: str = "") -> None:
+        super().__init__(ev, base)
+        self.span: Span | None = None
+        self.abbreviations = True
+        self.defaults = Record(ev)
+
+    def call___init__(self, call: Call) -> None:
+        self.span = call.span
+        self.abbreviations = call.get(None, "allow_abbrev", TRUE).truth() is not False
+        if "fromfile_prefix_chars" in call.keywords:
+            self.escape(self.ev)
+        for parent in self.ev.elements(call.get(None, "parents", Items())).items:
+            self.slots.update(parent.slots if isinstance(parent, Parser) else {OPEN: UNKNOWN})
+
+    def escape(self, ev: Evaluator) -> None:
+        ev.write(self, OPEN, Unknown("the parser is extended by code that is not in the files"))
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        self.escape(ev)
+
+    def declare(self, declared: Declared) -> None:
+        self.ev.write(self, Hidden(declared.options[0].dest), declared)
+
+    def call_add_argument(self, call: Call) -> Value:
+        names = [constant(argument) for argument in call.args]
+        if not names or call.more_args or not all(isinstance(name, str) for name in names):
+            self.escape(self.ev)
+            return UNKNOWN
+        flags = tuple(name for name in names if name.startswith("-"))
+        spelt = next((name for name in names if name.startswith("--")), names[0])
+        dest = constant(call.get(None, "dest")) or (spelt.lstrip("-").replace("-", "_") if flags else spelt)
+        required = call.get(None, "required").truth() is True or not (flags or "nargs" in call.keywords)
+        self.declare(self._declaration(flags, str(dest), call, required))
+        return UNKNOWN
+
+    def _declaration(self, flags: tuple[str, ...], dest: str, call: Call, required: bool) -> Declared:
+        action, default = call.get(None, "action", Const("store")), call.get(None, "default", MISSING)
+        kind = constant(action)
+        if kind in _SWITCHES or kind == "store_const":
+            const, absent = _SWITCHES.get(kind) or (call.get(None, "const"), NONE)
+            if default is MISSING:
+                default = Const(
+                    constant(absent), self.ev.because(f"{flags[-1] if flags else dest} is not passed", call.span)[:1]
+                )
+            return Declared((Option(flags, dest, 0, const),), default)
+        default = NONE if default is MISSING else default
+        if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
+            negated = tuple(f"--no-{flag[2:]}" for flag in flags)
+            return Declared((Option(flags, dest, 0, TRUE), Option(negated, dest, 0, FALSE)), default)
+        nargs = call.get(None, "nargs")
+        count = "..." if isinstance(nargs, External) else constant(nargs) if kind in ("store", "append") else "*"
+        convert = call.get(None, "type") if kind == "store" else UNKNOWN
+        return Declared((Option(flags, dest, count, call.get(None, "const")),), default, convert, required)
+
+    def call_add_argument_group(self, call: Call) -> Value:
+        return self
+
+    call_add_mutually_exclusive_group = call_add_argument_group
+
+    def call_add_subparsers(self, call: Call) -> Value:
+        self.escape(self.ev)
+        return UNKNOWN
+
+    def call_set_defaults(self, call: Call) -> None:
+        if call.more_keywords:
+            self.defaults.blur(self.ev, "the parser's defaults are computed at run time")
+        for dest, value in call.keywords.items():
+            self.ev.write(self.defaults, dest, value)
+
+    def call_error(self, call: Call) -> None:
+        raise Raised(call.site)
+
+    def call_parse_args(self, call: Call) -> Value:
+        namespace, parsed = self.parse(call.get(0, "args"), call.get(1, "namespace"))
+        self.reject(parsed)
+        return namespace
+
+    def call_parse_known_args(self, call: Call) -> Value:
+        namespace, parsed = self.parse(call.get(0, "args"), call.get(1, "namespace"))
+        return Items((namespace, List(Items(tuple(parsed.rest), bool(parsed.doubt)))))
+
+    def declarations(self) -> list[Declared]:
+        return [found for value in self.slots.values() if isinstance(found := present(value), Declared)]
+
+    def needs_flags(self) -> bool:
+        """Whether the script cannot be meant to run with no arguments."""
+        return any(declared.required for declared in self.declarations())
+
+    def parse(self, given: Value = NONE, into: Value = NONE) -> tuple[Instance, Parsed]:
+        words = command_line.words(self.ev) if is_none(given) else self.ev.elements(given)
+        declarations = self.declarations()
+        specs = [option for declared in declarations for option in declared.options]
+        parsed = command_line.parse(specs, words, self.abbreviations)
+        if self.ev.process.argv is None and not self.needs_flags() and not self.ev.process.flags_expected:
+            parsed.doubt = ""
+        namespace = into if isinstance(into, Instance) else Record(self.ev, "argparse.Namespace")
+        if OPEN in self.slots:
+            self.ev.write(namespace, OPEN, self[OPEN])
+        found = dict(self.defaults.as_dict().entries())
+        for declared in reversed(declarations):
+            found[declared.options[0].dest] = self._value(declared, parsed, namespace)
+        for dest, value in found.items():
+            if value is not MISSING:
+                self.ev.write(namespace, dest, value)
+        return namespace, parsed
+
+    def _value(self, declared: Declared, parsed: Parsed, namespace: Instance) -> Value:
+        dest = declared.options[0].dest
+        if dest in parsed.values:
+            return self._converted(declared, parsed.values[dest])
+        default = namespace.slots.get(dest) or self.defaults.slots.get(dest) or declared.default
+        if isinstance(constant(default), str):
+            default = self._converted(declared, default)
+        why = parsed.doubt or (doubt_of(self.defaults[OPEN]) if OPEN in self.defaults.slots else "")
+        if default is MISSING:
+            return default
+        if declared.required:
+            return Unknown(why or f"--{dest} is required and not passed", exists=True)
+        return join((default, Unknown(why)), why) if why else default
+
+    def _converted(self, declared: Declared, value: Value) -> Value:
+        if is_none(declared.convert) or (declared.options[0].nargs == 0 and isinstance(value, Const)):
+            return value
+        if isinstance(value, List) and declared.convert is not UNKNOWN:
+            contents = value.contents
+            return List(Items(tuple(self._converted(declared, item) for item in contents.items), contents.rough))
+        if isinstance(value, Const) and not isinstance(value.value, str):
+            return value
+        try:
+            result = self.ev.call(declared.convert, Call([value]))
+        except Raised:
+            return UNKNOWN
+        if isinstance(result, Const) and isinstance(value, Const):
+            return Const(result.value, value.reasons, value.literal)
+        return Unknown(doubt_of(value), exists=True) if isinstance(result, Unknown) else result
+
+    def reject(self, parsed: Parsed, tables: tuple[str, ...] = ()) -> None:
+        """Report the flags that no option took."""
+        if OPEN in self.slots:
+            return
+        accepted = tuple(
+            flag for declared in self.declarations() for option in declared.options for flag in option.flags
+        )
+        certain = not self.ev.handlers and not any(may_be_missing(value) for value in self.slots.values())
+        for word in filter(command_line.is_flag, parsed.rest):
+            flag = command_line.split_assignment(word)[0]
+            if flag not in ("-h", "--help", "--"):
+                self.ev.emit(
+                    Rejection(flag, command_line.span_of(word), self.name, self.span, accepted, certain, tables)
+                )
+
+
+@table.class_("argparse.ArgumentParser")
+def _parser(ev: Evaluator, name: str) -> Instance:
+    return Parser(ev, name)

@@ -1,0 +1,215 @@
+"""Paths, and the reading of JSON and YAML configs."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Literal
+
+from trainlint.model import Problem
+from trainlint.script.containers import Dict, List
+from trainlint.script.convert import NotPlain, from_node, from_plain, to_plain
+from trainlint.script.library import Table
+from trainlint.script.process import AbsentConfig
+from trainlint.script.values import (
+    OPEN,
+    SOMETHING,
+    TRUE,
+    Call,
+    Const,
+    Native,
+    Unknown,
+    Value,
+    constant,
+    derived,
+    doubt_of,
+    each,
+    reasons_of,
+)
+from trainlint.sources.documents import parse_document, read_document
+from trainlint.sources.workspace import Unreadable
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+MAX_SETTINGS_BYTES = 256 * 1024
+"""A larger file that a script opens is data, and is not read."""
+
+Syntax = Literal["json", "yaml"]
+_DEEPSPEED_NAME = re.compile(r"deepspeed|zero|^ds[_-]", re.IGNORECASE)
+
+table: Table[Evaluator] = Table()
+
+
+@dataclass(slots=True, eq=False)
+class File(Value):
+    """An open file, or the text read from it."""
+
+    path: Value
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        return Native(lambda call: self) if name == "read" else None
+
+
+def absolute(ev: Evaluator, path: Value) -> str | None:
+    text = constant(path)
+    if not isinstance(text, str | PurePosixPath) or str(text).startswith("~") or not str(text):
+        return None
+    return os.path.normpath(os.path.join(ev.process.cwd, text))
+
+
+def read_settings(ev: Evaluator, path: Value, syntax: Syntax | None = None, role: str = "config") -> Value:
+    """The content of a config that the program reads with a strict parser. With no `role`, it may be absent."""
+    file, workspace = absolute(ev, path), ev.process.workspace
+    if file is None:
+        return Unknown(doubt_of(path) if isinstance(path, Unknown) else "a config's path is computed at run time", True)
+    if file in ev.process.written:
+        return deep_copy(ev, ev.process.written[file])
+    name = os.path.basename(file)
+    try:
+        workspace.read_bytes(file, MAX_SETTINGS_BYTES)
+    except Unreadable:
+        if role and not ev.handlers and not workspace.exists(file):
+            ev.emit(AbsentConfig(file, role, path))
+        return Unknown(f"{name} could not be read", exists=True)
+    document = read_document(workspace, file, syntax)
+    is_json = syntax == "json" or (syntax is None and name.endswith(".json"))
+    refused = [q for q in document.quirks if is_json and q.kind not in ("duplicate-key", "not-utf8", "bom")]
+    if document.problem or refused:
+        ev.unreadable(document.problem or Problem(refused[0].span, f"strict JSON has no {refused[0].kind} form"))
+    return from_node(document.root) if document.root else Unknown(f"{name} does not parse", exists=True)
+
+
+def parse_json_text(text: Value) -> Value:
+    """A JSON string, such as a flag's value. Every part of it is spelt where the string is."""
+    if not isinstance(text, Const) or not isinstance(text.value, str):
+        return Unknown(doubt_of(text), exists=True)
+    root = parse_document("", text.value, "json").root
+    return from_plain(root.plain(), text.reasons) if root else SOMETHING
+
+
+def deep_copy(ev: Evaluator, value: Value, depth: int = 0) -> Value:
+    if isinstance(value, List):
+        return List(value.contents, value.is_set)
+    if not isinstance(value, Dict) or depth > 8:
+        return value
+    twin = value.copy(ev)
+    twin.slots.update((key, deep_copy(ev, item, depth + 1)) for key, item in twin.entries())
+    return twin
+
+
+def allow_attributes(value: Value, depth: int = 0) -> Value:
+    if isinstance(value, Dict) and depth < 8:
+        value.attribute_access = True
+        for _, item in value.entries():
+            allow_attributes(item, depth + 1)
+    return value
+
+
+@table.function("builtins.open", "io.open", "codecs.open")
+def _open(ev: Evaluator, call: Call, name: str) -> Value:
+    path, mode = call.get(0, "file"), constant(call.get(1, "mode", Const("r")))
+    if (file := absolute(ev, path)) and not str(mode).startswith("r"):
+        ev.process.written[file] = Unknown(f"{os.path.basename(file)} is written at run time", exists=True)
+    return File(path)
+
+
+@table.function("json.load", "json.loads", r"^(ruamel\.)?yaml\.(safe_|full_|unsafe_)?load$")
+def _load(ev: Evaluator, call: Call, name: str) -> Value:
+    source, is_json = call.get(0), name.startswith("json")
+    if not isinstance(source, File):
+        return parse_json_text(source) if is_json else Unknown(doubt_of(source))
+
+    def read(path: Value) -> Value:
+        # A JSON file that is not there is more often data than a config.
+        is_config = not is_json or _DEEPSPEED_NAME.search(os.path.basename(str(constant(path))))
+        return read_settings(ev, path, "json" if is_json else "yaml", "config" if is_config else "")
+
+    return each(source.path, read)
+
+
+@table.function("json.dump", "yaml.dump", "yaml.safe_dump")
+def _dump(ev: Evaluator, call: Call, name: str) -> Value:
+    target = call.get(1)
+    if isinstance(target, File) and (file := absolute(ev, target.path)):
+        ev.process.written[file] = deep_copy(ev, call.get(0))
+    return SOMETHING
+
+
+@table.function("omegaconf:OmegaConf.load")
+def _omegaconf_load(ev: Evaluator, call: Call, name: str) -> Value:
+    source = call.get(0)
+    settings = read_settings(ev, source.path if isinstance(source, File) else source, "yaml")
+    return allow_attributes(without_interpolation(settings))
+
+
+def without_interpolation(value: Value, depth: int = 0) -> Value:
+    """OmegaConf's view of a YAML value: `${...}` is computed, and `1e-4` is a number."""
+    if isinstance(value, Dict) and depth < 8:
+        value.slots.update((key, without_interpolation(item, depth + 1)) for key, item in value.entries())
+        if "defaults" in value.slots:
+            value.slots[OPEN] = Unknown("Hydra composes the config")
+    elif isinstance(value, Const) and isinstance(value.value, str):
+        if "${" in value.value or value.value == "???":
+            return Unknown("OmegaConf interpolates it")
+        if re.fullmatch(r"\d+(\.\d*)?e-?\d{1,2}", value.value):
+            return Const(float(value.value), value.reasons, value.literal)
+    return value
+
+
+@table.function("omegaconf:OmegaConf.to_container", "omegaconf:OmegaConf.to_object")
+def _to_container(ev: Evaluator, call: Call, name: str) -> Value:
+    return deep_copy(ev, call.get(0))
+
+
+@table.function("pathlib.Path", "pathlib.PurePath", r"^os\.path\.(join|dirname|basename|normpath|splitext|split)$")
+def _compute_path(ev: Evaluator, call: Call, name: str) -> Value:
+    compute = PurePosixPath if name.startswith("pathlib") else getattr(posixpath, name.rpartition(".")[2])
+    try:
+        return from_plain(compute(*map(to_plain, call.args)), reasons_of(*reversed(call.args)))
+    except (NotPlain, TypeError):
+        return Unknown(doubt_of(*call.args), exists=True)
+
+
+@table.function("os.path.abspath", "os.path.realpath")
+def _abspath(ev: Evaluator, call: Call, name: str) -> Value:
+    return derived(absolute(ev, call.get(0)), call.get(0))
+
+
+@table.function("os.path.expanduser", "os.fspath")
+def _expand(ev: Evaluator, call: Call, name: str) -> Value:
+    return derived(str(constant(call.get(0))) if absolute(ev, call.get(0)) else None, call.get(0))
+
+
+@table.function("os.getcwd", "pathlib.Path.cwd")
+def _cwd(ev: Evaluator, call: Call, name: str) -> Value:
+    return Const(ev.process.cwd if name.startswith("os") else PurePosixPath(ev.process.cwd))
+
+
+@table.function("os.chdir")
+def _chdir(ev: Evaluator, call: Call, name: str) -> None:
+    # Somewhere outside the project stands for a folder that is not known, so no path is called missing.
+    ev.process.cwd = absolute(ev, call.get(0)) or os.devnull
+
+
+@table.function("os.path.exists", "os.path.isfile", "os.path.isdir")
+def _exists(ev: Evaluator, call: Call, name: str) -> Value:
+    """What is not here may well be on the machine that trains."""
+    file, workspace = absolute(ev, call.get(0)), ev.process.workspace
+    if file and workspace.exists(file):
+        return TRUE if name.endswith("exists") else Const(workspace.is_dir(file) == name.endswith("dir"))
+    return Unknown("it depends on files that are not in the project")
+
+
+def path_method(ev: Evaluator, path: Const, name: str, call: Call) -> Value:
+    if name in ("resolve", "absolute", "expanduser"):
+        file = absolute(ev, path)
+        return derived(PurePosixPath(file) if file else None, path)
+    if name in ("exists", "is_file", "is_dir"):
+        return _exists(ev, Call([path]), name)
+    if name in ("open", "read_text", "write_text"):
+        return _open(ev, call.with_args([path, *(call.args if name == "open" else [Const(name)])]), name)
+    return SOMETHING

@@ -1,0 +1,143 @@
+"""The command line, the environment and versions."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from trainlint.model.versions import release
+from trainlint.script.containers import Dict, List
+from trainlint.script.library import Table
+from trainlint.script.operators import VersionText
+from trainlint.script.paths import Raised
+from trainlint.script.values import (
+    ANY_ITEMS,
+    MISSING,
+    NONE,
+    SOMETHING,
+    TRUE,
+    Call,
+    Const,
+    Items,
+    Native,
+    Obj,
+    Unknown,
+    Value,
+    constant,
+    derived,
+    or_else,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+table: Table[Evaluator] = Table()
+
+
+class Environment(Obj):
+    """`os.environ`. A variable that the launch does not set takes the script's default, or else is unknown."""
+
+    def __init__(self, variables: dict[str, Value]) -> None:
+        super().__init__()
+        self.slots.update((name, NONE if value is MISSING else value) for name, value in variables.items())
+
+    def read(self, key: Value, default: Value = MISSING) -> Value:
+        name = constant(key)
+        unknown = Unknown(f"the environment variable {name} is not set in the files")
+        value = self[name] if isinstance(name, str) else unknown
+        return or_else(default, NONE) if value is NONE else or_else(value, or_else(default, unknown))
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        found = self.read(key)
+        return ev.fail() if found is NONE else found
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        ev.write(self, constant(key), or_else(value, NONE))
+
+    def contains(self, key: Value) -> bool | None:
+        value = self[constant(key)]
+        return False if value is NONE else True if isinstance(value, Const) else None
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        if name in ("get", "pop"):
+            return Native(lambda call: self.read(call.get(0), call.get(1, "default", MISSING)))
+        if name == "setdefault":
+            return Native(lambda call: self.set_item(ev, call.get(0), self.read(call.get(0), call.get(1))))
+        return Native(lambda call: self._update(ev, call.get(0))) if name == "update" else None
+
+    def _update(self, ev: Evaluator, more: Value) -> None:
+        for key, value in more.entries() if isinstance(more, Dict) else ():
+            ev.write(self, key, value)
+
+
+@table.value("os.environ")
+def _environ(ev: Evaluator, name: str) -> Value:
+    return ev.environment
+
+
+@table.function("os.getenv")
+def _getenv(ev: Evaluator, call: Call, name: str) -> Value:
+    return ev.environment.read(call.get(0, "key"), call.get(1, "default", MISSING))
+
+
+@table.value("sys.argv")
+def _argv(ev: Evaluator, name: str) -> Value:
+    return ev.argv
+
+
+def initial_argv(words: list[Value] | None) -> List:
+    return List(ANY_ITEMS if words is None else Items(tuple(words)))
+
+
+@table.function("sys.path.append", "sys.path.insert")
+def _extend_path(ev: Evaluator, call: Call, name: str) -> None:
+    if call.args and (folder := constant(call.args[-1])) is not None:
+        ev.process.search_path.append(os.path.normpath(os.path.join(ev.process.cwd, str(folder))))
+
+
+@table.function("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+def _exit(ev: Evaluator, call: Call, name: str) -> None:
+    raise Raised(call.site)
+
+
+@table.value("typing.TYPE_CHECKING")
+def _type_checking(ev: Evaluator, name: str) -> Value:
+    return Const(False)
+
+
+@table.function("importlib.import_module")
+def _import_module(ev: Evaluator, call: Call, name: str) -> Value:
+    dotted = constant(call.get(0, "name"))
+    return ev.importer.resolve(dotted)[-1] if isinstance(dotted, str) and dotted[:1].isalpha() else SOMETHING
+
+
+@table.function("importlib.util.find_spec", r"^\w+\..*is_\w+_available$")
+def _available(ev: Evaluator, call: Call, name: str) -> Value:
+    package = constant(call.get(0)) if name.endswith("find_spec") else name.rpartition("is_")[2][: -len("_available")]
+    package = str(package).removesuffix("_2")
+    return TRUE if ev.importer.installed(package) else Unknown(f"it depends on whether {package} is installed")
+
+
+@table.value(r"^\w+\.__version__$")
+def _version(ev: Evaluator, name: str) -> Value:
+    return _installed_version(ev, name.partition(".")[0])
+
+
+@table.function("importlib.metadata.version", "importlib_metadata.version")
+def _metadata_version(ev: Evaluator, call: Call, name: str) -> Value:
+    return _installed_version(ev, str(constant(call.get(0))))
+
+
+def _installed_version(ev: Evaluator, package: str) -> Value:
+    version = ev.process.versions[package.replace("_", "-")]
+    if not version.exact:
+        return Unknown(f"it depends on the release of {package}", exists=True)
+    return (VersionText if package == "torch" else Const)(version.text, (version.cited(),))
+
+
+@table.function("packaging:parse", "packaging:Version", "distutils:LooseVersion", "pkg_resources:parse_version")
+def _parse_version(ev: Evaluator, call: Call, name: str) -> Value:
+    try:
+        return derived(release(constant(call.get(0))), call.get(0))
+    except (ValueError, AttributeError):
+        return derived(None, call.get(0))

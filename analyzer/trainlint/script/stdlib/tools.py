@@ -1,0 +1,183 @@
+"""functools, dataclasses, copy and other small helpers."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from typing import TYPE_CHECKING
+
+from trainlint.script.containers import Dict, List
+from trainlint.script.functions import Function, Partial, method
+from trainlint.script.library import Table
+from trainlint.script.objects import Class, Field, Instance, Record
+from trainlint.script.stdlib import command_line
+from trainlint.script.stdlib.files import allow_attributes, deep_copy, read_settings, without_interpolation
+from trainlint.script.stdlib.methods import pure, update_dict
+from trainlint.script.values import (
+    MISSING,
+    NONE,
+    SOMETHING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Items,
+    Native,
+    Unknown,
+    Value,
+    constant,
+    each,
+)
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+
+MAX_PATTERN_REPEATS = 3
+MAX_SEARCHED_TEXT = 120
+
+table: Table[Evaluator] = Table()
+
+
+@table.function("functools.partial")
+def _partial(ev: Evaluator, call: Call, name: str) -> Value:
+    return Partial(call.get(0), call.with_args(call.args[1:]))
+
+
+@table.function("types.MethodType")
+def _method_type(ev: Evaluator, call: Call, name: str) -> Value:
+    return method(call.get(0), call.get(1))
+
+
+@table.function("typing.cast")
+def _cast(ev: Evaluator, call: Call, name: str) -> Value:
+    return call.get(1)
+
+
+@table.function("contextlib.contextmanager")
+def _context_manager(ev: Evaluator, call: Call, name: str) -> Value:
+    return Native(lambda inner: ev.outside(inner))
+
+
+@table.function("dataclasses.dataclass", "pydantic.dataclasses.dataclass")
+def _dataclass(ev: Evaluator, call: Call, name: str) -> Value:
+    if not call.args:
+        return Native(lambda inner: _dataclass(ev, inner, name))
+    if isinstance(cls := call.args[0], Class):
+        cls.is_dataclass = True
+    return cls
+
+
+@table.function("dataclasses.field")
+def _field(ev: Evaluator, call: Call, name: str) -> Value:
+    init = call.get(None, "init", TRUE).truth() is not False
+    default = call.keywords.get("default", MISSING)
+    return Field(default, call.keywords.get("default_factory"), None, call.get(None, "metadata"), init)
+
+
+@table.function("dataclasses.asdict")
+def _asdict(ev: Evaluator, call: Call, name: str) -> Value:
+    value = call.get(0)
+    plain = isinstance(value, Instance) and value.cls is not None and value.cls.fully_known
+    return deep_copy(ev, value.as_dict()) if plain and isinstance(value, Instance) else SOMETHING
+
+
+@table.function("copy.copy", "copy.deepcopy", "dataclasses.replace")
+def _copy(ev: Evaluator, call: Call, name: str) -> Value:
+    def copy(value: Value) -> Value:
+        if isinstance(value, Dict | List):
+            return value.copy(ev) if name == "copy.copy" and isinstance(value, Dict) else deep_copy(ev, value)
+        if not isinstance(value, Instance):
+            return value if isinstance(value, Const | Items | Unknown) else SOMETHING
+        twin = value.copy()
+        if isinstance(twin, Instance):
+            twin.slots.update(call.keywords)
+        return twin
+
+    return each(call.get(0), copy)
+
+
+@table.class_("argparse.Namespace", "types.SimpleNamespace")
+def _namespace(ev: Evaluator, name: str) -> Instance:
+    return Record(ev, name)
+
+
+@table.function(
+    "easydict.EasyDict", "addict.Dict", "munch.Munch", "munch.munchify", "box.Box", "omegaconf:OmegaConf.create"
+)
+def _attribute_dict(ev: Evaluator, call: Call, name: str) -> Value:
+    mapping = Dict(place=call.site)
+    update_dict(ev, mapping, call)
+    return allow_attributes(mapping)
+
+
+@table.function("math.ceil", "math.floor", "math.sqrt")
+def _math(ev: Evaluator, call: Call, name: str) -> Value:
+    return pure(getattr(math, name.rpartition(".")[2]), call)
+
+
+@table.function("re.search", "re.match", "re.fullmatch")
+def _search(ev: Evaluator, call: Call, name: str) -> Value:
+    pattern, text = constant(call.get(0)), constant(call.get(1))
+    if len(call.args) != 2 or call.keywords or not isinstance(pattern, str) or not isinstance(text, str):
+        return UNKNOWN
+    # The pattern is the user's, so only those that cannot backtrack for long are tried.
+    repeats = len(re.findall(r"[*+{?]", pattern))
+    if repeats > MAX_PATTERN_REPEATS or re.search(r"\)[*+{]|\[\[|--|&&", pattern) or len(text) > MAX_SEARCHED_TEXT:
+        return UNKNOWN
+    try:
+        found = getattr(re, name.rpartition(".")[2])(pattern, text)
+    except (re.error, OverflowError):
+        return UNKNOWN
+    return _Match(found) if found else NONE
+
+
+class _Match(Value):
+    def __init__(self, found: re.Match[str]) -> None:
+        self.found = found
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        return Native(lambda call: pure(getattr(self.found, name), call)) if name in ("group", "groups") else None
+
+
+@table.function("fire.Fire")
+def _fire(ev: Evaluator, call: Call, name: str) -> Value:
+    target = call.get(0)
+    if not isinstance(target, Function):
+        return UNKNOWN
+    parameters = target.parameters()
+    specs = [command_line.Option((f"--{key}", f"--{key.replace('_', '-')}"), key, "?", TRUE) for key in parameters]
+    parsed = command_line.parse(specs, command_line.words(ev), abbreviations=False)
+    keywords = {key: each(value, command_line.literal) for key, value in parsed.values.items()}
+    positional = any(not str(constant(word)).startswith("-") for word in parsed.rest[:1])
+    needs_flags = any(default is None and key not in keywords for key, default in parameters.items())
+    is_open = bool(parsed.doubt) and (ev.process.argv is not None or needs_flags)
+    return ev.call(target, Call([], keywords, call.site, more_keywords=is_open or positional))
+
+
+@table.function("hydra.main")
+def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
+    folder, stem = constant(call.get(0, "config_path")), constant(call.get(1, "config_name"))
+
+    def start(function: Value) -> Value:
+        settings: Value = Unknown("Hydra composes the config", exists=True)
+        if call.site and isinstance(folder, str) and isinstance(stem, str):
+            path = os.path.join(os.path.dirname(call.site.module.path), folder, stem.removesuffix(".yaml") + ".yaml")
+            settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "yaml", "")))
+            _override(ev, settings)
+        return ev.call(function, Call([settings]))
+
+    return Native(lambda decorating: Native(lambda _: start(decorating.get(0))))
+
+
+def _override(ev: Evaluator, settings: Value) -> None:
+    for word in command_line.words(ev).items:
+        path, assigned = command_line.split_assignment(word)
+        *parents, last = path.lstrip("+").split(".")
+        owner = settings
+        for key in parents:
+            owner = ev.item(owner, Const(key))
+        if assigned is None or path.startswith("-") or isinstance(ev.item(owner, Const(last)), Dict):
+            settings.blur(ev, "Hydra composes the config")
+        else:
+            owner.set_item(ev, Const(last), command_line.literal(assigned))

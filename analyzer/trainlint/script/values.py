@@ -1,0 +1,326 @@
+"""The abstract values that the evaluator computes with."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from trainlint.model import Reason, Span
+
+if TYPE_CHECKING:
+    from trainlint.script.evaluator import Evaluator
+    from trainlint.sources.python import PythonModule
+
+MAX_ALTERNATIVES = 6
+MAX_REASONS = 4
+
+now = itertools.count().__next__
+
+
+class Site(NamedTuple):
+    """A piece of code. Its span is worked out only when something cites it."""
+
+    module: PythonModule
+    node: ast.AST
+
+    @property
+    def span(self) -> Span:
+        return self.module.span(self.node)
+
+
+class Value:
+    """By default, an object of which nothing is known but that it exists. Subclasses answer what they can."""
+
+    __slots__ = ()
+
+    def truth(self) -> bool | None:
+        return True
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        return None
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        pass
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value | None:
+        return None
+
+    def item(self, ev: Evaluator, key: Value) -> Value | None:
+        return None
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        pass
+
+    def elements(self, ev: Evaluator) -> Items | None:
+        return None
+
+    def contains(self, key: Value) -> bool | None:
+        return None
+
+    def operate(self, ev: Evaluator, operator: str, other: Value) -> Value | None:
+        """The result of an arithmetic operator, named as in `ast`, with this value on either side."""
+        return None
+
+    def context(self, ev: Evaluator) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def is_instance(self, class_name: str) -> bool | None:
+        """Whether it is an instance of the outside class with this dotted name."""
+        return None
+
+    def joined(self, other: Value) -> Value | None:
+        """One value that stands for both, if there is a better one than their `Either`."""
+        return None
+
+    def escape(self, ev: Evaluator) -> None:
+        """It was handed to an outside function that is not modelled."""
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        """It was handed to project code that was not followed, and which may have changed it."""
+
+
+@dataclass(slots=True, eq=False)
+class Const(Value):
+    """An immutable value, with the lines or defaults that it came from."""
+
+    value: Any
+    reasons: tuple[Reason, ...] = ()
+    literal: Span | None = None
+
+    def truth(self) -> bool | None:
+        return bool(self.value)
+
+    def joined(self, other: Value) -> Value | None:
+        same = isinstance(other, Const) and type(other.value) is type(self.value) and other.value == self.value
+        return self if same else None
+
+
+@dataclass(slots=True, eq=False)
+class Unknown(Value):
+    why: str = "it is computed at run time"
+    exists: bool = False
+    """It is at least not None."""
+
+    def truth(self) -> bool | None:
+        return None
+
+    def joined(self, other: Value) -> Value | None:
+        if isinstance(other, Unknown):
+            return other if self.exists else self
+        return None
+
+
+@dataclass(slots=True, eq=False)
+class Either(Value):
+    """One of several values, depending on a condition that is not known."""
+
+    options: tuple[Value, ...]
+    why: str
+
+    def truth(self) -> bool | None:
+        truths = {option.truth() for option in self.options}
+        return truths.pop() if len(truths) == 1 else None
+
+    def escape(self, ev: Evaluator) -> None:
+        for option in self.options:
+            option.escape(ev)
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        for option in self.options:
+            option.blur(ev, why)
+
+
+class _Missing(Value):
+    """The value of a name, key or item that is not there."""
+
+    def truth(self) -> bool | None:
+        return False
+
+
+MISSING = _Missing()
+UNKNOWN = Unknown()
+SOMETHING = Unknown(exists=True)
+NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
+
+
+@dataclass(slots=True, eq=False)
+class Items(Value):
+    """A tuple, or the contents of another sequence.
+
+    An item that may be absent is an `Either` with MISSING. A `rough` sequence lists only samples of its items.
+    """
+
+    items: tuple[Value, ...] = ()
+    rough: bool = False
+    length: int | None = None
+    """The real length of a rough sequence, where it is known."""
+
+    @property
+    def exact(self) -> bool:
+        return not self.rough and not any(may_be_missing(item) for item in self.items)
+
+    def truth(self) -> bool | None:
+        return bool(self.items) if self.exact else True if self.length else None
+
+    def elements(self, ev: Evaluator) -> Items:
+        return self
+
+    def joined(self, other: Value) -> Value | None:
+        if not isinstance(other, Items):
+            return None
+        pairs = itertools.zip_longest(self.items, other.items, fillvalue=MISSING)
+        items = tuple(join(pair, "a sequence is built at run time") for pair in pairs)
+        return Items(items, self.rough or other.rough, self.length if self.length == other.length else None)
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        for item in self.items:
+            item.blur(ev, why)
+
+
+ANY_ITEMS = Items(rough=True)
+
+
+@dataclass(slots=True, frozen=True)
+class External(Value):
+    """A module, class or function from outside the project, by its dotted name."""
+
+    name: str
+
+    def joined(self, other: Value) -> Value | None:
+        return self if other == self else None
+
+
+class Obj(Value):
+    """A mutable value. Once others can see it, its slots change only through `Evaluator.write`."""
+
+    __slots__ = ("born", "slots")
+
+    def __init__(self) -> None:
+        self.slots: dict[Any, Value] = {}
+        self.born = now()
+
+    def __getitem__(self, key: object) -> Value:
+        return self.slots.get(key, MISSING)
+
+
+class Hidden:
+    """The key of a slot that the evaluated program cannot name."""
+
+    def __init__(self, purpose: str) -> None:
+        self.purpose = purpose
+
+
+OPEN = Hidden("why a dict or object may have more entries than its slots")
+
+
+@dataclass(slots=True)
+class Call:
+    args: list[Value] = field(default_factory=list)
+    keywords: dict[str, Value] = field(default_factory=dict)
+    site: Site | None = None
+    more_args: bool = False
+    more_keywords: bool = False
+    """An unknown `**mapping` may hold keywords besides those listed."""
+    keyword_spans: dict[str, Span | Site] = field(default_factory=dict)
+
+    @property
+    def span(self) -> Span | None:
+        return self.site.span if self.site else None
+
+    def get(self, position: int | None, name: str | None = None, default: Value = NONE) -> Value:
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        unlisted = (self.more_keywords and name is not None) or (self.more_args and position is not None)
+        absent = join((default, UNKNOWN), "some arguments are computed at run time") if unlisted else default
+        return or_else(self.keywords.get(name or "", MISSING), absent)
+
+    def keyword_span(self, name: str) -> Span | None:
+        place = self.keyword_spans.get(name)
+        return place.span if isinstance(place, Site) else place
+
+    def with_args(self, args: list[Value]) -> Call:
+        return Call(args, self.keywords, self.site, self.more_args, self.more_keywords, self.keyword_spans)
+
+
+@dataclass(slots=True, eq=False)
+class Native(Value):
+    """A callable that the evaluator or a library models."""
+
+    function: Callable[[Call], Value | None]
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value | None:
+        return self.function(call) or NONE
+
+
+def options(value: Value) -> tuple[Value, ...]:
+    return value.options if isinstance(value, Either) else (value,)
+
+
+def may_be_missing(value: Value) -> bool:
+    return value is MISSING or (isinstance(value, Either) and MISSING in value.options)
+
+
+def join(values: Iterable[Value], why: str) -> Value:
+    """What is known of a value that is one of `values`."""
+    kept: list[Value] = []
+    for value in values:
+        if isinstance(value, Either):
+            why = value.why
+        for option in options(value):
+            for index, seen in enumerate(kept):
+                if merged := seen if seen is option else seen.joined(option):
+                    kept[index] = merged
+                    break
+            else:
+                kept.append(option)
+    if len(kept) > MAX_ALTERNATIVES:
+        kept = [Unknown(why), *(option for option in kept if option is MISSING)]
+    return Either(tuple(kept), why) if len(kept) > 1 else kept[0] if kept else UNKNOWN
+
+
+def or_else(value: Value, default: Value) -> Value:
+    """`value`, with `default` wherever it is missing."""
+    if isinstance(value, Either) and MISSING in value.options:
+        return join((default if option is MISSING else option for option in value.options), value.why)
+    return default if value is MISSING else value
+
+
+def present(value: Value) -> Value:
+    """`value` on the paths where it is there."""
+    if isinstance(value, Either) and MISSING in value.options:
+        return join((option for option in value.options if option is not MISSING), value.why)
+    return value
+
+
+def each(value: Value, function: Callable[[Value], Value]) -> Value:
+    """Apply a function without side effects to each alternative."""
+    return join(map(function, value.options), value.why) if isinstance(value, Either) else function(value)
+
+
+def reasons_of(*values: Value) -> tuple[Reason, ...]:
+    found = (reason for value in values for o in options(value) if isinstance(o, Const) for reason in o.reasons)
+    return tuple(dict.fromkeys(found))[:MAX_REASONS]
+
+
+def doubt_of(*values: Value) -> str:
+    """Why these values are not known."""
+    found = [o.why for value in values for o in (*options(value), value) if isinstance(o, Unknown | Either)]
+    return next((why for why in found if why != UNKNOWN.why), UNKNOWN.why)
+
+
+def derived(result: object, *sources: Value) -> Value:
+    """A constant that follows from `sources`; unknown where `result` is None."""
+    return Unknown(doubt_of(*sources)) if result is None else Const(result, reasons_of(*sources))
+
+
+def constant(value: Value) -> Any:
+    """The Python value of a constant, else None."""
+    return value.value if isinstance(value, Const) else None
+
+
+def is_none(value: Value) -> bool:
+    return isinstance(value, Const) and value.value is None
