@@ -1,0 +1,180 @@
+"""Assemble a log's lines into exceptions and other messages of note, keeping each writer's apart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from trainlint.triage.frames import Frame, frame_in
+from trainlint.triage.lines import CHAINED, EXCEPTION, HEADER, Line, LineCleaner, Source
+from trainlint.triage.signatures import Signatures
+
+MAX_MESSAGE_LINES = 40
+MAX_MESSAGE_LENGTH = 6000
+MAX_DISTANCE = 5000
+"""How many lines of the log may pass before a writer's unfinished traceback or message is taken as over."""
+MAX_CHAIN = 8
+MAX_WRITERS = 4096
+MAX_SHAPES = 50_000
+MAX_SHAPE_LENGTH = 400
+
+_EXCEPTION = re.compile(rf"[\s|]*({EXCEPTION}.*)")
+# Straight after a traceback's frames, a class need not be called `...Error`.
+_ANY_CLASS = re.compile(r"(?!\w*Warning)((?:(?:[a-z_]\w*\.)+[A-Z]\w*|(?:[A-Z][a-z]+){2,})(?::.*|$))")
+_OTHER_OUTPUT = re.compile(
+    r"Warning: |\[(?:INFO|WARNING|ERROR)\b|\b(?:INFO|WARNING)[: ]|^\[?[WEI]\d{3,4} |%\||^wandb: |^\{'\w+': |^={20}"
+)
+_IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---")
+FAILURE = re.compile(
+    r"^(?!srun|slurm)\S+: error: |: command not found|: line \d+: .*(?:No such file|unbound variable)"
+    r"|can't open file|: No module named "
+)
+DEATH = re.compile(
+    r"oom[-_]kill|Out Of Memory|DUE TO (?:TIME LIMIT|PREEMPTION|NODE FAILURE)|Segmentation fault|Bus error|\bKilled\b"
+    r"|Fatal Python error|Signal \d+ \(SIG(?:KILL|SEGV|BUS|ILL|FPE)\)|exits with return code = -(?:9|11|7)\b"
+)
+TIMEOUT = re.compile(r"Watchdog caught collective operation timeout")
+_ROOT_CAUSE = "Root Cause (first observed failure)"
+_SUMMARY_RANK = re.compile(r"\brank\s+: (\d{1,7}) \(local_rank")
+_NO_DIGITS = b"0123456789"
+
+
+@dataclass
+class Event:
+    line: int
+    source: Source
+    texts: list[str]
+    """The message, line by line."""
+    raised: bool = False
+    """It is an exception, and not just a line of output."""
+    traced: bool = False
+    ignored: bool = False
+    """Python printed it and went on."""
+    frame: Frame | None = None
+    """The user's last frame."""
+    earlier: tuple[Event, ...] = ()
+    """The exceptions that it is chained to, the first one first."""
+
+    @property
+    def message(self) -> str:
+        return " ".join(" ".join(self.texts).split())[:MAX_MESSAGE_LENGTH]
+
+
+@dataclass
+class _Writer:
+    last_line: int = 0
+    traced: bool = False
+    ignored: bool = False
+    frame: Frame | None = None
+    after_frame: bool = False
+    chain: tuple[Event, ...] = ()
+    exception: Event | None = None
+    """Held back until it is clear that no other is chained to it."""
+    listening: bool = False
+    """Whether more lines may belong to the exception's message."""
+
+
+@dataclass
+class EventReader:
+    signatures: Signatures
+    lines: int = 0
+    blamed_rank: int | None = None
+    """The rank that torchrun's summary names as the first to fail."""
+    _cleaner: LineCleaner = field(default_factory=LineCleaner)
+    _writers: dict[Source, _Writer] = field(default_factory=dict)
+    _dull: set[bytes] = field(default_factory=set)
+    _attentive_until: int = 0
+    _in_root_cause: bool = False
+    _noticed: bool = False
+
+    def read(self, lines: Iterable[tuple[int, str]]) -> Iterator[Event]:
+        """Events in no particular order. Most of a long log differs only in its numbers, and is looked at once."""
+        for self.lines, raw in lines:
+            shape = raw.encode().translate(None, _NO_DIGITS)
+            if self.lines > self._attentive_until and shape in self._dull:
+                continue
+            self._noticed = False
+            for line in self._cleaner.clean(raw):
+                yield from self._take(line)
+            if not self._noticed and len(shape) <= MAX_SHAPE_LENGTH:
+                if len(self._dull) >= MAX_SHAPES:
+                    self._dull.clear()
+                self._dull.add(shape)
+        for source in list(self._writers):
+            yield from self._forget(source)
+
+    def _take(self, line: Line) -> Iterator[Event]:
+        known = self._writers.get(line.source)
+        if known and self.lines - known.last_line > MAX_DISTANCE:
+            yield from self._forget(line.source)
+        writer = self._writers.get(line.source) or _Writer()
+        after_frame, writer.after_frame = writer.after_frame, False
+        if self._took_structure(writer, line.text):
+            self._notice(line.source, writer)
+        elif head := _EXCEPTION.match(line.text) or (writer.traced and _ANY_CLASS.match(line.text)):
+            yield from self._raise(writer, Event(self.lines, line.source, [head[1][:MAX_MESSAGE_LENGTH]], raised=True))
+            self._notice(line.source, writer)
+        elif after_frame or (writer.traced and line.text[0] in " │"):
+            self._noticed = self._noticed or after_frame  # Source code, which may quote an error without raising it.
+        else:
+            yield from self._output(writer, line)
+        if len(self._writers) > MAX_WRITERS:
+            yield from self._forget(next(iter(self._writers)))
+
+    def _notice(self, source: Source, writer: _Writer) -> None:
+        self._writers[source], writer.last_line = writer, self.lines
+        self._noticed, self._attentive_until = True, self.lines + MAX_DISTANCE
+
+    def _took_structure(self, writer: _Writer, text: str) -> bool:
+        if frame := frame_in(text):
+            writer.traced, writer.after_frame = True, True
+            writer.frame = frame if frame.is_users else writer.frame
+        elif text.startswith(HEADER):
+            writer.traced = True  # The frames so far stay: ranks without prefixes write into each other's.
+        elif text.startswith(CHAINED) and writer.exception:
+            writer.chain = (*writer.exception.earlier[: MAX_CHAIN - 1], writer.exception)
+            writer.exception = None
+        elif _IGNORED.match(text):
+            writer.ignored, writer.listening = True, False
+        else:
+            return False
+        return True
+
+    def _raise(self, writer: _Writer, event: Event) -> Iterator[Event]:
+        held = writer.exception
+        if held and writer.listening and held.texts[0] == event.texts[0]:
+            held.frame = held.frame or writer.frame  # Another rank's copy, whose message is still to come.
+        else:
+            yield from filter(None, [held])
+            event.traced, event.frame, event.earlier = writer.traced, writer.frame, writer.chain
+            event.ignored = writer.ignored or any(earlier.ignored for earlier in writer.chain)
+            writer.exception, writer.listening = event, True
+        writer.traced, writer.ignored, writer.frame, writer.chain = False, False, None, ()
+
+    def _output(self, writer: _Writer, line: Line) -> Iterator[Event]:
+        text = " ".join(line.text.split())
+        self._read_summary(text)
+        notable = any(pattern.search(text) for pattern in (FAILURE, DEATH, TIMEOUT))
+        if writer.exception and writer.listening:
+            if not notable and not _OTHER_OUTPUT.search(text) and len(writer.exception.texts) < MAX_MESSAGE_LINES:
+                writer.exception.texts.append(text[:MAX_MESSAGE_LENGTH])
+                self._noticed = True
+                return
+            writer.listening = False
+        for start in range(0, len(text), MAX_MESSAGE_LENGTH // 2):  # In overlapping parts, to bound backtracking.
+            part = text[start : start + MAX_MESSAGE_LENGTH]
+            if (notable and start == 0) or self.signatures.matching(part):
+                self._noticed = True
+                yield Event(self.lines, line.source, [part])
+                return
+
+    def _read_summary(self, text: str) -> None:
+        self._in_root_cause = self._in_root_cause or _ROOT_CAUSE in text
+        if self._in_root_cause and self.blamed_rank is None and (match := _SUMMARY_RANK.search(text)):
+            self.blamed_rank = int(match[1])
+
+    def _forget(self, source: Source) -> Iterator[Event]:
+        writer = self._writers.pop(source)
+        # A log that is cut off inside a chain still has the chain's last complete exception.
+        yield from filter(None, [writer.exception or (writer.chain[-1] if writer.chain else None)])
