@@ -31,6 +31,8 @@ class Word:
     """The known start of an unknown word, such as `--output_dir=`."""
     assigned: Word | None = None
     """In `name=value`, the value alone, with its own `span` and `literal`."""
+    suffix: str = ""
+    """The known end of an unknown word, such as `/train.py`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,7 @@ class Launch:
     local_processes: Fact[int] = field(default_factory=Fact)
     """How many processes the launcher starts on each node."""
     cwd_known: bool = True
-    """False after a `cd` that could not be followed; `cwd` is then only where the command's paths happen to resolve."""
+    """False where no path or `cd` settles it, or a `cd` could not be followed; `cwd` is then the likeliest folder."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,114 @@
+"""`accelerate launch`: its YAML with its flags merged in. It follows commands/launch.py of accelerate 1.10.1."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+
+from trainlint.launch.context import Context, at_program, count_devices, default
+from trainlint.launch.grammars import ACCELERATE_KEYS, ACCELERATE_PREFIXES, ACCELERATE_TYPES
+from trainlint.launch.paths import missing_file
+from trainlint.launch.torch_launchers import single_process
+from trainlint.model import Fact, Launch, Node, Problem, Reason, Scalar, Word
+from trainlint.sources.documents import read_document
+from trainlint.sources.shell.flags import Flags
+from trainlint.sources.shell.slurm import share
+
+
+def under_accelerate(context: Context, flags: Flags, preset: Node | None = None) -> Launch:
+    launch = replace(context.base(), launcher="accelerate", options=flags.options)
+    launch = replace(launch, accelerate_file=preset) if preset else _with_config(launch, context, flags)
+    settings = _merged(launch.accelerate_file, flags)
+    if (ids := settings.get("gpu_ids")) and ids.value not in ("all", None):
+        launch = replace(launch, visible_gpus=count_devices(Word(str(ids.value), ids.span), "gpu_ids"))
+    return _with_counts(replace(launch, accelerate=settings), settings, context, flags)
+
+
+def section_of(flag: str) -> str | None:
+    """Where a flag's setting stands in the YAML: "" at the top level, None if it has no place there."""
+    listed = (section for section, names in ACCELERATE_KEYS.items() if flag in names.split())
+    return next(listed, next((s for prefix, s in ACCELERATE_PREFIXES.items() if flag.startswith(prefix)), None))
+
+
+def _with_config(launch: Launch, context: Context, flags: Flags) -> Launch:
+    word, home = flags.options.get("config_file"), context.command.env.get("HF_HOME")
+    if word is None and home and home.text and not flags.opaque:
+        name = os.path.join(home.text, "accelerate", "default_config.yaml")
+        word = replace(home, text=name) if context.probe(name) else None
+    if word is None:
+        return _unchecked(launch, None, "accelerate's default config lies outside the project; pass --config_file")
+    if not word.text:
+        return _unchecked(launch, word, "the accelerate config is only known at run time")
+    path = context.path(word.text)
+    if path in launch.written:
+        root = launch.written[path]
+        return (
+            replace(launch, accelerate_file=root) if root else _unchecked(launch, word, "the script writes this config")
+        )
+    if not context.probe(word.text):
+        named = Fact.of(word.text, Reason("the config is named here", word.span), *word.via, literal=word.literal)
+        missing = missing_file(context.workspace, path, named, "accelerate config", context.root, launch.cwd)
+        if missing and launch.cwd_known:
+            return replace(launch, missing=(missing,))
+        return _unchecked(launch, word, f"the accelerate config {word.text} is not on disk")
+    document = read_document(context.workspace, path, "json" if path.endswith(".json") else "yaml")
+    if document.root is None or not isinstance(document.root.value, dict):
+        problem = document.problem or Problem(word.span or launch.span, "the accelerate config is not a mapping")
+        return replace(launch, unreadable=(problem,))
+    return replace(launch, accelerate_file=document.root)
+
+
+def _unchecked(launch: Launch, word: Word | None, reason: str) -> Launch:
+    return replace(launch, unchecked=(Problem(word.span if word and word.span else launch.span, reason),))
+
+
+def _merged(file: Node | None, flags: Flags) -> Node:
+    is_open = file is None or file.open or flags.opaque is not None
+    entries = dict(file.entries) if file else {}
+    for key, spelling in (("distributed_type", "NO"), ("mixed_precision", "no")):
+        if key in entries and entries[key].value is False:  # YAML reads an unquoted `no` as a boolean.
+            entries[key] = replace(entries[key], value=spelling)
+    if switch := next((name for name in ACCELERATE_TYPES if name in flags.options), None):
+        entries["distributed_type"] = Node(ACCELERATE_TYPES[switch], flags.options[switch].span)
+    for name, word in flags.options.items():
+        node = Node(_scalar(word.text), word.literal or word.span, known=word.text is not None)
+        if (section := section_of(name)) == "":
+            entries[name] = node
+        elif section:
+            old = entries.get(section, Node({}, open=is_open))
+            kept = {key: value for key, value in old.entries.items() if f"fsdp_{key}" != name}
+            entries[section] = replace(old, value={**kept, name: node})
+    return Node(entries, file.span if file else None, open=is_open)
+
+
+def _scalar(text: str | None) -> Scalar:
+    if text and re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]*)?", text):
+        return float(text) if "." in text else int(text)
+    return {"true": True, "false": False}.get((text or "").lower(), text)
+
+
+def _count(settings: Node, name: str, flags: Flags, absent: Fact[int]) -> Fact[int]:
+    node = settings.get(name)
+    if node and node.value is not None:
+        absent = Fact.unknown(f"{name} is not a count")
+        if str(node.value).isdecimal():
+            absent = Fact.of(int(str(node.value)), Reason(f"{name} is set here", node.span), literal=node.span)
+    elif node:
+        absent = Fact.unknown(f"{name} is only known at run time")
+    return flags.number(name, absent)
+
+
+def _with_counts(launch: Launch, settings: Node, context: Context, flags: Flags) -> Launch:
+    kind = settings.fact("distributed_type")
+    if kind.value == "NO" and not flags.opaque:
+        return single_process(launch, Reason("accelerate starts one plain process", kind.span))
+    unread: Fact[int] = Fact.unknown("no accelerate config that was read gives the count")
+    processes = _count(settings, "num_processes", flags, unread)
+    nodes = _count(settings, "num_machines", flags, default(1, "accelerate"))
+    distributed: Fact[bool] = Fact.unknown("accelerate's distributed_type is not known")
+    if kind.value not in (None, "NO") or (processes.value or 0) > 1:
+        distributed = Fact.of(True, *kind.reasons or processes.reasons, at_program(context, "accelerate starts it"))
+    return replace(
+        launch, distributed=distributed, processes=processes, nodes=nodes, local_processes=share(processes, nodes)
+    )

@@ -1,0 +1,88 @@
+"""Follows a file from each folder that it could be run in, and keeps the reading in which most paths resolve."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainlint.launch.commands import read_launch
+from trainlint.launch.context import Context
+from trainlint.model import Launch, Problem, Span
+from trainlint.sources.discovery import kind_of
+from trainlint.sources.ignores import folders_up
+from trainlint.sources.notebook import read_notebook
+from trainlint.sources.shell.cells import run_cells
+from trainlint.sources.shell.chars import Chars
+from trainlint.sources.shell.interpreter import Interpreter, read_code
+from trainlint.sources.shell.lexer import ASSIGNMENT
+from trainlint.sources.shell.makefile import Makefile
+from trainlint.sources.workspace import Unreadable, Workspace
+
+MAX_LAUNCHES_PER_COMMAND = 32
+
+Result = tuple[tuple[Launch, ...], tuple[Problem, ...]]
+
+
+def search_file(path: str, workspace: Workspace, root: str, arguments: Sequence[str]) -> Result:
+    try:
+        follow = _follower(path, workspace, arguments)
+    except Unreadable as error:
+        return (), (error.problem,)
+    readings = []
+    for start in folders_up(os.path.dirname(path), root):
+        shell = Interpreter(workspace, root, start, Span(path))
+        result, found = _read(shell, follow)
+        if not found and start != root and "OLDPWD" not in shell.state.variables:
+            # No path and no `cd` says which folder it is run from.
+            return tuple(replace(launch, cwd_known=False) for launch in result[0]), result[1]
+        readings.append((sum(found), result))
+        if all(share == 1 for share in found):
+            break
+    return max(readings, key=lambda reading: reading[0])[1]
+
+
+def search_command(words: Sequence[str], cwd: str, workspace: Workspace, root: str, name: str) -> Result:
+    quoted = []
+    for word in words:
+        variable = match.group() if (match := ASSIGNMENT.match(word)) else ""
+        quoted.append(variable + shlex.quote(word[len(variable) :]))
+    code = Chars.of(" ".join(quoted))
+    return _read(Interpreter(workspace, root, cwd, Span(name)), lambda shell: shell.run_code(code))[0]
+
+
+def _follower(path: str, workspace: Workspace, arguments: Sequence[str]) -> Callable[[Interpreter], None]:
+    kind = kind_of(path)
+    if kind == "notebook":
+        notebook = read_notebook(workspace, path)
+        return lambda shell: run_cells(shell, notebook)
+    code = read_code(workspace, path)
+    if kind == "makefile":
+        return lambda shell: Makefile(shell).run(code)
+    return lambda shell: shell.run_child(code, Chars.of(path), [Chars.of(argument) for argument in arguments])
+
+
+def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Result, list[float]]:
+    """The launches, and how well each relative path resolved."""
+    with shell.stopping_at_limits():
+        follow(shell)
+    launches: list[Launch] = []
+    problems, found = list(shell.problems), list(map(float, shell.paths_found))
+    counts: Counter[Span] = Counter()
+    for command in shell.commands:
+        if counts[command.span] == MAX_LAUNCHES_PER_COMMAND:
+            reason = f"only the first {MAX_LAUNCHES_PER_COMMAND} runs that this command starts are checked"
+            problems.append(Problem(command.span, reason))
+            continue
+        context = Context(command, shell.workspace, shell.root)
+        launch = read_launch(context)
+        problems += context.problems
+        found += context.paths_found
+        if launch and not command.cwd_known and 1 not in context.paths_found:
+            launch = replace(launch, cwd=os.path.join(os.sep, "<unknown>"), missing=())
+        if launch and launch not in launches:
+            launches.append(launch)
+            counts[command.span] += 1
+    return (tuple(launches), tuple(dict.fromkeys(problems))), found

@@ -1,0 +1,142 @@
+"""Training frameworks whose own command starts a launcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trainlint.launch.accelerate_launcher import section_of, under_accelerate
+from trainlint.launch.context import CONFIG_SUFFIXES, Context, at_program, default
+from trainlint.launch.grammars import ACCELERATE, ACCELERATE_TYPES, TORCHRUN
+from trainlint.launch.presets import TRL_PRESETS
+from trainlint.launch.torch_launchers import single_process, under_python, under_torchrun, with_ranks
+from trainlint.model import Fact, Launch, Node, Reason, Span, Tool, Truth, Word
+from trainlint.sources.documents import read_document
+from trainlint.sources.shell.flags import Flags, Grammar, is_flag, split_flags
+
+SUBCOMMANDS: dict[Tool, tuple[str, ...]] = {
+    "llamafactory": ("train",),
+    "axolotl": ("train",),
+    "swift": ("sft", "pt", "rlhf"),
+    "trl": ("sft", "dpo", "grpo", "kto", "reward", "rloo"),
+}
+_AXOLOTL = Grammar("accelerate no_accelerate", "launcher num_processes main_process_port")
+# TRL's own parser takes these before accelerate sees them.
+_TRAINER_FLAGS = (
+    "gradient_accumulation_steps",
+    "fsdp_config",
+    "fsdp_min_num_params",
+    "fsdp_transformer_layer_cls_to_wrap",
+)
+
+
+def _llamafactory(context: Context, arguments: Sequence[Word]) -> Launch:
+    """cli.py of LLaMA-Factory 0.8.3 to 0.9.3: torchrun if it is forced, or there are several GPUs."""
+    launch, gpus = replace(context.base(), arguments=tuple(arguments)), context.visible_gpus
+    force = context.command.env.get("FORCE_TORCHRUN", Word("0"))
+    local, nodes = context.variable("NPROC_PER_NODE", gpus), context.variable("NNODES", default(1, "LLaMA-Factory"))
+    if (force.text or "").lower() in ("1", "true", "y"):
+        reason = Reason("FORCE_TORCHRUN makes it start torchrun", force.span)
+    elif gpus.test(lambda count: count > 1) is Truth.YES and "USE_RAY" not in context.command.env:
+        reason = Reason("several GPUs make it start torchrun", gpus.span)
+    elif gpus.value == 1 and force.text is not None and "USE_RAY" not in context.command.env:
+        return single_process(launch, Reason("with one GPU and no FORCE_TORCHRUN, it starts no launcher", gpus.span))
+    else:
+        why = "LLaMA-Factory starts torchrun only if the machine has several GPUs"
+        return replace(launch, distributed=Fact.unknown(why), processes=Fact.unknown(why), nodes=nodes)
+    return with_ranks(replace(launch, launcher="torchrun"), reason, local, nodes)
+
+
+def _swift(context: Context, arguments: Sequence[Word]) -> Launch:
+    """cli/main.py of ms-swift: torchrun only if NPROC_PER_NODE or NNODES is in the environment."""
+    env = _swift_environment(context, arguments) | context.command.env
+    launch = replace(context.base(), arguments=tuple(arguments), env=env)
+    counts = Flags({name.lower(): env[name] for name in ("NPROC_PER_NODE", "NNODES") if name in env})
+    if not counts.options:
+        if env.keys() & {"RANK", "LOCAL_RANK"}:
+            return replace(under_python(context), arguments=launch.arguments)
+        return single_process(launch, at_program(context, "without NPROC_PER_NODE, swift starts one process"))
+    local, nodes = (counts.number(name, default(1, "torchrun")) for name in ("nproc_per_node", "nnodes"))
+    reason = Reason("this makes swift start torchrun", next(iter(counts.options.values())).span)
+    return with_ranks(replace(launch, launcher="torchrun"), reason, local, nodes)
+
+
+def _swift_environment(context: Context, arguments: Sequence[Word]) -> dict[str, Word]:
+    """The `ENV` mapping of a config that is given as the first argument."""
+    name = arguments[0].text if arguments else None
+    if not name or not name.endswith(CONFIG_SUFFIXES) or is_flag(arguments[0]):
+        return {}
+    root = read_document(context.workspace, context.path(name)).root
+    mapping = root.get("ENV") if root else None
+    return {key: Word(str(node.value), node.span, node.span) for key, node in (mapping or Node({})).entries.items()}
+
+
+def _axolotl(context: Context, arguments: Sequence[Word]) -> Launch:
+    """cli/main.py of Axolotl 0.12.2: accelerate unless told otherwise; words after `--` go to the launcher."""
+    end = next((index for index, word in enumerate(arguments) if word.text == "--"), len(arguments))
+    own, rest = _take_flags(arguments[:end], _AXOLOTL, _AXOLOTL.names.__contains__)
+    launcher = "python" if own.pop("no_accelerate", None) else own.pop("launcher", Word("accelerate")).text
+    flags = split_flags(arguments[end + 1 :], TORCHRUN if launcher == "torchrun" else ACCELERATE)
+    if end + 1 + flags.end < len(arguments):
+        flags = replace(flags, opaque=arguments[end + 1 + flags.end])
+    if launcher == "accelerate":
+        launch = under_accelerate(context, replace(flags, options=own | flags.options))
+    elif launcher == "torchrun":
+        launch = under_torchrun(context, flags)
+    else:
+        launch = under_python(context) if launcher else context.base()
+    return replace(launch, arguments=rest)
+
+
+def _trl(context: Context, arguments: Sequence[Word]) -> Launch:
+    """cli.py of TRL 0.24.0: what its parser does not know goes to `accelerate launch`."""
+    options, rest = _take_flags(arguments, ACCELERATE, _is_for_accelerate)
+    config, preset = options.pop("accelerate_config", None) or _trl_config_entry(context, rest), None
+    if config and config.text in TRL_PRESETS and not context.workspace.is_file(context.path(config.text)):
+        preset = _as_node(TRL_PRESETS[config.text], config.span)
+    elif config:
+        options["config_file"] = config
+    return replace(under_accelerate(context, Flags(options), preset), arguments=rest)
+
+
+def _trl_config_entry(context: Context, arguments: Sequence[Word]) -> Word | None:
+    name = _take_flags(arguments, ACCELERATE, "config".__eq__)[0].get("config", Word(None)).text
+    root = read_document(context.workspace, context.path(name), "yaml").root if name else None
+    node = root.get("accelerate_config") if root else None
+    return Word(str(node.value), node.span, node.span) if node else None
+
+
+def _is_for_accelerate(name: str) -> bool:
+    is_setting = section_of(name) is not None and name not in _TRAINER_FLAGS
+    return is_setting or name in ("accelerate_config", "config_file", *ACCELERATE_TYPES)
+
+
+def _as_node(value: object, span: Span | None) -> Node:
+    if isinstance(value, dict):
+        return Node({key: _as_node(entry, span) for key, entry in value.items()}, span)
+    assert isinstance(value, bool | int | str)
+    return Node(value, span)
+
+
+def _take_flags(
+    words: Sequence[Word], grammar: Grammar, wanted: Callable[[str], object]
+) -> tuple[dict[str, Word], tuple[Word, ...]]:
+    """The wanted flags, wherever they stand, and the other words."""
+    options: dict[str, Word] = {}
+    rest, index = [], 0
+    while index < len(words):
+        if is_flag(words[index]) and wanted(grammar.name_in(words[index])):
+            index += grammar.read(words[index : index + 2], options)
+        else:
+            rest.append(words[index])
+            index += 1
+    return options, tuple(rest)
+
+
+TOOLS: dict[str, tuple[Tool, Callable[[Context, Sequence[Word]], Launch]]] = {
+    "axolotl": ("axolotl", _axolotl),
+    "llamafactory-cli": ("llamafactory", _llamafactory),
+    "lmf": ("llamafactory", _llamafactory),
+    "swift": ("swift", _swift),
+    "trl": ("trl", _trl),
+}

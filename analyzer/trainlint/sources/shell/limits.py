@@ -1,0 +1,25 @@
+"""Bounds on the work that one script can cause."""
+
+MAX_SCRIPT_BYTES = 1024 * 1024
+MAX_STEPS = 50_000
+MAX_NESTING = 40
+MAX_VALUE_LENGTH = 100_000
+MAX_VALUE_PIECES = 5_000
+MAX_WORDS = 5_000
+MAX_ITERATIONS = 64
+MAX_PATTERN_SUBJECT = 1_000
+MAX_PATTERN_STARS = 3
+
+
+class ScriptError(Exception):
+    """The script cannot be followed past this point: it is malformed, or beyond a limit."""
+
+    def __init__(self, reason: str, offset: int = 0) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.offset = offset
+
+
+def check_nesting(depth: int, offset: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise ScriptError(f"nested deeper than the limit of {MAX_NESTING}", offset)

@@ -1,0 +1,230 @@
+"""The statements of a script.
+
+tree-sitter-bash supplies the grammar. It differs from bash in how it splits words (`a=$b$c/`, `1\\`-newline-`--b`,
+arguments after `2>&1`, backtick comments), so it is given a skeleton of the script in which each word is a run of `x`.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, TypeAlias
+
+from trainlint.sources.shell.lexer import Lexer, Token
+from trainlint.sources.shell.limits import ScriptError, check_nesting
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+
+@dataclass(frozen=True, slots=True)
+class Simple:
+    words: tuple[Token, ...]
+    redirects: tuple[Token, ...]
+    tokens: list[Token]
+    """All tokens of the script. Those from `following` on come after this command."""
+    following: int
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    statements: tuple[Statement, ...] = ()
+    subshell: bool = False
+    redirects: tuple[Token, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    stages: tuple[Statement, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Chain:
+    """Commands joined by `&&` and `||`. Each of `rest` runs if the status so far is the given one."""
+
+    first: Statement
+    rest: tuple[tuple[bool, Statement], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Not:
+    statement: Statement
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Statement
+    then: Statement
+    otherwise: Statement
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    subject: Token
+    arms: tuple[tuple[tuple[Token, ...], Block], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    variable: Token
+    """A name, or the whole `((start; condition; step))`."""
+    items: tuple[Token, ...] | None
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    condition: Statement
+    body: Block
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    body: Statement
+
+
+Statement: TypeAlias = Simple | Block | Pipeline | Chain | Not | If | Case | For | While | Function
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    body: Block
+    """As in bash, the statements before a syntax error still run."""
+    error: ScriptError | None
+
+
+@cache
+def _parser() -> Parser:
+    import tree_sitter
+    import tree_sitter_bash
+
+    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+
+
+@lru_cache(maxsize=256)
+def parse(code: str) -> Script:
+    tokens: list[Token] = []
+    error = None
+    try:
+        Lexer(code).read_tokens(tokens)
+    except ScriptError as raised:
+        error = raised
+        while tokens and tokens[-1].text != "\n":
+            tokens.pop()
+    lowering = _Lowering(tokens)
+    statements = []
+    try:
+        for node in _parser().parse(_skeleton(tokens, len(code))).root_node.children:
+            if node.type not in (";", "&"):
+                statements.append(lowering.top_level(node))
+    except ScriptError as raised:
+        error = error or raised
+    return Script(Block(tuple(statements)), error)
+
+
+def _skeleton(tokens: list[Token], length: int) -> bytes:
+    skeleton = bytearray(b" " * length + b"\n")
+    previous = "\n"
+    for token in tokens:
+        size = token.end - token.start
+        if token.kind in ("keyword", "operator"):
+            text = previous = ";;" if token.text in (";&", ";;&") else token.text
+        elif token.kind == "redirect" and previous in ("x", ")", "}", "done", "fi", "esac"):
+            continue
+        else:
+            text, previous = "x" * size, "x"
+        skeleton[token.start : token.end] = text.ljust(size).encode()
+    return bytes(skeleton)
+
+
+class _Lowering:
+    def __init__(self, tokens: list[Token]) -> None:
+        self._tokens = tokens
+        self._starts = [token.start for token in tokens]
+        self._depth = 0
+
+    def top_level(self, node: Node) -> Statement:
+        if node.has_error:
+            while faulty := next((child for child in node.children if child.has_error), None):
+                node = faulty
+            raise ScriptError("shell syntax error", node.start_byte)
+        _, following = self._run(node.end_byte)
+        if following < len(self._tokens) and self._tokens[following].text not in ("\n", ";", "&"):
+            raise ScriptError("shell syntax error", self._tokens[following].start)
+        return self._statement(node)
+
+    def _token(self, node: Node) -> Token:
+        return self._tokens[min(bisect_left(self._starts, node.start_byte), len(self._tokens) - 1)]
+
+    def _run(self, offset: int) -> tuple[list[Token], int]:
+        """The words and redirections that start at `offset`, and the index of the token after them."""
+        start = end = bisect_left(self._starts, offset)
+        while end < len(self._tokens) and self._tokens[end].kind not in ("operator", "keyword"):
+            end += 1
+        return self._tokens[start:end], end
+
+    def _statement(self, node: Node) -> Statement:
+        if node.type == "command":
+            run, following = self._run(node.start_byte)
+            words = tuple(token for token in run if token.kind != "redirect")
+            return Simple(words, tuple(token for token in run if token.kind == "redirect"), self._tokens, following)
+        self._depth += 1
+        check_nesting(self._depth, node.start_byte)
+        statement = self._compound(node)
+        self._depth -= 1
+        if isinstance(statement, Block | If | Case | For | While) and (redirects := self._run(node.end_byte)[0]):
+            return Block((statement,), redirects=tuple(redirects))
+        return statement
+
+    def _block(self, nodes: list[Node], *, subshell: bool = False) -> Block:
+        return Block(tuple(self._statement(node) for node in nodes if node.is_named), subshell)
+
+    def _compound(self, node: Node) -> Statement:
+        children = node.children
+        match node.type:
+            case "compound_statement" | "subshell":
+                return self._block(children, subshell=node.type == "subshell")
+            case "pipeline":
+                return Pipeline(self._block(children).statements)
+            case "list":
+                return self._chain(node)
+            case "negated_command":
+                return Not(self._block(children))
+            case "if_statement":
+                return self._if(children)
+            case "case_statement":
+                return Case(self._token(children[1]), tuple(self._arm(c) for c in children if c.type == "case_item"))
+            case "for_statement":
+                items = tuple(map(self._token, node.children_by_field_name("value")))
+                return For(self._token(children[1]), items or None, self._block(children[-1].children))
+            case "while_statement":
+                condition = self._block(children[:-1])
+                until = children[0].type == "until"
+                return While(Not(condition) if until else condition, self._block(children[-1].children))
+            case "function_definition":
+                return Function(self._token(node.named_children[0]).text, self._statement(children[-1]))
+        raise ScriptError("shell syntax error", node.start_byte)
+
+    def _chain(self, node: Node) -> Chain:
+        rest = []
+        while node.type == "list":
+            node, operator, right = node.children
+            rest.append((operator.type == "&&", self._statement(right)))
+        return Chain(self._statement(node), tuple(reversed(rest)))
+
+    def _if(self, children: list[Node]) -> Statement:
+        clauses = [child for child in children if child.type in ("elif_clause", "else_clause")]
+        result: Statement = Block()
+        for nodes in reversed([[c for c in children if c not in clauses], *(clause.children for clause in clauses)]):
+            then = next((index for index, node in enumerate(nodes) if node.type == "then"), 0)
+            body = self._block(nodes[then:])
+            result = If(self._block(nodes[:then]), body, result) if then else body
+        return result
+
+    def _arm(self, node: Node) -> tuple[tuple[Token, ...], Block]:
+        close = next(index for index, child in enumerate(node.children) if child.type == ")")
+        first, last = (bisect_left(self._starts, part.start_byte) for part in (node, node.children[close]))
+        tokens = self._tokens[first:last]
+        return tuple(token for token in tokens if token.kind == "word"), self._block(node.children[close:])
