@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from operator import not_
 
 from trainlint.model import Finding, Remedy, Rule, Run, SetKey, Signature, Truth
 from trainlint_rules._step import CHECKPOINT_ERROR, RECOMPUTE_DIFFERS, in_training, rewrite, will
@@ -15,7 +14,8 @@ class CheckpointWithCache(Rule):
 
     transformers turns the cache off under its own checkpointing, but knows nothing of torch's checkpoint wrapper,
     which FSDP's `activation_checkpointing` uses. The recompute appends to the cache a second time, keys and values come
-    back twice as long, and torch raises `CheckpointError`.
+    back twice as long, and torch raises `CheckpointError`. A reentrant wrapper raises nothing, and the key and value
+    projections never train.
 
     ## Example
 
@@ -56,15 +56,15 @@ class CheckpointWithCache(Rule):
                 conditions.version(transformers, Truth.YES, "appends to it again in the recompute")
             else:
                 conditions.add(Truth.MAYBE, unknown=f"whether {transformers} behaves as 4.46 to 4.57 do")
-            if use.reentrant.test(not_) is not Truth.YES:
-                conditions.add(Truth.MAYBE, unknown="whether torch notices: only the non-reentrant mode checks shapes")
+            silent = use.reentrant.holds is Truth.YES
+            outcome = "give keys and values no gradient" if silent else "fail"
             if not conditions.ruled_out:
                 loads = tuple(SetKey(load.span, ("use_cache",), False) for load in run.loads[:1] if load.span)
                 yield self.finding(
                     conditions.severity,
-                    f"the first backward pass {will(conditions)} fail: the recompute doubles the KV cache",
+                    f"the first backward pass {will(conditions)} {outcome}: the recompute doubles the KV cache",
                     conditions.reasons,
-                    symptom=CHECKPOINT_ERROR,
+                    symptom="" if silent else CHECKPOINT_ERROR,
                     unknowns=conditions.unknowns,
                     remedies=[Remedy("set `use_cache` to false", rewrite(use.cache, False) or loads)],
                     help="set `model.config.use_cache = False` before training",

@@ -17,7 +17,7 @@ SAME_SHAPE_OTHER_DTYPE = (
     r".{0,40}?recomputed metadata: \{'shape': \1, 'dtype': (?!\2,)"
 )
 OPTIMIZER_ERROR = "RuntimeError: expected dtype float for `end` but got dtype c10::BFloat16"
-DORA_HELP = "use plain LoRA, hold the adapters in half precision, wrap whole layers only, or use FSDP2"
+DORA_HELP = "use plain LoRA, or FSDP2"
 FIXED_TORCH = "2.12.1"
 
 
@@ -28,7 +28,8 @@ class FsdpRecomputeMismatch(Rule):
       own. peft casts a layer's input to the adapter's dtype, which reads as float32 in the forward pass and as half
       precision in the recompute. torch raises `CheckpointError`.
     - **The same from peft 0.14, in any mode or with no checkpointing.** The adapters' gradients stay in half precision,
-      and the optimizer's first step fails. So `use_reentrant=True` is a remedy only up to peft 0.13.2.
+      and the optimizer's first step fails, in words that depend on the optimizer. So `use_reentrant=True` is a remedy
+      only up to peft 0.13.2.
     - **FSDP2 before torch 2.12.1.** A sharded block casts its float32 inputs in the forward pass, and skips the cast in
       a non-reentrant recompute.
 
@@ -42,8 +43,9 @@ class FsdpRecomputeMismatch(Rule):
 
     ## Remedy
 
-    For DoRA: use plain LoRA, hold the adapters in half precision, wrap whole layers with `use_orig_params=True`, or use
-    FSDP2. For FSDP2: install torch 2.12.1 or later, or checkpoint reentrantly.
+    For DoRA: use plain LoRA or FSDP2. If you call FSDP yourself, you can also hold the adapters in half precision, or
+    wrap whole layers with `use_orig_params=True`. For FSDP2: install torch 2.12.1 or later, or checkpoint
+    reentrantly.
 
     ## Fix safety
 
@@ -75,8 +77,6 @@ class FsdpRecomputeMismatch(Rule):
     def _dora_recompute(self, run: Run, use: CheckpointUse) -> Iterator[Finding]:
         conditions = checkpointed(run, use, reentrant=False)
         _require_wrapped_dora(conditions, run)
-        if use.kind == "wrapper":
-            conditions.add(Truth.MAYBE, unknown="whether torch's checkpoint wrapper encloses whole DoRA layers")
         # Earlier releases cannot be wrapped at all.
         if not conditions.ruled_out and run.versions["peft"].below("0.11.2") is not Truth.YES:
             remedies = [*reentrant_remedies(run, use), *_dora_remedies(run)]
@@ -130,7 +130,8 @@ def _require_wrapped_dora(conditions: Conditions, run: Run) -> None:
 
 
 def _dora_remedies(run: Run) -> Iterator[Remedy]:
-    if call := run.model.adapter_call:
+    # accelerate casts them back to float32.
+    if (call := run.model.adapter_call) and run.driver.value == "torch":
         title = "keep the adapters in the model's dtype with `autocast_adapter_dtype=False`"
         yield Remedy(title, (SetKey(call, ("autocast_adapter_dtype",), False),))
     yield Remedy("use plain LoRA: set `use_dora` to false", rewrite(run.model.adapter, False))

@@ -37,8 +37,8 @@ class PrecisionConflict(Rule):
 
     ## Source
 
-    Run on a CPU with DeepSpeed 0.15.4 to 0.20.3 and transformers 4.46.1 to 5.27.1. accelerate's check is read from
-    `DeepSpeedPlugin.set_mixed_precision` in 1.10.1.
+    Run on a CPU with DeepSpeed 0.15.4 to 0.20.3 and transformers 4.46.1 to 5.27.1. accelerate's check was run on
+    1.10.1.
     """
 
     code = "TL206"
@@ -48,11 +48,6 @@ class PrecisionConflict(Rule):
         Signature(BOTH_ARGUMENTS),
         Signature(BOTH_BLOCKS),
         Signature(r"`--mixed_precision` arg cannot be set to `\w+` when `\w+` is set in the DeepSpeed config"),
-        Signature(
-            TRAINER_MISMATCH,
-            detail=r"ds (fp16|bf16)\.enabled=True.*ds (fp16|bf16)\.enabled=False|"
-            r"ds (fp16|bf16)\.enabled=False.*ds (fp16|bf16)\.enabled=True",
-        ),
     )
     supersedes = ("TL304", "TL306")
 
@@ -92,12 +87,12 @@ class PrecisionConflict(Rule):
 
     def _against_arguments(self, run: Run, config: DeepSpeedConfig, asked: str) -> Iterator[Finding]:
         other = OTHER[asked]
-        if config.loader != "trainer" or run.arguments[f"{other}_full_eval"].holds >= Truth.MAYBE:
+        if config.loader != "trainer":
             return iter(())
         conditions = _enables(run, config, other)
         conditions.require(run.arguments[asked], f"the trainer's {asked} is on", lambda value: value is True)
-        symptom = _accelerate_error(asked) if config.from_accelerate else f"ValueError: {TRAINER_MISMATCH}"
-        return self._report(conditions, symptom, [_follow(config, other), switch_precision(run, asked, other)])
+        remedies = [_follow(config, other), switch_precision(run, asked, other)]
+        return self._report(conditions, _accelerate_error(asked), remedies)
 
     def _against_accelerate(self, run: Run, config: DeepSpeedConfig, asked: str) -> Iterator[Finding]:
         if not config.from_accelerate:
