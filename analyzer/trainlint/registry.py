@@ -26,7 +26,7 @@ def load_errors() -> list[str]:
 
 def plugin_paths(rules: Iterable[Rule]) -> list[str]:
     """The packages and modules that hold these rules' code."""
-    paths = set()
+    paths: set[str] = set()
     for top in {sys.modules[type(rule).__module__.partition(".")[0]] for rule in rules}:
         paths.update(getattr(top, "__path__", None) or filter(None, [getattr(top, "__file__", None)]))
     return sorted(paths)

@@ -59,7 +59,7 @@ class Checker:
             return self._session.report(scope)
         # The format and the exit threshold change no result.
         settings = replace(self.settings, output_format="full", fail_on="error")
-        codes = self._rules and [rule.code for rule in self._rules]
+        codes = [rule.code for rule in self._rules or ()]
         cache = DiskCache(self._cache, scope.cwd, scope.paths, command, settings, self._versions, self._gpu, codes)
         listing = digest([(file.path, file.kind, file.root) for file in scope.files], scope.problems, affected)
         saved_listing, stamps, data = cache.load("report") or (None, {}, b"")

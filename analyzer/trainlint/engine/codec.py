@@ -28,7 +28,7 @@ def decode(data: bytes) -> Any:
 
 def _flatten(value: Any, seen: dict[int, Any]) -> Any:
     """A tuple becomes a list, which leaves tuples free to carry a tag. Shared objects stay shared."""
-    kind = type(value)
+    kind: type = type(value)
     if kind in _SCALARS:
         return value
     if id(value) not in seen:

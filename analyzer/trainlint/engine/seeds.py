@@ -72,10 +72,9 @@ class RunFinder:
 
     def _attachments(self, named: Sequence[File]) -> list[tuple[str | None, str | None]]:
         """Each pair of a named DeepSpeed config and a named accelerate config."""
-        deepspeed, accelerate = (
-            [file.path for file in self._configs(kind, named)] or [None] for kind in ("deepspeed", "accelerate")
-        )
-        return list(product(deepspeed, accelerate))
+        deepspeed: list[str | None] = [file.path for file in self._configs("deepspeed", named)]
+        accelerate: list[str | None] = [file.path for file in self._configs("accelerate", named)]
+        return list(product(deepspeed or [None], accelerate or [None]))
 
     def _named(self, named: Sequence[File], attachments: Sequence[tuple[str | None, str | None]]) -> Iterator[Seed]:
         settings = self._settings

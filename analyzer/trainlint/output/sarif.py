@@ -24,7 +24,9 @@ def render_sarif(report: Report, workspace: Workspace) -> str:
     rules = {rule.code: rule for rule in load_rules()}
     reported = {finding.code: finding.rule for finding in report.findings}
     codes = sorted(reported)
-    notifications = [{"level": "error", "message": _message(error)} for error in report.internal_errors]
+    notifications: list[dict[str, object]] = [
+        {"level": "error", "message": _message(error)} for error in report.internal_errors
+    ]
     notifications += (_notification(problem, "error", repository) for problem in report.failures)
     notifications += (_notification(problem, "note", repository) for problem in report.unchecked)
     descriptors = [_descriptor(code, reported[code], rules.get(code)) for code in codes]

@@ -17,9 +17,9 @@ from trainlint.sources.text import Text
 _TYPES = {"array": "a list", "object": "a table", "string": "a string"}
 
 
-def validate(table: object, text: Text) -> None:
+def validate(table: Any, text: Text) -> None:
     schema = json.loads(Path(__file__).with_name("schema.json").read_text(encoding="utf-8"))
-    error = next(iter(Draft202012Validator(schema).iter_errors(table)), None)  # type: ignore[arg-type]
+    error = next(iter(Draft202012Validator(schema).iter_errors(table)), None)
     if error is not None:
         keys, reason = _explain(error)
         raise UsageError(reason, _locate(keys, text))

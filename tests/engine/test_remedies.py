@@ -1,0 +1,89 @@
+import subprocess
+
+import pytest
+
+from command_line import EXAMPLE, MODEL, check, run
+from projects import edited, read, write
+from trainlint.engine import Checker
+from trainlint.model import Reason, Remedy, Replace, Rule, SetValue, SetVersion
+from trainlint.registry import load_rules
+
+FIXED_MODEL = MODEL.replace("checkpoint(layer, x)", "checkpoint(layer, x, use_reentrant=True)")
+
+
+class Stage3(Rule):
+    """Objects to stage 3, and proposes remedies of which only some hold."""
+
+    code, name = "XX001", "stage-3"
+
+    def check_run(self, run):
+        if run.sharding.value == "zero3" and run.versions["deepspeed"].text != "0.19.3":
+            config = run.deepspeed.config.root
+            stage, threshold = (node.span for node in list(config.get("zero_optimization").entries.values())[:2])
+            remedies = [
+                Remedy("change something else", (SetValue(threshold, 1),)),
+                Remedy("make the stage unknown", (Replace(stage, "$STAGE"),)),
+                Remedy("break the file", (Replace(stage, "["),)),
+                Remedy("use stage 1", (SetValue(stage, 1),)),
+                Remedy("use stage 2", (SetValue(stage, 2),)),
+                Remedy("upgrade a little", (SetVersion("deepspeed", "0.19.1"),)),
+                Remedy("upgrade", (SetVersion("deepspeed", "0.19.3"),)),
+            ]
+            yield self.finding("error", "stage 3", [Reason("here", stage)], remedies=remedies, help="give up")
+
+
+class Stage1OnFour(Rule):
+    code, name = "XX002", "stage-1-on-four"
+
+    def check_run(self, run):
+        if run.sharding.value == "zero1" and run.processes.value == 4:
+            yield self.finding("error", "stage 1", run.sharding.reasons)
+
+
+@pytest.mark.parametrize(
+    ("processes", "advice"), [(2, "use stage 1, or use stage 2, or upgrade"), (4, "use stage 2, or upgrade")]
+)
+def test_only_what_cures_and_harms_no_other_run_is_offered(tmp_path, processes, advice):
+    other = EXAMPLE["train.sh"].replace("node 2", f"node {processes}")
+    write(tmp_path, {**EXAMPLE, "other.sh": other})
+    (finding,) = Checker(rules=[Stage3(), Stage1OnFour()]).check([str(tmp_path)]).findings
+    assert finding.help == advice
+    assert [bool(remedy.edits) for remedy in finding.remedies][-2:] == [True, False]
+
+
+def test_remedy_of_a_warning_is_tried_on_request(tmp_path):
+    checker = Checker(rules=load_rules())
+    (finding,) = checker.check([str(write(tmp_path, {"m.py": MODEL}))]).findings
+    assert finding.remedies == ()
+    assert [edit.text for remedy in checker.remedies(finding) for edit in remedy.edits] == [", use_reentrant=True"]
+
+
+def test_safe_fix_and_a_second_run_changes_nothing(tmp_path):
+    write(tmp_path, {"a.py": MODEL + MODEL, "b.py": MODEL.replace("\n", "\r\n").encode()})
+    result = check(tmp_path, "--fix")
+    fixed = {"a.py": FIXED_MODEL + FIXED_MODEL, "b.py": FIXED_MODEL.replace("\n", "\r\n")}
+    assert (result.codes, result.err, read(tmp_path)) == ([], "Fixed 3 findings in 2 files.\n", fixed)
+    assert (check(tmp_path, "--fix").err, read(tmp_path)) == ("Fixed 0 findings in 0 files.\n", fixed)
+
+
+def test_unsafe_fix_needs_its_flag(tmp_path):
+    write(tmp_path, EXAMPLE)
+    assert (check(tmp_path, "--fix").status, read(tmp_path)) == (1, EXAMPLE)
+    assert check(tmp_path, "--fix", "--unsafe-fixes").codes == []
+    assert read(tmp_path) == edited(EXAMPLE, "train.py", '"use_reentrant": False', '"use_reentrant": True')
+
+
+def test_diff_writes_nothing_and_applies(tmp_path):
+    result = run(write(tmp_path, {"m.py": MODEL}), "check", "--diff")
+    assert (result.status, read(tmp_path)) == (1, {"m.py": MODEL})
+    subprocess.run(["git", "apply", "-p0"], input=result.out, text=True, cwd=tmp_path, check=True)
+    assert (read(tmp_path), run(tmp_path, "check", "--diff").status) == ({"m.py": FIXED_MODEL}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [("m.py", MODEL.rstrip() + "  # noqa: TL101\n"), ("hub/models--a--b/snapshots/1/m.py", MODEL)],
+)
+def test_suppressed_findings_and_model_caches_are_not_fixed(tmp_path, name, source):
+    result = check(write(tmp_path, {name: source}), name, "--fix", "--unsafe-fixes")
+    assert (result.status, read(tmp_path)) == (0, {name: source})
