@@ -61,7 +61,8 @@ def test_cached_equals_uncached_after_any_edit(edits):
                 (root / name).unlink(missing_ok=True)
             else:
                 (root / name).write_text(content)
-            assert check(root) == check(root, "--no-cache") == check(root)
+            uncached = check(root, "--no-cache")
+            assert (check(root), check(root), uncached.err) == (uncached, uncached, "")
             assert long_lived.check([str(root)]) == Checker().check([str(root)])
 
 

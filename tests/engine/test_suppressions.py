@@ -43,7 +43,8 @@ def test_python(tmp_path, code, reported, notebook):
     ],
 )
 def test_at_any_cited_line(tmp_path, name, old, new, codes):
-    assert check(write(tmp_path, edited(EXAMPLE, name, old, new))).codes == codes
+    result = check(write(tmp_path, edited(EXAMPLE, name, old, new)))
+    assert (result.codes, result.json["suppressed"]) == (codes, 1 - len(codes))
 
 
 def test_comment_in_one_launch_script_does_not_hide_another_run(tmp_path):

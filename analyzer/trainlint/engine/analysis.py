@@ -10,11 +10,10 @@ from trainlint.engine.plans import Seed
 from trainlint.engine.roles import Role
 from trainlint.engine.scope import File, Scope, is_within, matches
 from trainlint.engine.seeds import RunFinder
+from trainlint.launch import COMMAND_LINE
 from trainlint.model import Problem, Span
 from trainlint.settings import Settings
 from trainlint.sources.documents import read_document
-
-COMMAND_LINE = "<command line>"
 
 
 @dataclass

@@ -48,7 +48,7 @@ class Advisor:
         return tuple(filter(None, held))
 
     def _tried(self, finding: Finding, remedy: Remedy, budgeted: bool) -> Remedy | None:
-        edits = editing.text_edits(remedy.changes, self._workspace)
+        edits = editing.text_edits(remedy.changes, self._workspace, trial=True)
         upgrades = [change for change in remedy.changes if isinstance(change, SetVersion)]
         if edits is None or not (edits or upgrades):
             return None
