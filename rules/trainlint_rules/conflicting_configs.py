@@ -1,11 +1,14 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, Fact, Finding, Node, Reason, Remedy, RemoveKey, Rule, Run, Signature
+from trainlint_rules._deepspeed import cite, trains_with
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import in_training, will
 
 IGNORED_VARIABLES = "When using `deepspeed_config_file`, the following accelerate config variables will be ignored"
 BOTH_ENGINES = "Using --fsdp xxx together with --deepspeed is not possible"
+TWO_OPTIMIZERS = "You cannot specify an optimizer in the config file and in the code at the same time"
+NO_OPTIMIZER = "You cannot create a `DummyOptim` without specifying an optimizer in the config file"
 NOT_BESIDE_JSON = (
     "gradient_accumulation_steps",
     "gradient_clipping",
@@ -28,6 +31,7 @@ class ConflictingConfigs(Rule):
     - an accelerate YAML selects DeepSpeed, the run also has a DeepSpeed JSON config, and the YAML sets the stage,
       offload, accumulation, clipping, `zero3_save_16bit_model` or `mixed_precision`. Equal values do not help;
     - the trainer's arguments ask for both DeepSpeed and FSDP;
+    - `Accelerator.prepare` gets an optimizer beside the DeepSpeed config's, or a `DummyOptim` without one;
     - a framework refuses the combination.
 
     It is a warning where the YAML's DeepSpeed or FSDP block has no effect, or the trainer's `deepspeed` argument
@@ -58,13 +62,14 @@ class ConflictingConfigs(Rule):
 
     code = "TL303"
     name = "conflicting-configs"
-    signatures = (Signature(IGNORED_VARIABLES), Signature(BOTH_ENGINES))
+    signatures = (Signature(IGNORED_VARIABLES), Signature(BOTH_ENGINES), Signature(f"{TWO_OPTIMIZERS}|{NO_OPTIMIZER}"))
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         refused = list(refusal_findings(self, run, "conflict"))
         yield from refused
         if not refused:
             yield from self._both_engines(run)
+        yield from self._two_optimizers(run)
         written = run.launch.accelerate_file if run.launch and run.launch.launcher == "accelerate" else run.accelerate
         if written and run.accelerate:
             yield from self._beside_json(run, written, run.accelerate)
@@ -112,6 +117,28 @@ class ConflictingConfigs(Rule):
                 unknowns=conditions.unknowns,
                 remedies=[Remedy("remove `fsdp`", (RemoveKey(fsdp.literal),) if fsdp.literal else ())],
                 help="keep either `deepspeed` or `fsdp`",
+            )
+
+    def _two_optimizers(self, run: Run) -> Iterator[Finding]:
+        config, built = run.deepspeed.config, run.optimizer.value
+        if config is None or config.loader != "accelerate" or built in (None, "none"):
+            return
+        dummy, block = str(built).endswith("DummyOptim"), config.root.fact("optimizer")
+        conditions = trains_with(run, config)
+        conditions.require(block, "the config names an optimizer", lambda value: (value is None) == dummy)
+        conditions.reasons += run.optimizer.labelled(f"the script builds {built}")
+        cite(conditions, config)
+        if not conditions.ruled_out:
+            what = "neither the script nor the config" if dummy else "both the script and the config"
+            removal = (RemoveKey(block.literal),) if block.literal else ()
+            yield self.finding(
+                conditions.severity,
+                f"the run {will(conditions)} stop at start-up: the optimizer is defined by {what}",
+                conditions.reasons,
+                symptom=f"ValueError: {NO_OPTIMIZER if dummy else TWO_OPTIMIZERS}.",
+                unknowns=conditions.unknowns,
+                remedies=[Remedy("remove the config's `optimizer` block", removal)],
+                help="use `accelerate.utils.DummyOptim` if, and only if, the config has an `optimizer` block",
             )
 
     def _replaced_file(self, run: Run, merged: Node) -> Iterator[Finding]:

@@ -69,7 +69,7 @@ class DeepSpeedConfigInvalid(Rule):
     - a block that forbids unknown keys has one: `zero_optimization` and its offload blocks always do, and `fp16` and
       `bf16` do from 0.17.1;
     - a value has the wrong type or range, a key has been removed, or an old key stands beside its replacement;
-    - a scheduler gets a parameter that it does not take, or lacks one that it needs;
+    - a scheduler is unknown, gets a parameter that it does not take, or lacks one that it needs;
     - no batch size is given, or accelerate or Trainer finds no `zero_optimization` block;
     - the parser refuses the file. Trainer, accelerate and Lightning read strict JSON, so comments fail. DeepSpeed
       itself takes comments, and refuses duplicate keys.

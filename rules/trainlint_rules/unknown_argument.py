@@ -7,15 +7,20 @@ from trainlint_rules._names import install_accepting, nearest, respell
 
 UNUSED_FLAGS = "Some specified arguments are not used by the HfArgumentParser"
 UNUSED_KEYS = "Some keys are not used by the HfArgumentParser"
+UNKNOWN_IN_YAML = "had unknown keys"
+LAUNCHER = "accelerate launch"
+LAUNCHER_CONFIG = "accelerate.ClusterConfig"
+CONVERTED_KEYS = ("fp16", "dynamo_backend")
+"""Old keys that accelerate converts before it checks its config."""
 UNEXPECTED = "got an unexpected keyword argument"
 
 
 class UnknownArgument(Rule):
     """A flag, config key or keyword is not accepted by its receiver.
 
-    The receiver is the script's own parser, a framework, or a class of transformers, TRL, peft or accelerate. For the
-    libraries, generated tables say which release accepts which name, so a renamed or removed argument is found as
-    well as a misspelt one.
+    The receiver is the script's own parser, a framework, `accelerate launch` for its YAML, or a class of transformers,
+    TRL, peft or accelerate. For the libraries, generated tables say which release accepts which name, so a renamed or
+    removed argument is found as well as a misspelt one.
 
     It is a warning where the version is unknown or newer than the tables, and no tabled release accepts the name.
     Nothing is reported where only some releases in a version range refuse it.
@@ -45,11 +50,12 @@ class UnknownArgument(Rule):
     signatures = (
         Signature(rf"{UNUSED_FLAGS}|{UNUSED_KEYS}"),
         Signature(r"error: unrecognized arguments: |ValueError: remaining_argv: "),
+        Signature(rf"The config file at .* {UNKNOWN_IN_YAML}"),
         Signature(rf"__init__\(\) {UNEXPECTED}"),
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        for argument in run.rejected:
+        for argument in (*run.rejected, *_accelerate_keys(run)):
             if not argument.from_launcher and argument.rejected.holds >= Truth.MAYBE:
                 yield self._report(run, argument)
 
@@ -75,15 +81,25 @@ class UnknownArgument(Rule):
             other = install_accepting(run.versions[knowing.library(name)], knowing.releases_accepting(name))
             # Where no edit applies, the advice must not be lost behind a change of version.
             remedies.append(Remedy(f"{advice}, or {other.title}", other.changes) if advice and not remedies else other)
+        outcome = "will stop" if rejected.known else "may stop"
         return self.finding(
             "error" if rejected.known else "warning",
-            f"the run {'will' if rejected.known else 'may'} stop: {argument.receiver} does not accept `{argument.name}`",
+            f"the run {outcome}: {argument.receiver} does not accept `{argument.name}`",
             (Reason("this argument is unknown", argument.span), *rejected.reasons),
             symptom=_symptom(argument),
             unknowns=() if rejected.known else (rejected.why_unknown,),
             remedies=remedies,
             help=advice or "remove it, or correct its name",
         )
+
+
+def _accelerate_keys(run: Run) -> Iterator[RejectedArgument]:
+    written = run.launch.accelerate_file if run.launch else None
+    table = signatures.signature(LAUNCHER_CONFIG, run.versions) if written else None
+    if written and table and written.fact("compute_environment").is_(None, "LOCAL_MACHINE") is Truth.YES:
+        for name, node in written.entries.items():
+            if name not in CONVERTED_KEYS:
+                yield RejectedArgument(name, node.key_span, LAUNCHER, table.rejects(name), tables=(LAUNCHER_CONFIG,))
 
 
 def _plain(name: str) -> str:
@@ -112,6 +128,8 @@ def _symptom(argument: RejectedArgument) -> str:
     name, receiver = argument.name, argument.receiver
     if receiver == "argparse":
         return f"error: unrecognized arguments: {name}"
+    if receiver == LAUNCHER:
+        return f"ValueError: The config file {UNKNOWN_IN_YAML} (['{name}'])"
     if "swift" in receiver.lower():
         return f"ValueError: remaining_argv: ['{name}']"
     if name.startswith("-"):

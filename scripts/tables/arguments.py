@@ -67,7 +67,10 @@ LIBRARIES = {
         ),
     ),
     "peft": Library(r"peft/((utils/)?config|tuners/lora(/config)?)\.py", classes("peft", "LoraConfig")),
-    "accelerate": Library(r"accelerate/accelerator\.py", classes("accelerate", "Accelerator")),
+    "accelerate": Library(
+        r"accelerate/(accelerator|commands/config/config_args)\.py",
+        classes("accelerate", "Accelerator", "ClusterConfig"),
+    ),
     "llamafactory": Library(r"\w+/(hparams/.*|.*/parser\.py)", {"llamafactory.train": llamafactory_train}),
     "ms-swift": Library(
         r"swift/(?!megatron|aigc|ui).*(argument|args_mixin).*",

@@ -31,7 +31,13 @@ MODELS = {
     "zero_optimization": "DeepSpeedZeroConfig",
 }
 BLOCK: Fragment = {"type": ["object", "null"]}
-# These are read without a model, and fail later in plain Python where they have another type.
+# A model drops every "auto", be it an unknown key's or a whole nested model's.
+MODEL_BLOCK: Fragment = {
+    "type": ["object", "string", "null"],
+    "pattern": "^auto$",
+    "additionalProperties": {"const": "auto"},
+}
+# No model checks the type of these, so plain Python fails on a wrong one.
 PLAIN_KEYS: dict[str, Fragment] = {
     "bf16": BLOCK,
     "bfloat16": BLOCK,
@@ -43,6 +49,7 @@ PLAIN_KEYS: dict[str, Fragment] = {
     "scheduler": BLOCK,
     "train_batch_size": {"$ref": "#/$defs/unconverted"},
     "train_micro_batch_size_per_gpu": {"$ref": "#/$defs/unconverted"},
+    "zero_optimization": {"type": ["object", "boolean", "null"]},
 }
 SCHEDULERS = ("LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR")
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -68,12 +75,12 @@ def schema_table(archives: Sequence[Archive]) -> dict[str, object]:
 
 
 def config_keys(package: Package, whole_ints: bool) -> dict[str, Fragment]:
-    keys: dict[str, Fragment] = {name: {} for name in top_level_keys(package)} | PLAIN_KEYS
+    keys: dict[str, Fragment] = {name: {} for name in top_level_keys(package)}
     for name, model_name in MODELS.items():
         model = package.find(model_name)
         if model and is_closed_model(model):
             keys |= model_keys(package, name, model, whole_ints)
-    keys["zero_optimization"] |= {"type": ["object", "boolean", "null"]}
+    keys |= {name: keys.get(name, {}) | fragment for name, fragment in PLAIN_KEYS.items()}
     return keys | {name: {"not": {}} for name in refused_keys(package)}
 
 
@@ -102,7 +109,7 @@ def is_closed_model(cls: Class) -> bool:
 
 
 def model_keys(package: Package, path: str, model: Class, whole_ints: bool) -> dict[str, Fragment]:
-    keys: dict[str, Fragment] = {path: BLOCK | {"additionalProperties": {"const": "auto"}}}
+    keys: dict[str, Fragment] = {path: dict(MODEL_BLOCK)}
     fields = {ast.unparse(item.target): item for item in model.node.body if isinstance(item, ast.AnnAssign)}
     options = {name: field_options(item.value) for name, item in fields.items()}
     spellings = {name: [name, *filter(None, [options[name].get("alias")])] for name in fields}

@@ -11,6 +11,8 @@ from trainlint.model.versions import Version
 
 Schema = dict[str, Any]
 
+TORCH_SCHEDULER = r"^(?!Warmup)[A-Z]\w*(LR|Plateau|Restarts|Scheduler)$"
+
 # pydantic converts what it can, and DeepSpeed's models drop "auto". null also stands for a value that is not known.
 DEFINITIONS: Schema = {
     "bool": {
@@ -56,12 +58,16 @@ def schema(release: str) -> Schema:
         for other in fragment.get("x-excludes", ()):
             set_too = {"properties": {other: {"const": "auto", "x-excluded-by": name}}}
             blocks[parent].setdefault("allOf", []).append({"if": {"required": [name]}, "then": set_too})
+    schedulers = _in_release("schedulers", release)
+    title = f"one of {', '.join(schedulers)}, or a class in torch.optim.lr_scheduler"
+    named = {"anyOf": [{"enum": [*schedulers, None]}, {"type": "string", "pattern": TORCH_SCHEDULER}]}
+    blocks["scheduler"]["properties"] = {"type": {"title": title, **named}}
     blocks["scheduler"]["allOf"] = [
         {
             "if": {"properties": {"type": {"const": name}}, "required": ["type"]},
             "then": {"properties": {"params": part}},
         }
-        for name, part in _in_release("schedulers", release).items()
+        for name, part in schedulers.items()
     ]
     return blocks[""]
 
