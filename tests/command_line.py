@@ -5,9 +5,11 @@ import gc
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -70,7 +72,11 @@ def start(root, *arguments, python=(), stdout=subprocess.PIPE, **environment):
     """In a process of its own, with the options in `python` for the interpreter."""
     command = [sys.executable, *python, "-m", "trainlint", *arguments]
     env = _environment(root, environment)
-    return subprocess.Popen(command, cwd=root, env=env, stdout=stdout, stderr=subprocess.PIPE, text=True)
+    # A test run that was started in the background would hand down an ignored SIGINT.
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, cwd=root, env=env, stdout=stdout, stderr=subprocess.PIPE, text=True, preexec_fn=interruptible
+    )
 
 
 def spawn(root, *arguments, **options):

@@ -127,6 +127,13 @@ def test_named_config_fills_a_launch_scripts_gap(tmp_path):
     assert check(tmp_path, "train.sh", "ds_config.json").codes == ["TL102"]
 
 
+def test_config_alone_checks_the_runs_that_use_it(tmp_path):
+    write(tmp_path, {**EXAMPLE, "m.py": MODEL, "spare.json": EXAMPLE["ds_config.json"]})
+    assert check(tmp_path, "ds_config.json").codes == ["TL102"]
+    result = check(tmp_path, "spare.json")
+    assert (result.codes, [problem["path"] for problem in result.json["unchecked"]]) == ([], ["spare.json"])
+
+
 def test_modeling_file_with_a_config_is_a_run(tmp_path):
     write(tmp_path, {"m.py": MODEL, "ds.json": EXAMPLE["ds_config.json"]})
     assert check(tmp_path, "m.py", "ds.json").entries == ["m.py"]

@@ -92,7 +92,7 @@ def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Ro
         if role.problem and (file.named or file.path not in reported):
             (analysis.failures if file.named else analysis.unchecked).append(role.problem)
         elif file.named and file.kind == "config" and file.path not in used:
-            reason = "no run that was checked uses this config; name it together with its script, or use --affected"
+            reason = "no run that was checked uses this config; name it together with its script"
             analysis.unchecked.append(Problem(Span(file.path), reason))
     accounted = used | {file.path for file in scope.files} | {problem.span.path for problem in scope.problems}
     for path in scope.named_files:

@@ -61,7 +61,12 @@ class Checker:
         settings = replace(self.settings, output_format="full", fail_on="error")
         codes = [rule.code for rule in self._rules or ()]
         cache = DiskCache(self._cache, scope.cwd, scope.paths, command, settings, self._versions, self._gpu, codes)
-        listing = digest([(file.path, file.kind, file.root) for file in scope.files], scope.problems, affected)
+        listing = digest(
+            [(file.path, file.kind, file.root) for file in scope.files],
+            scope.problems,
+            sorted(scope.named_files),
+            affected,
+        )
         saved_listing, stamps, data = cache.load("report") or (None, {}, b"")
         if saved_listing == listing and self._memo.stamper.holds(stamps):
             self._unanalysed = scope

@@ -49,13 +49,17 @@ def find_scope(
     cwd = os.getcwd()
     tops = tuple(dict.fromkeys(map(os.path.abspath, paths or ([] if command else [cwd]))))
     named = frozenset(filter(workspace.is_file, tops))
+    if named and affected is None and not command and (project := _project_of_attachments(tops, cwd, workspace)):
+        tops, affected = (project,), tops
     by_root: dict[str, list[str]] = {}
     for top in tops:
         by_root.setdefault(project_root(top), []).append(top)
     files: dict[str, File] = {}
     problems: list[Problem] = []
     for root, group in by_root.items():
-        found = discover(group, workspace, _anchored(settings), root)
+        found = discover(
+            [*group, *(path for path in named if is_within(path, root))], workspace, _anchored(settings), root
+        )
         kinds = {"python": found.python, "notebook": found.notebooks, "shell": found.shell}
         for kind, listed in {**kinds, "makefile": found.makefiles, "config": found.configs}.items():
             files.update({path: File(path, kind, root, path in named) for path in listed})
@@ -74,6 +78,21 @@ def matches(path: str, patterns: Sequence[str], root: str) -> bool:
     """Whether a pattern matches the file, or a folder between it and `root`."""
     ignores = Ignores.excluding(patterns, root)
     return any(ignores.covers(place) for place in folders_up(path, root) if place != root)
+
+
+def _project_of_attachments(paths: Sequence[str], cwd: str, workspace: Workspace) -> str | None:
+    """DeepSpeed and accelerate configs mean little alone, so naming only those checks the runs that use them."""
+    root = project_root(cwd)
+    if not all(is_within(path, root) and path.endswith((".json", ".yaml", ".yml")) for path in paths):
+        return None
+    from trainlint.sources.documents import read_document
+    from trainlint.stacks.recognise import is_accelerate_config, is_deepspeed_config, trainer_framework
+
+    configs = (read_document(workspace, path).root for path in paths)
+    attachments = (
+        c and not trainer_framework(c) and (is_deepspeed_config(c) or is_accelerate_config(c)) for c in configs
+    )
+    return root if all(attachments) else None
 
 
 def _anchored(settings: Settings) -> list[str]:

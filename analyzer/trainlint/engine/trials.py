@@ -60,7 +60,7 @@ class Trials:
             [(path, digest(content)) for path, content in trial.contents.items()],
             trial.versions,
             [(checked.seed, checked.token) for checked in trial.runs],
-            trial.files,
+            [(file, [checked.token for checked in self._readers.get(file.path, ())]) for file in trial.files],
         )
         return self._pipeline.memo.get(f"trial {key}", lambda: self._run(trial)).value
 
