@@ -63,6 +63,8 @@ def test_json_forms(source, value, quirks):
         ("yaml", "a:\n\tb: 1", 2, 1, "tab"),
         ("yaml", "名: 1\n b: 2", 2, 3, "mapping values are not allowed"),
         ("yaml", "名: \x00", 1, 4, "U+0000"),
+        ("yaml", "a: 1\nb:\xa02\nc: 3", 2, 3, "not U+00A0"),
+        ("yaml", "a\uff1a1\nb: 2", 1, 2, "not U+FF1A"),
         ("yaml", "a: *x", 1, 4, "has no anchor"),
         ("yaml", "a: &x [*x]", 1, 8, "the value that holds it"),
         ("yaml", "a: &x 1\nb: &x 2", 2, 4, "second anchor"),

@@ -75,7 +75,7 @@ def remove_key(dialect: Dialect, content: str, opening: int, offset: int) -> lis
     group = _mapping_at(dialect, content, opening)
     for item in group.items:
         name, written = _entry(item, content[opening] == "(")
-        if name is not None and (item.start <= offset < written[0].end() or offset == item.end):
+        if name is not None and item.start <= offset <= item.end:
             return brackets.remove_item(content, group, item)
     raise Refused("no keyword or entry is there")
 

@@ -30,7 +30,11 @@ def set_key(content: str, start: int, end: int, keys: Sequence[str], value: obje
 
 
 def remove_key(content: str, start: int, end: int) -> list[Splice]:
-    return mappings.remove_key(PYTHON, content, brackets.enclosing_opener(PYTHON.lexicon, content, 0, start), start)
+    opening = brackets.enclosing_opener(PYTHON.lexicon, content, 0, start)
+    is_parenthesised = content[opening:start].strip() == "(" and content[end:].lstrip().startswith(")")
+    if is_parenthesised and content[:opening].rstrip().endswith(("=", ":")):
+        return remove_key(content, opening, content.index(")", end) + 1)
+    return mappings.remove_key(PYTHON, content, opening, start)
 
 
 def insert_line(content: str, anchor: int, text: str, before: bool) -> list[Splice]:

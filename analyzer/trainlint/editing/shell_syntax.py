@@ -17,7 +17,7 @@ _BARE = r"""\$\{[^}]*\}|\$\(\([^\n]*?\)\)|\$\([^()]*\)|\\[^\r\n]|[^\s"'`\\;|&<>(
 _WORD = rf"""(?:{_QUOTED}|{_BARE})(?:{_BARE})*(?=["']?(?:[\s;|&)]|\\\r?\n|\Z))"""
 _NOT_A_VALUE = r"""--|-[A-Za-z]|\#|"?\$(?:[@*]|\{[@*]|\{\w+\[@\])"""
 _VALUE = re.compile(rf"(?:=|{_GAP}(?!{_NOT_A_VALUE}))({_WORD})", re.DOTALL)
-_FURTHER_VALUE = re.compile(rf"""{_GAP}(?!{_NOT_A_VALUE}|"?\$|\S+\.(?:py|ya?ml)\b)({_WORD})""", re.DOTALL)
+_FURTHER_VALUE = re.compile(rf"""{_GAP}(?!{_NOT_A_VALUE}|"?\$)({_WORD})""", re.DOTALL)
 _END_OF_FLAG = re.compile(rf"""{_GAP}(?:{_NOT_A_VALUE})|(?:{_GAP})?(?:[\r\n;|&)]|\d?[<>]|["']\s|["']?\Z|\\\Z)""")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _FLAG_BEFORE = re.compile(rf"""(?<![\w-]){_FLAG.pattern}(?:=|{_GAP})["']?\Z""")
@@ -101,7 +101,10 @@ def _value_after(content: str, flag_end: int) -> re.Match[str] | None:
 
 
 def _end_of_values(content: str, end: int) -> int:
+    """A script or config after a launcher's flag is its target, unless the flag lists Python files."""
     while further := _FURTHER_VALUE.match(content, end):
+        if further[1].strip("\"'").endswith((".py", ".yaml", ".yml")) and not content.endswith(".py", 0, end):
+            break
         end = further.end()
     return end
 

@@ -31,7 +31,7 @@ _KINDS = {
 }
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
 _SHELL_SHEBANG = re.compile(rb"(?:\xef\xbb\xbf)?#![^\n]*?[/ ](?:ba|da|k|z)?sh\b|#SBATCH\b")
-_CONFIG_NAME = re.compile(r"deepspeed|zero|config|(?:^|[-_])ds[-_.]", re.IGNORECASE)
+_CONFIG_NAME = re.compile(r"deepspeed|zero|config|ds[-_.](?<![a-z]...)")
 _SKIPPED_FOLDER = re.compile(
     r"\.(?:git|hg|svn|venv|tox|nox|eggs|pixi|conda|direnv|cache|hypothesis|ipynb_checkpoints|\w+_cache)"
     r"|node_modules|(?:site|dist)-packages|__pycache__|__pypackages__|__MACOSX|.*\.(?:egg|dist)-info"
@@ -117,11 +117,11 @@ def _kind(path: str, workspace: Workspace) -> str | None:
 
 def _is_code(name: str) -> bool:
     """Data sets come as JSON too, so only the other kinds show that a folder is part of the project."""
-    return _kind_by_name(name) is not None and not name.lower().endswith(".json")
+    return not name.lower().endswith(".json") and _kind_by_name(name) is not None
 
 
 def _candidates(names: Sequence[str]) -> Iterator[str]:
-    yield from filter(_is_code, names)
+    """The files besides code that may be configs or scripts."""
     json_files = [name for name in names if name.lower().endswith(".json")]
     if len(json_files) > MAX_LOOKALIKES:
         json_files = list(filter(_CONFIG_NAME.search, json_files))
@@ -144,9 +144,10 @@ class _Walk:
             return False
         if ".gitignore" in files:
             ignores = ignores.with_file(self.workspace, path)
-        for name in _candidates(files):
+        code = list(filter(_is_code, files))
+        for name in (*code, *_candidates(files)):
             self._file(os.path.join(path, name), ignores)
-        has_code = any(map(_is_code, files))
+        has_code = bool(code)
         found_before, seen_before = len(self.found), self.entries_seen
         for visited, name in enumerate(sorted(folders)):
             barren = visited >= MAX_BARREN_FOLDERS and self.entries_seen - seen_before > SAMPLED_ENTRIES

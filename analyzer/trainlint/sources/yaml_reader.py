@@ -18,6 +18,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SCALARS: Any = yaml.SafeLoader("")
 _STANDARD = "tag:yaml.org,2002:"
 _LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_LOOKALIKE_COLON = re.compile(r"^ *[\w.-]+:?([\xa0\u3000\uff1a])", re.MULTILINE)
 _ANCHOR_AND_TAG = re.compile(r"(?:[&!]\S*(?:\s+|#[^\r\n]*)*)*")
 
 
@@ -40,11 +41,22 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
         return builder.stream(), builder.quirks
     except yaml.MarkedYAMLError as error:
         offset = builder.offset(error.problem_mark) if error.problem_mark else 0
-        if text.content.startswith("\t", offset):
-            raise Malformed(offset, "invalid YAML: a tab cannot indent a line") from None
-        raise Malformed(offset, " ".join(filter(None, ("invalid YAML:", error.problem, error.context)))) from None
+        cause = " ".join(filter(None, (error.problem, error.context)))
+        raise _invisible_cause(text, offset) or Malformed(offset, f"invalid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise Malformed(0, f"invalid YAML: {error}") from None
+
+
+def _invisible_cause(text: Text, offset: int) -> Malformed | None:
+    """A character that looks right in an editor. PyYAML stumbles over it only on that line or the next."""
+    if text.content.startswith("\t", offset):
+        return Malformed(offset, "invalid YAML: a tab cannot indent a line")
+    line = text.position(offset)[0]
+    lookalike = _LOOKALIKE_COLON.search(text.content, text.offset(max(line - 1, 1), 1), text.offset(line + 1, 1))
+    if not lookalike:
+        return None
+    reason = f"invalid YAML: a key needs a plain colon and space, not U+{ord(lookalike[1]):04X}"
+    return Malformed(lookalike.start(1), reason)
 
 
 def _scalar(event: Any) -> tuple[Scalar, bool]:

@@ -54,7 +54,7 @@ def folder_pins(workspace: Workspace, folder: str) -> dict[str, list[Pin]]:
     projects = set()
     for manifest, on_the_side in _manifests(workspace, folder):
         projects.add(normalise(manifest.project))
-        for pin in manifest.pins:
+        for pin in manifest.pins[: manifests.MAX_PINS]:
             by_library.setdefault(pin.version.library, []).append(
                 replace(pin, conditional=True) if on_the_side else pin
             )

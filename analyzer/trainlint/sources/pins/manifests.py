@@ -13,12 +13,18 @@ from trainlint.sources.documents import parse_document
 from trainlint.sources.pins.requirement import Pin, conda_pin, exact_pin, pip_pin, placed, poetry_pin
 from trainlint.sources.text import Text, decode
 
+MAX_PINS = 500
+"""Of training libraries, in one file or list."""
+
 _LINE = re.compile(r"#[^\r\n]*|\S(?:[^\r\n\\]|\\\r?\n?)*")
 _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[\s=]*(\S+)")
 _EDITABLE = re.compile(r"^(?:-e|--editable)[\s=]*")
 _TAIL = re.compile(r"\s(?:#|--?[A-Za-z])|\\\r?\n\s+--")
 _LOCKED = re.compile(r'^name = "([\w.-]+)"\r?\nversion = "([^"\r\n]+)"', re.MULTILINE)
-_CFG_LINE = re.compile(
+_CFGMAX_PINS = 500
+"""Of training libraries, in one file or list."""
+
+_LINE = re.compile(
     r"^(?:\[(?P<section>[^\r\n]*)\]|(?P<key>[\w.-]+)[ \t]*[=:])?[ \t]*(?P<value>[^\r\n#]*)", re.MULTILINE
 )
 
@@ -42,6 +48,8 @@ def parse_requirements(path: str, content: bytes) -> Manifest:
         elif not line[0].startswith("#"):
             written = _TAIL.split(line[0], maxsplit=1)[0].rstrip("\\ \t\r\n")
             pins += placed(_line_pin(written), text, line.start(), line.start() + len(written))
+        if len(pins) >= MAX_PINS:
+            break
     return Manifest(tuple(pins), tuple(includes))
 
 
@@ -137,7 +145,7 @@ def _table(data: object, *keys: str) -> dict[str, Any]:
 
 
 def _listed_pins(text: Text, requirements: object, conditional: bool) -> Iterator[Pin]:
-    for requirement in requirements if isinstance(requirements, list) else ():
+    for requirement in requirements[:MAX_PINS] if isinstance(requirements, list) else ():
         if isinstance(requirement, str) and (pin := pip_pin(requirement)):
             written = re.escape(requirement).replace('"', r'\\?"')
             yield from placed(pin, text, *_locate(text, rf"""[^#\r\n]*?["']({written})["']"""), conditional)
