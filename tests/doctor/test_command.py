@@ -141,7 +141,7 @@ def test_libraries_that_fail_to_import_are_told_of_and_the_rest_goes_on(tmp_path
 @stack
 def test_probes_share_a_process_where_forks_cannot_compute(tmp_path):
     """As on a GPU, once an import has started CUDA."""
-    (tmp_path / "bitsandbytes.py").write_text(
+    (tmp_path / "sitecustomize.py").write_text(
         "import os, torch\nos.register_at_fork(after_in_child=lambda: delattr(torch, 'ones'))\n"
     )
     env = cpu_stack.environment(BROKEN_DEEPSPEED)

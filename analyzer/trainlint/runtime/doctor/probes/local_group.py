@@ -49,5 +49,5 @@ def _pair(device: torch.device) -> Iterator[None]:
 
 def _join(store: Any, rank: int, size: int, device: torch.device) -> None:
     # DeepSpeed reads these, and takes its device from LOCAL_RANK.
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(device.index or rank), WORLD_SIZE=str(size))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(device.index or rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
     dist.init_process_group(backend(device), store=store, rank=rank, world_size=size)
