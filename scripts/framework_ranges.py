@@ -12,7 +12,6 @@ from pathlib import Path
 
 from tables.download import fetch
 from tables.timeline import write_table
-
 from trainlint.sources.pins.frameworks import TABLE
 from trainlint.sources.pins.libraries import normalise
 from trainlint.sources.pins.requirement import pip_pin

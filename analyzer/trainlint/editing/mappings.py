@@ -74,7 +74,7 @@ def remove_key(dialect: Dialect, content: str, opening: int, offset: int) -> lis
     """Removes the entry whose key or value starts at `offset`."""
     group = _mapping_at(dialect, content, opening)
     for item in group.items:
-        name, written = _entry(item, content[opening] == "(")
+        name, _ = _entry(item, content[opening] == "(")
         if name is not None and item.start <= offset <= item.end:
             return brackets.remove_item(content, group, item)
     raise Refused("no keyword or entry is there")

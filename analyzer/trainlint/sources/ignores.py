@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainlint.sources.text import decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec, Pattern
+    from pathspec import GitIgnoreSpec
 
 MAX_IGNORE_FILE_BYTES = 256 * 1024
 MAX_WILDCARDS = 8
@@ -74,7 +74,7 @@ def _parse_ignore_file(path: str, content: bytes) -> GitIgnoreSpec | None:
         return None
     from pathspec import GitIgnoreSpec
 
-    patterns: list[Pattern] = []
+    patterns: list[Any] = []  # Their class differs between releases of pathspec.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `re` warns of a pattern such as `[[a]`.
         for line in lines:

@@ -19,6 +19,7 @@ LIBRARIES = frozenset(
         "ms-swift",
         "numpy",
         "peft",
+        "setfit",
         "torch",
         "transformers",
         "triton",

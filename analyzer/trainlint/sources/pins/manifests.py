@@ -21,10 +21,7 @@ _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[\s=]*(\S+)")
 _EDITABLE = re.compile(r"^(?:-e|--editable)[\s=]*")
 _TAIL = re.compile(r"\s(?:#|--?[A-Za-z])|\\\r?\n\s+--")
 _LOCKED = re.compile(r'^name = "([\w.-]+)"\r?\nversion = "([^"\r\n]+)"', re.MULTILINE)
-_CFGMAX_PINS = 500
-"""Of training libraries, in one file or list."""
-
-_LINE = re.compile(
+_CFG_LINE = re.compile(
     r"^(?:\[(?P<section>[^\r\n]*)\]|(?P<key>[\w.-]+)[ \t]*[=:])?[ \t]*(?P<value>[^\r\n#]*)", re.MULTILINE
 )
 
