@@ -33,11 +33,13 @@ class DoubleCheckpointing(Rule):
 
     ## Source
 
-    `Trainer.create_accelerator_and_postprocess`, read in transformers 4.34 to 5.27.
+    Run on a CPU with transformers 4.57.6. The check is in `Trainer.create_accelerator_and_postprocess` from 4.34 to
+    5.27.
     """
 
     code = "TL108"
     name = "double-checkpointing"
+    evidence = "cpu"
     signatures = (Signature(r"activation_checkpointing in FSDP config and the \w+_checkpointing in training arg"),)
 
     def check_run(self, run: Run) -> Iterator[Finding]:

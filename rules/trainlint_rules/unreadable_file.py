@@ -23,11 +23,12 @@ class UnreadableFile(Rule):
 
     ## Source
 
-    The grammars of Python, YAML, JSON and bash.
+    The grammars of Python, YAML, JSON and bash. A Python syntax error was run.
     """
 
     code = "TL001"
     name = "unreadable-file"
+    evidence = "cpu"
     signatures = (
         Signature(r"\b(SyntaxError|IndentationError|TabError): "),
         Signature(r"\byaml\.(scanner\.ScannerError|parser\.ParserError|composer\.ComposerError)"),

@@ -20,6 +20,9 @@ from trainlint_rules._step import HALF, in_training, set_argument, under_zero3, 
 MISMATCH = "output tensor must have the same type as input tensor"
 THRESHOLD = "stage3_param_persistence_threshold"
 DEFAULT_THRESHOLD = 100_000
+BUDGET = "stage3_model_persistence_threshold"
+AMPLE_BUDGET = 10**9
+"""A limit on all the weights that stay gathered, from which on no model's small weights are left out."""
 AUTO_THRESHOLD_PER_HIDDEN = 10
 NARROWEST_PROJECTION = 16
 """How many times narrower than the hidden size a key or value projection is taken to be, at most."""
@@ -34,7 +37,8 @@ class Zero3DtypeMismatch(Rule):
     - **Float32 adapters, on DeepSpeed 0.19.2 alone.** peft makes LoRA weights float32 on a half-precision model. Those
       no larger than `stage3_param_persistence_threshold` are gathered in one buffer with the model's norms. An adapter
       has rank times hidden size elements, and fewer on the key and value projections of a grouped-query model. The
-      threshold is 100,000 by default, and "auto" makes it ten times the hidden size.
+      threshold is 100,000 by default, and "auto" makes it ten times the hidden size. A single process gathers nothing,
+      and trains.
 
     ## Example
 
@@ -99,12 +103,13 @@ class Zero3DtypeMismatch(Rule):
         conditions.require(run.deepspeed.shard_dtype, "the model is in half precision", lambda dtype: dtype in HALF)
         _require_zero_init(conditions, run)
         _require_persistent_adapters(conditions, run, config)
+        conditions.add(run.processes.test(lambda count: count > 1), unknown="whether there is more than one process")
         conditions.version(deepspeed, deepspeed.at_least("0.19.2"), "gathers both dtypes into one buffer")
         if conditions.ruled_out:
             return
         remedies = [Remedy("install DeepSpeed 0.19.3 or later", (SetVersion("deepspeed", "0.19.3"),))]
         if config.root.span and not config.generated:
-            change = SetKey(config.root.span, ("zero_optimization", _threshold_key(config)), 0)
+            change = SetKey(config.root.span, ("zero_optimization", _spelling(config, THRESHOLD)), 0)
             remedies.append(Remedy(f"set `{THRESHOLD}` to 0", (change,)))
         if model.adapter_call:
             change = SetKey(model.adapter_call, ("autocast_adapter_dtype",), False)
@@ -128,13 +133,18 @@ def _require_zero_init(conditions: Conditions, run: Run) -> None:
     conditions.assume(run.deepspeed.zero_init, "the model is built under zero.Init")
 
 
-def _threshold_key(config: DeepSpeedConfig) -> str:
-    alias = THRESHOLD.removeprefix("stage3_")
-    return alias if config.root.get("zero_optimization", alias) else THRESHOLD
+def _spelling(config: DeepSpeedConfig, key: str) -> str:
+    alias = key.removeprefix("stage3_")
+    return alias if config.root.get("zero_optimization", alias) else key
 
 
 def _require_persistent_adapters(conditions: Conditions, run: Run, config: DeepSpeedConfig) -> None:
-    key, rank = _threshold_key(config), run.model.adapter_rank
+    budget = config.root.fact("zero_optimization", _spelling(config, BUDGET), default=AMPLE_BUDGET).value
+    if not (isinstance(budget, int | float) and budget >= AMPLE_BUDGET):
+        conditions.add(Truth.NO if budget == 0 else Truth.UNKNOWN, unknown=f"whether {BUDGET} leaves room for adapters")
+    key = _spelling(config, THRESHOLD)
+    # DoRA's magnitude is a single row.
+    rank = Fact.of(1) if run.model.adapter.value == "dora" else run.model.adapter_rank
     threshold = config.root.fact("zero_optimization", key, default=DEFAULT_THRESHOLD)
     filled = key == THRESHOLD and config.loader in ("trainer", "accelerate")
     largest_rank = _largest_persistent_rank(threshold, run.model.hidden_size, filled)

@@ -9,7 +9,7 @@ import pytest
 import projects
 import real_runs
 import trainlint
-from proof_table import DORA, FROZEN_EMBEDDING, PROOFS, SCALED_STEP, SCALER, in_checkpoint
+from proof_table import AUTO_THRESHOLD, DORA, FROZEN_EMBEDDING, PROOFS, SCALED_STEP, SCALER, SMALL_LORA, in_checkpoint
 from recipes import LORA, NON_REENTRANT, PLAIN_STEP, REENTRANT, ddp, engine, fsdp, loop, trainer, zero
 
 GUARD = "import trainlint\nwatch = trainlint.guard(model)"
@@ -175,6 +175,9 @@ HEALTHY = {
         "model.block.norm.requires_grad_(False)",
         block=in_checkpoint('x, use_reentrant=False, determinism_check="none"'),
         config=ZERO3,
+    ),
+    "zero3-fp32-adapters-in-one-process": zero(
+        SMALL_LORA, flags="--bf16", sharding=AUTO_THRESHOLD, launcher="torchrun --nproc_per_node 1"
     ),
     "fsdp1-original-parameters": fsdp(config={"use_orig_params": True}, flags=NON_REENTRANT),
     "fsdp1-dora-in-fp32": fsdp(DORA, flags=NON_REENTRANT),

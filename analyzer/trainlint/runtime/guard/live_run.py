@@ -106,16 +106,21 @@ def _adapter(configs: list[Any]) -> Adapter:
 
 def _under_deepspeed(run: Run, engine: Any, model: Any) -> Run:
     stage = int(engine.zero_optimization_stage())
-    threshold = Node({"stage3_param_persistence_threshold": Node(engine.zero_param_persistence_threshold())})
+    limits = {
+        "stage3_param_persistence_threshold": Node(engine.zero_param_persistence_threshold()),
+        "stage3_model_persistence_threshold": Node(engine.zero_model_persistence_threshold()),
+    }
     # The engine gives any other model a single dtype.
     mixed = len({weight.dtype for weight in model.parameters()}) > 1
     deepspeed = DeepSpeed(
-        configs=(DeepSpeedConfig(Node({"zero_optimization": threshold}, open=True), "deepspeed", Fact.of(True)),),
+        configs=(DeepSpeedConfig(Node({"zero_optimization": Node(limits)}, open=True), "deepspeed", Fact.of(True)),),
         zero_init=Fact.of(True) if mixed else Fact(),
         shard_dtype=_dtype([weight for weight in model.parameters() if not weight.requires_grad]),
     )
     sharding = Fact.of(ZERO_STAGES[stage], SEEN)
-    return replace(run, sharding=sharding, deepspeed=deepspeed, grad_scaler=Fact.of(False))
+    return replace(
+        run, sharding=sharding, processes=Fact.of(engine.dp_world_size), deepspeed=deepspeed, grad_scaler=Fact.of(False)
+    )
 
 
 def _under_fsdp1(run: Run, root: Any) -> Run:
