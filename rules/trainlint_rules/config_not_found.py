@@ -30,10 +30,12 @@ class ConfigNotFound(Rule):
     ## Source
 
     Read from `HfDeepSpeedConfig` and `load_config_from_file` in accelerate 1.10.1, and `DeepSpeedConfig` in 0.20.3.
+    A missing DeepSpeed config was run on a CPU, through Trainer.
     """
 
     code = "TL301"
     name = "config-not-found"
+    evidence = "cpu"
     signatures = (
         Signature(NO_DEEPSPEED_FILE),
         Signature(r"The passed configuration file `.*` does not exist"),

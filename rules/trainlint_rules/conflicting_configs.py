@@ -58,10 +58,12 @@ class ConflictingConfigs(Rule):
 
     Read from `DeepSpeedPlugin._deepspeed_config_checks` and `launch_command` in accelerate 0.16 to 1.16, and from
     `Trainer.__init__` in transformers 4.26 to 5.27.
+    `zero_stage` beside a config file was run on a CPU, on accelerate 1.10.1.
     """
 
     code = "TL303"
     name = "conflicting-configs"
+    evidence = "cpu"
     signatures = (Signature(IGNORED_VARIABLES), Signature(BOTH_ENGINES), Signature(f"{TWO_OPTIMIZERS}|{NO_OPTIMIZER}"))
 
     def check_run(self, run: Run) -> Iterator[Finding]:

@@ -39,10 +39,12 @@ class FsdpWrapClass(Rule):
     ## Source
 
     Read from `set_auto_wrap_policy` in accelerate 0.16 to 1.16. The table is generated from transformers' releases.
+    Run on a CPU through Trainer, on accelerate 1.10.1.
     """
 
     code = "TL311"
     name = "fsdp-wrap-class"
+    evidence = "cpu"
     signatures = (Signature(NOT_FOUND),)
 
     def check_run(self, run: Run) -> Iterator[Finding]:

@@ -35,10 +35,12 @@ class IncompatibleVersions(Rule):
     ## Source
 
     `docs/versions.md` lists the sets. Their bounds are read from the releases on both sides of each edge.
+    The set of torch 2.13.0, transformers 4.57.6 and LoRA under DeepSpeed was run on a CPU.
     """
 
     code = "TL405"
     name = "incompatible-versions"
+    evidence = "cpu"
     signatures = tuple(Signature(pattern, pattern) for pattern in dict.fromkeys(bad.pattern for bad in bad_sets()))
 
     def check_run(self, run: Run) -> Iterator[Finding]:

@@ -56,10 +56,12 @@ class Zero3IncompleteSave(Rule):
 
     Read from `DeepSpeedEngine.save_16bit_model` in 0.19.3, `Accelerator.get_state_dict` in 1.10.1, and
     `Trainer.save_model` in 4.29 and 4.57.
+    Saving a bare `state_dict()` was run on a CPU, on DeepSpeed 0.19.2.
     """
 
     code = "TL309"
     name = "zero3-incomplete-save"
+    evidence = "cpu"
     signatures = (
         Signature(CANNOT_GATHER),
         Signature(r"size mismatch for .*copying a param with shape torch\.Size\(\[0\]\)"),
