@@ -118,10 +118,10 @@ class Checker:
         self._memo.saved = cache.load("steps") or {}
         with self.workspace.recording() as reads:
             report = self._session.report(scope)
-        data = codec.encode(report)
-        if not report.internal_errors:
-            plugins = plugin_paths(self._session.rules)
-            cache.save("steps", self._memo.to_save(), plugins)
-            if data is not None:
-                cache.save("report", (listing, self._memo.stamper.stamp(reads), data), plugins)
+        if self._session.load_errors:
+            return report
+        plugins = plugin_paths(self._session.rules)
+        cache.save("steps", self._memo.to_save(), plugins)
+        if not report.internal_errors and (data := codec.encode(report)):
+            cache.save("report", (listing, self._memo.stamper.stamp(reads), data), plugins)
         return report

@@ -27,6 +27,8 @@ class Entry(Generic[T]):
     value: T
     stamps: Mapping[str, str]
     last_used: int = 0
+    failed: bool = False
+    """The cause may pass, as a lack of memory does, so the entry is not saved."""
 
     @cached_property
     def reads(self) -> Reads:
@@ -63,13 +65,14 @@ class Memo:
     def get(self, key: str, compute: Callable[[], T]) -> Entry[T]:
         return self._valid(key) or self._add(key, *self._record(compute))
 
-    def get_all(self, steps: Sequence[Step[T]], title: str) -> list[Entry[T]]:
-        """The same for independent steps, which may run in worker processes."""
+    def get_all(self, steps: Sequence[Step[T]], title: str, failure: Callable[[T], object]) -> list[Entry[T]]:
+        """The same for independent steps, which may run in worker processes. `failure` gives a result's error."""
         found = {key: self._valid(key) for key, _ in steps}
         missing = [(key, compute) for key, compute in dict(steps).items() if found[key] is None]
         results = self._workers.map(self._record, [compute for _, compute in missing], title)
         for (key, _), (value, reads) in zip(missing, results, strict=True):
-            found[key] = self._add(key, value, reads)
+            found[key] = added = self._add(key, value, reads)
+            added.failed = bool(failure(value))
         return [entry for key, _ in steps if (entry := found[key])]
 
     def to_save(self) -> Saved:
@@ -77,7 +80,7 @@ class Memo:
         for key, entry in self._entries.items():
             old = self.saved.get(key)
             data = old[1] if old and old[0] == entry.stamps else codec.encode(entry.value)
-            if data is not None:
+            if data is not None and not entry.failed:
                 saved[key] = (dict(entry.stamps), data)
         return saved
 

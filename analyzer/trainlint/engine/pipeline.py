@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 from trainlint.engine.memo import Entry, Memo
 from trainlint.engine.plans import Planned, Planner, Seed
@@ -75,11 +76,11 @@ class Pipeline:
 
     def roles(self, files: Iterable[File]) -> list[Role]:
         steps = [(f"role {file.named} {file.path}", partial(self._role, file)) for file in files]
-        return [entry.value for entry in self.memo.get_all(steps, "Reading files")]
+        return [entry.value for entry in self.memo.get_all(steps, "Reading files", attrgetter("error"))]
 
     def plans(self, seeds: Iterable[Seed]) -> list[Entry[Planned]]:
         steps = [(f"plans {digest(seed)}", partial(self._plan, seed)) for seed in seeds]
-        return self.memo.get_all(steps, "Reading launch commands")
+        return self.memo.get_all(steps, "Reading launch commands", attrgetter("error"))
 
     def runs(self, seeds: Sequence[Seed]) -> list[CheckedRun]:
         plans = [
@@ -88,6 +89,7 @@ class Pipeline:
             for key, plan in planned.value.plans
         ]
         steps = [(f"run {key} {self._versions}", partial(self._evaluate, plan)) for _, _, key, plan in plans]
+        entries = self.memo.get_all(steps, "Checking runs", attrgetter("verdict.errors"))
         return [
             CheckedRun(
                 seed,
@@ -98,7 +100,7 @@ class Pipeline:
                 frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
                 frozenset(planned.reads.probed | entry.reads.probed),
             )
-            for (seed, planned, _, _), entry in zip(plans, self.memo.get_all(steps, "Checking runs"), strict=True)
+            for (seed, planned, _, _), entry in zip(plans, entries, strict=True)
         ]
 
     def files(self, files: Sequence[File], runs: Sequence[CheckedRun]) -> list[Verdict]:
@@ -114,7 +116,7 @@ class Pipeline:
             )
             for file in files
         ]
-        return [entry.value for entry in self.memo.get_all(steps, "Checking files")]
+        return [entry.value for entry in self.memo.get_all(steps, "Checking files", attrgetter("errors"))]
 
     def _role(self, file: File) -> Role:
         try:

@@ -30,7 +30,7 @@ class Session:
         rules: Sequence[Rule] | None,
     ) -> None:
         self._settings = settings
-        self._load_errors = load_errors() if rules is None else []
+        self.load_errors = load_errors() if rules is None else []
         self.rules = require_rules(load_rules() if rules is None else rules)
         self._pipeline = Pipeline(memo, Planner(settings, versions, gpu), self.rules)
         self._advisor: Advisor | None = None
@@ -43,7 +43,7 @@ class Session:
         self._proposed = {finding_key(finding): finding for finding in report.findings}
         self._advisor = advisor = Advisor(self._pipeline, analysis, scope)
         findings = tuple(advisor.advise(report.findings))
-        errors = dict.fromkeys([*self._load_errors, *report.internal_errors, *advisor.errors])
+        errors = dict.fromkeys([*self.load_errors, *report.internal_errors, *advisor.errors])
         return replace(report, findings=findings, internal_errors=tuple(errors))
 
     def survey(self, scope: Scope) -> tuple[list[Run], Report]:

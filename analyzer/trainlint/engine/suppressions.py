@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from trainlint.engine.selection import specificity, unknown_rule
 from trainlint.model import Finding, Reason, Rule, Span
-from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES, read_notebook
+from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES, parse_notebook
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -73,21 +73,23 @@ class Suppressions:
     def _in(self, path: str) -> list[Suppression]:
         if path not in self._by_path:
             try:
-                self._by_path[path] = list(self._read(path))
+                self._by_path[path] = self._workspace.parsed(path, _read, MAX_NOTEBOOK_BYTES)
             except Unreadable:
                 self._by_path[path] = []
         return self._by_path[path]
 
-    def _read(self, path: str) -> Iterator[Suppression]:
-        content = self._workspace.read_bytes(path, MAX_NOTEBOOK_BYTES)
-        if b"trainlint:" not in content and b"noqa:" not in content.lower():
-            return
-        if not path.endswith(".ipynb"):
-            yield from _suppressions(decode(path, content), path.endswith(".py"))
-            return
-        for cell in read_notebook(self._workspace, path).cells:
-            for found in _suppressions(cell.text, is_python=True) if cell.kind == "code" else ():
-                yield replace(found, span=replace(found.span, cell=cell.number))
+
+def _read(path: str, content: bytes) -> list[Suppression]:
+    if b"trainlint:" not in content and b"noqa:" not in content.lower():
+        return []
+    if not path.endswith(".ipynb"):
+        return list(_suppressions(decode(path, content), path.endswith(".py")))
+    return [
+        replace(found, span=replace(found.span, cell=cell.number))
+        for cell in parse_notebook(path, content).cells
+        if cell.kind == "code"
+        for found in _suppressions(cell.text, is_python=True)
+    ]
 
 
 def _suppressions(text: Text, is_python: bool) -> Iterator[Suppression]:
