@@ -132,6 +132,9 @@ CAUSES = {
     "the launcher's flag": (["usage: t.py [-h]", "t.py: error: unrecognized arguments: --local-rank=0"], ["TL402"]),
     "another flag": (["usage: t.py [-h]", "t.py: error: unrecognized arguments: --epoch 3"], ["TL404"]),
     "a cut command": (["train.sh: line 6: --bf16: command not found"], ["TL403"]),
+    "a missing flag": (["swift sft: error: the following arguments are required: --model"], [None]),
+    "a compiler's complaint at import": (["collect2: error: ld returned 1 exit status", *FREED], ["TL102"]),
+    "a harmless shell error": (["job.sh: line 2: module: command not found", *FREED], ["TL102", None]),
     "a healthy log": (["{'loss': 2.1, 'epoch': 0.1}", "wandb: Synced 5 files", "word error rate: 0.1"], []),
     "an empty log": ([], []),
 }

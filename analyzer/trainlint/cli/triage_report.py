@@ -139,5 +139,5 @@ def _summary(triage: Triage) -> str:
     if not triage.diagnoses:
         return f"{read}: no exception, and no message that a rule knows."
     omitted = f" {counted(triage.omitted, 'later error')} left out." if triage.omitted else ""
-    order = ", the earliest first" if len(errors) > 1 else ""
+    order = " (the likeliest cause first)" if len(errors) > 1 else ""
     return f"{read}: {counted(len(errors), 'error')}{order}, {counted(warnings, 'warning')}.{omitted}"

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import IO
 
 from trainlint.model import Rule
-from trainlint.triage.events import DEATH, FAILURE, TIMEOUT, Event, EventReader
+from trainlint.triage.events import DEATH, REFUSAL, SHELL_ERROR, TIMEOUT, Event, EventReader
 from trainlint.triage.frames import Frame
 from trainlint.triage.reading import numbered_lines
 from trainlint.triage.signatures import Signatures
@@ -118,10 +118,10 @@ def _kind(event: Event, rules: Sequence[Rule]) -> Kind:
         return Kind.AFTERMATH
     if event.raised:
         return Kind.ERROR if event.traced or rules else Kind.TRACE
-    if FAILURE.search(text):
+    if REFUSAL.search(text):
         return Kind.ERROR
-    if DEATH.search(text):
-        return Kind.TRACE
+    if DEATH.search(text) or SHELL_ERROR.search(text):
+        return Kind.ERROR if rules else Kind.TRACE
     return Kind.ERROR if _NAMES_EXCEPTION.search(text) and "Warning: " not in text else Kind.WARNING
 
 

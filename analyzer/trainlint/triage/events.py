@@ -26,10 +26,12 @@ _OTHER_OUTPUT = re.compile(
     r"Warning: |\[(?:INFO|WARNING|ERROR)\b|\b(?:INFO|WARNING)[: ]|^\[?[WEI]\d{3,4} |%\||^wandb: |^\{'\w+': |^={20}"
 )
 _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---")
-FAILURE = re.compile(
-    r"^(?!srun|slurm)\S+: error: |: command not found|: line \d+: .*(?:No such file|unbound variable)"
-    r"|can't open file|: No module named "
+REFUSAL = re.compile(
+    r"\berror: (?:unrecognized arguments|the following arguments are required|ambiguous option|argument \S+: )"
+    r"|python[\d.]*: (?:can't open file|No module named )|^sbatch: error: "
 )
+# A script goes on after these, and many healthy jobs print one.
+SHELL_ERROR = re.compile(r": command not found|: line \d+: .{0,300}(?:No such file|unbound variable)")
 DEATH = re.compile(
     r"oom[-_]kill|Out Of Memory|DUE TO (?:TIME LIMIT|PREEMPTION|NODE FAILURE)|Segmentation fault|Bus error|\bKilled\b"
     r"|Fatal Python error|Signal \d+ \(SIG(?:KILL|SEGV|BUS|ILL|FPE)\)|exits with return code = -(?:9|11|7)\b"
@@ -155,7 +157,7 @@ class EventReader:
     def _output(self, writer: _Writer, line: Line) -> Iterator[Event]:
         text = " ".join(line.text.split())
         self._read_summary(text)
-        notable = any(pattern.search(text) for pattern in (FAILURE, DEATH, TIMEOUT))
+        notable = any(pattern.search(text) for pattern in (REFUSAL, SHELL_ERROR, DEATH, TIMEOUT))
         if writer.exception and writer.listening:
             if not notable and not _OTHER_OUTPUT.search(text) and len(writer.exception.texts) < MAX_MESSAGE_LINES:
                 writer.exception.texts.append(text[:MAX_MESSAGE_LENGTH])
