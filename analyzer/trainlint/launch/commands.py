@@ -104,9 +104,9 @@ def _python(context: Context, words: Sequence[Word]) -> Launch | None:
 def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_module: bool) -> Launch | None:
     """Plain `python` runs much besides training, so it counts only where its target is in view."""
     is_plain = launch.launcher in ("python", "mpirun")
-    if not words or not (words[0].text or "?").strip():
+    if not words or (words[0].text or "").startswith((" ", "\t", "#")):  # What a misplaced backslash escapes.
         return launch if any(found.lost for found in launch.breaks) else None
-    target, launch = words[0], replace(launch, arguments=tuple(words[1:]))
+    target, launch = words[0], replace(launch, target=words[0], arguments=tuple(words[1:]))
     if entry := _TOOL_ENTRY.search(target.text or target.suffix):
         tool = TOOLS[entry[1] or entry[2]][0]
         if tool != "trl" or is_module or not context.probe(entry.string):

@@ -31,7 +31,7 @@ _TRAINER_FLAGS = (
 
 
 def _llamafactory(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli.py of LLaMA-Factory 0.8.3 to 0.9.3: torchrun if it is forced, or there are several GPUs."""
+    """cli.py of LLaMA-Factory 0.8.3 and 0.9.3: torchrun if it is forced, or there are several GPUs."""
     launch, gpus = replace(context.base(), arguments=tuple(arguments)), context.visible_gpus
     force = context.command.env.get("FORCE_TORCHRUN", Word("0"))
     local, nodes = context.variable("NPROC_PER_NODE", gpus), context.variable("NNODES", default(1, "LLaMA-Factory"))
@@ -48,7 +48,7 @@ def _llamafactory(context: Context, arguments: Sequence[Word]) -> Launch:
 
 
 def _swift(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli/main.py of ms-swift: torchrun only if NPROC_PER_NODE or NNODES is in the environment."""
+    """cli/main.py of ms-swift 4: torchrun only if NPROC_PER_NODE or NNODES is in the environment."""
     env = _swift_environment(context, arguments) | context.command.env
     launch = replace(context.base(), arguments=tuple(arguments), env=env)
     counts = Flags({name.lower(): env[name] for name in ("NPROC_PER_NODE", "NNODES") if name in env})
@@ -72,7 +72,7 @@ def _swift_environment(context: Context, arguments: Sequence[Word]) -> dict[str,
 
 
 def _axolotl(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli/main.py of Axolotl 0.12.2: accelerate unless told otherwise; words after `--` go to the launcher."""
+    """cli/main.py of Axolotl 0.19.0: accelerate unless told otherwise; words after `--` go to the launcher."""
     end = next((index for index, word in enumerate(arguments) if word.text == "--"), len(arguments))
     own, rest = _take_flags(arguments[:end], _AXOLOTL, _AXOLOTL.names.__contains__)
     launcher = "python" if own.pop("no_accelerate", None) else own.pop("launcher", Word("accelerate")).text
@@ -89,7 +89,7 @@ def _axolotl(context: Context, arguments: Sequence[Word]) -> Launch:
 
 
 def _trl(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli.py of TRL 0.24.0: what its parser does not know goes to `accelerate launch`."""
+    """cli/commands/training.py of TRL 1.9.0: what its parser does not know goes to `accelerate launch`."""
     options, rest = _take_flags(arguments, ACCELERATE, _is_for_accelerate)
     config, preset = options.pop("accelerate_config", None) or _trl_config_entry(context, rest), None
     if config and config.text in TRL_PRESETS and not context.workspace.is_file(context.path(config.text)):

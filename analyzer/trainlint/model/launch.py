@@ -57,6 +57,8 @@ class Slurm:
     tasks: Fact[int] = field(default_factory=Fact)
     tasks_per_node: Fact[int] = field(default_factory=Fact)
     gpus_per_node: Fact[int] = field(default_factory=Fact)
+    step_options: tuple[str, ...] = ()
+    """Which of `options` were given to `srun` itself."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ class Launch:
     unchecked: tuple[Problem, ...] = ()
     local_processes: Fact[int] = field(default_factory=Fact)
     """How many processes the launcher starts on each node."""
+    target: Word | None = None
+    """The word that names the script or module."""
     cwd_known: bool = True
     """False where no path or `cd` settles it, or a `cd` could not be followed; `cwd` is then the likeliest folder."""
 

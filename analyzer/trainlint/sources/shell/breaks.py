@@ -92,7 +92,7 @@ def _classify(gap: Chars, stray: bool) -> tuple[_Kind | None, Chars]:
     if "#" in first_line and first_line.rstrip().endswith("\\"):
         return "comment", comments[0]
     # Flags set apart from a finished command are spare ones, kept for another day.
-    return None if has_blank_line or gap.text.count("\n") > 1 else "missing-backslash", gap
+    return None if has_blank_line else "missing-backslash", gap
 
 
 def _lost_words(line: list[Token], expander: Expander, *, continued: bool) -> list[Chars]:

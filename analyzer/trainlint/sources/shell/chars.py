@@ -58,12 +58,13 @@ class Piece(NamedTuple):
 class Chars:
     """Scripts are `Chars` too, so a word inside `eval`, `bash -c` or a recipe keeps its real position."""
 
-    __slots__ = ("_starts", "pieces", "text")
+    __slots__ = ("_starts", "_word", "pieces", "text")
 
     def __init__(self, pieces: Iterable[Piece] = ()) -> None:
         self.pieces = tuple(pieces)
         self.text = "".join([piece.text for piece in self.pieces])
         self._starts: list[int] = []
+        self._word: Word | None = None
 
     @staticmethod
     def of(text: str | int | None) -> Chars:
@@ -115,8 +116,11 @@ class Chars:
         """A part of the text. References that also cover the text around it no longer describe its position."""
         end = len(self.text) if end is None else min(end, len(self.text))
         start = min(start, end)
-        if not self.pieces:
+        if end - start == len(self.text):
             return self
+        if len(self.pieces) == 1:
+            _, source, offset, _, via, absent = self.pieces[0]
+            return Chars([Piece(self.text[start:end], source, offset + start, (), via, absent)])
         cut = {
             place for at in (start - 1, end) if 0 <= at < len(self.text) for place in self.pieces[self._at(at)].trail
         }
@@ -204,7 +208,11 @@ class Chars:
     def _visible(self) -> Sequence[Piece]:
         return [piece for piece in self.pieces if piece.text] or self.pieces[:1]
 
-    def word(self, *, with_assigned: bool = True) -> Word:
+    def word(self) -> Word:
+        self._word = self._word or self._described(with_assigned=True)
+        return self._word
+
+    def _described(self, *, with_assigned: bool) -> Word:
         place, literal = self.place, self.literal
         name = re.match(r"[-\w.]+=", self.text) if with_assigned else None
         return Word(
@@ -213,7 +221,7 @@ class Chars:
             literal.span if literal else None,
             tuple(dict.fromkeys(reason for piece in self._visible for reason in piece.via)),
             "" if self.known else self.text.partition(HOLE)[0],
-            self.slice(name.end()).word(with_assigned=False) if name else None,
+            self.slice(name.end())._described(with_assigned=False) if name else None,
             "" if self.known else self.text.rpartition(HOLE)[2],
         )
 

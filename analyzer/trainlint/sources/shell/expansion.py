@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from trainlint.sources.shell.arithmetic import calculate
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _BRACES = re.compile(r"\{(?:(-?[1-9]?[0-9]{1,8})\.\.(-?[0-9]{1,9})|([^{}]*,[^{}]*))\}")
 _BLANKS = " \t\n"
+_PLAIN = re.compile(r"[-\w./:=,+]+")
+_LIST = re.compile(r"\[@\]|\$\{?@")
 
 
 class _Stretch(NamedTuple):
@@ -37,14 +40,19 @@ class Expander:
     def fields(self, tokens: Sequence[Token]) -> list[Chars]:
         result: list[Chars] = []
         for token in tokens:
-            stretches = list(self._stretches(token.parts))
-            fields = [field for variant in _expand_braces(stretches) for field in self._split(variant)]
-            if len(fields) == 1 and not re.search(r"\[@\]|\$\{?@", token.text):
-                fields = [fields[0].seen_at(self.raw(token).place)]
-            result += fields
+            self.shell.step()
+            is_plain = _PLAIN.fullmatch(token.text)
+            result += [_plain_field(self.code, token.start, token.end)] if is_plain else self._expanded(token)
             if len(result) > MAX_WORDS:
                 raise ScriptError(f"a command has more words than the limit of {MAX_WORDS:,}")
         return result
+
+    def _expanded(self, token: Token) -> list[Chars]:
+        variants = _expand_braces(list(self._stretches(token.parts)))
+        fields = [field for variant in variants for field in self._split(variant)]
+        if len(fields) == 1 and not _LIST.search(token.text):
+            return [fields[0].seen_at(self.raw(token).place)]
+        return fields
 
     def string(self, parts: Parts) -> Chars:
         """The parts as one value, as in an assignment."""
@@ -213,6 +221,12 @@ class Expander:
         if is_list:
             return values[start:end] or ([UNKNOWN] if values and values[-1].text == HOLE else [])
         return [values[0].slice(start, end)]
+
+
+@lru_cache(maxsize=1024)
+def _plain_field(code: Chars, start: int, end: int) -> Chars:
+    """Most words need no expansion, and a loop meets the same ones again."""
+    return code.slice(start, end)
 
 
 def find_separators(text: str, separators: str | None) -> Iterator[re.Match[str]]:

@@ -32,12 +32,14 @@ GRAMMAR = Grammar(
 )
 _HEADER = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\n)*(?:#[^\n]*)?")
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
+_GPU_COUNT = r"(?:^|[,:])([0-9]{1,9})(?=,|$)"
+_GRES = r"(?:^|,)gpu:(?:[\w.-]+:)?([0-9]{1,9})(?=,|$)"
+_GPUS_IN_ONE_NODE = 8
 _VARIABLES = {
     "SLURM_CPUS_PER_TASK": "cpus_per_task",
     "SLURM_GPUS": "gpus",
     "SLURM_GPUS_PER_NODE": "gpus_per_node",
     "SLURM_GPUS_PER_TASK": "gpus_per_task",
-    "SLURM_JOB_NAME": "job_name",
     "SLURM_NTASKS_PER_NODE": "ntasks_per_node",
 }
 
@@ -78,7 +80,8 @@ def start_step(state: State, flags: Flags, srun: Span | None) -> None:
     elif "ntasks_per_node" in flags.options or "nodes" in flags.options:
         inherited.pop("ntasks", None)
     merged = Flags(inherited | flags.options, opaque=flags.opaque or job.opaque)
-    state.slurm = replace(_describe(merged, in_job=state.allocation is not None), srun=srun)
+    own = tuple(name.replace("_", "-") for name in flags.options)
+    state.slurm = replace(_describe(merged, in_job=state.allocation is not None), srun=srun, step_options=own)
 
 
 def _describe(flags: Flags, *, in_job: bool) -> Slurm:
@@ -104,11 +107,11 @@ def _gpus_per_node(flags: Flags, nodes: Fact[int], tasks_per_node: Fact[int]) ->
         return Fact.unknown("an exclusive job is given every GPU of its nodes")
     for name in ("gpus_per_node", "gres", "gpus", "gpus_per_task"):
         word = flags.options.get(name, Word(None))
-        kind = r"gpu:(?:[\w.-]+:)?" if name == "gres" else r"(?:[\w.-]+:)?"
-        if match := re.fullmatch(kind + r"([0-9]{1,9})", word.text or ""):
-            count = Fact.of(int(match[1]), Reason("SLURM allocates the GPUs here", word.span))
-            if name == "gpus":
-                return share(count, nodes) if nodes.value == 1 else Fact.unknown("SLURM may spread the GPUs unevenly")
+        counts = re.findall(_GRES if name == "gres" else _GPU_COUNT, word.text or "")
+        if counts:
+            count = Fact.of(sum(map(int, counts)), Reason("SLURM allocates the GPUs here", word.span))
+            if name == "gpus" and (nodes.known or "nodes" in flags.options or (count.value or 0) > _GPUS_IN_ONE_NODE):
+                return share(count, nodes)
             return multiply(count, tasks_per_node) if name == "gpus_per_task" else count
     return Fact.unknown("nothing says how many GPUs the machine has")
 

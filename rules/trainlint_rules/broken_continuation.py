@@ -1,0 +1,79 @@
+from collections.abc import Iterator
+
+from trainlint.model import Break, Finding, Reason, Remedy, Rule, Run, Signature, UseLfLineEnds
+
+# For each kind of mistake: the part that its line plays, and the cure.
+WORDING = {
+    "space": ("this backslash does not end the line", "end the line with the backslash"),
+    "comment": ("a comment ends the command", "put the comment in backticks and continue the line"),
+    "blank-line": ("a blank line follows this backslash", "remove the blank line"),
+    "missing-backslash": ("this line has no backslash", "end the line with a backslash"),
+    "crlf": ("this backslash escapes a carriage return", "save the file with LF line ends"),
+}
+NAMED_FLAGS = 3
+
+
+class BrokenContinuation(Rule):
+    r"""A launch command ends before the lines that were meant to continue it.
+
+    A backslash continues a command only if it is the last character of its line, and only onto the next line. A space
+    after it, a CRLF line end, a comment or a blank line in between, or no backslash at all, ends the command. The job
+    then stops on a missing argument, or trains with defaults in place of the lost flags.
+
+    It is an error where flags are lost. A space after the last backslash loses none, but passes a stray argument, and
+    is a warning.
+
+    ## Example
+
+    ```sh
+    torchrun --nproc_per_node 8 train.py \
+        # --fp16 \
+        --deepspeed zero3.json
+    ```
+
+    ## Remedy
+
+    Join the lines. To comment out a flag, put it in backticks (`` `# --fp16` \ ``), or keep the flags in an array.
+
+    ## Fix safety
+
+    Unsafe: the lost flags take effect, which changes what a job that did start will do.
+
+    ## Source
+
+    The POSIX shell's rules for backslashes and comments. The tests compare each form, and its fix, with real bash.
+    """
+
+    code = "TL403"
+    name = "broken-continuation"
+    evidence = "cpu"
+    signatures = (
+        Signature(r": --?[A-Za-z][\w.-]*(=\S*)?: (command )?not found"),
+        Signature(r"\$'\\r': command not found"),
+    )
+
+    def check_run(self, run: Run) -> Iterator[Finding]:
+        for found in run.launch.breaks if run.launch else ():
+            label, cure = WORDING[found.kind]
+            repair = UseLfLineEnds(found.span.path) if found.kind == "crlf" else found.repair
+            first = found.lost[0] if found.lost else None
+            yield self.finding(
+                "error" if first else "warning",
+                _consequence(found),
+                [
+                    Reason(label, found.span),
+                    *([Reason("this runs as a command of its own", first.span)] if first else []),
+                ],
+                symptom=f"{first.text or first.prefix}: command not found" if first else "",
+                remedies=[Remedy(cure, (repair,) if repair else ())],
+                help=cure,
+            )
+
+
+def _consequence(found: Break) -> str:
+    if not found.lost:
+        return "the script will get a stray argument, which its parser may refuse"
+    texts = [(word.text or word.prefix).partition("=")[0] for word in found.lost]
+    names = [text for text in texts if text.startswith("--")] or texts[:1]
+    more = f" and {len(names) - NAMED_FLAGS} more" if len(names) > NAMED_FLAGS else ""
+    return f"the command is cut short, and will not get {', '.join(names[:NAMED_FLAGS])}{more}"
