@@ -43,7 +43,6 @@ class Rejection:
     parser_span: Span | None
     accepted: tuple[str, ...]
     certain: bool
-    tables: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -194,7 +194,7 @@ class Parser(Instance):
             return Const(result.value, value.reasons, value.literal)
         return Unknown(doubt_of(value), exists=True) if isinstance(result, Unknown) else result
 
-    def reject(self, parsed: Parsed, tables: tuple[str, ...] = ()) -> None:
+    def reject(self, parsed: Parsed) -> None:
         """Report the flags that no option took."""
         if OPEN in self.slots:
             return
@@ -206,7 +206,7 @@ class Parser(Instance):
             flag = command_line.split_assignment(word)[0]
             if flag not in ("-h", "--help", "--"):
                 self.ev.emit(
-                    Rejection(flag, command_line.span_of(word), self.name, self.span, accepted, certain, tables)
+                    Rejection(flag, command_line.span_of(word), self.name, self.span, accepted, certain)
                 )
 
 

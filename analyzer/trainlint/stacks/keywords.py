@@ -1,0 +1,43 @@
+"""Checks flags, keys and keywords against the argument tables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from trainlint.knowledge.signatures import signature
+from trainlint.model import Fact, Reason, RejectedArgument, Truth
+from trainlint.script.process import Rejection
+from trainlint.script.values import Call, may_be_missing
+from trainlint.stacks.job import Job
+
+
+def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection) -> None:
+    """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
+    tables = [table for key in keys if (table := signature(key, job.ev.process.versions))]
+    verdicts = [table.rejects(name) for table in tables]
+    if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
+        return
+    decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
+    reasons = (Reason("this parser does not know it", rejection.parser_span),) if rejection.parser_span else ()
+    reasons += decider.rejects(name).reasons if decider else ()
+    doubt = next((verdict.why_unknown for verdict in verdicts if not verdict.known), "")
+    doubt = doubt or ("" if rejection.certain else "the parser differs from one path to another")
+    launch = job.plan.launch
+    argument = RejectedArgument(
+        rejection.name,
+        rejection.span,
+        rejection.parser,
+        Fact.maybe(True, doubt, *reasons) if doubt else Fact.of(True, *reasons),
+        decider.library(name) if decider else None,
+        rejection.accepted or (decider.names if decider else ()),
+        tuple(keys),
+        from_launcher=bool(launch and launch.rank_flag and name == "local_rank" and rejection.span is None),
+    )
+    job.attempt(argument, (name, rejection.span))
+
+
+def check_keywords(job: Job, key: str, call: Call, own: Collection[str] = ()) -> None:
+    """`own` are the names that a project's subclass adds."""
+    for name, value in call.keywords.items():
+        if name not in own and not may_be_missing(value) and (span := call.keyword_span(name)):
+            check_names(job, (key,), name, Rejection(name, span, key.rpartition(".")[2], None, (), True))

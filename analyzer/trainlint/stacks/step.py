@@ -1,0 +1,146 @@
+"""The first training step: the backward pass, and the facts about the model as it stands then."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Hidden,
+    Unknown,
+    Value,
+    constant,
+    each,
+    is_none,
+    options,
+    or_else,
+)
+from trainlint.stacks.job import Job
+from trainlint.stacks.logic import all_of, any_of, by_default, negation, test
+from trainlint.stacks.torch.checkpoint import Block
+from trainlint.stacks.torch.distributed import is_distributed
+from trainlint.stacks.torch.dtypes import DType
+from trainlint.stacks.torch.modules import PART_FROZEN, Module, Wrapper, parameters_in
+from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of
+
+ORIGIN = Hidden("how a pretrained model was loaded: a Record whose slots are facts of the model")
+ADAPTER = Hidden("the adapter that peft added: a Record whose slots are facts of the model")
+
+
+def backward(job: Job, loss: Value, call: Call) -> Value:
+    pass_gradient(job, loss, call.get(None, "inputs"), call)
+    job.ev.milestones += 1
+    if job.facts["trains"].truth():
+        return NONE
+    job.note("trains", job.here(True, "training starts here", call.span))
+    job.note("loss_has_grad", grad_of(loss))
+    if job.facts["driver"] is MISSING:
+        _plain_loop(job)
+    return NONE
+
+
+def _plain_loop(job: Job) -> None:
+    job.note("driver", Const("torch"))
+    alone = by_default("none", "nothing wraps the model")
+    job.note("sharding", job.state("sharding", alone if is_distributed(job).truth() is not None else UNKNOWN))
+    job.note("grad_scaler", job.state("grad_scaler"))
+    full = by_default(DType.fp32, "no autocast")
+    job.note("precision", each(job.state("autocast", NONE), lambda dtype: full if is_none(dtype) else dtype))
+    learning = [module for module in job.called if any_of(p.grad for p in module.parameters()).truth() is not False]
+    describe(job, max(learning, key=lambda module: len(module.parameters()), default=UNKNOWN))
+
+
+def pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
+    """Note what a backward pass from `outputs` does to the checkpointed blocks. `targets` restricts it."""
+    blocks = [entry for entry in history_of(outputs) if isinstance(entry, Block)]
+    first_passage: dict[Module, Block] = {}
+    for block in sorted(blocks, key=lambda block: block.order):
+        earlier = first_passage.setdefault(block.modules[0], block) if block.modules else block
+        job.flag((block.use, "repeated"), FALSE if earlier is block else _repeats(job, earlier, block, call))
+        job.flag((block.use, "partial_backward"), FALSE if is_none(targets) else _reaches(job, block, targets, call))
+
+
+def _repeats(job: Job, earlier: Block, block: Block, call: Call) -> Value:
+    twice = job.here(True, "a block runs twice for this backward pass", call.span)
+    # Within one pass, a sampled layer may have stood for two different ones.
+    distinct = earlier.outermost_call != block.outermost_call or earlier.use != block.use or not block.sampled
+    return twice if distinct else UNKNOWN
+
+
+def _reaches(job: Job, block: Block, targets: Value, call: Call) -> Value:
+    passes = job.here(True, "this asks for some gradients only", call.span)
+    wanted = [targets] if isinstance(targets, Tensor) else job.ev.elements(targets).items
+    inside = block.parameters()
+    if any(target in block.inputs or target in inside for target in wanted):
+        return passes
+    known = list(parameters_in(job.ev, targets))
+    return FALSE if known and all(isinstance(target, Parameter) for target in known) else UNKNOWN
+
+
+def describe(job: Job, model: Value) -> None:
+    """Note the facts about the model that is trained."""
+    job.ev.for_each(model, lambda option: _describe(job, option))
+
+
+def _describe(job: Job, model: Value) -> None:
+    while isinstance(model, Wrapper) and model.holds == "module":
+        model = model.inner
+    if not isinstance(model, Module):
+        job.note("model", UNKNOWN)
+        return
+    job.trained = model
+    job.note("model", TRUE)
+    modules, parameters = model.modules(), model.parameters()
+    opaque = not parameters or any(
+        isinstance(module, Wrapper) and isinstance(module.inner, Unknown) for module in modules
+    )
+    for name, default in (("adapter", "none"), ("quantization", "none"), ("attention", "default")):
+        job.note(f"model.{name}", UNKNOWN if opaque else by_default(default, f"no {name} is chosen"))
+    for slot in (ORIGIN, ADAPTER):
+        for record in options(model.find(slot)):
+            for name, value in getattr(record, "slots", {}).items():
+                job.note(f"model.{name}", value)
+    adapters = [parameter["dtype"] for parameter in parameters if parameter.kind == "adapter"]
+    weights = [parameter["dtype"] for parameter in parameters if parameter.kind != "adapter"]
+    job.note("model.adapter_dtype", job.merged(adapters))
+    job.note("model.dtype", weights[0] if weights else UNKNOWN)
+    job.note("model.own_classes", Const(frozenset(module.class_name for module in modules if module.cls)))
+    job.note(
+        "model.stock",
+        Const(any(not module.cls and not module.base.startswith(("torch", "peft")) for module in modules)),
+    )
+    job.note("model.has_config", _has_config(job, model))
+    job.note("zero_init", job.state("model.zero_init", Const(any(parameter.partitioned for parameter in parameters))))
+    unseen = [Unknown("part of the model is not in the files")] if opaque else []
+    frozen = (negation(parameter.grad) for parameter in parameters if parameter.grad is not TRUE)
+    job.note("model.frozen", any_of([*frozen, or_else(model.find(PART_FROZEN), FALSE), *unseen]))
+    _describe_trainable(job, _optimised(job, parameters), unseen)
+
+
+def _has_config(job: Job, model: Module) -> Value:
+    config = job.ev.find_attribute(model, "config")
+    return each(config, lambda option: FALSE if option is MISSING else UNKNOWN if isinstance(option, Unknown) else TRUE)
+
+
+def _optimised(job: Job, parameters: list[Parameter]) -> Sequence[Value]:
+    """The parameters that an optimizer steps: those given to the script's own, or else all."""
+    return [parameter for given in job.optimizers for parameter in given] or parameters
+
+
+def _describe_trainable(job: Job, parameters: Sequence[Value], unseen: list[Unknown]) -> None:
+    known = [parameter for parameter in parameters if isinstance(parameter, Parameter)]
+    unseen = unseen if len(known) == len(parameters) else [UNKNOWN]
+    # Most parameters share their values, so each pair is judged once.
+    pairs = {(parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized}
+    ordered = sorted(pairs, key=lambda pair: str(constant(pair[0])) + str(pair[1].truth()))
+    for half in (DType.fp16, DType.bf16):
+        found = (all_of(test(dtype, lambda plain, half=half: plain is half), grad) for dtype, grad in ordered)  # type: ignore[misc]
+        job.note(f"model.trainable_{half.name}", any_of([*found, *unseen]))
+    undecayed = (parameter.grad for parameter in known if parameter.kind == "norm")
+    job.note("model.trains_undecayed", any_of([*undecayed, job.state("model.trains_bias"), *unseen]))

@@ -1,0 +1,1 @@
+"""torch: tensors, modules, checkpointing and distribution."""

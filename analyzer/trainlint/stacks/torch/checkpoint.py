@@ -1,0 +1,284 @@
+"""Activation checkpointing: what goes into a block, what is inside it, and in which mode it is recomputed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainlint.model import Change, Reason, SetKey, SetValue, Span
+from trainlint.script.containers import Dict, List
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.values import (
+    FALSE,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    External,
+    Hidden,
+    Items,
+    Unknown,
+    Value,
+    each,
+    is_none,
+    join,
+    now,
+    options,
+)
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.logic import all_of, any_of, by_default, convert, doubted, negation, pick, truthy
+from trainlint.stacks.torch.dtypes import NO_GRAD
+from trainlint.stacks.torch.modules import Module, Wrapper
+from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, tensors_in
+
+WRAPPED = Hidden("the mode in which a checkpoint wrapper was applied to the model's layers")
+FORCED_MODE = "a framework's patch of torch's checkpoint"
+
+_OWN_KEYWORDS = ("use_reentrant", "preserve_rng_state", "determinism_check", "early_stop", "function")
+_NON_REENTRANT_ONLY = ("debug", "context_fn")
+
+
+@dataclass(frozen=True, eq=False)
+class Mode(Value):
+    """A choice of checkpointing mode, and where the user would change it."""
+
+    reentrant: Value
+    explicit: bool = False
+    place: Span | None = None
+    keys: tuple[str, ...] = ("use_reentrant",)
+
+    def changes(self, reentrant: bool) -> tuple[Change, ...]:
+        if self.explicit and isinstance(self.reentrant, Const) and self.reentrant.literal:
+            return (SetValue(self.reentrant.literal, reentrant),)
+        return (SetKey(self.place, self.keys, reentrant),) if self.place else ()
+
+
+@dataclass(frozen=True)
+class Use:
+    kind: Literal["call", "model", "wrapper", "deepspeed"]
+    span: Span | None
+    mode: Mode = field(compare=False)
+    keywords: tuple[Reason, ...] = field(default=(), compare=False)
+
+
+@dataclass(eq=False)
+class Block:
+    """One passage through a checkpoint."""
+
+    use: Use
+    inputs: frozenset[object]
+    modules: list[Module] = field(default_factory=list)
+    depth: int = 0
+    outermost_call: int = 0
+    """Tells apart two forward passes of the model."""
+    sampled: bool = False
+    order: int = field(default_factory=now)
+
+    def enter(self, module: Module) -> None:
+        if len(module.job.running) == self.depth:
+            self.modules.append(module)
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for module in self.modules for parameter in module.parameters()]
+
+
+def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = TRUE) -> Value:
+    ev = job.ev
+    if ev.contexts[NO_GRAD].truth():
+        return ev.call(function, call)
+    if isinstance(forced := job.facts[FORCED_MODE], Mode) and use.kind in ("call", "model"):
+        use = Use(use.kind, use.span, forced, use.keywords)
+    arguments = [*call.args, *call.keywords.values()]
+    block = Block(use, history_of(Items(tuple(arguments))), depth=len(job.running), outermost_call=job.forward_passes)
+    block.sampled = ev.sampling_since >= 0 and job.running != []
+    job.record(use)
+    job.note((use, "active"), active)
+    job.note((use, "reentrant"), use.mode.reentrant)
+    job.blocks.append(block)
+    try:
+        output = ev.call(function, call)
+    finally:
+        job.blocks.pop()
+    if job.blocks:
+        job.blocks[-1].modules += block.modules
+    direct = any_of([*map(grad_of, arguments), *([UNKNOWN] if call.more_args else [])])
+    trainable = _describe(job, block, direct, arguments)
+    job.flag((use, "hidden_outputs"), each(output, lambda result: _hides_tensors(job, result, call)))
+    return _through(output, block, pick(use.mode.reentrant, direct, any_of((direct, trainable))))
+
+
+def _describe(job: Job, block: Block, direct: Value, arguments: list[Value]) -> Value:
+    """Note the block's facts, and tell whether it holds trainable weights."""
+    use, parameters = block.use, block.parameters()
+    unseen = [] if block.modules else [Unknown("what the checkpointed function calls is not known")]
+    trainable = any_of([*(parameter.grad for parameter in parameters), *unseen])
+    containers = [argument for argument in arguments if isinstance(argument, Items | List | Dict)]
+    nested = any_of(grad_of(tensor) for container in containers for tensor in tensors_in(container))
+    recomputed = any_of((direct, trainable))
+    for kind in ("linear", "other"):
+        held = (parameter for parameter in parameters if (parameter.kind == "linear") == (kind == "linear"))
+        frozen = any_of([*(negation(p.grad) for p in held if p.grad is not TRUE), *unseen])
+        job.flag((use, f"frozen_{kind}"), _reasons_of_first(frozen, recomputed))
+    job.flag((use, "trainable"), trainable)
+    job.flag((use, "hidden_inputs"), all_of(nested, negation(direct)))
+    job.flag((use, "starved"), _reasons_of_first(_lacks_grad(direct, arguments), trainable, negation(nested)))
+    return trainable
+
+
+def _reasons_of_first(cause: Value, *conditions: Value) -> Value:
+    return all_of(cause, *(each(c, lambda o: Const(o.value) if isinstance(o, Const) else o) for c in conditions))
+
+
+def _lacks_grad(direct: Value, arguments: list[Value]) -> Value:
+    first = grad_of(arguments[0]) if arguments and isinstance(arguments[0], Tensor) else UNKNOWN
+    # The hidden state needs no gradient, and the other arguments are likely masks and positions.
+    if isinstance(direct, Unknown) and first.truth() is False:
+        return doubted(negation(first), "another of the block's arguments may need a gradient")
+    return negation(direct)
+
+
+def _hides_tensors(job: Job, output: Value, call: Call) -> Value:
+    if isinstance(output, Dict) and any(isinstance(tensor, Tensor) for tensor in tensors_in(output)):
+        return Const(True, (Reason("the function returns a dict", output.span or call.span),))
+    return UNKNOWN if isinstance(output, Unknown) else FALSE
+
+
+def _through(output: Value, block: Block, grad: Value) -> Value:
+    def passed(value: Value) -> Value:
+        if isinstance(value, Items):
+            return Items(tuple(each(item, passed) for item in value.items), value.rough, value.length)
+        if not isinstance(value, Tensor):
+            return value
+        return Tensor(value.job, value.dtype, grad, value.history | block.inputs | {block})
+
+    return each(output, passed)
+
+
+def mode_of_call(job: Job, call: Call) -> Mode:
+    given = call.get(None, "use_reentrant")
+    absent = Const(True, (Reason("use_reentrant is not given, so torch runs it reentrant", call.span),))
+    reentrant = each(given, lambda value: absent if is_none(value) else truthy(value))
+    return Mode(reentrant, not any(map(is_none, options(given))), call.span)
+
+
+def _forwarded(call: Call) -> tuple[Call, tuple[Reason, ...]]:
+    """The call that the wrapped function gets, and the keywords that the reentrant mode refuses."""
+    own = (*_OWN_KEYWORDS, *_NON_REENTRANT_ONLY)
+    keywords = {name: value for name, value in call.keywords.items() if name not in own}
+    refused = [*keywords, *(name for name in _NON_REENTRANT_ONLY if call.get(None, name).truth())]
+    reasons = tuple(
+        Reason(name, call.keyword_span(name)) for name in refused if call.keywords[name] is call.get(None, name)
+    )
+    return Call(call.args[1:], keywords, call.site, call.more_args), reasons
+
+
+@library.function("torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential")
+def _checkpoint(job: Job, call: Call, name: str) -> Value:
+    if name.endswith("sequential"):
+        mode = mode_of_call(job, Call([], {"use_reentrant": call.get(3, "use_reentrant")}, call.site))
+        layers = job.ev.elements(call.get(0, "functions"))
+        chain = _Chain(layers.items) if layers.items else UNKNOWN
+        return run_block(
+            job, Use("call", call.span, mode), chain, Call([call.get(2, "input")], site=call.site), _on(job, call)
+        )
+    inner, keywords = _forwarded(call)
+    use = Use("call", call.span, mode_of_call(job, call), keywords)
+    return run_block(job, use, call.get(0, "function"), inner, _on(job, call))
+
+
+def _on(job: Job, call: Call) -> Value:
+    return job.here(True, "checkpointed here", call.span)
+
+
+@dataclass(slots=True, eq=False)
+class _Chain(Value):
+    layers: tuple[Value, ...]
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        state = call.get(0)
+        for layer in self.layers:
+            state = ev.call(layer, Call([state], site=call.site))
+        return state
+
+
+@library.function("deepspeed:checkpointing.checkpoint", "deepspeed:non_reentrant_checkpoint")
+def _deepspeed_checkpoint(job: Job, call: Call, name: str) -> Value:
+    mode = Mode(by_default("non_reentrant" not in name, "DeepSpeed's own checkpoint function"))
+    return run_block(job, Use("deepspeed", call.span, mode), call.get(0), _forwarded(call)[0], _on(job, call))
+
+
+@dataclass(slots=True, eq=False)
+class Checkpointer(Value):
+    """The `_gradient_checkpointing_func` that transformers gives a model."""
+
+    job: Job
+    mode: Mode
+    switch: Value
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        inner, keywords = _forwarded(call)
+        return run_block(self.job, Use("model", call.span, self.mode, keywords), call.get(0), inner, self.switch)
+
+    def joined(self, other: Value) -> Value | None:
+        if not isinstance(other, Checkpointer):
+            return None
+        reentrant = join((self.mode.reentrant, other.mode.reentrant), "checkpointing is enabled in more than one way")
+        mode = Mode(reentrant, self.mode.explicit and other.mode.explicit, self.mode.place, self.mode.keys)
+        return Checkpointer(self.job, mode, self.switch)
+
+
+def _wrapper_mode(call: Call) -> Mode:
+    chosen = call.get(1, "checkpoint_impl")
+    if isinstance(chosen, External):
+        return Mode(Const(not chosen.name.endswith("NO_REENTRANT"), (Reason("set here", call.span),)), True)
+    return Mode(by_default(False, "the default of torch's checkpoint wrapper") if is_none(chosen) else UNKNOWN)
+
+
+class CheckpointWrapper(Wrapper):
+    holds = "_checkpoint_wrapped_module"
+    mode = Mode(UNKNOWN)
+    switch: Value = TRUE
+
+    def call_forward(self, call: Call) -> Value:
+        return run_wrapped(self.job, self.mode, self.inner, call, self.switch)
+
+
+def run_wrapped(job: Job, mode: Mode, layer: Value, call: Call, switch: Value) -> Value:
+    use = Use("wrapper", None, mode)
+    output = run_block(job, use, layer, call, switch)
+    job.flag((use, "cache"), truthy(call.get(None, "use_cache", FALSE)))
+    return output
+
+
+@library.function("torch:checkpoint_wrapper")
+def _wrap(job: Job, call: Call, name: str) -> Value:
+    wrapper = CheckpointWrapper(job, name)
+    wrapper.mode, wrapper.switch = _wrapper_mode(call), job.here(True, "the layer is wrapped here", call.span)
+    return wrapper.wrap(call.get(0, "module"))
+
+
+@library.function("torch:apply_activation_checkpointing")
+def _wrap_layers(job: Job, call: Call, name: str) -> None:
+    make = call.get(1, "checkpoint_wrapper_fn", External("torch.checkpoint_wrapper"))
+    sample = job.ev.call(make, Call([UNKNOWN], site=call.site))
+    mode = sample.mode if isinstance(sample, CheckpointWrapper) else Mode(UNKNOWN)
+    wrap_layers(job, call.get(0, "model"), mode, job.here(True, "the layers are wrapped here", call.span))
+
+
+def wrap_layers(job: Job, model: Value, mode: Mode, switch: Value) -> None:
+    """Put torch's checkpoint wrapper on each layer of the stock architectures in `model`."""
+    job.note("checkpointing.asked", switch)
+    job.note("checkpointing.mode", mode.reentrant)
+    for option in options(model):
+        for module in option.modules() if isinstance(option, Module) else ():
+            if "gradient_checkpointing" in module.slots and not module.overrides("forward"):
+                job.ev.write(module, WRAPPED, Items((mode, switch)))
+
+
+def frozen_kind(job: Job, use: Use) -> Value:
+    linear, other = job.facts[use, "frozen_linear"], job.facts[use, "frozen_other"]
+
+    def label(flag: Value, kind: str, otherwise: Value) -> Value:
+        return each(flag, lambda o: otherwise if o.truth() is False else convert(o, lambda _: kind))
+
+    return label(other, "other", label(linear, "linear", Const("none")))

@@ -1,0 +1,33 @@
+"""flash-attn's kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainlint.model import Span
+from trainlint.script.values import Call, Value
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.logic import any_of, test
+from trainlint.stacks.torch.dtypes import DType
+from trainlint.stacks.torch.tensors import dtype_of, result_of
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    span: Span | None
+
+
+def reach_kernel(job: Job, span: Span | None, fp32: Value) -> None:
+    job.record(KernelCall(span))
+    job.flag(("fp32", span), fp32)
+    job.flag("flash_fp32", fp32)
+
+
+@library.function(r"^flash_attn\w*\.(.*\.)?flash_attn_(\w*func|with_kvcache)$")
+def _kernel(job: Job, call: Call, name: str) -> Value:
+    names = ("qkv",) if "qkvpacked" in name else ("q", "kv") if "kvpacked" in name else ("q", "k", "v")
+    tensors = [call.get(position, keyword) for position, keyword in enumerate(names)]
+    reach_kernel(
+        job, call.span, any_of(test(dtype_of(tensor), lambda dtype: dtype is DType.fp32) for tensor in tensors)
+    )
+    return result_of(job, dtype_of(tensors[0]), tensors)

@@ -1,0 +1,200 @@
+"""torch's free functions and context managers."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from trainlint.model import Reason
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.functions import Decorated, Function
+from trainlint.script.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Hidden,
+    Items,
+    Unknown,
+    Value,
+    constant,
+    each,
+    is_none,
+    or_else,
+)
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.logic import citing, negation, pick, truthy
+from trainlint.stacks.torch.dtypes import (
+    AUTOCAST,
+    FLOAT32,
+    INTEGER,
+    NEW_PARAMETERS,
+    NO_GRAD,
+    SCRIPTED,
+    DType,
+)
+from trainlint.stacks.torch.tensors import NUMBER, Tensor, apply_function, dtype_of, result_of
+
+DEFAULT_DTYPE = "torch.set_default_dtype"
+
+
+@dataclass(slots=True, eq=False)
+class Setting(Value):
+    """A context manager, and a decorator, that holds one setting."""
+
+    key: Hidden
+    value: Value
+
+    def context(self, ev: Evaluator) -> AbstractContextManager[object]:
+        return ev.within(self.key, self.value)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        return Decorated(call.get(0), self)
+
+
+def default_dtype(job: Job) -> Value:
+    return or_else(job.ev.contexts[NEW_PARAMETERS], job.state(DEFAULT_DTYPE, FLOAT32))
+
+
+def chosen_dtype(job: Job, call: Call, default: Value | None = None) -> Value:
+    fallback = default or default_dtype(job)
+    return each(call.get(None, "dtype"), lambda dtype: fallback if is_none(dtype) else dtype)
+
+
+@library.function("torch.set_default_dtype", "torch.set_default_tensor_type")
+def _set_default_dtype(job: Job, call: Call, name: str) -> None:
+    job.note(DEFAULT_DTYPE, call.get(0) if name.endswith("dtype") else UNKNOWN)
+
+
+@library.function("torch.autocast", "torch.amp.autocast", "torch.cuda.amp.autocast")
+def _autocast(job: Job, call: Call, name: str) -> Value:
+    legacy = "cuda" in name
+    given = call.get(1, "dtype")
+    dtype = each(given, lambda dtype: Const(DType.fp16) if is_none(dtype) else dtype)
+    dtype = citing(dtype, Reason("autocast is on", call.span), first=True)
+    enabled = call.get(0 if legacy else 2, "enabled", FALSE if constant(given) is DType.fp32 else TRUE)
+    setting = pick(enabled, dtype, NONE)
+    job.note("autocast", setting)
+    return Setting(AUTOCAST, setting)
+
+
+@library.function("torch.is_autocast_enabled")
+def _autocast_enabled(job: Job, call: Call, name: str) -> Value:
+    return truthy(job.ev.contexts[AUTOCAST])
+
+
+@library.function("torch.get_autocast_gpu_dtype", "torch.get_autocast_dtype")
+def _autocast_dtype(job: Job, call: Call, name: str) -> Value:
+    return each(job.ev.contexts[AUTOCAST], lambda dtype: Const(DType.fp16) if dtype.truth() is False else dtype)
+
+
+@library.function("torch.no_grad", "torch.inference_mode", "torch.enable_grad", "torch.set_grad_enabled")
+def _gradients(job: Job, call: Call, name: str) -> Value:
+    off = negation(call.get(0, "mode")) if name.endswith("enabled") else Const(not name.endswith("enable_grad"))
+    setting = Setting(NO_GRAD, off)
+    return setting.invoke(job.ev, call) if isinstance(call.get(0), Function) else setting
+
+
+@library.function("torch.is_grad_enabled")
+def _grad_enabled(job: Job, call: Call, name: str) -> Value:
+    return negation(job.ev.contexts[NO_GRAD])
+
+
+@library.function("torch.jit.script")
+def _script(job: Job, call: Call, name: str) -> Value:
+    if not isinstance(call.get(0), Function) or constant(job.ev.environment["PYTORCH_JIT"]) == "0":
+        return call.get(0)
+    reason = Reason("under autocast, TorchScript does this function's arithmetic in float32", call.span)
+    return Decorated(call.get(0), Setting(SCRIPTED, Const(True, (reason,))))
+
+
+@library.function("torch.compile")
+def _compile(job: Job, call: Call, name: str) -> Value:
+    return call.get(0, "model", UNKNOWN)
+
+
+@library.function("torch.cuda.is_available", "torch.distributed.is_available")
+def _has_gpu(job: Job, call: Call, name: str) -> Value:
+    return TRUE
+
+
+@library.function("torch.jit.is_scripting", "torch.jit.is_tracing", "torch.backends.mps.is_available")
+def _not_so(job: Job, call: Call, name: str) -> Value:
+    return FALSE
+
+
+@library.function("torch.cuda.device_count")
+def _device_count(job: Job, call: Call, name: str) -> Value:
+    visible = job.plan.launch.visible_gpus if job.plan.launch else None
+    if visible and visible.known:
+        return Const(visible.value, visible.reasons)
+    return Unknown("it depends on how many GPUs the machine has", exists=True)
+
+
+@library.function("torch.device", "torch.cuda.current_device", "torch.finfo")
+def _device(job: Job, call: Call, name: str) -> Value:
+    return NUMBER
+
+
+@library.function(r"^torch\.(empty|zeros|ones|full|rand|randn|eye|linspace)$")
+def _create(job: Job, call: Call, name: str) -> Value:
+    return _leaf(job, chosen_dtype(job, call), call)
+
+
+@library.function(r"^torch\.\w+_like$")
+def _create_like(job: Job, call: Call, name: str) -> Value:
+    return _leaf(job, chosen_dtype(job, call, dtype_of(call.get(0))), call)
+
+
+@library.function("torch.randint", "torch.randperm", "torch.LongTensor")
+def _create_integers(job: Job, call: Call, name: str) -> Value:
+    return Tensor(job, INTEGER)
+
+
+@library.function("torch.arange", "torch.tensor", "torch.as_tensor", "torch.from_numpy")
+def _create_from_data(job: Job, call: Call, name: str) -> Value:
+    # A tensor of no dimensions does not widen what it is combined with, so its dtype is left unknown.
+    return _leaf(job, chosen_dtype(job, call, UNKNOWN) if name.endswith("arange") else UNKNOWN, call)
+
+
+def _leaf(job: Job, dtype: Value, call: Call) -> Tensor:
+    tensor = Tensor(job, dtype)
+    if "requires_grad" in call.keywords:
+        tensor.require_grad(call.keywords["requires_grad"])
+    return tensor
+
+
+@library.function("einops.rearrange", "einops.repeat", "flash_attn:index_first_axis", "flash_attn:pad_input")
+@library.function("transformers:repeat_kv", "transformers:rotate_half")
+def _reshape(job: Job, call: Call, name: str) -> Value:
+    return result_of(job, dtype_of(call.get(0)), [call.get(0)])
+
+
+@library.function("flash_attn:unpad_input")
+def _unpad(job: Job, call: Call, name: str) -> Value:
+    return _Unpadded(_reshape(job, call, name))
+
+
+@dataclass(slots=True, eq=False)
+class _Unpadded(Value):
+    """The tensor, then index data of which there is more or less by release."""
+
+    tensor: Value
+
+    def elements(self, ev: Evaluator) -> Items:
+        return Items((self.tensor,), rough=True)
+
+
+@library.function("transformers:apply_rotary_pos_emb")
+def _rotate(job: Job, call: Call, name: str) -> Value:
+    rotated = (call.get(0), call.get(1))
+    return Items(
+        tuple(each(x, lambda x: x.operate(job.ev, "Mult", call.get(2, default=UNKNOWN)) or UNKNOWN) for x in rotated)
+    )
+
+
+@library.function(r"^torch\.(nn\.functional\.)?(?!save$|load$|is_|set_|get_|manual_seed$)[a-z_]+$")
+def _operation(job: Job, call: Call, name: str) -> Value:
+    return apply_function(job, name.rpartition(".")[2], call)

@@ -1,0 +1,221 @@
+"""torch's own layers and containers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from trainlint.model import Reason
+from trainlint.script.containers import Dict, List, Slice, index_items
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.values import (
+    MISSING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Hidden,
+    Items,
+    Value,
+    or_else,
+    reasons_of,
+)
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.logic import any_of, pick, truthy
+from trainlint.stacks.torch.dtypes import AUTOCAST, NO_GRAD, DType, promote
+from trainlint.stacks.torch.functions import chosen_dtype
+from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.tensors import NUMBER, Parameter, autocast_or, dtype_of, result_of
+
+PARTITIONING = Hidden("the dtype of the shards, inside zero.Init")
+OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this embedding")
+DORA = Hidden("the layer has a DoRA adapter")
+_LAYERS = Hidden("a container's modules")
+
+Kind = Literal["linear", "norm", "adapter", "other"]
+
+
+def new_parameter(job: Job, dtype: Value, kind: Kind) -> Parameter:
+    shards = job.ev.contexts[PARTITIONING]
+    parameter = Parameter(job, or_else(shards, dtype), kind)
+    parameter.partitioned = shards is not MISSING
+    return parameter
+
+
+@library.function("torch:Parameter")
+def _parameter(job: Job, call: Call, name: str) -> Value:
+    parameter = new_parameter(job, dtype_of(call.get(0, "data")), "other")
+    parameter.slots["requires_grad"] = truthy(call.get(1, "requires_grad", TRUE))
+    return parameter
+
+
+class Layer(Module):
+    """A layer with weights, whose output dtype is not modelled."""
+
+    kind: Kind = "other"
+
+    def call___init__(self, call: Call) -> None:
+        self.add_weight(chosen_dtype(self.job, call))
+
+    def add_weight(self, dtype: Value) -> Layer:
+        self.slots["weight"] = new_parameter(self.job, dtype, self.kind)
+        return self
+
+    @property
+    def weight_dtype(self) -> Value:
+        return dtype_of(self["weight"])
+
+    def output_dtype(self, given: Value) -> Value:
+        return UNKNOWN
+
+    def call_forward(self, call: Call) -> Value:
+        inputs = [*call.args, *call.keywords.values(), *self.parameters()]
+        return result_of(self.job, self.output_dtype(dtype_of(call.get(0, "input"))), inputs)
+
+    def fallback(self, name: str) -> Value:
+        return NUMBER if name.endswith(("_features", "_dim", "num_embeddings")) else Module.fallback(self, name)
+
+
+class Activation(Layer):
+    def call___init__(self, call: Call) -> None:
+        pass
+
+    def output_dtype(self, given: Value) -> Value:
+        return given
+
+
+class Loss(Activation):
+    def output_dtype(self, given: Value) -> Value:
+        return UNKNOWN
+
+
+class Linear(Layer):
+    kind = "linear"
+
+    def output_dtype(self, given: Value) -> Value:
+        weight = self["weight"]
+        if not isinstance(weight, Parameter) or not weight.quantized:
+            return autocast_or(self.job, self.weight_dtype)
+        # bitsandbytes returns its input's dtype whatever autocast says, and peft does not cast DoRA's result back.
+        reasons = (*reasons_of(self[DORA]), Reason("DoRA's float32 magnitude widens a quantized layer's output"))
+        widened = pick(self.ev.contexts[AUTOCAST], Const(DType.fp32, reasons), given)
+        return pick(self[DORA], widened, given)
+
+    def is_instance(self, class_name: str) -> bool | None:
+        weight, short = self["weight"], class_name.rpartition(".")[2]
+        if short in ("LoraLayer", "BaseTunerLayer"):
+            return any(parameter.kind == "adapter" for parameter in self.parameters())
+        if class_name.startswith("bitsandbytes."):
+            return isinstance(weight, Parameter) and weight.quantized
+        return super().is_instance(class_name)
+
+
+class Embedding(Layer):
+    def call_forward(self, call: Call) -> Value:
+        output = result_of(self.job, self.weight_dtype, self.parameters())
+        if not self.ev.contexts[NO_GRAD].truth():
+            output.slots["requires_grad"] = any_of((output.grad, self[OUTPUT_NEEDS_GRAD]))
+        return output
+
+
+class LayerNorm(Layer):
+    kind = "norm"
+
+    def output_dtype(self, given: Value) -> Value:
+        widened = Const(DType.fp32, (Reason("autocast runs LayerNorm in float32"),))
+        return pick(self.ev.contexts[AUTOCAST], widened, given)
+
+
+class RmsNorm(Layer):
+    """transformers' kind: the weight times the input."""
+
+    kind = "norm"
+
+    def output_dtype(self, given: Value) -> Value:
+        return promote(given, self.weight_dtype)
+
+
+class Container(Module):
+    """`ModuleList` and `Sequential`."""
+
+    def call___init__(self, call: Call) -> None:
+        first = call.get(0, "modules", Items())
+        if isinstance(first, Dict):
+            self.fill(first.view(keys=False))
+        elif self.base.endswith("Sequential"):
+            self.fill(Items(tuple(call.args), call.more_args))
+        else:
+            self.fill(self.ev.elements(first))
+
+    def fill(self, layers: Items) -> Container:
+        self.slots[_LAYERS] = List(layers)
+        return self
+
+    @property
+    def layers(self) -> List:
+        layers = self.slots.setdefault(_LAYERS, List(Items()))
+        assert isinstance(layers, List)
+        return layers
+
+    def children(self) -> Iterator[tuple[str, Value]]:
+        contents = self.layers.contents
+        for index, layer in enumerate(contents.items):
+            is_last = contents.length and index == len(contents.items) - 1
+            yield str((contents.length or 0) - 1 if is_last else index), layer
+        yield from super().children()
+
+    def truth(self) -> bool | None:
+        return self.layers.truth()
+
+    def elements(self, ev: Evaluator) -> Items:
+        return self.layers.contents
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        found = index_items(ev, self.layers.contents, key)
+        return Container(self.job, self.base).fill(ev.elements(found)) if isinstance(key, Slice) else found
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        self.layers.set_item(ev, key, value)
+
+    def call_append(self, call: Call) -> None:
+        self.layers.extend(self.ev, Items((call.get(0),)))
+
+    def call_extend(self, call: Call) -> None:
+        self.layers.extend(self.ev, self.ev.elements(call.get(0)))
+
+    def call_add_module(self, call: Call) -> None:
+        self.call_append(Call([call.get(1, "module")]))
+
+    def call_forward(self, call: Call) -> Value:
+        state = call.get(0, "input")
+        for layer in self.layers.contents.items:
+            state = self.ev.call(layer, Call([state], site=call.site))
+        return state if self.layers.contents.items else UNKNOWN
+
+
+@library.class_(r"^torch\.nn\.(modules\.\w+\.)?[A-Z]\w+$")
+def _layer(job: Job, name: str) -> Module | None:
+    short = name.rpartition(".")[2]
+    known: dict[str, type[Module]] = {
+        "Linear": Linear,
+        "Embedding": Embedding,
+        "LayerNorm": LayerNorm,
+        "ModuleList": Container,
+        "Sequential": Container,
+    }
+    if short in ("ModuleDict", "ParameterList", "ParameterDict"):
+        return None
+    weightless = short.endswith(("ReLU", "GELU", "SiLU", "Tanh", "Sigmoid", "Dropout", "Identity", "Flatten"))
+    kind = known.get(short, Loss if short.endswith("Loss") or "Pool" in short else Activation if weightless else Layer)
+    return kind(job, name)
+
+
+@library.function("torch.nn.utils.skip_init")
+def _skip_init(job: Job, call: Call, name: str) -> Value:
+    return job.ev.call(call.get(0), call.with_args(call.args[1:]))
+
+
+def hook_embedding(job: Job, embedding: Value, cause: Value) -> None:
+    job.ev.for_each(
+        embedding, lambda module: job.ev.write(module, OUTPUT_NEEDS_GRAD, cause) if isinstance(module, Module) else None
+    )

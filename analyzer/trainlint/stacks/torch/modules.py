@@ -1,0 +1,367 @@
+"""`nn.Module`: a tree of modules and parameters that can be walked, frozen, cast and called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from trainlint.model import Cast, Fact
+from trainlint.script.containers import Dict, List, perhaps
+from trainlint.script.convert import to_fact
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.values import (
+    MISSING,
+    NONE,
+    OPEN,
+    SOMETHING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Either,
+    Hidden,
+    Items,
+    Native,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    each,
+    is_none,
+    join,
+    options,
+    or_else,
+)
+from trainlint.stacks.job import Job, Modelled, library
+from trainlint.stacks.logic import citing, doubted, truthy
+from trainlint.stacks.torch.dtypes import float_name
+from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, cast_target, data_tensor
+
+HOOKS = Hidden("forward hooks")
+AROUND = Hidden("what a sharding engine does around the forward pass")
+PART_FROZEN = Hidden("a part that we cannot name was frozen")
+LOADING = Hidden("from_pretrained is building the model")
+
+_MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers", "register_forward_pre_hook"})
+_CASTS = ("to", "type", "half", "float", "bfloat16", "double")
+
+
+class Module(Modelled):
+    named = True
+    """Whether the names of its children are the real ones."""
+
+    def construct(self, call: Call) -> Value:
+        with self.ev.abridged():
+            return super().construct(call)
+
+    def call___init__(self, call: Call) -> None:
+        pass
+
+    def children(self) -> Iterator[tuple[str, Value]]:
+        for name, value in list(self.slots.items()):
+            if isinstance(name, str) and isinstance(value, Module | Parameter | Either):
+                yield name, value
+
+    def walk(self) -> list[tuple[Value, Module, str]]:
+        """Itself and each module below it: its name, and why it may not be there."""
+        found: list[tuple[Value, Module, str]] = []
+        seen: set[Module] = set()
+
+        def visit(path: str | None, module: Module, doubt: str) -> None:
+            seen.add(module)
+            found.append((_UNNAMED if path is None else Const(path), module, doubt))
+            for name, value in module.children():
+                for child in options(value):
+                    if isinstance(child, Module) and child not in seen:
+                        inner = f"{path}.{name}".lstrip(".") if path is not None and module.named else None
+                        visit(inner, child, doubt or ("" if child is value else doubt_of(value)))
+
+        visit("", self, "")
+        return found
+
+    def modules(self) -> list[Module]:
+        return [module for _, module, _ in self.walk()]
+
+    def own_parameters(self) -> list[tuple[str, Parameter]]:
+        return [(name, p) for name, value in self.children() for p in options(value) if isinstance(p, Parameter)]
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for module in self.modules() for _, parameter in module.own_parameters()]
+
+    def find(self, slot: object) -> Value:
+        """The value of a hidden slot in the first module that has it."""
+        return next((module[slot] for module in self.modules() if slot in module.slots), MISSING)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        job = self.job
+        if job.blocks:
+            job.blocks[-1].enter(self)
+        if not job.running:
+            job.forward_passes += 1
+            job.called += [self] if self not in job.called else []
+        job.running.append(self)
+        lost = ev.lost_calls
+        try:
+            with ev.abridged():
+                around = self[AROUND]
+                output = (
+                    self.forward(call) if around is MISSING else ev.call(around, call.with_args([self, *call.args]))
+                )
+                for hook in self._hooks():
+                    replaced = ev.call(hook, Call([self, Items(tuple(call.args)), output]))
+                    output = output if is_none(replaced) else replaced
+                return output
+        finally:
+            job.running.pop()
+            job.lost_in_step += ev.lost_calls - lost
+
+    def forward(self, call: Call) -> Value:
+        return self.ev.call_method(self, "forward", call)
+
+    def _hooks(self) -> tuple[Value, ...]:
+        return self.ev.elements(self[HOOKS]).items if HOOKS in self.slots else ()
+
+    def inherited(self, name: str, base: str) -> Value | None:
+        if name in _CASTS:
+            return Native(partial(self._cast, name))
+        if name == "__call__":
+            return Native(lambda call: Module.invoke(self, self.ev, call))
+        return SOMETHING if name in _MODULE_METHODS else super().inherited(name, base)
+
+    def fallback(self, name: str) -> Value:
+        own = self.cls and all(base.startswith("torch.") for base in self.cls.outside_bases)
+        return MISSING if own and OPEN not in self.slots and not name.startswith("_") else super().fallback(name)
+
+    def is_instance(self, class_name: str) -> bool | None:
+        short = class_name.rpartition(".")[2]
+        if short == "Module" or super().is_instance(class_name):
+            return True
+        return False if self.base.startswith("torch.") or short.startswith(("Peft", "Distributed", "DataPar")) else None
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        ev.write(self, OPEN, Unknown(why))
+        for parameter in self.parameters():
+            parameter.blur(ev, why)
+
+    def copy(self) -> Value:
+        return SOMETHING
+
+    def get_training(self) -> Value:
+        return TRUE
+
+    def call_train(self, call: Call) -> Value:
+        self.set_training(truthy(call.get(0, "mode", TRUE)))
+        return self
+
+    def call_eval(self, call: Call) -> Value:
+        self.set_training(Const(False))
+        return self
+
+    def set_training(self, mode: Value) -> None:
+        for module in self.modules():
+            if module.cls or module is self or "training" in module.slots:
+                self.ev.write(module, "training", mode)
+
+    def call_cuda(self, call: Call) -> Value:
+        return self
+
+    call_cpu = call_to_empty = call_cuda
+
+    def call_requires_grad_(self, call: Call) -> Value:
+        self.require_grad(call.get(0, "requires_grad", TRUE), "requires_grad is set", call)
+        return self
+
+    def require_grad(self, needed: Value, text: str, call: Call) -> None:
+        value = citing(truthy(needed), *self.ev.because(text, call.span), first=True)
+        for parameter in self.parameters():
+            self.ev.write(parameter, "requires_grad", value)
+
+    def _cast(self, method: str, call: Call) -> Value:
+        dtype = cast_target(self.job, method, call) or MISSING
+        if dtype is MISSING:
+            return self
+        parameters = self.parameters()
+        if call.span and any(parameter.partitioned for parameter in parameters) and isinstance(dtype, Const):
+            loading = bool(self.ev.contexts[LOADING].truth())
+            self.job.record(Cast(call.span, to_fact(dtype, float_name), Fact(), loading), call.span)  # type: ignore[arg-type]
+        for parameter in parameters:
+            parameter.cast(or_else(dtype, parameter["dtype"]))
+        return self
+
+    def call_parameters(self, call: Call) -> Value:
+        return self._listing(call, _parameters_of, with_names=False)
+
+    def call_named_parameters(self, call: Call) -> Value:
+        return self._listing(call, _parameters_of, with_names=True)
+
+    def call_modules(self, call: Call) -> Value:
+        return self._listing(call, _module_itself, with_names=False)
+
+    def call_named_modules(self, call: Call) -> Value:
+        return self._listing(call, _module_itself, with_names=True)
+
+    def _listing(
+        self, call: Call, entries: Callable[[Value, Module], list[tuple[Value, Value]]], with_names: bool
+    ) -> Items:
+        items = []
+        for path, module, doubt in self.walk()[: 1 if constant(call.get(None, "recurse")) is False else None]:
+            for pair in entries(path, module):
+                item = Items(pair) if with_names else pair[1]
+                items.append(perhaps(item, doubt) if doubt else item)
+        return Items(tuple(items), rough=True)
+
+    def call_named_children(self, call: Call) -> Value:
+        pairs = [(Const(name) if self.named else _UNNAMED, m) for name, m in self.children() if isinstance(m, Module)]
+        return Items(tuple(Items(pair) for pair in pairs), rough=bool(pairs))
+
+    def call_children(self, call: Call) -> Value:
+        found = tuple(child for _, child in self.children() if isinstance(child, Module))
+        return Items(found, rough=bool(found))
+
+    def call_get_submodule(self, call: Call) -> Value:
+        path, found = constant(call.get(0, "target")), each(self, lambda module: module)
+        for name in path.split(".") if isinstance(path, str) else ():
+            found = self.ev.attribute(found, name)
+        return found if isinstance(path, str) else Part(self)
+
+    def call_apply(self, call: Call) -> Value:
+        # Most functions given here initialise weights, so only the project's own modules are worth the steps.
+        for module in self.modules():
+            if module.cls or "gradient_checkpointing" in module.slots:
+                self.ev.call(call.get(0), Call([module], site=call.site))
+        return self
+
+    def call_register_forward_hook(self, call: Call) -> Value:
+        self.ev.write(self, HOOKS, Items((*self._hooks(), call.get(0, "hook"))))
+        return SOMETHING
+
+    def call_add_module(self, call: Call) -> None:
+        name = constant(call.get(0, "name"))
+        self.assign(
+            self.ev, name if isinstance(name, str) else f"module{len(self.slots)}", call.get(1, default=UNKNOWN)
+        )
+
+    call_register_module = call_register_parameter = call_add_module
+
+    def call_register_buffer(self, call: Call) -> None:
+        # Casts of the module change a buffer's dtype, and they are followed for parameters alone.
+        self.assign(self.ev, str(constant(call.get(0, "name"))), data_tensor(self.job))
+
+    def call_state_dict(self, call: Call) -> Value:
+        weights = Dict([("weight", RawWeights(self))])
+        weights.slots[OPEN] = Unknown("it depends on the model's weights")
+        return weights
+
+
+_UNNAMED = Unknown("the model's module names are not in the files", exists=True)
+
+
+def _parameters_of(path: Value, module: Module) -> list[tuple[Value, Value]]:
+    prefix = constant(path) if module.named else None
+    return [
+        (_UNNAMED if prefix is None else Const(f"{prefix}.{name}".lstrip(".")), parameter)
+        for name, parameter in module.own_parameters()
+    ]
+
+
+def _module_itself(path: Value, module: Module) -> list[tuple[Value, Value]]:
+    return [(path, module)]
+
+
+class RawWeights(Value):
+    """A tensor straight from `state_dict()`. Under ZeRO-3 it is an empty placeholder."""
+
+    def __init__(self, owner: Module) -> None:
+        self.owner = owner
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        keeps = name in ("cpu", "detach", "clone", "contiguous", *_CASTS)
+        return Native(lambda call: self) if keeps else self if name == "data" else None
+
+
+class Part(Unknown):
+    """Some module or parameter of `owner` that the files do not let us name. Changing it blurs the whole."""
+
+    def __init__(self, owner: Module, method: str = "") -> None:
+        super().__init__("the model's structure is not in the files")
+        self.owner, self.method = owner, method
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        return NUMBER if name == "device" else join((Part(self.owner, name), MISSING), self.why)
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        return self
+
+    def elements(self, ev: Evaluator) -> Items:
+        return Items((Part(self.owner),), rough=True)
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        if name in ("requires_grad", "data"):
+            self._touch("dtype" if name == "data" else name, value)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        if self.method in ("requires_grad_", "register_forward_hook"):
+            self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
+        elif (cast_target(self.owner.job, self.method, call) or MISSING) is not MISSING:
+            self._touch("dtype", NONE)
+        return UNKNOWN if any(isinstance(argument, Tensor) for argument in call.args) else Part(self.owner)
+
+    def _touch(self, slot: str, value: Value) -> None:
+        ev = self.owner.ev
+        if slot == "requires_grad" and value.truth() is False:
+            span = ev.site.span if ev.site else None
+            ev.write(self.owner, PART_FROZEN, self.owner.job.here(True, "part of the model is frozen", span))
+        for parameter in self.owner.parameters():
+            if slot == "dtype" or parameter[slot].truth() is not value.truth():
+                ev.write(parameter, slot, doubted(parameter[slot], self.why))
+
+
+class Wrapper(Module):
+    """A module that stands in for the one in its slot `holds`, and passes on what it does not define."""
+
+    holds = "module"
+
+    def wrap(self, inner: Value) -> Wrapper:
+        self.slots[self.holds] = inner
+        return self
+
+    @property
+    def inner(self) -> Value:
+        return or_else(self[self.holds], UNKNOWN)
+
+    def call_forward(self, call: Call) -> Value:
+        return self.ev.call(self.inner, call)
+
+    def fallback(self, name: str) -> Value:
+        return self.ev.find_attribute(self.inner, name)
+
+
+def unwrapped(value: Value) -> Value:
+    return each(value, lambda module: unwrapped(module.inner) if isinstance(module, Wrapper) else module)
+
+
+@library.class_("torch:Module")
+def _module(job: Job, name: str) -> Module:
+    return Module(job, name)
+
+
+@library.function("transformers:unwrap_model", "accelerate:extract_model_from_parallel")
+def _unwrap(job: Job, call: Call, name: str) -> Value:
+    return without_engine(call.get(0, "model"))
+
+
+def without_engine(value: Value) -> Value:
+    """The model inside DDP, FSDP or DeepSpeed's engine."""
+    return each(value, lambda m: without_engine(m.inner) if isinstance(m, Wrapper) and m.holds == "module" else m)
+
+
+def parameters_in(ev: Evaluator, value: Value, depth: int = 3) -> Iterator[Value]:
+    """The parameters in an optimizer's list or groups; anything unknown there is given as it is."""
+    for option in options(value):
+        if depth and isinstance(option, Dict):
+            yield from parameters_in(ev, option["params"], depth - 1)
+        elif depth and isinstance(option, Items | List):
+            for item in ev.elements(option).items:
+                yield from parameters_in(ev, item, depth - 1)
+        elif option is not MISSING:
+            yield option if isinstance(option, Parameter) and option is value else UNKNOWN

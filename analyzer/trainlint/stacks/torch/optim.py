@@ -1,0 +1,115 @@
+"""Optimizers, the gradient scaler, `autograd.grad` and saving."""
+
+from __future__ import annotations
+
+from trainlint.model import Fact, Save
+from trainlint.script.containers import Dict
+from trainlint.script.values import NONE, SOMETHING, TRUE, UNKNOWN, Call, Const, Hidden, Items, Value, each, is_none
+from trainlint.stacks.job import Job, Modelled, library
+from trainlint.stacks.logic import citing, truthy
+from trainlint.stacks.step import backward, pass_gradient
+from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
+from trainlint.stacks.torch.tensors import Tensor
+
+GATHERED = Hidden("inside GatheredParameters")
+
+
+class Optimizer(Modelled):
+    kind: Value = UNKNOWN
+
+    def call___init__(self, call: Call) -> None:
+        self.job.optimizers.append(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN))))
+        self.kind = self.job.here(
+            self.base if self.cls is None else self.class_name, "the optimizer is built", call.span
+        )
+
+    def call_step(self, call: Call) -> None:
+        pass
+
+    call_zero_grad = call_step
+
+
+@library.class_(
+    r"^torch\.optim\.(\w+\.)?(Adam\w*|SGD|RMSprop|Adagrad|Adafactor|Adadelta|NAdam|RAdam|Muon)$",
+    r"^deepspeed\.ops\..*(Adam|Lion|Adagrad|Lamb)$",
+    r"^bitsandbytes\.optim\.\w+$",
+    "transformers:AdamW",
+    "transformers:Adafactor",
+    "accelerate:DummyOptim",
+)
+def _optimizer(job: Job, name: str) -> Optimizer:
+    return Optimizer(job, name)
+
+
+def note_optimizer(job: Job, optimizer: Value) -> None:
+    """The optimizer that the user's code hands to a library."""
+    absent = Const("none")
+    job.note(
+        "optimizer",
+        each(optimizer, lambda o: o.kind if isinstance(o, Optimizer) else absent if is_none(o) else UNKNOWN),
+    )
+
+
+class Scaler(Modelled):
+    enabled: Value = TRUE
+
+    def call___init__(self, call: Call) -> None:
+        enabled = truthy(call.get(None, "enabled", TRUE))
+        self.enabled = citing(enabled, *self.ev.because("the gradient scaler", call.span), first=True)
+
+    def call_scale(self, call: Call) -> Value:
+        self.job.note("grad_scaler", self.enabled)
+        return _Scaled(self.job, call.get(0, "outputs"))
+
+
+class _Scaled(Modelled):
+    """A scaled loss. It is a class of its own so that the step is seen even where the loss is unknown."""
+
+    def __init__(self, job: Job, loss: Value) -> None:
+        super().__init__(job)
+        self.loss = loss
+
+    def call_backward(self, call: Call) -> Value:
+        return backward(self.job, self.loss, call)
+
+
+@library.class_("torch:GradScaler")
+def _scaler(job: Job, name: str) -> Scaler:
+    return Scaler(job, name)
+
+
+@library.function("torch.autograd.grad")
+def _grad(job: Job, call: Call, name: str) -> Value:
+    pass_gradient(job, call.get(0, "outputs"), call.get(1, "inputs"), call)
+    return Items((Tensor(job, UNKNOWN, UNKNOWN),), rough=True)
+
+
+@library.function("torch.autograd.backward")
+def _backward(job: Job, call: Call, name: str) -> Value:
+    return backward(job, call.get(0, "tensors"), call)
+
+
+def raw_owner(value: Value, depth: int = 2) -> Module | None:
+    """The module whose `state_dict()` this is, or holds."""
+    if isinstance(value, RawWeights):
+        return value.owner
+    found = (raw_owner(item, depth - 1) for _, item in value.entries()) if depth and isinstance(value, Dict) else ()
+    return next(filter(None, found), None)
+
+
+def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
+    trained = job.trained
+    if model and trained and call.span and not job.ev.contexts[GATHERED].truth() and model in trained.modules():
+        job.record(Save(call.span, Fact(), "raw", function), call.span)
+
+
+def save_by_config(job: Job, function: str, call: Call) -> Value:
+    if call.span and job.trained:
+        job.record(Save(call.span, Fact(), "by-config", function), call.span)
+    return SOMETHING
+
+
+@library.function("torch.save", "safetensors:save_file")
+def _save(job: Job, call: Call, name: str) -> Value:
+    save_raw(job, raw_owner(call.get(0, "obj")), name, call)
+    return NONE

@@ -1,0 +1,300 @@
+"""Tensors, of which only the dtype, the need for a gradient and the checkpoints passed through are followed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Literal
+
+from trainlint.model import Reason
+from trainlint.script.containers import Dict, List
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Items,
+    Native,
+    Obj,
+    Unknown,
+    Value,
+    constant,
+    each,
+    join,
+    options,
+    or_else,
+    reasons_of,
+)
+from trainlint.stacks.job import Job
+from trainlint.stacks.logic import any_of, citing, doubted, pick, truthy
+from trainlint.stacks.torch.dtypes import (
+    AUTOCAST,
+    COMPUTE,
+    INTEGER,
+    NO_GRAD,
+    SCRIPTED,
+    DType,
+    named,
+    promote,
+)
+
+KEEPS_DTYPE = frozenset(
+    {"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze", "t"}
+    | {"expand", "expand_as", "view_as", "repeat", "repeat_interleave", "split", "chunk", "unbind", "narrow", "flip"}
+    | {"clone", "cuda", "cpu", "masked_fill", "masked_fill_", "index_select", "gather", "tril", "triu", "roll", "neg"}
+    | {"abs", "clamp", "tanh", "sigmoid", "relu", "silu", "gelu", "dropout", "pad", "cos", "sin", "movedim"}
+)
+DIFFERENTIABLE = frozenset(
+    {"sum", "mean", "square", "pow", "sqrt", "rsqrt", "exp", "log", "norm", "softmax", "log_softmax", "softplus"}
+    | {"cross_entropy", "mse_loss", "nll_loss", "layer_norm", "normalize", "logsigmoid", "einsum", "var", "std"}
+)
+_NUMBERS = frozenset({"size", "dim", "numel", "item", "tolist", "all", "any"})
+_TO_INTEGERS = frozenset({"long", "int", "bool", "argmax", "eq", "ne", "nonzero"})
+
+
+class Number(Unknown):
+    """A size, or a number computed from one: unknown, but no tensor."""
+
+    def operate(self, ev: Evaluator, operator: str, other: Value) -> Value | None:
+        return self if isinstance(other, Const | Number) else None
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        return self
+
+    def elements(self, ev: Evaluator) -> Items:
+        return Items((self,), rough=True)
+
+    def joined(self, other: Value) -> Value | None:
+        return other if isinstance(other, Unknown) else None
+
+
+NUMBER = Number("it depends on the data", exists=True)
+
+
+class Tensor(Obj):
+    __slots__ = ("history", "job")
+
+    def __init__(self, job: Job, dtype: Value, grad: Value = FALSE, history: frozenset[object] = frozenset()) -> None:
+        super().__init__()
+        self.job = job
+        self.slots.update(dtype=dtype, requires_grad=grad)
+        self.history = history
+        """The checkpointed blocks and the leaf tensors that a gradient from here flows back to."""
+
+    @property
+    def dtype(self) -> Value:
+        return self.slots["dtype"]
+
+    @property
+    def grad(self) -> Value:
+        return self.slots["requires_grad"]
+
+    def like(self, dtype: Value | None = None) -> Tensor:
+        return result_of(self.job, dtype or self.dtype, [self])
+
+    def truth(self) -> bool | None:
+        return None
+
+    def joined(self, other: Value) -> Value | None:
+        if type(self) is not Tensor or type(other) is not Tensor:
+            return None
+        why = "it depends on the data"
+        dtype, grad = join((self.dtype, other.dtype), why), join((self.grad, other.grad), why)
+        return Tensor(self.job, dtype, grad, self.history | other.history)
+
+    def is_instance(self, class_name: str) -> bool | None:
+        return True if class_name.endswith(".Tensor") else False if class_name.startswith("builtins.") else None
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        return self.like()
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        ev.write(self, "requires_grad", any_of((self.grad, grad_of(value))))
+
+    def elements(self, ev: Evaluator) -> Items:
+        return Items((self.like(),), rough=True)
+
+    def operate(self, ev: Evaluator, operator: str, other: Value) -> Value:
+        if operator == "MatMult":
+            return result_of(self.job, autocast_or(self.job, self.dtype), [self, other])
+        dtype = self.dtype
+        if not isinstance(other, Const | Number):
+            dtype = promote(dtype, dtype_of(other))
+        elif constant(dtype) is DType.integer and (operator == "Div" or not isinstance(constant(other), int)):
+            dtype = UNKNOWN
+        if isinstance(scripted := ev.contexts[SCRIPTED], Const) and operator in ("Add", "Sub", "Mult", "Div"):
+            autocast = ev.contexts[AUTOCAST]
+            dtype = pick(autocast, Const(DType.fp32, (*scripted.reasons, *reasons_of(autocast))), dtype)
+        return result_of(self.job, dtype, [self, other])
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        if name == "requires_grad":
+            self.require_grad(value)
+        elif name == "data":
+            self.cast(dtype_of(value))
+
+    def cast(self, dtype: Value) -> None:
+        self.job.ev.write(self, "dtype", dtype)
+
+    def require_grad(self, needed: Value) -> None:
+        ev = self.job.ev
+        span = ev.site.span if ev.site else None
+        ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
+        if type(self) is Tensor:
+            self.history |= {self}
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        if name in ("dtype", "requires_grad"):
+            return self.dtype if name == "dtype" else self.grad
+        if name in ("shape", "ndim", "device"):
+            return NUMBER
+        if name in ("data", "T"):
+            return Tensor(self.job, self.dtype) if name == "data" else self.like()
+        if name in ("grad", "grad_fn", "is_cuda") or name.startswith(("ds_", "_")):
+            return join((UNKNOWN, MISSING), UNKNOWN.why)
+        return Native(partial(self.method, name))
+
+    def method(self, name: str, call: Call) -> Value:
+        if name in KEEPS_DTYPE:
+            return self.like()
+        if name in _NUMBERS:
+            return NUMBER
+        if name in _TO_INTEGERS:
+            return Tensor(self.job, INTEGER)
+        if target := cast_target(self.job, name, call):
+            return self.like(or_else(target, self.dtype))
+        if name == "detach" or name.startswith("new_"):
+            return Tensor(self.job, call.get(None, "dtype", self.dtype))
+        if name == "requires_grad_":
+            self.require_grad(call.get(0, "requires_grad", TRUE))
+            return self
+        if name == "backward":
+            from trainlint.stacks.step import backward
+
+            return backward(self.job, self, call)
+        return apply_function(self.job, name, call.with_args([self, *call.args]))
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        for slot in ("dtype", "requires_grad"):
+            ev.write(self, slot, doubted(self[slot], why))
+
+
+class Parameter(Tensor):
+    __slots__ = ("kind", "partitioned", "quantized")
+
+    def __init__(self, job: Job, dtype: Value, kind: Literal["linear", "norm", "adapter", "other"] = "other") -> None:
+        super().__init__(job, dtype, TRUE)
+        self.kind = kind
+        self.quantized = False
+        self.partitioned = False
+        """Made under `zero.Init`."""
+
+    @property
+    def dtype(self) -> Value:
+        return or_else(self.job.ev.contexts[COMPUTE], self.slots["dtype"])
+
+    def cast(self, dtype: Value) -> None:
+        if not self.quantized:
+            super().cast(dtype)
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        return Const(DType.other) if self.quantized and name == "dtype" else super().attribute(ev, name)
+
+
+def cast_target(job: Job, method: str, call: Call) -> Value | None:
+    """The dtype that `.half()`, `.to(...)` and the like cast to: MISSING for a move, None for any other method."""
+    if method in ("to", "type", "type_as"):
+        target = call.keywords.get("dtype") or next(filter(_may_be_dtype, reversed(call.args)), MISSING)
+        dtype = each(target, _target_dtype)
+    elif method in ("half", "float", "bfloat16", "double"):
+        dtype = Const(named(method))
+    else:
+        return None
+    return citing(dtype, *job.ev.because("cast here", call.span)[:1], first=True)
+
+
+def _may_be_dtype(argument: Value) -> bool:
+    return any(
+        isinstance(option, Tensor) or isinstance(constant(option), DType) or type(option) is Unknown
+        for option in options(argument)
+    )
+
+
+def _target_dtype(target: Value) -> Value:
+    if isinstance(target, Tensor):
+        return target.dtype
+    return target if isinstance(constant(target), DType) or type(target) is Unknown else MISSING
+
+
+def tensors_in(value: Value, depth: int = 2) -> Iterator[Value]:
+    """The tensors in a value, and whatever else in it might be one."""
+    for option in options(value):
+        if isinstance(option, Tensor) or (isinstance(option, Unknown) and not isinstance(option, Number)):
+            yield option
+        elif depth and isinstance(option, Items | List | Dict):
+            contents = option.view(keys=False) if isinstance(option, Dict) else option
+            for item in (contents.contents if isinstance(contents, List) else contents).items:
+                yield from tensors_in(item, depth - 1)
+
+
+def dtype_of(value: Value) -> Value:
+    return each(value, lambda option: option.dtype if isinstance(option, Tensor) else UNKNOWN)
+
+
+def grad_of(value: Value) -> Value:
+    """Whether an argument is itself a tensor that needs a gradient."""
+
+    def needs(option: Value) -> Value:
+        return option.grad if isinstance(option, Tensor) else UNKNOWN if any(tensors_in(option, 0)) else FALSE
+
+    return each(value, needs)
+
+
+def history_of(value: Value) -> frozenset[object]:
+    return frozenset[object]().union(*(tensor.history for tensor in tensors_in(value) if isinstance(tensor, Tensor)))
+
+
+def result_of(job: Job, dtype: Value, inputs: Iterable[Value]) -> Tensor:
+    """The result of a differentiable operation."""
+    if job.ev.contexts[NO_GRAD].truth():
+        return Tensor(job, dtype)
+    sources = [source for value in inputs for source in (options(value) if isinstance(value, Tensor) else (value,))]
+    grads = [grad_of(source) for source in sources]
+    grads += [grad_of(inner) for source in sources if isinstance(source, Items | List) for inner in tensors_in(source)]
+    history = sources[0].history if len(sources) == 1 and isinstance(sources[0], Tensor) else None
+    return Tensor(job, dtype, any_of(grads), history_of(Items(tuple(sources))) if history is None else history)
+
+
+def autocast_or(job: Job, dtype: Value) -> Value:
+    """The dtype of a matrix product."""
+    return each(job.ev.contexts[AUTOCAST], lambda autocast: autocast if autocast.truth() is not False else dtype)
+
+
+def apply_function(job: Job, name: str, call: Call) -> Value:
+    """A function of torch on tensors, by its last name."""
+    first, inputs = call.get(0, "input", UNKNOWN), [*call.args, *call.keywords.values()]
+    if name in KEEPS_DTYPE:
+        return result_of(job, dtype_of(first), [first])
+    if name in ("cat", "concat", "stack"):
+        dtypes = [dtype_of(item) for item in job.ev.elements(first).items] or [UNKNOWN]
+        combined = dtypes[0]
+        for dtype in dtypes[1:]:
+            combined = promote(combined, dtype)
+        return result_of(job, combined, [first])
+    if name in ("matmul", "bmm", "linear", "scaled_dot_product_attention"):
+        return result_of(job, autocast_or(job, dtype_of(first)), inputs)
+    if name in ("add", "sub", "mul", "div") and isinstance(first, Tensor):
+        return first.operate(job.ev, "Mult", call.get(1, "other"))
+    if not any(isinstance(tensor, Tensor) for value in inputs for tensor in tensors_in(value)):
+        return UNKNOWN
+    result = result_of(job, UNKNOWN, inputs)
+    if name not in DIFFERENTIABLE and result.grad.truth() is not False:
+        result.slots["requires_grad"] = Unknown(f"{name}() may not be differentiable")
+    return result
+
+
+def data_tensor(job: Job, dtype: Value = UNKNOWN) -> Tensor:
+    return Tensor(job, dtype, Const(False, (Reason("the batch needs no gradient"),)))

@@ -1,0 +1,1 @@
+"""transformers: configs, models, arguments and Trainer."""

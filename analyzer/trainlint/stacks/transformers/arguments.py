@@ -1,0 +1,206 @@
+"""`TrainingArguments`, and the argument classes of the libraries built on it."""
+
+from __future__ import annotations
+
+from trainlint.knowledge.signatures import Signature, signature
+from trainlint.model import Span
+from trainlint.script.containers import List
+from trainlint.script.convert import from_fact
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.objects import Field, Instance
+from trainlint.script.stdlib.files import parse_json_text, read_settings
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    OPEN,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Items,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    each,
+    is_none,
+    join,
+    may_be_missing,
+    or_else,
+    reasons_of,
+)
+from trainlint.stacks import accelerate, fsdp, zero
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.keywords import check_keywords
+from trainlint.stacks.logic import by_default, convert, doubted, pick, truthy
+from trainlint.stacks.torch.distributed import is_distributed, world_size
+from trainlint.stacks.torch.dtypes import DType
+
+_NEW_NAMES = {
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+}
+_MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config", "model_init_kwargs")
+
+
+class Arguments(accelerate.State):
+    """A library's dataclass. Fields that were not given take their defaults from the tables."""
+
+    def __init__(self, job: Job, base: str) -> None:
+        super().__init__(job, base)
+        self.key = f"{base.partition('.')[0]}.{base.rpartition('.')[2]}"
+        self.place: Span | None = None
+
+    @property
+    def table(self) -> Signature | None:
+        return signature(self.key, self.ev.process.versions)
+
+    def construct(self, call: Call) -> Value:
+        self.place = call.span
+        return super().construct(call)
+
+    def call___init__(self, call: Call) -> None:
+        self.init_fields(call, {})
+        self.ev.call_method(self, "__post_init__", Call(site=call.site))
+
+    def init_fields(self, call: Call, fields: dict[str, Field]) -> None:
+        check_keywords(self.job, self.key, call, fields)
+        positional = self.table.positional if self.table else ()
+        self.slots.update(zip(positional, call.args, strict=False))
+        self.slots.update(call.keywords)
+        super().init_fields(Call([], call.keywords, call.site, False, call.more_keywords), fields)
+        if call.more_keywords:
+            self.slots[OPEN] = Unknown("some of the trainer's arguments are computed at run time")
+
+    def call___post_init__(self, call: Call) -> None:
+        pass
+
+    def default(self, name: str) -> Value:
+        table = self.table
+        if not table or name not in table.names:
+            return join((UNKNOWN, MISSING), UNKNOWN.why)
+        return from_fact(table.default(name))
+
+    def fallback(self, name: str) -> Value:
+        default = self.default(name)
+        return doubted(default, doubt_of(self[OPEN])) if OPEN in self.slots and not may_be_missing(default) else default
+
+    def value(self, name: str) -> Value:
+        return or_else(self.ev.find_attribute(self, name), UNKNOWN)
+
+
+class TrainingArguments(Arguments):
+    def __init__(self, job: Job, base: str = "transformers.TrainingArguments") -> None:
+        super().__init__(job, base)
+        self.config: Value = UNKNOWN
+        """The DeepSpeed config, which is read when the arguments are built."""
+
+    @property
+    def table(self) -> Signature | None:
+        return super().table or signature("transformers.TrainingArguments", self.ev.process.versions)
+
+    def default(self, name: str) -> Value:
+        if name == "gradient_checkpointing":
+            by_trl = self.job.since("trl", "0.22") if self.key.startswith("trl.") else FALSE
+            return pick(by_trl, self.job.default(True, "trl"), by_default(False, "checkpointing is off by default"))
+        if name in ("gradient_checkpointing_kwargs", "deepspeed", "fsdp_config", "ddp_find_unused_parameters"):
+            return by_default(None, f"{name} is not set")
+        if name == "fsdp":
+            return List(Items())
+        if name == "bf16" and self.key.startswith("trl."):
+            unless_fp16 = pick(self.value("fp16"), FALSE, self.job.default(True, "trl"))
+            return pick(self.job.since("trl", "0.19"), unless_fp16, by_default(False, "bf16 is off by default"))
+        if name in ("bf16", "fp16"):
+            return by_default(False, f"{name} is off by default")
+        return super().default(name)
+
+    def call___post_init__(self, call: Call) -> None:
+        ev, job = self.ev, self.job
+        for name in _MAPPINGS:
+            if isinstance(constant(self[name]), str) and name != "activation_checkpointing":
+                is_text = constant(self[name]).lstrip().startswith("{")
+                ev.write(
+                    self,
+                    name,
+                    parse_json_text(self[name]) if is_text else read_settings(ev, self[name], "json", "FSDP config"),
+                )
+        for old, new in _NEW_NAMES.items():
+            if new in self.slots and not is_none(self[new]):
+                ev.write(self, old, self[new])
+        if is_none(self["bf16"]):
+            ev.write(self, "bf16", MISSING)
+        if isinstance(text := constant(self["fsdp"]), str):
+            ev.write(self, "fsdp", List(Items(tuple(Const(word, reasons_of(self["fsdp"])) for word in text.split()))))
+        if job.plan.deepspeed:
+            ev.write(self, "deepspeed", Const(job.plan.deepspeed))
+        self.read_deepspeed()
+        job.note("has_arguments", TRUE)
+
+    def read_deepspeed(self) -> None:
+        job = self.job
+        self.source = self.value("deepspeed") if "deepspeed" not in self.slots else self["deepspeed"]
+        own = zero.read(job, self.source, "json")
+        config = each(own, lambda option: accelerate.deepspeed_of_launch(job) if is_none(option) else option)
+        self.config = zero.amended(config, wanted=self.precision, filled=True)
+        if not is_none(self.config):
+            job.note(zero.KNOWN_TO_TRANSFORMERS, self.config)
+
+    source: Value = MISSING
+
+    @property
+    def deepspeed(self) -> Value:
+        changed = "deepspeed" in self.slots and self["deepspeed"] is not self.source
+        return Unknown("`deepspeed` is changed after the arguments are built") if changed else self.config
+
+    @property
+    def precision(self) -> Value:
+        result = accelerate.launch_precision(self.job)
+        for dtype in (DType.bf16, DType.fp16):
+            flag = truthy(self.value(dtype.name))
+            result = each(
+                flag,
+                lambda on, dtype=dtype, other=result: other if on.truth() is False else convert(on, lambda _: dtype),
+            )  # type: ignore[misc]
+        return result
+
+    @property
+    def fsdp(self) -> Value:
+        job, own = self.job, self.value("fsdp")
+        launcher = accelerate.fsdp_of_launch(job)
+        version = pick(
+            job.since("transformers", "5.10"), job.default(2, "transformers"), job.default(1, "transformers")
+        )
+        inherited = launcher if isinstance(launcher, fsdp.Settings) else None
+        chosen = reasons_of(*self.ev.elements(own).items, own)
+        settings = fsdp.Settings(job, self.value("fsdp_config"), chosen, Const(1) if inherited else version, inherited)
+        return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        ev.write(self, {new: old for old, new in _NEW_NAMES.items()}.get(name, name), value)
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        if name == "local_rank":
+            return convert(is_distributed(self.job), lambda distributed: 0 if distributed else -1)
+        return super().attribute(ev, {new: old for old, new in _NEW_NAMES.items()}.get(name, name))
+
+    def get_world_size(self) -> Value:
+        return world_size(self.job)
+
+    def get_should_save(self) -> Value:
+        return TRUE
+
+    get_should_log = get_should_save
+
+    def get_distributed_state(self) -> Value:
+        return accelerate.State(self.job)
+
+    def get_deepspeed_plugin(self) -> Value:
+        return each(
+            self.config,
+            lambda config: accelerate.plugin_of(self.job, config) if isinstance(config, zero.Config) else config,
+        )
+
+
+@library.class_("transformers:TrainingArguments", "transformers:Seq2SeqTrainingArguments")
+def _training_arguments(job: Job, name: str) -> Instance:
+    return TrainingArguments(job, name)

@@ -1,0 +1,48 @@
+"""What a model's name tells, for models that are not on disk. The rows are in data/models.json."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    row: dict[str, Any]
+    certain: bool
+    """The name is a hub id under one of the model's publishers, and not merely one like it."""
+    hidden_size: int | None = None
+
+
+@cache
+def _table() -> dict[str, Any]:
+    with open(os.path.join(os.path.dirname(__file__), "..", "data", "models.json"), encoding="utf-8") as file:
+        table: dict[str, Any] = json.load(file)
+    return table
+
+
+def layout(model_type: str | None) -> dict[str, Any] | None:
+    """The names of an architecture's modules."""
+    rows = (row for row in _table()["layouts"].values() if isinstance(row, dict))
+    return next((row for row in rows if model_type in row["types"]), None)
+
+
+def find(kind: str, model_name: str) -> Entry | None:
+    """The first "stock" or "custom" row that the name matches."""
+    owner, _, name = model_name.lower().rstrip("/").rpartition("/")
+    for row in _table()[kind]:
+        if re.search(row["name"], name) and not re.search(row.get("except", "$^"), name):
+            certain = owner in row.get("owners", ())
+            size = re.search(r"-(\d+(?:\.\d+)?)b\b", name)
+            sized = certain and size is not None and row.get("only", "") in name
+            return Entry(row, certain, row.get("hidden", {}).get(size[1]) if sized and size else None)
+    return None
+
+
+def suggested_quantization(model_name: str) -> str | None:
+    found = re.search(r"gptq|awq|int[48]\b|bnb-[48]bit", model_name.lower().rpartition("/")[2])
+    return None if found is None else "gptq" if found[0].startswith("int") else found[0].removeprefix("bnb-")

@@ -1,0 +1,166 @@
+"""`gradient_checkpointing_enable` and its neighbours."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainlint.model import Reason, Span
+from trainlint.script.containers import Dict
+from trainlint.script.functions import Function
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    UNKNOWN,
+    Call,
+    Const,
+    Hidden,
+    Native,
+    Value,
+    each,
+    is_none,
+    options,
+    or_else,
+    present,
+    reasons_of,
+)
+from trainlint.stacks.job import Job
+from trainlint.stacks.logic import by_default, doubted, pick, truthy
+from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
+from trainlint.stacks.torch.modules import Module, unwrapped
+
+KWARGS = "gradient_checkpointing_kwargs"
+ON_BEHALF = Hidden("the setting for which a library is enabling checkpointing")
+OWN_MODE = Hidden("the mode that a model's code, which is not on disk, uses whatever it is told")
+
+
+@dataclass(frozen=True, eq=False)
+class Request(Value):
+    """Who asks for checkpointing: the switch, and where its kwargs would be written."""
+
+    switch: Value
+    place: Span | None
+    keys: tuple[str, ...] = (KWARGS, "use_reentrant")
+
+
+@dataclass(frozen=True)
+class Enabled:
+    """A call in the user's code."""
+
+    span: Span
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A mode that the user wrote."""
+
+    reason: Reason
+    reentrant: bool
+
+
+def enable_for(job: Job, model: Value, kwargs: Value, request: Request) -> None:
+    """Enable checkpointing as a trainer or framework does: through the model's method, which may be overridden."""
+    job.note("checkpointing.asked", request.switch)
+    job.note("checkpointing.mode", mode_from(job, kwargs, request).reentrant)
+    for option in options(model):
+        inner = unwrapped(option)
+        override = (
+            inner.cls.member("gradient_checkpointing_enable") if isinstance(inner, Module) and inner.cls else MISSING
+        )
+        if isinstance(override, Function):
+            job.note(
+                "checkpointing.override", Const(True, (Reason("the model's own method leaves it off", override.span),))
+            )
+    with job.ev.within(ON_BEHALF, request):
+        job.ev.call_method(
+            model, "gradient_checkpointing_enable", Call([], {} if is_none(kwargs) else {KWARGS: kwargs})
+        )
+
+
+def mode_from(job: Job, kwargs: Value, request: Request) -> Mode:
+    def reentrant(option: Value) -> Value:
+        if is_none(option):
+            newer = job.since("transformers", "5.0")
+            return pick(newer, job.default(False, "transformers"), job.default(True, "transformers"))
+        if not isinstance(option, Dict):
+            return UNKNOWN
+        fallback = by_default(True, "kwargs without use_reentrant leave torch's reentrant default")
+        return each(or_else(option.lookup("use_reentrant"), NONE), lambda v: fallback if is_none(v) else truthy(v))
+
+    written = kwargs["use_reentrant"] if isinstance(kwargs, Dict) else MISSING
+    explicit = (
+        written is not MISSING and not is_none(written) and (not isinstance(written, Const) or _is_written(written))
+    )
+    if isinstance(kwargs, Dict) and kwargs.span:
+        return Mode(each(kwargs, reentrant), explicit, kwargs.span)
+    return Mode(each(kwargs, reentrant), explicit, request.place, request.keys)
+
+
+def _is_written(value: Const) -> bool:
+    return bool(value.reasons) and value.reasons[0].span is not None and not value.reasons[0].text.endswith("default")
+
+
+def remember_choice(job: Job, value: Value) -> None:
+    """Note a mode that the user wrote, so that it can be reported if nothing ends up using it."""
+    if isinstance(value, Const) and isinstance(value.value, bool) and _is_written(value):
+        job.record(Chosen(value.reasons[0], value.value))
+
+
+def enable(model: Module, call: Call) -> None:
+    job, ev = model.job, model.ev
+    request = ev.contexts[ON_BEHALF]
+    if not isinstance(request, Request):
+        keys = () if call.args else (next(iter(call.keywords), KWARGS), "use_reentrant")
+        request = Request(job.here(True, "checkpointing is enabled here", call.span), call.span if keys else None, keys)
+        if call.span:
+            job.record(Enabled(call.span))
+    kwargs = call.get(
+        0, "activation_checkpointing_kwargs" if "activation_checkpointing_kwargs" in call.keywords else KWARGS
+    )
+    mode = mode_from(job, kwargs, request)
+    if mode.explicit:
+        remember_choice(job, mode.reentrant)
+    job.note("checkpointing.asked", request.switch)
+    job.note("checkpointing.mode", mode.reentrant)
+    job.note("checkpointing.explicit", Const(mode.explicit))
+    _switch(model, request.switch, mode)
+
+
+def stock_enable(model: Module) -> Value:
+    return Native(lambda call: enable(model, call))
+
+
+def disable(model: Module) -> None:
+    model.job.note("checkpointing.asked", FALSE)
+    _switch(model, FALSE, Mode(UNKNOWN))
+
+
+def _switch(model: Module, switch: Value, mode: Mode) -> None:
+    ev = model.ev
+    on = Const(switch is not FALSE, reasons_of(switch))
+    own_hook = present(model.cls.member("_set_gradient_checkpointing")) if model.cls else MISSING
+    if isinstance(own_hook, Function) and "value" in own_hook.parameters():
+        # The old format: the model sets its own flags, and never sees the kwargs.
+        for module in model.modules():
+            if module.cls or "gradient_checkpointing" in module.slots:
+                ev.call(own_hook, Call([model, module], {"value": on}))
+    for module in model.modules():
+        if "gradient_checkpointing" in module.slots or (module.cls and module.overrides("gradient_checkpointing")):
+            if not (isinstance(own_hook, Function) and "value" in own_hook.parameters()):
+                ev.write(module, "gradient_checkpointing", on)
+            ev.write(module, "_gradient_checkpointing_func", Checkpointer(model.job, _effective(model, mode), on))
+
+
+def _effective(model: Module, mode: Mode) -> Mode:
+    own = model[OWN_MODE]
+    if isinstance(own, Mode):
+        return own
+    if own is MISSING:
+        return mode
+    why = "the model's own code is not on disk, and may choose the mode itself"
+    return Mode(doubted(mode.reentrant, why), mode.explicit, mode.place, mode.keys)
+
+
+def is_on(model: Module) -> Value:
+    flags = [module["gradient_checkpointing"] for module in model.modules() if "gradient_checkpointing" in module.slots]
+    return next((truthy(flag) for flag in flags if flag.truth() is not False), FALSE)

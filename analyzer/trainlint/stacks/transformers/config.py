@@ -1,0 +1,207 @@
+"""A model's config: from its config.json, through its own config class, or unknown."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import PurePath
+
+from trainlint.model import Reason
+from trainlint.script.containers import Dict, get_or_none
+from trainlint.script.convert import from_node
+from trainlint.script.expressions import spread_keywords
+from trainlint.script.imports import exported
+from trainlint.script.objects import Class, Instance
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    OPEN,
+    SOMETHING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Native,
+    Unknown,
+    Value,
+    constant,
+    each,
+    is_none,
+    join,
+    or_else,
+)
+from trainlint.sources.documents import read_document
+from trainlint.stacks.job import Job, Modelled, library
+from trainlint.stacks.logic import by_default
+from trainlint.stacks.torch.dtypes import as_dtype
+from trainlint.stacks.transformers import hub
+
+_ALIASES = {"dtype": "torch_dtype", "attn_implementation": "_attn_implementation"}
+_LOADING_OPTIONS = frozenset({"cache_dir", "trust_remote_code", "revision", "token", "subfolder", "local_files_only"})
+_DEFAULTS: dict[str, Value] = {
+    "return_dict": TRUE,
+    "use_return_dict": TRUE,
+    "output_hidden_states": FALSE,
+    "output_attentions": FALSE,
+}
+
+
+class ModelConfig(Modelled):
+    folder: str | None = None
+    name: Value = UNKNOWN
+    """The path or hub id that it was loaded from."""
+
+    def call___init__(self, call: Call) -> None:
+        for key, value in call.keywords.items():
+            self.assign(self.ev, key, value)
+        if call.more_keywords:
+            self.slots[OPEN] = Unknown("the model's config.json is not on disk")
+
+    def assign(self, ev: object, name: str, value: Value) -> None:
+        if name in ("dtype", "torch_dtype"):
+            value = as_dtype(value)
+            self.ev.write(self, "dtype", value)
+        self.ev.write(self, name, value)
+        if name in _ALIASES:
+            self.ev.write(self, _ALIASES[name], value)
+
+    def setting(self, name: str, default: Value = NONE) -> Value:
+        """An entry that a config.json seldom holds, so that an unread one is taken to lack it."""
+        return or_else(self[name], default)
+
+    def fallback(self, name: str) -> Value:
+        if name in _DEFAULTS:
+            return _DEFAULTS[name]
+        if name == "_attn_implementation":
+            return join((Const("sdpa"), Const("eager")), "transformers chooses the attention")
+        if name in ("torch_dtype", "dtype") and self.folder:
+            return NONE
+        why = f"the model's config may set {name}" if self.folder else "the model's config.json is not on disk"
+        return join((Unknown(why), MISSING), why)
+
+    def call_update(self, call: Call) -> None:
+        self.as_dict().update(self.ev, call.get(0))
+
+    def class_attribute(self, name: str) -> Value | None:
+        return Native(partial(load_config, self.job, cls=self.cls)) if name == "from_pretrained" else None
+
+
+def remote_class(job: Job, config: ModelConfig, auto_class: str) -> Value:
+    """The class that the config's `auto_map` names: MISSING where it names none, Unknown where it is not on disk."""
+    auto_map = config["auto_map"]
+    reference = constant(get_or_none(auto_map, auto_class))
+    if reference is None and auto_class.startswith("AutoModelFor"):
+        reference = constant(get_or_none(auto_map, "AutoModel")) if job.framework else None
+    if not isinstance(reference, str) or not config.folder:
+        return MISSING
+    repository, _, dotted = reference.rpartition("--")
+    folder = (hub.code_folder(job, repository) if repository else None) or config.folder
+    module_name, _, class_name = dotted.rpartition(".")
+    module = job.ev.importer.load(os.path.join(folder, os.path.basename(module_name)))
+    found = exported(module, class_name) if module else MISSING
+    return found if isinstance(found, Class) else Unknown(f"{module_name}.py is not on disk, or does not parse")
+
+
+def load_config(job: Job, call: Call, cls: Class | None = None) -> ModelConfig:
+    name = call.get(0, "pretrained_model_name_or_path")
+    text = constant(name)
+    folder = None
+    if isinstance(text, str | PurePath) and str(text):
+        subfolder = constant(call.get(None, "subfolder")) or ""
+        folder = hub.model_folder(job, os.path.join(text, str(subfolder)).rstrip("/"), call.get(None, "cache_dir"))
+    config = _construct(job, cls, folder)
+    config.name = name
+    for key, value in call.keywords.items():
+        if key not in _LOADING_OPTIONS and not (key.endswith("dtype") and constant(value) in ("auto", None)):
+            config.assign(job.ev, key, value)
+    return config
+
+
+def _construct(job: Job, cls: Class | None, folder: str | None) -> ModelConfig:
+    document = read_document(job.ev.process.workspace, os.path.join(folder, "config.json")) if folder else None
+    if document and document.problem:
+        job.ev.unreadable(document.problem)
+    entries = from_node(document.root) if document and document.root else UNKNOWN
+    init = Call()
+    spread_keywords(job.ev, init, entries)
+    plain = ModelConfig(job, "transformers.PretrainedConfig")
+    plain.folder = folder if isinstance(entries, Dict) else None
+    plain.construct(init)
+    own = cls or remote_class(job, plain, "AutoConfig")
+    custom = job.ev.call(own, init) if isinstance(own, Class) else plain
+    if not isinstance(custom, ModelConfig):
+        return plain
+    custom.folder = plain.folder
+    # A config class may keep its keywords from the base class, which from_pretrained then sets itself.
+    custom.slots = {**plain.slots, **custom.slots}
+    return custom
+
+
+def use_cache(config: Value) -> Value:
+    def read(option: Value) -> Value:
+        if not isinstance(option, ModelConfig):
+            return UNKNOWN
+        default = by_default(True, "use_cache defaults to true")
+        unread = join((default, UNKNOWN), "the model's config.json is not on disk")
+        return option.setting("use_cache", unread if OPEN in option.slots else default)
+
+    return each(config, read)
+
+
+@library.class_(r"^transformers\.(.*\.)?(?!Auto|Generation|BitsAndBytes|GPTQ|Awq|Hqq|Eetq|Hf)[A-Z]\w*Config$")
+def _config_class(job: Job, name: str) -> Instance:
+    return ModelConfig(job, name)
+
+
+@library.function(r"^(transformers|modelscope)\.(.*\.)?(?!Generation)[A-Z]\w*Config\.from_pretrained$")
+def _from_pretrained(job: Job, call: Call, name: str) -> Value:
+    return load_config(job, call)
+
+
+class Quantization(Modelled):
+    method: Value = UNKNOWN
+
+    def call___init__(self, call: Call) -> None:
+        self.slots.update(call.keywords)
+        method = self.class_name.removesuffix("Config").lower()
+        self.method = self.job.here(method, "the model is quantized", call.span)
+        if method == "bitsandbytes":
+            self.method = bitsandbytes_method(call, call.get(0, "load_in_8bit", FALSE))
+
+    def fallback(self, name: str) -> Value:
+        return SOMETHING
+
+
+def bitsandbytes_method(call: Call, eight: Value) -> Value:
+    def label(flag: Value, method: str, otherwise: Value) -> Value:
+        def one(option: Value) -> Value:
+            if option.truth() is None:
+                return option
+            reasons = option.reasons if isinstance(option, Const) else (Reason("set here", call.span),)
+            return Const(method, reasons) if option.truth() else otherwise
+
+        return each(flag, one)
+
+    return label(call.get(None, "load_in_4bit", FALSE), "4bit", label(eight, "8bit", NONE))
+
+
+@library.class_(*(f"transformers:{name}Config" for name in ("BitsAndBytes", "GPTQ", "Awq", "Hqq", "Eetq")))
+def _quantization(job: Job, name: str) -> Instance:
+    return Quantization(job, name)
+
+
+def quantization_of(given: Value, saved: Value) -> Value:
+    """The method of a `quantization_config` argument, or else of the one in the model's config."""
+
+    def method(option: Value) -> Value:
+        if isinstance(option, Quantization):
+            return option.method
+        if not isinstance(option, Dict):
+            return NONE if is_none(option) else UNKNOWN
+        named = get_or_none(option, "quant_method")
+        flags = Call([], {str(key): value for key, value in option.entries()})
+        bnb = constant(named) in (None, "bitsandbytes")
+        return bitsandbytes_method(flags, flags.get(None, "load_in_8bit", FALSE)) if bnb else named
+
+    return each(each(given, method), lambda found: each(saved, method) if is_none(found) else found)

@@ -1,0 +1,205 @@
+"""`PreTrainedModel`: the methods that the project's own models inherit, and the stock models."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+
+from trainlint.knowledge.architectures import model_type_of_class
+from trainlint.script.objects import Instance
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    SOMETHING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Hidden,
+    Native,
+    Unknown,
+    Value,
+    is_none,
+    options,
+    present,
+)
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.logic import all_of, any_of, test
+from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
+from trainlint.stacks.torch.functions import default_dtype
+from trainlint.stacks.torch.layers import OUTPUT_NEEDS_GRAD, Embedding, Linear
+from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.optim import raw_owner, save_raw
+from trainlint.stacks.torch.tensors import NUMBER, data_tensor, result_of
+from trainlint.stacks.transformers import catalogue, checkpointing
+from trainlint.stacks.transformers.stock import (
+    Architecture,
+    StockPart,
+    build_body,
+    depth_of,
+    output_of,
+    run_body,
+)
+
+STAND_IN = Hidden("the architecture to sketch for a model that no class names")
+OWN_ADAPTER = Hidden("an adapter was added through transformers' own peft integration")
+
+_TASK = re.compile(r"(For[A-Z]\w+|LMHeadModel|Model)$")
+MODEL_CLASS = r"(transformers|modelscope)\.(.*\.)?[A-Z]\w*(For[A-Z]\w+|Model)"
+_NOT_MODELS = ("DataCollator", "PeftModel")
+
+
+def split_class_name(dotted: str) -> tuple[str, str]:
+    """`LlamaForCausalLM` gives "Llama" and "ForCausalLM"."""
+    name = dotted.rpartition(".")[2]
+    found = _TASK.search(name)
+    return (name[: found.start()], found[0]) if found else (name, "")
+
+
+class Pretrained(StockPart):
+    has_body = False
+    """Whether the decoder's modules are its own, and not those of a child."""
+
+    def class_attribute(self, name: str) -> Value | None:
+        from trainlint.stacks.transformers.loading import from_config, from_pretrained
+
+        loader = {"from_pretrained": from_pretrained, "_from_config": from_config}.get(name)
+        return Native(partial(loader, self.job, self.cls or UNKNOWN)) if loader else None
+
+    def inherited(self, name: str, base: str) -> Value | None:
+        if name == "__init__":
+            return Native(partial(self._initialise, base))
+        return super().inherited(name.replace("activation_checkpointing", "gradient_checkpointing"), base)
+
+    def _initialise(self, base: str, call: Call) -> None:
+        config = self.slots["config"] = call.get(0, "config", UNKNOWN)
+        prefix, task = split_class_name(base)
+        if not task or prefix.lower().endswith("pretrained"):
+            self.named = True
+            return
+        stand_in = self.ev.contexts[STAND_IN]
+        if prefix == "Auto" and isinstance(stand_in, Const):
+            self.architecture = stand_in.value
+        else:
+            self.architecture = Architecture(catalogue.layout(model_type_of_class(prefix + task)), prefix, config)
+        self.named = self.architecture.layout is not None
+        if task == "Model":
+            self.has_body = True
+            build_body(self, self.architecture, depth_of(self.job, self.architecture))
+            return
+        body = Pretrained(self.job, f"transformers.{self.architecture.class_prefix}Model", self.architecture)
+        body.has_body, body.slots["config"] = True, config
+        build_body(body, self.architecture, depth_of(self.job, self.architecture))
+        self.slots[self.architecture.names["body"]] = body
+        head = "score" if "Classification" in task else "lm_head"
+        self.slots[head] = Linear(self.job, "torch.nn.Linear").add_weight(default_dtype(self.job))
+
+    def _body(self) -> Pretrained | None:
+        return next((module for module in self.modules() if isinstance(module, Pretrained) and module.has_body), None)
+
+    def call_forward(self, call: Call) -> Value:
+        if self.has_body:
+            return output_of(self.job, last_hidden_state=run_body(self, self.architecture, call))
+        body = self._body()
+        if not body:
+            return UNKNOWN
+        hidden = self.ev.item(self.ev.call(body, call), Const(0))
+        head = next((self[name] for name in ("lm_head", "score") if name in self.slots), UNKNOWN)
+        logits = self.ev.call(head, Call([hidden]))
+        loss = result_of(self.job, UNKNOWN, [logits])
+        return output_of(self.job, loss=NONE if is_none(call.get(None, "labels")) else loss, logits=logits)
+
+    def call_generate(self, call: Call) -> Value:
+        with self.ev.within(NO_GRAD, TRUE):
+            self.ev.call(self, Call([], {"input_ids": data_tensor(self.job, INTEGER)}, call.site))
+        return SOMETHING
+
+    def fallback(self, name: str) -> Value:
+        own = self.cls is not None and self._body() is None and not name.startswith(("_", "is_", "hf_", "get_"))
+        return Module.fallback(self, name) if own else super().fallback(name)
+
+    def is_instance(self, class_name: str) -> bool | None:
+        return True if class_name.endswith(".PreTrainedModel") else super().is_instance(class_name)
+
+    def get_dtype(self) -> Value:
+        parameters = self.parameters()
+        return parameters[0].dtype if parameters else UNKNOWN
+
+    def get_device(self) -> Value:
+        return NUMBER
+
+    def get_base_model(self) -> Value:
+        return self._body() or UNKNOWN
+
+    def get_is_gradient_checkpointing(self) -> Value:
+        return checkpointing.is_on(self)
+
+    def get_supports_gradient_checkpointing(self) -> Value:
+        return TRUE
+
+    def get_is_loaded_in_4bit(self) -> Value:
+        return test(self.quantization, lambda method: method == "4bit")
+
+    def get_is_loaded_in_8bit(self) -> Value:
+        return test(self.quantization, lambda method: method == "8bit")
+
+    quantization: Value = Const("none")
+
+    def call_post_init(self, call: Call) -> None:
+        pass
+
+    call_init_weights = call_tie_weights = call_resize_token_embeddings = call_post_init
+
+    def call_get_input_embeddings(self, call: Call) -> Value:
+        return next((module for module in self.modules() if isinstance(module, Embedding)), UNKNOWN)
+
+    def call_get_output_embeddings(self, call: Call) -> Value:
+        return self.ev.attribute(self, "lm_head")
+
+    def call_enable_input_require_grads(self, call: Call) -> None:
+        self.hook_input(self.job.here(True, "the embedding's output is made to need a gradient", call.span))
+
+    def call_disable_input_require_grads(self, call: Call) -> None:
+        self.hook_input(FALSE)
+
+    def hook_input(self, cause: Value) -> None:
+        found = self.ev.call_method(self, "get_input_embeddings", Call())
+        chosen = [module for module in options(present(found)) if isinstance(module, Module)]
+        for owner in chosen or [self]:
+            for module in owner.modules():
+                if isinstance(module, Embedding):
+                    self.ev.write(module, OUTPUT_NEEDS_GRAD, cause if chosen else Unknown("the embedding is not known"))
+
+    def call_gradient_checkpointing_enable(self, call: Call) -> None:
+        checkpointing.enable(self, call)
+        main_input = self.cls.member("main_input_name") if self.cls else MISSING
+        by_text = TRUE if main_input is MISSING else test(main_input, lambda name: name == "input_ids")
+        hooks = any_of((self[OWN_ADAPTER], all_of(by_text, self.job.since("transformers", "5.0"))))
+        cause = self.job.default(True, "transformers", "hook the embedding's output")
+        self.ev.when(hooks, lambda: self.hook_input(cause))
+
+    def call_gradient_checkpointing_disable(self, call: Call) -> None:
+        checkpointing.disable(self)
+
+    def call_add_adapter(self, call: Call) -> None:
+        from trainlint.stacks.peft import add_adapter
+
+        add_adapter(
+            self.job, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": UNKNOWN}, call.site)
+        )
+        self.ev.write(self, OWN_ADAPTER, TRUE)
+
+    def call_save_pretrained(self, call: Call) -> None:
+        weights = call.get(None, "state_dict")
+        save_raw(self.job, self if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+
+
+@library.class_(rf"^{MODEL_CLASS}$")
+def _model_class(job: Job, name: str) -> Instance | None:
+    return None if any(word in name for word in _NOT_MODELS) else Pretrained(job, name)
+
+
+@library.class_(r"^transformers\..*(Attention\d?|Layer|Block|MLP|Norm)$")
+def _layer_class(job: Job, name: str) -> Instance:
+    return StockPart(job, name)

@@ -1,0 +1,234 @@
+"""`Trainer`: enables checkpointing again, distributes the model, and runs a step."""
+
+from __future__ import annotations
+
+import ast
+
+from trainlint.knowledge.signatures import signature
+from trainlint.model import Span
+from trainlint.script.containers import Dict
+from trainlint.script.expressions import spread_keywords
+from trainlint.script.functions import Function
+from trainlint.script.objects import Instance
+from trainlint.script.paths import PathEnded
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    OPEN,
+    SOMETHING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Unknown,
+    Value,
+    each,
+    is_none,
+    join,
+    options,
+    or_else,
+)
+from trainlint.stacks import accelerate
+from trainlint.stacks.job import Job, Modelled, library
+from trainlint.stacks.keywords import check_keywords
+from trainlint.stacks.logic import by_default, citing, pick, truthy
+from trainlint.stacks.step import backward
+from trainlint.stacks.torch.dtypes import INTEGER
+from trainlint.stacks.torch.modules import Module, unwrapped
+from trainlint.stacks.torch.optim import note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.tensors import Tensor, data_tensor
+from trainlint.stacks.transformers import checkpointing
+from trainlint.stacks.transformers.arguments import TrainingArguments
+from trainlint.stacks.transformers.pretrained import Pretrained
+
+_NOT_DATA = frozenset(
+    {"past_key_values", "inputs_embeds", "use_cache", "output_attentions", "output_hidden_states", "return_dict"}
+    | {"cache_position", "logits_to_keep", "num_logits_to_keep", "return_last_logit", "head_mask", "self"}
+)
+
+
+class Trainer(Modelled):
+    forward_passes = 1
+
+    def __init__(self, job: Job, base: str) -> None:
+        super().__init__(job, base)
+        self.key = f"{base.partition('.')[0]}.{base.rpartition('.')[2]}"
+        self.span: Span | None = None
+
+    def call___init__(self, call: Call) -> None:
+        check_keywords(self.job, self.key, call)
+        table = signature(self.key, self.ev.process.versions)
+        order = table.positional if table else ("model", "args")
+        self.given = Call(
+            [],
+            {**dict(zip(order, call.args, strict=False)), **call.keywords},
+            call.site,
+            False,
+            call.more_keywords or (len(call.args) > len(order)),
+        )
+        self.span = call.span
+        given = self.given.keywords.get("args", UNKNOWN if self.given.more_keywords else NONE)
+        self.slots["args"] = each(given, lambda args: self.default_arguments() if is_none(args) else args)
+        model = self.given.get(None, "model")
+        if is_none(model) and "model_init" in call.keywords:
+            model = self.ev.call(call.keywords["model_init"], Call(site=call.site))
+        self.slots["model"] = self.prepare_model(UNKNOWN if is_none(model) else model)
+
+    given = Call()
+
+    def default_arguments(self) -> Value:
+        return TrainingArguments(self.job).construct(Call())
+
+    def prepare_model(self, model: Value) -> Value:
+        return model
+
+    @property
+    def arguments(self) -> TrainingArguments:
+        args = self["args"]
+        if isinstance(args, TrainingArguments):
+            return args
+        unknown = TrainingArguments(self.job)
+        unknown.slots[OPEN] = Unknown("the trainer's arguments are not known")
+        if self.job.plan.deepspeed or not self.job.plan.launch:
+            unknown.read_deepspeed()
+        return unknown
+
+    def checkpointing_kwargs(self, args: TrainingArguments) -> Value:
+        return args.value(checkpointing.KWARGS)
+
+    def call_train(self, call: Call) -> Value:
+        if not self.job.facts["trains"].truth():
+            self.ev.for_each(or_else(self["model"], UNKNOWN), lambda model: self._train(model, call))
+        return SOMETHING
+
+    def _train(self, model: Value, call: Call) -> None:
+        job, ev, args = self.job, self.ev, self.arguments
+        job.note("driver", job.here("trainer", "the trainer", self.span))
+        job.note("trainer", job.here(self.base.rpartition(".")[2], "the trainer", self.span))
+        job.note("arguments", Const(args.copy()))
+        job.note("model.handle", Const(self._handle(model)))
+        switch, kwargs = truthy(args.value("gradient_checkpointing")), self.checkpointing_kwargs(args)
+        request = checkpointing.Request(
+            citing(_switched_on(switch), *ev.because("Trainer enables it", self.span)[:1]), args.place
+        )
+        ev.when(switch, lambda: checkpointing.enable_for(job, model, kwargs, request))
+        optimizers = (
+            ev.item(self.given.get(None, "optimizers"), Const(0)) if "optimizers" in self.given.keywords else NONE
+        )
+        own = self.overrides("create_optimizer") or self.overrides("create_optimizer_and_scheduler")
+        note_optimizer(job, UNKNOWN if own else optimizers)
+        find_unused = each(
+            args.value("ddp_find_unused_parameters"),
+            lambda given: _default_find_unused(model) if is_none(given) else given,
+        )
+        static_graph = or_else(args["ddp_static_graph"], FALSE)
+        if any(map(self.overrides, ("_wrap_model", "create_accelerator_and_postprocess", "_inner_training_loop"))):
+            find_unused = UNKNOWN
+        strategy = accelerate.Strategy("trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph)
+        engine = accelerate.distribute(job, model, strategy)
+        ev.call_method(engine, "train", Call())
+        ev.for_each(engine, lambda prepared: self._step(prepared, call))
+
+    def _handle(self, model: Value) -> tuple[Span, str] | None:
+        """Where the script has the model in a variable, so that a fix can call it."""
+        site = self.given.site
+        if not site or not isinstance(site.node, ast.Call) or not isinstance(unwrapped(model), Pretrained):
+            return None
+        named = [*site.node.args[:1], *(keyword.value for keyword in site.node.keywords if keyword.arg == "model")]
+        loaded_by_script = isinstance(self.given.get(None, "model"), Module)
+        return (site.span, named[0].id) if loaded_by_script and named and isinstance(named[0], ast.Name) else None
+
+    def _step(self, engine: Value, call: Call) -> None:
+        job = self.job
+        passes = job.forward_passes
+        loss = self._own_loss(engine) if self.overrides("compute_loss") else UNKNOWN
+        if job.forward_passes == passes:
+            loss = self.call_compute_loss(Call([engine, batch(job, engine)]))
+        backward(job, loss, Call(site=call.site))
+
+    def _own_loss(self, engine: Value) -> Value:
+        try:
+            return self.ev.call_method(self, "compute_loss", Call([engine, batch(self.job, engine)]))
+        except PathEnded:
+            # The batch is only a sketch, so the project's own checks of it may well fail.
+            return UNKNOWN
+
+    def call_compute_loss(self, call: Call) -> Value:
+        loss: Value = MISSING
+        for _ in range(self.forward_passes):
+            inputs = Call()
+            spread_keywords(self.ev, inputs, call.get(1, "inputs"))
+            inputs.more_keywords = False
+            try:
+                output = self.ev.call(call.get(0, "model"), inputs)
+            except PathEnded:
+                self.job.lost_in_step += 1
+                return UNKNOWN
+            one = each(output, lambda result: result if isinstance(result, Tensor) else self._loss_of(result))
+            loss = one if loss is MISSING else loss.operate(self.ev, "Add", one) or UNKNOWN
+        return loss
+
+    def _loss_of(self, output: Value) -> Value:
+        return self.ev.item(output, Const("loss" if isinstance(output, Dict) else 0))
+
+    def call_save_model(self, call: Call) -> Value:
+        return save_by_config(self.job, "save_model", call)
+
+    def call__save(self, call: Call) -> None:
+        save_raw(self.job, raw_owner(call.get(1, "state_dict")), "state_dict", call)
+
+    def call_is_world_process_zero(self, call: Call) -> Value:
+        return TRUE
+
+    call_is_local_process_zero = call_is_world_process_zero
+
+    def get_deepspeed(self) -> Value:
+        return truthy(self.arguments.deepspeed)
+
+    get_is_deepspeed_enabled = get_deepspeed
+
+    def get_is_fsdp_enabled(self) -> Value:
+        return truthy(self.arguments.fsdp)
+
+    def get_accelerator(self) -> Value:
+        accelerator, args = accelerate.Accelerator(self.job), self.arguments
+        accelerator.strategy = accelerate.Strategy("trainer", args.precision, args.deepspeed, args.fsdp)
+        return accelerator
+
+
+def _switched_on(switch: Value) -> Value:
+    return next((option for option in options(switch) if option.truth()), TRUE)
+
+
+def _default_find_unused(model: Value) -> Value:
+    if isinstance(model, Pretrained):
+        return pick(checkpointing.is_on(model), FALSE, by_default(True, "Trainer's default without checkpointing"))
+    if not isinstance(model, Module):
+        return UNKNOWN
+    return by_default(True, "Trainer's default for a model that is no PreTrainedModel, such as a peft model")
+
+
+def batch(job: Job, model: Value) -> Dict:
+    """What a data collator gives: token ids and labels, and perhaps the other inputs that the model names."""
+    tokens = data_tensor(job, INTEGER)
+    inputs = Dict([("input_ids", tokens), ("labels", tokens)])
+    inner = unwrapped(model)
+    forward = inner.cls.member("forward") if isinstance(inner, Module) and inner.cls else MISSING
+    for name, default in (forward.parameters() if isinstance(forward, Function) else {}).items():
+        if name not in _NOT_DATA and name not in inputs.slots:
+            given = tokens if name.endswith(("mask", "_ids")) else data_tensor(job)
+            inputs.slots[name] = join((given, MISSING), "it depends on the data") if default else given
+    inputs.slots[OPEN] = Unknown("it depends on the data")
+    return inputs
+
+
+@library.class_("transformers:Trainer", "transformers:Seq2SeqTrainer", "vendored.Trainer")
+def _trainer(job: Job, name: str) -> Instance:
+    return Trainer(job, name)
+
+
+def vendored(name: str, members: set[str]) -> str | None:
+    """A project's copy of Trainer is a Trainer of unknown version: no table judges its arguments."""
+    is_copy = name == "Trainer" and {"train", "training_step", "_wrap_model", "create_optimizer"} <= members
+    return "vendored.Trainer" if is_copy else None
