@@ -10,7 +10,8 @@ FILES = {
     "hosts": "a slots=8\nb slots=8\n# c slots=8\n",
     "multi.yaml": "distributed_type: MULTI_GPU\nnum_processes: 4\nmixed_precision: no\n",
     "single.yaml": "distributed_type: NO\nnum_processes: 4\n",
-    "zero.yaml": "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config: {zero_stage: 2, gradient_clipping: 1.0}\n",
+    "zero.yaml": "distributed_type: DEEPSPEED\nnum_processes: 2\n"
+    "deepspeed_config: {zero_stage: 2, gradient_clipping: 1.0}\n",
     "swift.yaml": "ENV: {NPROC_PER_NODE: 2}\n",
     "pkg/__init__.py": "",
 }

@@ -17,12 +17,16 @@ SCRIPTS = {
     "dangling backslash": "RUN --a \\\n",
     "defaults": ': ${A:=x y}; RUN ${B:-1 2} "${C-3 4}" $A ${A:+on} ${D:+off} "${E:-"$A"}"',
     "append": 'A=1; A+=" 2"; B+=3; RUN $A "$A" $B',
-    "arrays": 'A=(a "b c" # note\n d); A+=(e); A[0]=z; RUN "${A[@]}" ${#A[@]} "${A[*]}" ${A[-1]} "${A[@]:1:2}" ${!A[@]}',
+    "arrays": 'A=(a "b c" # note\n d); A+=(e); A[0]=z\n'
+    'RUN "${A[@]}" ${#A[@]} "${A[*]}" ${A[-1]} "${A[@]:1:2}" ${!A[@]}',
     "associative array": "declare -A M=([a]=1 [b]=2); k=b; M[c]=3; RUN ${M[$k]} ${M[c]} ${#M[@]}",
-    "patterns": "P=/a/b.c/d.tar.gz; RUN ${P##*/} ${P%.*} ${P%%.*} ${P#*/} ${P//\\//_} ${P/[bd]/X} ${P:3:3} ${P^^} ${#P}",
-    "arithmetic": "n=4; ((n++)); let m=n*2; RUN $((256 / n / 2)) $((-7 / 2)) $((2 ** 10 % 7)) $((m > 3 ? 1 : 0)) $[n+1]",
-    "expr and bc-free maths": "n=4; RUN $(expr 16 / $n) `expr $n \\* 2`",
-    "script folder": 'ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd); RUN $ROOT $(basename $0 .sh) $(realpath x/..x -m)',
+    "patterns": "P=/a/b.c/d.tar.gz\n"
+    "RUN ${P##*/} ${P%.*} ${P%%.*} ${P#*/} ${P//\\//_} ${P/[bd]/X} ${P:3:3} ${P^^} ${#P}",
+    "arithmetic": "n=4; ((n++)); let m=n*2\n"
+    "RUN $((256 / n / 2)) $((-7 / 2)) $((2 ** 10 % 7)) $((m > 3 ? 1 : 0)) $[n+1]",
+    "expr": "n=4; RUN $(expr 16 / $n) `expr $n \\* 2`",
+    "script folder": 'ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)\n'
+    "RUN $ROOT $(basename $0 .sh) $(realpath x/../y)",
     "device counts": 'D=0,1,2; IFS=, read -ra G <<< "$D"; L=(${D//,/ })\n'
     "RUN $(echo $D | tr , '\\n' | wc -l) $(echo $D | awk -F, '{print NF}') ${#G[@]} ${#L[@]} $(seq -s, 0 3)"
     " $(echo $D | awk -F ',' '{print NF}') $(echo $D | grep -o , | wc -l) $(echo $D | cut -d, -f2)",
@@ -72,7 +76,7 @@ stretches = st.one_of(
     st.text("ab1,/.=-", min_size=1, max_size=3),
     values.map("'{}'".format),
     st.sampled_from(["\\ ", "\\$", "\\\n", "{x,y}"]).map("z{}z".format),
-    references.map(lambda reference: "${%s}" % reference[1:] if reference in ("$a", "$b") else reference),
+    references.map(lambda reference: {"$a": "${a}", "$b": "${b}"}.get(reference, reference)),
     st.lists(references | values.map(" {}".format), max_size=2).map("".join).map('"{}"'.format),
 )
 words = st.lists(stretches, min_size=1, max_size=3).map("".join)

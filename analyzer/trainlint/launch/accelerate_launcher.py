@@ -105,7 +105,8 @@ def _with_counts(launch: Launch, settings: Node, context: Context, flags: Flags)
         return single_process(launch, Reason("accelerate starts one plain process", kind.span))
     unread: Fact[int] = Fact.unknown("no accelerate config that was read gives the count")
     processes = _count(settings, "num_processes", flags, unread)
-    nodes = _count(settings, "num_machines", flags, default(1, "accelerate"))
+    may_span_nodes = settings.open and launch.slurm is not None and launch.slurm.nodes.value != 1
+    nodes = _count(settings, "num_machines", flags, unread if may_span_nodes else default(1, "accelerate"))
     distributed: Fact[bool] = Fact.unknown("accelerate's distributed_type is not known")
     if kind.value not in (None, "NO") or (processes.value or 0) > 1:
         distributed = Fact.of(True, *kind.reasons or processes.reasons, at_program(context, "accelerate starts it"))

@@ -12,7 +12,7 @@ from trainlint.sources.shell.flags import Flags
 from trainlint.sources.shell.interpreter import read_code
 from trainlint.sources.workspace import Unreadable
 
-_HOST = re.compile(r"^\s*([^\s#]+)\s+slots=([0-9]{1,6})", re.MULTILINE)
+_HOST = re.compile(r"^[ \t]*([^\s#]+)[ \t]+slots=([0-9]{1,6})", re.MULTILINE)
 _FILTER = re.compile(r"([^:@]+)(?::([0-9]+(?:,[0-9]+)*))?")
 
 

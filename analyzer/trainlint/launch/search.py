@@ -71,7 +71,10 @@ def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Re
     launches: list[Launch] = []
     problems, found = list(shell.problems), list(map(float, shell.paths_found))
     counts: Counter[Span] = Counter()
+    strays = {found.lost[0].span for command in shell.commands for found in command.breaks if found.lost}
     for command in shell.commands:
+        if strays and command.words[0].span in strays:
+            continue
         if counts[command.span] == MAX_LAUNCHES_PER_COMMAND:
             reason = f"only the first {MAX_LAUNCHES_PER_COMMAND} runs that this command starts are checked"
             problems.append(Problem(command.span, reason))

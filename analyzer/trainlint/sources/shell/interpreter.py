@@ -231,7 +231,8 @@ class Interpreter:
             with self.subshell():
                 self._run_block(replace(block, subshell=False), code)
             return
-        self.state.status = True
+        if not block.statements:
+            self.state.status = True
         with self._redirected(block.redirects, Expander(self, code)):
             for statement in block.statements:
                 self.execute(statement, code)
@@ -277,9 +278,10 @@ class Interpreter:
         span = self.span
         if not words:
             with self._redirected(command.redirects, expander):
-                self.state.status = True
                 for token in assignments:
                     assign(token, expander)
+            if not any(part.kind in ("command", "backticks") for token in assignments for part in token.parts):
+                self.state.status = True
         elif words[0].kind == "arithmetic":
             value = expander.number(words[0].parts)
             self.state.status = None if value is None else value != 0

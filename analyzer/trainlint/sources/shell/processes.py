@@ -74,6 +74,7 @@ _INNER_COMMAND = r"(?:^|/)(?:python[\d.]*|(?:ba)?sh|torchrun|deepspeed|accelerat
 _SHELLS = ("bash", "sh", "zsh", "dash")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
+_CONFIG_NAME = r"""(?<=["'\s])[\w./-]+\.(?:json|ya?ml)\b"""
 # A job goes on only if these succeed, so `mkdir out && cd out` is followed.
 _EXPECTED_TO_SUCCEED = ("conda", "cp", "echo", "ln", "mkdir", "module", "mv", "printf", "pwd", "rm", "sleep", "ulimit")
 _ONLY_READ = ("cat", "diff", "ls", "rm", "stat")
@@ -197,6 +198,8 @@ class Process:
             self._mark_written(self._destinations(operands))
         elif name == "tee" or in_place:
             self._mark_written(operands)
+        elif name.startswith("python") and (not arguments or arguments[0].text in ("-c", "-")):  # Inline code.
+            self._mark_written(Chars.join([*arguments, state.stdin], " ").find_all(_CONFIG_NAME))
         elif name not in _ONLY_READ:
             # Any program may create the config that it is told the name of.
             named = [argument.replace(r"^[-\w]+=", Chars()) for argument in arguments]

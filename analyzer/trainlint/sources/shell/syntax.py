@@ -168,6 +168,8 @@ class _Lowering:
     def _statement(self, node: Node) -> Statement:
         if node.type == "command":
             run, following = self._run(node.start_byte)
+            if node.children[-1].type == "subshell":  # tree-sitter takes `name (words)` for a command.
+                raise ScriptError("shell syntax error", node.children[-1].start_byte)
             words = tuple(token for token in run if token.kind != "redirect")
             return Simple(words, tuple(token for token in run if token.kind == "redirect"), self._tokens, following)
         self._depth += 1
