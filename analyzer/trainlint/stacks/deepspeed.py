@@ -72,7 +72,7 @@ def _initialize(job: Job, call: Call, name: str) -> Value:
     ev, args = job.ev, call.get(0, "args")
     direct = call.get(None, "config_params" if "config_params" in call.keywords else "config")
     from_args = each(args, lambda a: NONE if is_none(a) else or_else(ev.find_attribute(a, "deepspeed_config"), NONE))
-    error = "AssertionError: Not sure how to proceed, we were given deepspeed configs in the deepspeed arguments and deepspeed.initialize() function call"
+    error = "AssertionError: Not sure how to proceed, we were given deepspeed configs in the deepspeed arguments"
     both = Refusal(
         "conflict", "deepspeed.initialize gets a config both directly and in `args`", Fact(), error, "pass only one"
     )

@@ -33,13 +33,16 @@ if TYPE_CHECKING:
     from trainlint.stacks.accelerate import Strategy
 
 
+FIRST_VERSION = Const(1)
+
+
 @dataclass(frozen=True, eq=False)
 class Settings(Value):
     job: Job
     block: Value
     """The `fsdp_config` mapping."""
     chosen: tuple[Reason, ...] = ()
-    default_version: Value = Const(1)
+    default_version: Value = FIRST_VERSION
     launcher: Settings | None = None
     """The launcher's settings, which a trainer's own add to."""
 

@@ -18,7 +18,7 @@ def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection) 
     if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
-    reasons = (Reason("this parser does not know it", rejection.parser_span),) if rejection.parser_span else ()
+    reasons = [Reason("this parser does not know it", rejection.parser_span)] if rejection.parser_span else []
     reasons += decider.rejects(name).reasons if decider else ()
     doubt = next((verdict.why_unknown for verdict in verdicts if not verdict.known), "")
     doubt = doubt or ("" if rejection.certain else "the parser differs from one path to another")

@@ -54,8 +54,8 @@ class LightningTrainer(Modelled):
         job, ev, given = self.job, self.ev, self.given
         model = call.get(0, "model")
         job.note("driver", job.here("lightning", "Lightning's trainer", given.span))
-        for name, default in (("devices", "auto"), ("num_nodes", 1), ("strategy", "auto"), ("precision", "32-true")):
-            job.note(("argument", name), given.get(None, name, by_default(default, "Lightning's default")))
+        for key, default in (("devices", "auto"), ("num_nodes", 1), ("strategy", "auto"), ("precision", "32-true")):
+            job.note(("argument", key), given.get(None, key, by_default(default, "Lightning's default")))
         name = convert(job.facts["argument", "precision"], str)
         precision = convert(
             name, lambda text: DType.bf16 if "bf16" in text else DType.fp16 if "16" in text else DType.fp32

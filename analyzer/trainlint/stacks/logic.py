@@ -82,6 +82,11 @@ def pick(condition: Value, then: Value, otherwise: Value) -> Value:
     return join((then, otherwise), doubt_of(condition)) if truth is None else then if truth else otherwise
 
 
+def labelled_if(label: object, flag: Value, otherwise: Value) -> Value:
+    """`label`, for the flag's own reasons, where the flag is on."""
+    return each(truthy(flag), lambda on: otherwise if on.truth() is False else convert(on, lambda _: label))
+
+
 def only_if(condition: Value, then: Value, otherwise: Value) -> Value:
     """Like `pick`, but `then` is an alternative only where there is evidence for the condition."""
     if condition.truth() is None and not any(option.truth() for option in options(condition)):

@@ -156,6 +156,7 @@ def _environment(launch: Launch | None) -> dict[str, Value]:
     """The variables of rank 0."""
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     unknown = Unknown("it depends on how the script is launched")
+    ranks: dict[str, Value]
     if launch is None or not launch.distributed.known:
         ranks = dict.fromkeys(names, unknown)
     elif launch.distributed.value:

@@ -83,7 +83,7 @@ class TrlTrainer(Trainer):
         )
         sharded = any_of((zero.known_to_transformers(job), truthy(args.fsdp)))
         old = negation(job.since("trl", _PREPARES_KBIT_BEFORE.get(self.method, "0.26")))
-        options = {"use_gradient_checkpointing": FALSE}
+        options: dict[str, Value] = {"use_gradient_checkpointing": FALSE}
         self.ev.when(
             all_of(quantized, old, negation(sharded)),
             lambda: prepare_for_kbit(job, Call([model], options, self.given.site)),

@@ -15,6 +15,7 @@ from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    TRUE,
     UNKNOWN,
     Const,
     Either,
@@ -49,7 +50,7 @@ class Config(Value):
     """The precision that "auto" stands for."""
     filled: bool = False
     """Whether a loader has filled in the "auto" values before a model is loaded."""
-    initialises: Value = Const(True)
+    initialises: Value = TRUE
     """Whether models are built under `zero.Init` at stage 3."""
 
     def get(self, *keys: str) -> Value:

@@ -205,9 +205,7 @@ class Parser(Instance):
         for word in filter(command_line.is_flag, parsed.rest):
             flag = command_line.split_assignment(word)[0]
             if flag not in ("-h", "--help", "--"):
-                self.ev.emit(
-                    Rejection(flag, command_line.span_of(word), self.name, self.span, accepted, certain)
-                )
+                self.ev.emit(Rejection(flag, command_line.span_of(word), self.name, self.span, accepted, certain))
 
 
 @table.class_("argparse.ArgumentParser")

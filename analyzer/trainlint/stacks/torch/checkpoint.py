@@ -26,7 +26,7 @@ from trainlint.script.values import (
     options,
 )
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, any_of, by_default, convert, doubted, negation, pick, truthy
+from trainlint.stacks.logic import all_of, any_of, by_default, doubted, labelled_if, negation, pick, truthy
 from trainlint.stacks.torch.dtypes import NO_GRAD
 from trainlint.stacks.torch.modules import Module, Wrapper
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, tensors_in
@@ -278,7 +278,4 @@ def wrap_layers(job: Job, model: Value, mode: Mode, switch: Value) -> None:
 def frozen_kind(job: Job, use: Use) -> Value:
     linear, other = job.facts[use, "frozen_linear"], job.facts[use, "frozen_other"]
 
-    def label(flag: Value, kind: str, otherwise: Value) -> Value:
-        return each(flag, lambda o: otherwise if o.truth() is False else convert(o, lambda _: kind))
-
-    return label(other, "other", label(linear, "linear", Const("none")))
+    return labelled_if("other", other, labelled_if("linear", linear, Const("none")))

@@ -32,7 +32,7 @@ from trainlint.script.values import (
 from trainlint.stacks import accelerate, fsdp, zero
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.keywords import check_keywords
-from trainlint.stacks.logic import by_default, convert, doubted, pick, truthy
+from trainlint.stacks.logic import by_default, convert, doubted, labelled_if, pick
 from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.dtypes import DType
 
@@ -154,14 +154,8 @@ class TrainingArguments(Arguments):
 
     @property
     def precision(self) -> Value:
-        result = accelerate.launch_precision(self.job)
-        for dtype in (DType.bf16, DType.fp16):
-            flag = truthy(self.value(dtype.name))
-            result = each(
-                flag,
-                lambda on, dtype=dtype, other=result: other if on.truth() is False else convert(on, lambda _: dtype),
-            )  # type: ignore[misc]
-        return result
+        otherwise = labelled_if(DType.bf16, self.value("bf16"), accelerate.launch_precision(self.job))
+        return labelled_if(DType.fp16, self.value("fp16"), otherwise)
 
     @property
     def fsdp(self) -> Value:

@@ -6,7 +6,6 @@ import os
 from functools import partial
 from pathlib import PurePath
 
-from trainlint.model import Reason
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_node
 from trainlint.script.expressions import spread_keywords
@@ -33,7 +32,7 @@ from trainlint.script.values import (
 )
 from trainlint.sources.documents import read_document
 from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.logic import by_default
+from trainlint.stacks.logic import by_default, labelled_if
 from trainlint.stacks.torch.dtypes import as_dtype
 from trainlint.stacks.transformers import hub
 
@@ -174,16 +173,7 @@ class Quantization(Modelled):
 
 
 def bitsandbytes_method(call: Call, eight: Value) -> Value:
-    def label(flag: Value, method: str, otherwise: Value) -> Value:
-        def one(option: Value) -> Value:
-            if option.truth() is None:
-                return option
-            reasons = option.reasons if isinstance(option, Const) else (Reason("set here", call.span),)
-            return Const(method, reasons) if option.truth() else otherwise
-
-        return each(flag, one)
-
-    return label(call.get(None, "load_in_4bit", FALSE), "4bit", label(eight, "8bit", NONE))
+    return labelled_if("4bit", call.get(None, "load_in_4bit", FALSE), labelled_if("8bit", eight, NONE))
 
 
 @library.class_(*(f"transformers:{name}Config" for name in ("BitsAndBytes", "GPTQ", "Awq", "Hqq", "Eetq")))

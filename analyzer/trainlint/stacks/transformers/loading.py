@@ -85,7 +85,9 @@ def from_pretrained(job: Job, cls: Value, call: Call) -> Value:
         overrides = {key: call.keywords[key] for key in ("attn_implementation",) if key in call.keywords}
     else:
         own = cls.member("config_class") if isinstance(cls, Class) else MISSING
-        location = {key: call.keywords[key] for key in ("cache_dir", "subfolder") if key in call.keywords}
+        location: dict[str, Value] = {
+            key: call.keywords[key] for key in ("cache_dir", "subfolder") if key in call.keywords
+        }
         name = call.get(0, "pretrained_model_name_or_path")
         config = load_config(job, Call([name], location), own if isinstance(own, Class) else None)
         overrides = {key: call.keywords[key] for key in _CONFIG_OVERRIDES if key in call.keywords}

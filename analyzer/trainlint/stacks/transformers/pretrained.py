@@ -54,7 +54,7 @@ def split_class_name(dotted: str) -> tuple[str, str]:
     """`LlamaForCausalLM` gives "Llama" and "ForCausalLM"."""
     name = dotted.rpartition(".")[2]
     found = _TASK.search(name)
-    return (name[: found.start()], found[0]) if found else (name, "")
+    return (name[: found.start()].removesuffix("Model"), found[0]) if found else (name, "")
 
 
 class Pretrained(StockPart):

@@ -180,7 +180,7 @@ def run_body(body: Module, architecture: Architecture, call: Call) -> Value:
     cache = each(cache, lambda value: use_cache(architecture.config) if is_none(value) else value)
 
     def through_layers(run: Value) -> Value:
-        state = hidden
+        state: Value = hidden
         for layer in ev.elements(body[names["layers"]]).items:
             state = ev.call(run, Call([present(layer), state], {} if run is not plainly else {"use_cache": cache}))
         return state
