@@ -38,7 +38,7 @@ SCRIPTS = {
     "if": "a=2; if [ $a -gt 2 ]; then b=1; elif [[ $a == [12] && ! -z $a ]]; then b=2; else b=3; fi; RUN $b",
     "and or": "false && a=1 || a=2; true || a=3; test -n x && ! false && a+=4; RUN $a",
     "case": 'for m in lora full-ft done; do case $m in lora|qlora) a=1;; *-ft) a=2 ;; "do"*) a=3; esac; RUN $a; done',
-    "loops": "for i in {1..3}; do [ $i = 2 ] && continue; RUN $i; done; for ((j=0;j<5;j++)); do RUN $j; break; done",
+    "loops": "for i in {1..3}; do [ $i = 2 ] && continue; RUN $i; done; for ((j=0;j<5;j++)) do RUN $j; break; done",
     "while": "i=0; while [ $i -lt 2 ]; do RUN $i; i=$((i+1)); done; until ((i == 0)); do ((i--)); done; RUN $i",
     "no arguments": 'a=1; while getopts a: o; do a=2; done; while [[ $# -gt 0 ]]; do a=3; shift; done; RUN $a "$@"',
     "getopts": "set -- -a 5 -v x; while getopts a:v o; do case $o in a) a=$OPTARG;; v) v=1;; esac; done\n"

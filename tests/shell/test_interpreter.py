@@ -72,13 +72,14 @@ def test_only_exported_variables_reach_the_program(tmp_path):
         ("python local.py", "scripts", True),
         ('cd "$(dirname "$0")/../src" || exit\npython main.py', "src", True),
         ("pushd src; popd; python train.py", ".", True),
+        ("cd $(git rev-parse --show-toplevel)/src; python main.py", "src", True),
         ("cd $WORK\npython train.py", ".", False),
         ("swift sft --model m", "scripts", False),
         ("cd /no/such/folder; lmf train sft.yaml", "/<unknown>", False),
     ],
 )
 def test_working_directory(tmp_path, script, cwd, known):
-    launch = launch_of(tmp_path, script, {"scripts/local.py": "", "src/main.py": ""}, "scripts/run.sh")
+    launch = launch_of(tmp_path, script, {"scripts/local.py": "", "src/main.py": "", ".git/HEAD": ""}, "scripts/run.sh")
     assert (launch.cwd, launch.cwd_known) == (str(tmp_path / cwd), known)
 
 
@@ -127,6 +128,7 @@ def test_nothing_is_executed(tmp_path):
         ("f() { f; }; f", "nested deeper"),
         ("a=x; while true; do a=$a$a; done", "a value exceeds"),
         ("for a in {1..64}; do for b in {1..64}; do for c in {1..64}; do :; done; done; done", "steps"),
+        ("a=(" + "x " * 4000 + '); while true; do while true; do : "${a[@]}"; done; done', "steps"),
     ],
     ids=lambda value: value[:20],
 )

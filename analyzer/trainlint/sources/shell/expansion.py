@@ -18,7 +18,7 @@ from trainlint.sources.shell.programs import count_through, unescape
 if TYPE_CHECKING:
     from trainlint.sources.shell.interpreter import Interpreter
 
-_BRACES = re.compile(r"\{(?:(-?[1-9]?[0-9]{1,8})\.\.(-?[0-9]{1,9})|([^{}]*,[^{}]*))\}")
+_BRACES = re.compile(r"\{(?:(-?[1-9]?[0-9]{1,8})\.\.(-?[0-9]{1,9})|([^{},]*,[^{}]*))\}")
 _BLANKS = " \t\n"
 _PLAIN = re.compile(r"[-\w./:=,+]+")
 _LIST = re.compile(r"\[@\]|\$\{?@")
@@ -52,6 +52,7 @@ class Expander:
         fields = [field for variant in variants for field in self._split(variant)]
         if len(fields) == 1 and not _LIST.search(token.text):
             return [fields[0].seen_at(self.raw(token).place)]
+        self.shell.step(len(fields) // 10)
         return fields
 
     def string(self, parts: Parts) -> Chars:
@@ -114,6 +115,8 @@ class Expander:
         selector = part.name if part.index is None else self.string(part.index).text
         is_list = selector in ("@", "*") or part.name in ("#@", "#*")
         values = self._lookup(part.name, None if part.index is None else selector)
+        # Long values are charged for, or a few lines could copy a huge one thousands of times.
+        self.shell.step(sum(len(value.pieces) + len(value.text) // 20 for value in values) // 10)
         if all(value.empty for value in values) or part.name == "#":
             self.shell.presumed.append(part.name)
         if part.operator.endswith(("-", "=", "+")):

@@ -76,8 +76,8 @@ class Interpreter:
     def in_project(self, path: str) -> bool:
         return is_inside(path, self.root)
 
-    def step(self) -> None:
-        self._steps += 1
+    def step(self, count: int = 1) -> None:
+        self._steps += count
         if self._steps > MAX_STEPS:
             raise ScriptError(f"following the script takes more than the limit of {MAX_STEPS:,} steps")
 

@@ -102,6 +102,9 @@ class Process:
             self._submit(arguments)
         elif name.endswith(_SCRIPT_SUFFIXES):
             self.shell.run_script(fields[0], arguments)
+        elif [field.text for field in fields] == ["git", "rev-parse", "--show-toplevel"]:
+            is_repository = self.shell.workspace.exists(os.path.join(self.shell.root, ".git"))
+            state.print(Chars.of(self.shell.root if is_repository else None))
         elif name in PROGRAMS:
             state.print(PROGRAMS[name](arguments, state))
         else:

@@ -127,7 +127,7 @@ def parse(code: str) -> Script:
 def _skeleton(tokens: list[Token], length: int) -> bytes:
     skeleton = bytearray(b" " * length + b"\n")
     previous = "\n"
-    for token in tokens:
+    for index, token in enumerate(tokens):
         size = token.end - token.start
         if token.kind in ("keyword", "operator"):
             text = previous = ";;" if token.text in (";&", ";;&") else token.text
@@ -136,6 +136,8 @@ def _skeleton(tokens: list[Token], length: int) -> bytes:
         else:
             text, previous = "x" * size, "x"
         skeleton[token.start : token.end] = text.ljust(size).encode()
+        if token.text == "do" and index and tokens[index - 1].kind == "arithmetic":
+            skeleton[tokens[index - 1].end - 1] = ord(";")  # `for ((...)) do` may leave it out.
     return bytes(skeleton)
 
 
