@@ -8,6 +8,13 @@ from projects import edited, write
 from trainlint import __version__
 
 UNLAUNCHED = without(EXAMPLE, "train.sh")
+PARSING = "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
+SELF_CONTAINED = edited(UNLAUNCHED, "train.py", PARSING, 'args = TrainingArguments("out", bf16=True)')
+WITH_ARGUMENTS = {
+    **UNLAUNCHED,
+    "train.py": "import sys\n" + EXAMPLE["train.py"].replace("args_into_dataclasses()", "yaml_file(sys.argv[1])"),
+    "arguments.yaml": "output_dir: out\nbf16: true\ndeepspeed: ds_config.json\n",
+}
 LAUNCH = ["torchrun", "--nproc_per_node", "2", "train.py", "--output_dir", "o", "--bf16", "True"]
 
 
@@ -89,16 +96,17 @@ def test_file_that_a_run_needs_and_that_does_not_parse_is_a_finding(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("files", "arguments"),
     [
-        ["train.py", "ds_config.json"],
-        ["train.py", "--deepspeed", "ds_config.json"],
-        ["--", *LAUNCH, "--deepspeed", "ds_config.json"],
-        ["--deepspeed", "ds_config.json", "--", *LAUNCH],
+        (SELF_CONTAINED, ["train.py", "ds_config.json"]),
+        (SELF_CONTAINED, ["train.py", "--deepspeed", "ds_config.json"]),
+        (UNLAUNCHED, ["--", *LAUNCH, "--deepspeed", "ds_config.json"]),
+        (UNLAUNCHED, ["--deepspeed", "ds_config.json", "--", *LAUNCH]),
+        (WITH_ARGUMENTS, ["train.py", "arguments.yaml"]),
     ],
 )
-def test_ways_to_link_a_config(tmp_path, arguments):
-    result = check(write(tmp_path, UNLAUNCHED), *arguments)
+def test_ways_to_link_a_config(tmp_path, files, arguments):
+    result = check(write(tmp_path, files), *arguments)
     assert (result.status, result.codes, len(result.entries)) == (1, ["TL102"], 1)
 
 
@@ -108,11 +116,15 @@ def test_sharing_a_folder_is_no_link(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "table",
-    ['script = "train.py"\ndeepspeed = "ds_config.json"', f'command = "{" ".join(LAUNCH)} --deepspeed ds_config.json"'],
+    ("files", "table"),
+    [
+        (SELF_CONTAINED, 'script = "train.py"\ndeepspeed = "ds_config.json"'),
+        (WITH_ARGUMENTS, 'script = "train.py"\nconfig = "arguments.yaml"'),
+        (UNLAUNCHED, f'command = "{" ".join(LAUNCH)} --deepspeed ds_config.json"'),
+    ],
 )
-def test_declared_run(tmp_path, table):
-    result = check(write(tmp_path, {**UNLAUNCHED, "pyproject.toml": f"[[tool.trainlint.runs]]\n{table}\n"}))
+def test_declared_run(tmp_path, files, table):
+    result = check(write(tmp_path, {**files, "pyproject.toml": f"[[tool.trainlint.runs]]\n{table}\n"}))
     assert (result.status, result.codes, len(result.entries)) == (1, ["TL102"], 1)
 
 

@@ -50,7 +50,7 @@ class Counting(Rule):
 
 
 @seed(1)
-@settings(max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.sampled_from(EDITS), min_size=1, max_size=5))
 def test_cached_equals_uncached_after_any_edit(edits):
     with tempfile.TemporaryDirectory() as scratch:

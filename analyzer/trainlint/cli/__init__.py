@@ -21,6 +21,7 @@ COMMANDS = (
     "rule",
     "doctor",
     "triage",
+    "server",
 )
 """`trainlint.cli.NAME` holds the function `NAME`."""
 INTERRUPTED = 130

@@ -45,9 +45,9 @@ class RunFinder:
         return self._pipeline.runs(seeds)
 
     def _seed(self, seed: Seed) -> Seed:
-        """Adds what the options attach to every run."""
-        deepspeed = seed.deepspeed or self._settings.deepspeed
-        accelerate = seed.accelerate or self._settings.accelerate_config
+        """Adds what the options attach to every run. A file that is not there is reported once, by the analysis."""
+        attached = (seed.deepspeed or self._settings.deepspeed, seed.accelerate or self._settings.accelerate_config)
+        deepspeed, accelerate = (path if path and self._pipeline.workspace.is_file(path) else None for path in attached)
         return replace(seed, deepspeed=deepspeed, accelerate=accelerate, nearby_deepspeed=self._nearby(seed))
 
     def _declared(self) -> list[Seed]:
