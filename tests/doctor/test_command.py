@@ -113,6 +113,8 @@ def test_with_no_run_each_hazard_is_tried(deepspeed, status):
         ("motivating/axolotl-lora-zero3/broken", BROKEN_DEEPSPEED, TL102),
         ("motivating/axolotl-lora-zero3/broken", FIXED_DEEPSPEED, None),  # The real version beats the project's pin.
         ("executed/zero3-lora-on-deepspeed-0-19-3/healthy", BROKEN_DEEPSPEED, TL102),
+        ("executed/zero3-attention-frozen-in-a-loop/broken", BROKEN_DEEPSPEED, TL102),
+        ("executed/zero3-linears-frozen-outside-zero-init/healthy", BROKEN_DEEPSPEED, None),
         ("executed/fp32-adapters-on-deepspeed-0-19-2/broken", BROKEN_DEEPSPEED, "zero3-dtype-mismatch"),
     ],
 )

@@ -60,7 +60,7 @@ RUNS = {
     "an unknown precision, which plays no part": (run(precision=Fact()), TL102, "error"),
     "perhaps stage 3": (run(Fact.maybe("zero3", "a flag decides")), TL102, "warning"),
     "perhaps checkpointing": (run(active=Fact.maybe(True, "a flag decides")), TL102, "warning"),
-    "only linear layers frozen": (run(frozen="linear", adapter="none"), TL102, "warning"),
+    "linear layers frozen, under a config that is not known": (run(frozen="linear", adapter="none"), TL102, "warning"),
     "DoRA under FSDP": (
         run("fsdp1", adapter="dora", fsdp=Fsdp(of("bf16"), of(True))),
         "fsdp-recompute-mismatch",

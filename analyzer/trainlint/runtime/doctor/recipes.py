@@ -54,9 +54,20 @@ def _checkpoint_facts(run: Run) -> dict[str, Fact[object]]:
         facts["starved"] = use.starved
     if use.frozen.value == "none":  # Adapters outside the checkpointed blocks play no part.
         facts["adapter"] = Fact.of("none")
-    elif use.frozen.value == "linear":  # Whether these break depends on more settings than a recipe has.
-        facts["frozen"] = Fact(("linear",))
+    elif use.frozen.value == "linear":
+        facts |= _frozen_linear_facts(run)
     return facts
+
+
+def _frozen_linear_facts(run: Run) -> dict[str, Fact[object]]:
+    """Frozen linear layers behave as `zero.Init` and its config make them, so those must be known as well."""
+    config = next(iter(run.deepspeed.configs), None)
+    efficient = config.root.fact("zero_optimization", "memory_efficient_linear", default=True) if config else Fact()
+    return {
+        "adapter": Fact.of("none"),  # The tiny model's adapters would freeze its norms too.
+        "frozen": Fact(("linear",), open=not (efficient.known and run.deepspeed.zero_init.known)),
+        "efficient_linear": efficient.map(bool),
+    }
 
 
 def _risk(use: CheckpointUse) -> tuple[Truth, Truth]:

@@ -23,6 +23,8 @@ class Recipe:
     starved: bool = False
     """No input of the first block needs a gradient."""
     zero_init: bool = False
+    efficient_linear: bool = True
+    """`zero.Init` swaps in its own linear function."""
     cast: str = ""
     """The dtype that the model is cast to after `zero.Init` has partitioned it."""
     small_adapters: bool = False

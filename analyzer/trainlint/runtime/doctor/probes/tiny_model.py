@@ -57,6 +57,7 @@ class TinyModel(nn.Module):  # type: ignore[misc]
                 hidden = block(hidden)
             else:
                 hidden = checkpoint(block, hidden, use_reentrant=self.mode == "reentrant")
+        self.blocks_in_graph = hidden.requires_grad
         return nn.functional.cross_entropy(self.head(hidden).float().flatten(0, 1), tokens.flatten())
 
 

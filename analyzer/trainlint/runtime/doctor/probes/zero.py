@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .machine import DTYPES, backend
-from .outcome import Skip
+from .outcome import Skip, Wrong
 from .recipe import Recipe
 from .tiny_model import ADAPTER_RANK, WIDTH, TinyModel, batch, optimizer_for, tune
 
@@ -32,6 +32,8 @@ def step_function(recipe: Recipe, device: torch.device) -> Callable[[], float]:
     def step() -> float:
         loss = engine(batch(device))
         engine.backward(loss)
+        if not model.blocks_in_graph:  # DeepSpeed takes the gradients away, so they cannot be counted.
+            raise Wrong("the weights of the checkpointed blocks get no gradient")
         engine.step()
         return float(loss.item())
 
@@ -69,6 +71,7 @@ def _config(recipe: Recipe) -> dict[str, Any]:
         "bf16": {"enabled": recipe.precision == "bf16"},
         "zero_optimization": {
             "stage": recipe.zero_stage,
+            **({} if recipe.efficient_linear else {"memory_efficient_linear": False}),  # Old releases lack the key.
             "reduce_bucket_size": BUCKET_SIZE,
             "allgather_bucket_size": BUCKET_SIZE,
             "stage3_prefetch_bucket_size": BUCKET_SIZE,
