@@ -105,6 +105,7 @@ PROOFS = [
         "dora-recompute",
         fsdp(DORA, flags=f"--bf16 {NON_REENTRANT}"),
         fsdp(LORA, flags=f"--bf16 {NON_REENTRANT}"),
+        has_fix=True,
     ),
     Proof(
         "TL104",

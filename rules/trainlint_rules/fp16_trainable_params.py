@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from trainlint.model import Finding, Remedy, Replace, Rule, Run, SetValue, SetVersion, Signature, Truth
+from trainlint.model import Finding, Remedy, Replace, Rule, Run, SetValue, SetVersion, Signature, Span, Truth
 from trainlint_rules._step import in_training, will
 
 UNSCALE = "Attempting to unscale FP16 gradients"
@@ -59,7 +59,18 @@ class Fp16TrainableParams(Rule):
 def _remedies(run: Run) -> Iterator[Remedy]:
     if run.model.adapter_dtype.value == "fp16" and run.versions["peft"].below("0.12") is Truth.YES:
         yield Remedy("install peft 0.12.0 or later", (SetVersion("peft", "0.12.0"),))
-    if literal := run.model.dtype.literal:
+    if literal := run.model.dtype.literal or _dtype_argument(run):
         in_python = literal.path.endswith((".py", ".ipynb"))
         change = Replace(literal, "torch.float32") if in_python else SetValue(literal, "float32")
         yield Remedy("load the model in float32", (change,))
+
+
+def _dtype_argument(run: Run) -> Span | None:
+    """Where the dtype is chosen, if that is among the arguments of a `from_pretrained` call."""
+    chosen = run.model.dtype.span
+    for call in (load.span for load in run.loads):
+        if chosen and call and (chosen.path, chosen.cell) == (call.path, call.cell):
+            starts_inside = (call.line, call.column) < (chosen.line, chosen.column)
+            if starts_inside and (chosen.end_line, chosen.end_column) < (call.end_line, call.end_column):
+                return chosen
+    return None

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import CheckpointUse, Conditions, Finding, Remedy, Rule, Run, SetKey, SetVersion, Signature, Truth
+from trainlint_rules._names import install
 from trainlint_rules._step import (
     CHECKPOINT_ERROR,
     HALF,
@@ -9,6 +10,7 @@ from trainlint_rules._step import (
     in_training,
     reentrant_remedies,
     rewrite,
+    together,
     will,
 )
 
@@ -19,6 +21,7 @@ SAME_SHAPE_OTHER_DTYPE = (
 OPTIMIZER_ERROR = "RuntimeError: expected dtype float for `end` but got dtype c10::BFloat16"
 DORA_HELP = "use plain LoRA, or FSDP2"
 FIXED_TORCH = "2.12.1"
+OLDER_PEFT = install("peft", "0.13.2")
 
 
 class FsdpRecomputeMismatch(Rule):
@@ -80,6 +83,9 @@ class FsdpRecomputeMismatch(Rule):
         # Earlier releases cannot be wrapped at all.
         if not conditions.ruled_out and run.versions["peft"].below("0.11.2") is not Truth.YES:
             remedies = [*reentrant_remedies(run, use), *_dora_remedies(run)]
+            if run.versions["peft"].at_least("0.14.0") is Truth.YES:
+                for mode in reentrant_remedies(run, use):
+                    remedies.append(together(f"{mode.title}, and {OLDER_PEFT.title}", mode.changes, OLDER_PEFT.changes))
             yield self._recompute_finding(conditions, remedies, DORA_HELP)
 
     def _dora_step(self, run: Run) -> Iterator[Finding]:
@@ -93,7 +99,7 @@ class FsdpRecomputeMismatch(Rule):
                 conditions.reasons,
                 symptom=OPTIMIZER_ERROR,
                 unknowns=conditions.unknowns,
-                remedies=[*_dora_remedies(run), Remedy("install peft 0.13.2", (SetVersion("peft", "0.13.2"),))],
+                remedies=[*_dora_remedies(run), OLDER_PEFT],
                 help=DORA_HELP,
             )
 

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, SetKey, Signature, Truth
+from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import HALF, in_training, rewrite, set_argument, switch_precision, together, will
 
 BOTH_ARGUMENTS = "At most one of fp16 and bf16 can be True"
@@ -58,7 +59,7 @@ class PrecisionConflict(Rule):
             for asked in HALF:
                 findings += self._against_arguments(run, config, asked)
                 findings += self._against_accelerate(run, config, asked)
-        findings += self._refusals(run)
+        findings += refusal_findings(self, run, "precision")
         if findings:
             # However many places disagree, there is one choice to make.
             yield next((finding for finding in findings if finding.severity == "error"), findings[0])
@@ -91,6 +92,8 @@ class PrecisionConflict(Rule):
             return iter(())
         conditions = _enables(run, config, other)
         conditions.require(run.arguments[asked], f"the trainer's {asked} is on", lambda value: value is True)
+        if _enabled(config, asked).value is False:
+            conditions.reasons += _enabled(config, asked).labelled(f"DeepSpeed's {asked} is off")
         remedies = [_follow(config, other), switch_precision(run, asked, other)]
         return self._report(conditions, _accelerate_error(asked), remedies)
 
@@ -112,21 +115,6 @@ class PrecisionConflict(Rule):
         conditions.require(launched, f"accelerate's mixed precision is {asked}", lambda value: value == asked)
         remedies = [_follow(config, other), Remedy(f"set `mixed_precision` to {other}", rewrite(launched, other))]
         return self._report(conditions, _accelerate_error(asked), remedies)
-
-    def _refusals(self, run: Run) -> Iterator[Finding]:
-        for refusal in run.refusals:
-            if refusal.topic == "precision" and refusal.applies.holds >= Truth.MAYBE:
-                conditions = in_training(run)
-                conditions.add(refusal.applies.holds, refusal.applies.reasons, refusal.applies.why_unknown)
-                if not conditions.ruled_out:
-                    yield self.finding(
-                        conditions.severity if refusal.error else "warning",
-                        refusal.what,
-                        conditions.reasons,
-                        symptom=refusal.error,
-                        unknowns=conditions.unknowns,
-                        help=refusal.advice,
-                    )
 
     def _report(self, conditions: Conditions, symptom: str, remedies: list[Remedy]) -> Iterator[Finding]:
         if not conditions.ruled_out:

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from operator import not_
 
 from trainlint.model import Conditions, EnableCall, Finding, Reason, Remedy, Rule, Run, SetVersion, Truth
 from trainlint_rules._step import CHECKPOINT_ERROR, reentrant_remedies, stage_2_remedy, under_zero3
@@ -55,7 +56,8 @@ class Zero3CheckpointEnable(Rule):
         if at_risk:
             message = "the first backward pass may raise CheckpointError: ZeRO-3 needs `use_reentrant=True` here"
             conditions.assume(run.model.frozen, "weights are frozen")
-            conditions.assume(call.reentrant, "checkpointing is non-reentrant", lambda reentrant: not reentrant)
+            mode = "is" if call.reentrant.known else "may be"
+            conditions.assume(call.reentrant, f"checkpointing {mode} non-reentrant", not_)
         elif by_default:
             message = "checkpointing under ZeRO-3 is reentrant only by a default, which transformers 5 reverses"
         else:
@@ -63,7 +65,7 @@ class Zero3CheckpointEnable(Rule):
         return self.finding(
             "warning" if at_risk else "note",
             message,
-            [*conditions.reasons, *call.reentrant.reasons],
+            conditions.reasons if at_risk else [*conditions.reasons, *call.reentrant.reasons],
             symptom=CHECKPOINT_ERROR if at_risk else "",
             unknowns=conditions.unknowns,
             remedies=_remedies(run, by_default),

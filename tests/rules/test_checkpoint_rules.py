@@ -1,0 +1,187 @@
+"""TL102 to TL110: a broken project, its fixed twin, and a near miss for each condition."""
+
+from pathlib import Path
+
+import pytest
+
+from projects import case, edited, lint, verdict
+from proof_table import DORA, FROZEN_EMBEDDING, FSDP_CHECKPOINTS, PENALTY_STEP, in_checkpoint
+from recipes import (
+    INPUT_GRADS,
+    LORA,
+    NON_REENTRANT,
+    REENTRANT,
+    TORCHRUN,
+    ddp,
+    engine,
+    fsdp,
+    loop,
+    trainer,
+    zero,
+)
+
+ENABLE = "model.gradient_checkpointing_enable()"
+ENABLE_TRUE = 'model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})'
+ENABLE_FALSE = ENABLE_TRUE.replace("True", "False")
+FROZEN_MLP = "for layer in model.model.layers:\n    layer.mlp.requires_grad_(False)"
+FROZEN_NORM = "model.block.norm.requires_grad_(False)"
+FROZEN_LINEAR = "model.block.linear.requires_grad_(False)"
+NO_PINS = dict.fromkeys(["torch", "transformers", "peft", "accelerate", "deepspeed"])
+V5 = {"transformers": "5.27.1"}
+ZERO3 = {"zero_optimization": {"stage": 3}}
+TRUE, FALSE = in_checkpoint("x, use_reentrant=True"), in_checkpoint("x, use_reentrant=False")
+SEARCH = "find_unused_parameters=True"
+TWICE = in_checkpoint(f"{TRUE}, use_reentrant=True")
+BF16_DORA = f"--bf16 {NON_REENTRANT}"
+OLD_PEFT = {"peft": "0.13.2"}
+
+
+def fsdp2(torch):
+    project = case("fsdp2-fp32-output-recompute")
+    return edited(project, "requirements.txt", "torch==2.10.0", f"torch=={torch}")
+
+
+CASES = {
+    "TL102": {
+        "lora": (zero(LORA, flags=NON_REENTRANT), "error"),
+        "default of transformers 5": (zero(LORA, flags="--gradient_checkpointing", pins=V5), "error"),
+        "frozen norm in own code": (engine(FROZEN_NORM, block=FALSE, config=ZERO3), "error"),
+        "frozen linears under zero.Init": (zero(FROZEN_MLP, flags=NON_REENTRANT), "error"),
+        "old torch, nothing frozen": (engine(block=FALSE, config=ZERO3, pins={"torch": "2.0.1"}), "error"),
+        "unknown DeepSpeed": (zero(LORA, flags=NON_REENTRANT, pins={"deepspeed": None}), "warning"),
+        "reentrant": (zero(INPUT_GRADS, LORA, flags=REENTRANT), None),
+        "checkpointing off": (zero(LORA), None),
+        "stage 2": (zero(LORA, stage=2, flags=NON_REENTRANT), None),
+        "nothing frozen": (zero(flags=NON_REENTRANT), None),
+        "frozen outside the blocks": (zero(FROZEN_EMBEDDING, flags=NON_REENTRANT), None),
+        "fixed DeepSpeed": (zero(LORA, flags=NON_REENTRANT, pins={"deepspeed": "0.19.3"}), None),
+        "frozen linears outside zero.Init": (engine(FROZEN_LINEAR, block=FALSE, config=ZERO3), None),
+        "frozen linears, torch's own function": (
+            zero(FROZEN_MLP, flags=NON_REENTRANT, sharding={"memory_efficient_linear": False}),
+            None,
+        ),
+        "never trains": (edited(zero(LORA, flags=NON_REENTRANT), "train.py", "trainer.train()", ""), None),
+    },
+    "TL103": {
+        "no pins": (zero(ENABLE, LORA, pins=NO_PINS), "warning"),
+        "call on some paths": (zero(f"if torch.rand(1) > 0.5:\n    {ENABLE}", LORA, pins=NO_PINS), "warning"),
+        "nothing frozen": (zero(ENABLE_FALSE), "note"),
+        "reentrant by the pinned default": (zero(ENABLE, LORA), "note"),
+        "reentrant as written": (zero(ENABLE_TRUE, LORA, pins=NO_PINS), None),
+        "TL102 applies": (zero(ENABLE_FALSE, LORA), None),
+        "stage 2": (zero(ENABLE, LORA, stage=2, pins=NO_PINS), None),
+        "fixed DeepSpeed": (zero(ENABLE_FALSE, LORA, pins={"deepspeed": "0.19.3"}), None),
+    },
+    "TL104": {
+        "DoRA, non-reentrant": (fsdp(DORA, flags=BF16_DORA, pins=OLD_PEFT), "error"),
+        "DoRA, newer peft, no checkpointing": (fsdp(DORA, flags="--bf16"), "error"),
+        "DoRA, unknown peft, no checkpointing": (fsdp(DORA, flags="--bf16", pins={"peft": None}), "warning"),
+        "DoRA, reentrant": (fsdp(INPUT_GRADS, DORA, flags=f"--bf16 {REENTRANT}", pins=OLD_PEFT), None),
+        "plain LoRA": (fsdp(LORA, flags=BF16_DORA), None),
+        "no mixed precision": (fsdp(DORA, flags=NON_REENTRANT), None),
+        "no FSDP": (trainer(DORA, flags=BF16_DORA), None),
+        "FSDP2 skips the cast": (fsdp2("2.10.0"), "error"),
+        "FSDP2 on a release that was not run": (fsdp2("2.11.0"), "warning"),
+        "FSDP2 on fixed torch": (fsdp2("2.12.1"), None),
+    },
+    "TL105": {
+        "enabled after LoRA": (trainer(LORA, ENABLE), "error"),
+        "frozen stem in own code": (loop("model.stem.requires_grad_(False)", block=TRUE), "error"),
+        "enabled before LoRA": (trainer(ENABLE, LORA), None),
+        "input gradients": (trainer(INPUT_GRADS, LORA, flags=REENTRANT), None),
+        "non-reentrant": (trainer(LORA, flags=NON_REENTRANT), None),
+        "transformers 5": (trainer(LORA, flags=REENTRANT, pins=V5), None),
+        "nothing frozen": (trainer(flags=REENTRANT), None),
+    },
+    "TL106": {
+        "search": (ddp(block=TRUE, options=SEARCH), "error"),
+        "one rank": (ddp(block=TRUE, options=SEARCH, launcher="torchrun --nproc_per_node 1"), "error"),
+        "block run twice": (ddp(block=TWICE), "error"),
+        "defaults": (ddp(block=TRUE), None),
+        "static graph": (ddp(block=TWICE, options="static_graph=True"), None),
+        "non-reentrant": (ddp(block=FALSE, options=SEARCH), None),
+        "no DDP": (loop(block=TWICE), None),
+        "Trainer, full fine-tune": (trainer(flags=REENTRANT, launcher=TORCHRUN), None),
+        "DeepSpeed": (zero(INPUT_GRADS, LORA, stage=2, flags=REENTRANT), None),
+    },
+    "TL107": {
+        "keyword": (loop(block=in_checkpoint("x, scale=2.0, use_reentrant=True")), "error"),
+        "keyword, mode left out": (loop(block=in_checkpoint("x, scale=2.0")), "error"),
+        "keyword, no run": ({"net.py": loop(block=in_checkpoint("x, scale=2.0"), step="pass")["train.py"]}, "warning"),
+        "keyword, non-reentrant": (loop(block=in_checkpoint("x, scale=2.0, use_reentrant=False")), None),
+        "checkpoint's own keyword": (loop(block=in_checkpoint("x, preserve_rng_state=False")), None),
+        "autograd.grad": (loop(block=TRUE, step=PENALTY_STEP), "error"),
+        "autograd.grad, non-reentrant": (loop(block=FALSE, step=PENALTY_STEP), None),
+        "input in a list": (loop(block="checkpoint(lambda xs: self.block(xs[0]), [x], use_reentrant=True)"), "error"),
+        "output in a dict": (
+            loop(block='checkpoint(lambda h: {"h": self.block(h)}, x, use_reentrant=True)["h"]'),
+            "error",
+        ),
+        "output in a tuple": (loop(block="checkpoint(lambda h: (self.block(h),), x, use_reentrant=True)[0]"), None),
+    },
+    "TL108": {
+        "both": (fsdp(flags="--gradient_checkpointing", config=FSDP_CHECKPOINTS), "error"),
+        "FSDP's alone": (fsdp(config=FSDP_CHECKPOINTS), None),
+        "the trainer's alone": (fsdp(flags="--gradient_checkpointing"), None),
+    },
+    "TL109": {
+        "cache on": (fsdp(config=FSDP_CHECKPOINTS), "error"),
+        "a release that was not run": (fsdp(config=FSDP_CHECKPOINTS, pins={"transformers": "5.3.0"}), "warning"),
+        "cache off": (fsdp("model.config.use_cache = False", config=FSDP_CHECKPOINTS), None),
+        "transformers' own checkpointing": (fsdp(flags=NON_REENTRANT), None),
+        "fixed transformers": (fsdp(config=FSDP_CHECKPOINTS, pins=V5), None),
+    },
+    "TL110": {
+        "Trainer enables again": (trainer(ENABLE_FALSE, flags="--gradient_checkpointing"), "warning"),
+        "Trainer agrees": (trainer(ENABLE_FALSE, flags=NON_REENTRANT), None),
+        "Trainer leaves it": (trainer(ENABLE_FALSE), None),
+        "checkpointing is off": (trainer(flags=NON_REENTRANT.removeprefix("--gradient_checkpointing ")), None),
+    },
+}
+
+
+@pytest.mark.parametrize(("code", "name"), [(code, name) for code in CASES for name in CASES[code]])
+def test_verdict(code, name, tmp_path):
+    project, expected = CASES[code][name]
+    assert verdict(tmp_path, project, code) == expected
+
+
+def only(code, root, project):
+    (finding,) = [finding for finding in lint(root, project) if finding.code == code]
+    return finding
+
+
+def cited_lines(finding):
+    spans = filter(None, [finding.span, *(reason.span for reason in finding.related)])
+    return [Path(span.path).read_text().splitlines()[span.line - 1].strip() for span in spans]
+
+
+def test_an_enable_call_is_cited_with_the_stage(tmp_path):
+    lines = cited_lines(only("TL103", tmp_path, zero(ENABLE, LORA, pins=NO_PINS)))
+    assert lines[0] == ENABLE
+    assert '"stage": 3,' in lines
+
+
+def test_a_zero3_crash_cites_mode_stage_adapter_and_pin(tmp_path):
+    lines = cited_lines(only("TL102", tmp_path, zero(ENABLE_FALSE, LORA)))
+    assert lines[0] == ENABLE_FALSE
+    assert {'"stage": 3,', LORA, "deepspeed==0.19.2"} <= set(lines)
+
+
+def test_the_reentrant_remedy_brings_input_gradients_where_it_needs_them(tmp_path):
+    titles = [remedy.title for remedy in only("TL102", tmp_path, zero(LORA, flags=NON_REENTRANT)).remedies]
+    assert titles[0] == "set `use_reentrant` to true and call `enable_input_require_grads()`"
+    assert "set `use_reentrant` to true" not in titles
+
+
+@pytest.mark.parametrize(("peft", "offered"), [("0.13.2", True), ("0.17.1", False)])
+def test_reentrant_is_offered_for_dora_only_where_it_trains(peft, offered, tmp_path):
+    finding = only("TL104", tmp_path, fsdp(INPUT_GRADS, DORA, flags=BF16_DORA, pins={"peft": peft}))
+    assert ("set `use_reentrant` to true" in [remedy.title for remedy in finding.remedies]) == offered
+
+
+@pytest.mark.parametrize(
+    ("setup", "symptom"), [(LORA, "RuntimeError: element 0"), (FROZEN_EMBEDDING, "UserWarning: None of the inputs")]
+)
+def test_starved_blocks_crash_or_fail_silently(setup, symptom, tmp_path):
+    assert only("TL105", tmp_path, trainer(setup, flags=REENTRANT)).symptom.startswith(symptom)
