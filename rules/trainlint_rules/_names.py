@@ -15,15 +15,15 @@ def nearest(name: str, candidates: Iterable[str], cutoff: float = SIMILAR) -> st
     return by_lowered[matches[0]] if matches else None
 
 
-def respell(span: Span | None, old: str, new: str) -> tuple[Change, ...]:
-    """The edit that renames a key, keyword or flag. `span` is the name, bare or quoted, or a whole `--flag=value`."""
-    if span is None or span.line != span.end_line:
+def respell(span: Span | None, old: str, new: str, may_hold_value: bool = False) -> tuple[Change, ...]:
+    """The edit that renames a key, keyword or flag. `span` is the name, bare or quoted, or else `name=value`."""
+    if span is None:
         return ()
-    spare = span.end_column - span.column - len(old)
-    is_flag = old.startswith("-")
-    if spare < 0 or not (is_flag or spare in (0, 2)):
+    spare = span.end_column - span.column - len(old) if span.line == span.end_line else None
+    quoted = spare == len('""') and not old.startswith("-")
+    if (spare is not None and spare < 0) or (quoted and may_hold_value):  # `"name"` is as long as `name=x`
         return ()
-    start = span.column + (0 if is_flag else spare // 2)
+    start = span.column + quoted
     return (Replace(Span(span.path, span.line, start, span.line, start + len(old), span.cell), new),)
 
 

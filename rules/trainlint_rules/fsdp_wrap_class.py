@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 
 from trainlint.knowledge.architectures import layer_classes, model_type_of_class
@@ -7,6 +8,7 @@ from trainlint_rules._names import nearest
 from trainlint_rules._step import in_training, rewrite, will
 
 NOT_FOUND = "Could not find the transformer layer class"
+WORDS = re.compile(r"[a-z]+|\d+")
 BLOCK_SUFFIXES = ("DecoderLayer", "Block", "EncoderLayer", "Layer")
 """How architectures name their repeated block, likeliest first."""
 
@@ -51,7 +53,7 @@ class FsdpWrapClass(Rule):
         named = run.fsdp.wrap_classes
         classes = _classes(run.model) if any(named.values) else None
         absent = [name for names in named.values for name in names if classes and _is_absent(name, classes)]
-        if not classes or not absent:
+        if not classes or not absent or _fits_the_name(absent[0], run.model):
             return
         conditions = in_training(run)
         conditions.require(named, "this class is to be wrapped", lambda names: absent[0] in names)
@@ -86,6 +88,14 @@ def _is_absent(name: str, classes: frozenset[str]) -> bool:
     foreign = model_type_of_class(name) is not None and name.endswith(BLOCK_SUFFIXES) and name not in BLOCK_SUFFIXES
     own_looking = name.endswith("DecoderLayer") and not name.startswith("Transformer")
     return name not in classes and (foreign or own_looking or nearest(name, classes, cutoff=0.85) is not None)
+
+
+def _fits_the_name(wrapped: str, model: Model) -> bool:
+    """An architecture read off a name loses to the user's word: "Mistral-Small-4" may have `Mistral4` layers."""
+    family = set(WORDS.findall(model_type_of_class(wrapped) or ""))
+    named = {word for name in model.name.values for word in WORDS.findall(name.lower())}
+    by_name = not model.model_type.known or model.model_type.span == model.name.span
+    return by_name and bool(family) and family <= named
 
 
 def _model_is_known(conditions: Conditions, run: Run) -> None:

@@ -73,8 +73,10 @@ class UnknownArgument(Rule):
         remedies, advice = [], moved or rename_of(name).advice
         if better:
             written = _spelt_like(argument.name, spellings[better])
-            remedies.append(Remedy(f"write `{written}`", respell(argument.span, argument.name, written), bool(renamed)))
-            advice = f"did you mean `{written}`?"
+            in_python = argument.span is not None and argument.span.path.endswith((".py", ".ipynb"))
+            edits = respell(argument.span, argument.name, written, may_hold_value=in_python)
+            remedies += [Remedy(f"write `{written}`", edits, safe=bool(renamed))] if edits else []
+            advice = f"write `{written}`" if renamed else f"did you mean `{written}`?"
         elif argument.span and advice.startswith("remove it"):
             remedies.append(Remedy(f"remove `{argument.name}`", (RemoveKey(argument.span),)))
         if knowing:

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from trainlint.model import Conditions, Fact, Finding, ModelLoad, Reason, Remedy, RemoveKey, Rule, Run, Signature
+from trainlint.model import Conditions, Fact, Finding, ModelLoad, Reason, Remedy, RemoveKey, Rule, Run, Signature, Truth
 from trainlint_rules._step import rewrite, stage_2_remedy, will
 
 INCOMPATIBLE = "DeepSpeed Zero-3 is not compatible with"
@@ -71,4 +71,6 @@ def _passes(load: ModelLoad, passed: Fact[bool], name: str) -> Conditions:
     conditions.reasons.append(Reason("the model is loaded here", load.span))
     conditions.require(load.zero3, "ZeRO stage 3 is on by then")
     conditions.add(load.reached.holds, unknown="whether the run makes this call")
+    # Two doubts often exclude each other: a script passes a map for QLoRA, and uses ZeRO-3 for full tuning.
+    conditions.add(Truth.of(passed.known or load.zero3.known))
     return conditions

@@ -56,7 +56,7 @@ class Zero3Quantization(Rule):
         conditions = in_training(run)
         conditions.require(run.model.quantization, f"the weights are {method}", lambda name: name in unsharded)
         under_zero3(conditions, run)
-        if conditions.ruled_out:
+        if conditions.ruled_out or not (run.model.quantization.known or run.sharding.known):
             return
         remedies = [stage_2_remedy(run)]
         if method == "4bit":
