@@ -74,6 +74,6 @@ def _consequence(found: Break) -> str:
     if not found.lost:
         return "the script will get a stray argument, which its parser may refuse"
     texts = [(word.text or word.prefix).partition("=")[0] for word in found.lost]
-    names = [text for text in texts if text.startswith("--")] or texts[:1]
+    names = [text for text in dict.fromkeys(texts) if text.startswith("--")] or texts[:1]
     more = f" and {len(names) - NAMED_FLAGS} more" if len(names) > NAMED_FLAGS else ""
     return f"the command is cut short, and will not get {', '.join(names[:NAMED_FLAGS])}{more}"
