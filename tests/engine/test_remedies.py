@@ -1,9 +1,12 @@
+import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
 from command_line import EXAMPLE, MODEL, check, run
-from projects import edited, read, write
+from projects import CASES, case, edited, read, write
+from trainlint.editing import write_files
 from trainlint.engine import Checker
 from trainlint.model import Reason, Remedy, Replace, Rule, SetValue, SetVersion
 from trainlint.registry import load_rules
@@ -71,6 +74,37 @@ def test_unsafe_fix_needs_its_flag(tmp_path):
     assert (check(tmp_path, "--fix").status, read(tmp_path)) == (1, EXAMPLE)
     assert check(tmp_path, "--fix", "--unsafe-fixes").codes == []
     assert read(tmp_path) == edited(EXAMPLE, "train.py", '"use_reentrant": False', '"use_reentrant": True')
+
+
+@pytest.mark.parametrize("project", sorted(CASES.glob("*/*/broken")), ids=lambda project: project.parent.name)
+def test_fixing_any_case_clears_what_was_offered_and_adds_no_error(tmp_path, project):
+    paths = [str(shutil.copytree(project, tmp_path / "project"))]
+    checker = Checker()
+    before = checker.check(paths)
+    offered = [finding for finding in before.findings if any(remedy.edits for remedy in finding.remedies)]
+    fixed = checker.fix(paths, unsafe=True)
+    assert (write_files(fixed.contents), fixed.count >= bool(offered)) == ([], True)
+    after = checker.check(paths)
+    assert after.internal_errors == ()
+    assert not [finding for finding in after.findings if any(remedy.edits for remedy in finding.remedies)]
+    assert errors(after) <= errors(before) - Counter(finding.code for finding in offered)
+    assert checker.fix(paths, unsafe=True).contents == {}
+
+
+def errors(report):
+    return Counter(finding.code for finding in report.findings if finding.severity == "error")
+
+
+def test_model_code_in_a_cache_gets_advice_and_no_edit(tmp_path):
+    files = case("glm4-lora-zero3")
+    snapshot = "hub/models--THUDM--glm-4-9b-chat/snapshots/1"
+    cached = {name.replace("models/glm-4-9b-chat", snapshot): text for name, text in files.items()}
+    write(
+        tmp_path, {name: text.replace("models/glm-4-9b-chat", "THUDM/glm-4-9b-chat") for name, text in cached.items()}
+    )
+    (finding,) = check(tmp_path, "--select", "TL102", HF_HOME=tmp_path).json["findings"]
+    assert finding["help"].startswith("copy the model to a local folder and set `use_reentrant` to true, or ")
+    assert [edit["path"] for fix in finding["fixes"] for edit in fix["edits"]] == ["ds_z3_config.json"]
 
 
 def test_diff_writes_nothing_and_applies(tmp_path):

@@ -57,7 +57,7 @@ class Memo:
 
     def with_overlay(self, contents: Mapping[str, bytes]) -> Memo:
         """A memo for trial edits. It starts from this one's entries, and adds nothing to them."""
-        trial = Memo(self.workspace.with_overlay(contents))
+        trial = Memo(self.workspace.with_overlay(contents), self._workers)
         trial.stamper = Stamper(trial.workspace, self.stamper.started)
         trial.saved, trial._entries, trial._check = self.saved, dict(self._entries), self._check
         return trial
