@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -30,6 +31,11 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit."""
+    try:
+        os.getcwd()
+    except OSError:
+        emit("error: the working directory no longer exists\n", sys.stderr)
+        sys.exit(2)
     words = list(sys.argv[1:] if arguments is None else arguments)
     # Parsing makes many objects and few cycles, so the default rate of collection is wasted time.
     gc.set_threshold(50_000)

@@ -1,0 +1,146 @@
+"""All that the server knows: the open files, the projects, and their last results. It is not thread-safe."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from lsprotocol import types
+from pygls.workspace import PositionCodec
+
+from trainlint.engine.report import finding_key
+from trainlint.engine.scope import is_within, matches
+from trainlint.lsp.actions import Actions
+from trainlint.lsp.buffers import Buffer, Buffers
+from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics, notice
+from trainlint.lsp.hover import Hover
+from trainlint.lsp.options import Options
+from trainlint.lsp.places import Places
+from trainlint.lsp.project import Checked, Project
+from trainlint.model import Finding, Span
+from trainlint.registry import load_errors
+from trainlint.sources.discovery import kind_of
+from trainlint.sources.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The editor's state at one moment."""
+
+    buffers: Mapping[str, Buffer] = field(default_factory=dict)
+    folders: tuple[str, ...] = ()
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    diagnostics: Mapping[str, types.PublishDiagnosticsParams]
+    """By path: every open file, and every other that has any."""
+    complaints: tuple[str, ...]
+    """Faults that have no place in a file."""
+
+
+class Linter:
+    def __init__(self, codec: PositionCodec, versioned_edits: bool) -> None:
+        self._workspace = Workspace()
+        self._buffers = Buffers(self._workspace)
+        self._places = Places(self._buffers, codec)
+        self._actions = Actions(self._buffers, self._places, versioned_edits)
+        self._projects: dict[str, Project] = {}
+
+    def check(self, snapshot: Snapshot, rescan: bool) -> Outcome:
+        self._buffers.update(snapshot.buffers)
+        # An editor that is started outside any project offers its working directory, which may hold everything.
+        folders = [top for top in snapshot.folders if top not in (os.path.dirname(top), os.path.expanduser("~"))]
+        projects = {top: self._checked(top, snapshot, rescan) for top in folders}
+        lone = [path for path in self._workspace.overlay if _stands_alone(path, projects)]
+        self._projects = projects | {path: self._checked(path, snapshot, rescan) for path in lone}
+
+        by_path: dict[str, list[types.Diagnostic]] = {path: [] for path in snapshot.buffers}
+        for path, diagnostic in self._diagnostics():
+            if diagnostic not in by_path.setdefault(path, []):
+                by_path[path].append(diagnostic)
+        diagnostics = {
+            path: types.PublishDiagnosticsParams(self._places.uri(path), found, self._places.version(path))
+            for path, found in by_path.items()
+        }
+        return Outcome(diagnostics, tuple(self._complaints()))
+
+    def actions(self, path: str, selection: types.Range) -> list[types.CodeAction]:
+        """For the findings that cite one of the selected lines."""
+        return [
+            action
+            for finding, checked in self._findings_at(path, selection.start.line + 1, selection.end.line + 1)
+            for action in self._actions.for_finding(finding, checked, path)
+        ]
+
+    def hover(self, path: str, position: types.Position) -> str:
+        """Markdown; empty where there is nothing to say."""
+        cursor = self._places.cursor(path, position)
+        sections: list[str] = []
+        for checked in self._results():
+            runs = [found.run for found in checked.analysis.runs if found.counts and path in found.files]
+            sections += Hover(cursor, checked.scope.root, self._places).settings(runs)
+        for finding, checked in self._findings_at(path, cursor.line, cursor.line):
+            hover = Hover(cursor, checked.scope.root, self._places)
+            sections += hover.advice(finding, checked.advisor.remedies(finding))
+        return "\n\n---\n\n".join(dict.fromkeys(sections))
+
+    def _checked(self, top: str, snapshot: Snapshot, rescan: bool) -> Project:
+        project = self._projects.get(top) or Project(top, self._workspace)
+        project.check(snapshot.options, rescan)
+        return project
+
+    def _results(self) -> list[Checked]:
+        return [project.checked for project in self._projects.values() if project.checked]
+
+    def _findings(self) -> list[tuple[Finding, Checked]]:
+        """Each once, though folders may overlap."""
+        found = {finding_key(f): (f, checked) for checked in self._results() for f in checked.report.findings}
+        return list(found.values())
+
+    def _findings_at(self, path: str, first: int, last: int) -> Iterator[tuple[Finding, Checked]]:
+        for finding, checked in self._findings():
+            spans = (self._places.shown(span) for span, _ in cited_lines(finding) if span.path == path)
+            if any(span.line <= last and first <= span.end_line for span in spans):
+                yield finding, checked
+
+    def _diagnostics(self) -> Iterator[tuple[str, types.Diagnostic]]:
+        for finding, _ in self._findings():
+            yield from finding_diagnostics(finding, self._places)
+        for path, held in self._buffers.held.items():
+            if any(_matters(path, checked) for checked in self._results()):
+                message = f"{held.problem.reason}; the findings are from when this file last parsed"
+                yield path, notice(held.problem.span, message, types.DiagnosticSeverity.Warning, self._places)
+        for project in self._projects.values():
+            if (fault := project.fault) and fault.span and self._workspace.is_file(fault.span.path):
+                yield fault.span.path, notice(fault.span, fault.reason, types.DiagnosticSeverity.Error, self._places)
+
+    def _complaints(self) -> Iterator[str]:
+        for project in self._projects.values():
+            if (fault := project.fault) and not (project.checked and fault.span):
+                yield str(fault)
+        internal = (error for checked in self._results() for error in checked.report.internal_errors)
+        yield from (f"internal error: {error}" for error in (*load_errors(), *internal))
+
+
+def _stands_alone(path: str, projects: Mapping[str, Project]) -> bool:
+    """An open file is checked by itself if no folder's check read it, unless it is excluded or an installed one."""
+    if kind_of(path) is None or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)):
+        return False
+    for project in projects.values():
+        checked = project.checked
+        if checked and path in checked.analysis.read:
+            return False
+        if is_within(path, project.top) and (
+            checked is None or matches(path, checked.settings.exclude, checked.settings.root or project.top)
+        ):
+            return False
+    return True
+
+
+def _matters(path: str, checked: Checked) -> bool:
+    """Other files' syntax errors are left to the editor's other servers."""
+    in_run = any(path in run.files for run in checked.analysis.runs if run.counts)
+    return in_run or any((finding.span or Span("")).path == path for finding in checked.report.findings)

@@ -1,0 +1,50 @@
+"""Decides when to check: soon after an edit, never two at once, and now and then for changes on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+DEBOUNCE_SECONDS = 0.01
+"""Joins the messages of one gesture. Edits that arrive during a check are joined too, so it can be short."""
+MIN_POLL_SECONDS = 2.0
+MAX_POLL_SECONDS = 60.0
+IDLE_CPU_SHARE = 0.02
+
+
+class Scheduler:
+    """Not every editor reports changes on disk, and none reports those in model caches, so it also polls."""
+
+    def __init__(self, check: Callable[[bool], Awaitable[None]]) -> None:
+        """`check` is told whether files may have come or gone. It must not raise."""
+        self._check = check
+        self._wanted, self._fresh = asyncio.Event(), asyncio.Event()
+        self._rescan = True
+        self._poll_costs = [0.0, 0.0]
+
+    def request(self, rescan: bool = True) -> None:
+        self._rescan |= rescan
+        self._fresh.clear()
+        self._wanted.set()
+
+    async def settled(self) -> None:
+        """Returns once every change so far has been checked."""
+        await self._fresh.wait()
+
+    async def run(self) -> None:
+        while True:
+            # The cheaper of the last two, since a poll that finds a change also pays for analysing it.
+            pause = min(max(min(self._poll_costs) / IDLE_CPU_SHARE, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._wanted.wait(), pause)
+                await asyncio.sleep(DEBOUNCE_SECONDS)
+            polling, started = not self._wanted.is_set(), time.process_time()
+            rescan, self._rescan = self._rescan or polling, False
+            self._wanted.clear()
+            await self._check(rescan)
+            if polling:
+                self._poll_costs = [self._poll_costs[-1], time.process_time() - started]
+            if not self._wanted.is_set():
+                self._fresh.set()
