@@ -1,0 +1,1 @@
+"""Checks on the real training stack: the only code that imports torch."""
