@@ -175,8 +175,12 @@ class ConflictingConfigs(Rule):
 
 def _json_config(run: Run, merged: Node) -> Fact[bool]:
     """Whether accelerate's plugin is built from a file or dict, whoever names it."""
-    configs = (config for config in run.deepspeed.configs if config.loader in ("trainer", "accelerate"))
-    named = [config.used for config in configs if not (config.generated and config.from_accelerate)]
+    named = [
+        config.used
+        for config in run.deepspeed.configs
+        if (config.loader == "trainer" and not config.from_accelerate)
+        or (config.loader == "accelerate" and not config.generated)
+    ]
     if run.driver.value in ("trainer", "accelerate"):
         named.insert(
             0, merged.fact("deepspeed_config", "deepspeed_config_file").map(lambda path: path not in (None, "", "none"))

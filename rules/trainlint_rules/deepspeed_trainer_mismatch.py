@@ -30,7 +30,8 @@ class DeepSpeedTrainerMismatch(Rule):
 
     Trainer compares the batch sizes, accumulation, clipping, the optimizer's and the scheduler's parameters, and the
     fp16 and bf16 switches with its own arguments. A key that is present, is not "auto", and differs stops the run.
-    The argument may be a default, and the DeepSpeed value may come from an accelerate YAML.
+    The argument may be a default, and the DeepSpeed value may come from an accelerate YAML, whose `mixed_precision`
+    counts as DeepSpeed's switch.
 
     ## Example
 
@@ -61,6 +62,34 @@ class DeepSpeedTrainerMismatch(Rule):
             if config.loader == "trainer":
                 for key, argument, expected in _expectations(run, config):
                     yield from self._compare(run, config, key, argument, expected)
+                yield from self._launcher_precision(run, config)
+
+    def _launcher_precision(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
+        """accelerate writes its precision into the config before Trainer compares it."""
+        asked = run.accelerate.fact("mixed_precision") if run.accelerate and config.from_accelerate else Fact()
+        half = str(asked.value)
+        switches = [run.arguments[name] for name in (*HALF, f"{half}_full_eval")]
+        if half not in HALF or any(switch.holds is not Truth.NO for switch in switches):
+            return
+        if not config.generated and config.root.fact(half, "enabled", default="auto").value != "auto":
+            return
+        conditions = trains_with(run, config)
+        conditions.reasons += asked.labelled(f"accelerate turns DeepSpeed's {half} on")
+        conditions.reasons += run.arguments[half].labelled(f"the trainer's {half} is off")
+        transformers = run.versions["transformers"]
+        if transformers.between("4.57.0", "4.57.6") is not Truth.YES:
+            conditions.add(Truth.MAYBE, unknown=f"whether {transformers} compares them, as 4.57 does")
+        if not conditions.ruled_out:
+            remedy = Remedy(f"set `{half}` to true in the trainer's arguments", set_argument(run, half, True))
+            yield self.finding(
+                conditions.severity,
+                f"the run {will(conditions)} stop at start-up: accelerate asks for {half}, and the trainer does not",
+                conditions.reasons,
+                symptom=f"ValueError: {MISMATCH}: - ds {half}.enabled=True vs hf {half}=False",
+                unknowns=conditions.unknowns,
+                remedies=[remedy],
+                help=remedy.title,
+            )
 
     def _compare(
         self, run: Run, config: DeepSpeedConfig, key: str, argument: str, expected: Fact[object]

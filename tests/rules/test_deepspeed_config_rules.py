@@ -26,6 +26,11 @@ def plain_module(config):
     return edited(accelerated(config, model="Net()"), "train.py", "accelerator = ", f"{net}accelerator = ")
 
 
+def launched_in_bf16(flags, pins=None):
+    files = trainer(False, flags, pins, launch="accelerate launch --config_file a.yaml")
+    return files | {"a.yaml": accelerate_yaml(top="mixed_precision: bf16", zero_stage=2)}
+
+
 def grpo(trl, processes=2, **arguments):
     return {
         "run.sh": f"#!/bin/bash\ntorchrun --nproc_per_node {processes} train.py\n",
@@ -164,6 +169,9 @@ def test_conflicting_configs(tmp_path, files, expected):
             | {"a.yaml": accelerate_yaml(zero_stage=2, gradient_accumulation_steps=4)},
             "error",
         ),
+        "launcher's precision alone": (launched_in_bf16(""), "error"),
+        "launcher's precision, another release": (launched_in_bf16("", {"transformers": "4.46.1"}), "warning"),
+        "launcher's precision and the flag": (launched_in_bf16("--bf16"), None),
         "left out of accelerate's YAML": (
             trainer(False, "--gradient_accumulation_steps 4", launch="accelerate launch --config_file a.yaml")
             | {"a.yaml": accelerate_yaml(zero_stage=2)},
