@@ -139,6 +139,17 @@ def test_named_config_fills_a_launch_scripts_gap(tmp_path):
     assert check(tmp_path, "train.sh", "ds_config.json").codes == ["TL102"]
 
 
+@pytest.mark.parametrize(
+    "arguments", [["train.py", "a.yaml"], ["train.sh", "a.yaml"], ["--accelerate-config", "a.yaml"]]
+)
+def test_attached_accelerate_config(tmp_path, arguments):
+    config = "distributed_type: DEEPSPEED\nnum_processes: 4\ndeepspeed_config:\n  zero_stage: 2\n"
+    write(tmp_path, {**SELF_CONTAINED, "train.sh": "accelerate launch train.py\n", "a.yaml": config})
+    (shown,) = run(tmp_path, "show", "--output-format", "json", *arguments).json["runs"]
+    assert [shown["settings"][name]["value"] for name in ("processes", "sharding")] == [4, "zero2"]
+    assert shown["unchecked"] == []
+
+
 def test_config_alone_checks_the_runs_that_use_it(tmp_path):
     write(tmp_path, {**EXAMPLE, "m.py": MODEL, "spare.json": EXAMPLE["ds_config.json"]})
     assert check(tmp_path, "ds_config.json").codes == ["TL102"]

@@ -127,7 +127,12 @@ def _with_accelerate(launch: Launch | None, attached: Node | None) -> Launch | N
     if launch is None or attached is None or launch.launcher != "accelerate" or launch.accelerate_file:
         return launch
     merged = _merged(attached, launch.accelerate) if launch.accelerate else attached
-    return replace(launch, accelerate=merged, accelerate_file=attached)
+    launch = replace(launch, accelerate=merged, accelerate_file=attached, unchecked=())
+    kind, count = merged.fact("distributed_type"), merged.fact("num_processes")
+    if kind.value in (None, False, "NO"):
+        return launch
+    processes = count.map(lambda value: int(str(value))) if str(count.value).isdecimal() else launch.processes
+    return replace(launch, processes=processes, distributed=kind.map(bool))
 
 
 def _merged(under: Node, over: Node) -> Node:

@@ -48,7 +48,8 @@ class RunFinder:
         """Adds what the options attach to every run. A file that is not there is reported once, by the analysis."""
         attached = (seed.deepspeed or self._settings.deepspeed, seed.accelerate or self._settings.accelerate_config)
         deepspeed, accelerate = (path if path and self._pipeline.workspace.is_file(path) else None for path in attached)
-        return replace(seed, deepspeed=deepspeed, accelerate=accelerate, nearby_deepspeed=self._nearby(seed))
+        nearby = () if deepspeed or accelerate else self._nearby(seed)
+        return replace(seed, deepspeed=deepspeed, accelerate=accelerate, nearby_deepspeed=nearby)
 
     def _declared(self) -> list[Seed]:
         seeds = [self._seed(_declared_seed(run, self._scope.root)) for run in self._settings.runs]
@@ -114,7 +115,7 @@ class RunFinder:
         if not seeds or attachments == [(None, None)]:
             return launched
         completed = [
-            replace(seed, deepspeed=deepspeed or seed.deepspeed, accelerate=accelerate or seed.accelerate)
+            self._seed(replace(seed, deepspeed=deepspeed, accelerate=accelerate))
             for seed, (deepspeed, accelerate) in product(seeds, attachments)
         ]
         return [*(run for run in launched if run.seed not in seeds), *self._evaluate(completed)]
