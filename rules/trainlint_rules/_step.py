@@ -21,13 +21,18 @@ def in_training(run: Run) -> Conditions:
 
 
 def checkpointed(run: Run, use: CheckpointUse, *, reentrant: bool) -> Conditions:
-    """Training passes through `use` in the given mode. The line that sets the mode is cited first."""
+    """Training passes through `use` in the given mode. A line that sets the mode is cited first."""
     conditions = in_training(run)
     if reentrant:
         conditions.require(use.reentrant, "checkpointing is reentrant")
     else:
         conditions.require(use.reentrant, "checkpointing is non-reentrant", not_)
     conditions.require(use.active, "checkpointing is on")
+    # A pin that decides the default is no line to change, and unrelated runs share it.
+    pins = {version.source.span for version in run.versions.libraries.values() if version.source} - {None}
+    conditions.reasons.sort(key=lambda reason: reason.span in pins)
+    if len(use.reentrant.values) > 1 and use.active.holds is not Truth.YES:
+        conditions.add(Truth.NO)  # It may be on or off, and in either mode: that is no evidence.
     return conditions
 
 

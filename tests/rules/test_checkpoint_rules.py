@@ -49,6 +49,11 @@ CASES = {
         "frozen linears under zero.Init": (zero(FROZEN_MLP, flags=NON_REENTRANT), "error"),
         "old torch, nothing frozen": (engine(block=FALSE, config=ZERO3, pins={"torch": "2.0.1"}), "error"),
         "unknown DeepSpeed": (zero(LORA, flags=NON_REENTRANT, pins={"deepspeed": None}), "warning"),
+        "may be on, in either mode": (
+            zero(LORA, "args.gradient_checkpointing = bool(torch.rand(1) > 0.5)", pins={"transformers": None}),
+            None,
+        ),
+        "on, in either mode": (zero(LORA, flags="--gradient_checkpointing", pins={"transformers": None}), "warning"),
         "reentrant": (zero(INPUT_GRADS, LORA, flags=REENTRANT), None),
         "checkpointing off": (zero(LORA), None),
         "stage 2": (zero(LORA, stage=2, flags=NON_REENTRANT), None),
@@ -166,6 +171,12 @@ def test_a_zero3_crash_cites_mode_stage_adapter_and_pin(tmp_path):
     lines = cited_lines(only("TL102", tmp_path, zero(ENABLE_FALSE, LORA)))
     assert lines[0] == ENABLE_FALSE
     assert {'"stage": 3,', LORA, "deepspeed==0.19.2"} <= set(lines)
+
+
+def test_a_default_mode_is_reported_at_the_switch_and_not_at_the_pin(tmp_path):
+    lines = cited_lines(only("TL102", tmp_path, zero(LORA, flags="--gradient_checkpointing", pins=V5)))
+    assert lines[0].endswith("--gradient_checkpointing")
+    assert "transformers==5.27.1" in lines
 
 
 def test_the_reentrant_remedy_brings_input_gradients_where_it_needs_them(tmp_path):
