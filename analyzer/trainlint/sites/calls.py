@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 
 from trainlint.sites.resolve import Instance, Resolver
 from trainlint.sites.scopes import Function, Scope, last_name, word
+
+MAX_REMEMBERED_VALUES = 4_096
 
 _IMPLICIT = ("self", "cls", "ctx")
 
@@ -42,7 +45,7 @@ def callers(function: Scope, resolver: Resolver) -> Iterator[tuple[ast.Call, Sco
     names = {function.name, *(b.name for b in function.file.bindings if b.value is function.node)} - {""}
     if cls and function.name in ("forward", "__call__"):
         function.file.load_matches(word(cls.name))
-        names |= {"apply", *(b.name for b in [*function.file.bindings] if b.value and _mentions(b.value, cls.name))}
+        names |= {"apply", *(b.name for b in [*function.file.bindings] if b.value and cls.name in _mentioned(b.value))}
     family = [base for base in resolver.lineage(cls) if isinstance(base, Scope)] if cls else []
     for file in dict.fromkeys(scope.file for scope in (function, *family)):
         for name in sorted(names):
@@ -66,8 +69,10 @@ def escapes(function: Scope) -> bool:
     return any(isinstance(value, ast.Name) and value.id == function.name for value in values)
 
 
-def _mentions(value: ast.expr, name: str) -> bool:
-    return isinstance(value, ast.Call | ast.IfExp) and any(last_name(node) == name for node in ast.walk(value))
+@lru_cache(maxsize=MAX_REMEMBERED_VALUES)
+def _mentioned(value: ast.expr) -> frozenset[str]:
+    """Remembered, since each search for callers asks about every binding in the file."""
+    return frozenset(map(last_name, ast.walk(value)) if isinstance(value, ast.Call | ast.IfExp) else ())
 
 
 def _runs(call: ast.Call, scope: Scope, function: Scope, family: list[Scope], resolver: Resolver) -> bool:
