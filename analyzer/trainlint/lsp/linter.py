@@ -59,8 +59,7 @@ class Linter:
 
         by_path: dict[str, list[types.Diagnostic]] = {path: [] for path in snapshot.buffers}
         for path, diagnostic in self._diagnostics():
-            if diagnostic not in by_path.setdefault(path, []):
-                by_path[path].append(diagnostic)
+            by_path.setdefault(path, []).append(diagnostic)
         diagnostics = {
             path: types.PublishDiagnosticsParams(self._places.uri(path), found, self._places.version(path))
             for path, found in by_path.items()
@@ -113,13 +112,14 @@ class Linter:
             if any(_matters(path, checked) for checked in self._results()):
                 message = f"{held.problem.reason}; the findings are from when this file last parsed"
                 yield path, notice(held.problem.span, message, types.DiagnosticSeverity.Warning, self._places)
-        for project in self._projects.values():
-            if (fault := project.fault) and fault.span and self._workspace.is_file(fault.span.path):
-                yield fault.span.path, notice(fault.span, fault.reason, types.DiagnosticSeverity.Error, self._places)
+        faults = {project.fault.span: project.fault.reason for project in self._projects.values() if project.fault}
+        for span, reason in faults.items():
+            if span and self._workspace.is_file(span.path):
+                yield span.path, notice(span, reason, types.DiagnosticSeverity.Error, self._places)
 
     def _complaints(self) -> Iterator[str]:
         for project in self._projects.values():
-            if (fault := project.fault) and not (project.checked and fault.span):
+            if (fault := project.fault) and not (project.checked and fault.span and os.path.isfile(fault.span.path)):
                 yield str(fault)
         internal = (error for checked in self._results() for error in checked.report.internal_errors)
         yield from (f"internal error: {error}" for error in (*load_errors(), *internal))

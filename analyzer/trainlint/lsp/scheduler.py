@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-DEBOUNCE_SECONDS = 0.01
+DEBOUNCE_SECONDS = 0.005
 """Joins the messages of one gesture. Edits that arrive during a check are joined too, so it can be short."""
 MIN_POLL_SECONDS = 2.0
 MAX_POLL_SECONDS = 60.0

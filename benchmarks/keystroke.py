@@ -1,0 +1,136 @@
+"""From an edit to fresh diagnostics in a 1,500-line modeling file, through the real server.
+
+The goal is a p95 under 100 ms, about a third of what libcst takes to parse and walk the whole file.
+
+python benchmarks/keystroke.py [--rounds N] [--file MODELING.py [--project FOLDER]]
+"""
+
+import argparse
+import json
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import libcst
+
+CASE = Path(__file__).parents[1] / "tests/fixtures/cases/motivating/glm4-lora-zero3/broken"
+MODELING = "models/glm-4-9b-chat/modeling_chatglm.py"
+LINES = 1_500
+TYPED = "scale = max(1.0, {number} / 2)"
+
+
+class Editor:
+    """Opens one file. It speaks the protocol by hand, so that little of the measured time is the client's."""
+
+    def __init__(self, folder: Path, file: Path) -> None:
+        command = [sys.executable, "-m", "trainlint", "server"]
+        self._server: Any = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._uri, self._version = file.as_uri(), 0
+        self._send("initialize", {"capabilities": {}, "rootUri": folder.as_uri()}, id=1)
+        self._send("initialized", {})
+        document = {"uri": self._uri, "languageId": "python", "version": 0, "text": file.read_text()}
+        self._send("textDocument/didOpen", {"textDocument": document})
+        self.codes = sorted({diagnostic["code"] for diagnostic in self._diagnostics()})
+
+    def edit(self, text: str) -> float:
+        """Milliseconds until the diagnostics for this very version arrive."""
+        self._version += 1
+        document = {"uri": self._uri, "version": self._version}
+        start = time.perf_counter()
+        self._send("textDocument/didChange", {"textDocument": document, "contentChanges": [{"text": text}]})
+        self._diagnostics()
+        return 1000 * (time.perf_counter() - start)
+
+    def close(self) -> None:
+        self._server.communicate()
+
+    def _send(self, method: str, params: object, **more: object) -> None:
+        body = json.dumps({"jsonrpc": "2.0", "method": method, "params": params, **more}).encode()
+        self._server.stdin.write(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+        self._server.stdin.flush()
+
+    def _diagnostics(self) -> Any:
+        length = 0
+        for line in self._server.stdout:
+            if line.startswith(b"Content-Length:"):
+                length = int(line.split()[1])
+            elif not line.strip():
+                params = json.loads(self._server.stdout.read(length)).get("params", {})
+                if "message" in params:
+                    sys.exit(params["message"])
+                if (params.get("uri"), params.get("version")) == (self._uri, self._version):
+                    return params["diagnostics"]
+        sys.exit("the server stopped")
+
+
+def padded(source: str) -> str:
+    """Adds renamed copies of the file's classes, with names of their own inside so that no parse is shared."""
+    classes = source[source.index("\nclass ") :]
+    names = re.findall(r"^(?:class|def) (\w+)", classes, re.MULTILINE)
+    copy = 0
+    while source.count("\n") < LINES:
+        copy += 1
+        source += "\n" + re.sub(rf"\b(?:self|{'|'.join(names)})\b", rf"\g<0>{copy}", classes)
+    return source
+
+
+def keystrokes(source: str, rounds: int) -> Iterator[str]:
+    """A new line, typed key by key, in each of several methods from the top of the file to its end."""
+    returns = list(re.finditer(r"^( {8,})return\b", source, re.MULTILINE))
+    for number in range(rounds):
+        at = returns[number * len(returns) // rounds]
+        line = TYPED.format(number=number)
+        for length in range(len(line) + 1):
+            yield f"{source[: at.start()]}{at[1]}{line[:length]}\n{source[at.start() :]}"
+
+
+def parse_and_walk(source: str) -> float:
+    start = time.perf_counter()
+    libcst.parse_module(source).visit(libcst.CSTVisitor())
+    return 1000 * (time.perf_counter() - start)
+
+
+def measure(title: str, folder: Path, file: Path, rounds: int) -> None:
+    source, editor = file.read_text(), Editor(folder, file)
+    edits, baselines = [], []
+    for index, text in enumerate(keystrokes(source, rounds)):
+        edits.append(editor.edit(text))
+        if index % len(TYPED) == 0:
+            baselines.append(parse_and_walk(source))
+    editor.close()
+    p95, baseline = statistics.quantiles(edits, n=20)[-1], statistics.median(baselines)
+    shown = ", ".join(editor.codes) or "nothing"
+    print(f"{title}: {len(source.splitlines()):,} lines, {len(edits)} edits, showing {shown}")
+    print(f"  median {statistics.median(edits):.0f} ms   p95 {p95:.0f} ms   slowest {max(edits):.0f} ms")
+    print(f"  libcst, parse and walk {baseline:.0f} ms   p95 / libcst {p95 / baseline:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=10, help="how many lines to type")
+    parser.add_argument("--file", type=Path, help="a modeling file to use instead of the bundled one")
+    parser.add_argument("--project", type=Path, help="the folder that holds --file; nothing is written to it")
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        lone = Path(scratch, "lone", "modeling.py")
+        lone.parent.mkdir()
+        lone.write_text(arguments.file.read_text() if arguments.file else padded((CASE / MODELING).read_text()))
+        measure("a lone file", lone.parent, lone, arguments.rounds)
+        if not arguments.file:
+            project = shutil.copytree(CASE, Path(scratch, "run"))
+            shutil.copy(lone, project / MODELING)
+            measure("a file that a run reaches", project, project / MODELING, arguments.rounds)
+        elif arguments.project:
+            measure("in its project", arguments.project.resolve(), arguments.file.resolve(), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
