@@ -67,13 +67,13 @@ def assemble(job: Job) -> Run:
         optimizer=_fact(job, "optimizer"),
         loss_has_grad=_fact(job, "loss_has_grad", bool),
         model=_model(job),
-        loads=tuple(replace(load, reached=reached) for load, reached in job.records(ModelLoad)),
+        loads=tuple(_load(job, load, reached) for load, reached in job.records(ModelLoad)),
         checkpointing=summarise(job),
         flash_calls=tuple(
             FlashUse(call.span, reached, _fact(job, ("fp32", call.span), bool))
             for call, reached in job.records(KernelCall)
         ),
-        flash_fp32=_fact(job, "flash_fp32", bool),
+        flash_fp32=job.evidenced(_fact(job, "flash_fp32", bool)),
         deepspeed=_deepspeed(job),
         fsdp=Fsdp(
             _fact(job, "fsdp.param_dtype", lambda dtype: dtype and float_name(dtype)),
@@ -99,7 +99,9 @@ def assemble(job: Job) -> Run:
 def _settle(job: Job) -> None:
     """Fill in what can be told of a run whose training step was not found."""
     job.ev.steps_left = max(job.ev.steps_left, 10_000)
-    for rejection, reached in list(job.records(Rejection)):
+    # A data or reporting script's own flags are none of our business.
+    is_job = job.loaded or job.facts["trains"] is not MISSING or is_distributed(job).truth()
+    for rejection, reached in list(job.records(Rejection)) if is_job else ():
         check_names(
             job,
             (),
@@ -133,6 +135,11 @@ def _trains(job: Job) -> Fact[bool]:
     if job.facts["trains"] is MISSING and not job.finished:
         return Fact.unknown("the script was not followed to its end")
     return to_fact(job.state("trains"), bool)
+
+
+def _load(job: Job, load: ModelLoad, reached: Fact[bool]) -> ModelLoad:
+    device_map, low_memory = job.evidenced(load.device_map), job.evidenced(load.low_cpu_mem_usage)
+    return replace(load, reached=reached, device_map=device_map, low_cpu_mem_usage=low_memory)
 
 
 def _arguments(job: Job) -> Arguments:
@@ -171,12 +178,12 @@ def _model(job: Job) -> Model:
         adapter_dtype=fact("adapter_dtype", float_name),
         adapter_rank=fact("adapter_rank", int),
         adapter_call=constant(job.facts["model.adapter_call"]),
-        quantization=fact("quantization", str),
+        quantization=job.evidenced(fact("quantization", str)),
         quant_storage=fact("quant_storage", str),
         attention=fact("attention", str),
         frozen=fact("frozen", bool),
-        trainable_fp16=fact("trainable_fp16", bool),
-        trainable_bf16=fact("trainable_bf16", bool),
+        trainable_fp16=job.evidenced(fact("trainable_fp16", bool)),
+        trainable_bf16=job.evidenced(fact("trainable_bf16", bool)),
         trains_undecayed=fact("trains_undecayed", bool),
         to_input_grads=(InsertLine(handle[0], f"{handle[1]}.enable_input_require_grads()", "before"),)
         if handle

@@ -36,7 +36,9 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
         value = job.facts[use, name]
         return to_fact(default if value is MISSING else value, bool)
 
-    active = flag("active")
+    active, transformers = flag("active"), job.ev.process.versions["transformers"]
+    if use.kind == "model" and not use.mode.explicit and transformers.source and transformers.source.span:
+        active = replace(active, reasons=(*active.reasons, transformers.cited("is installed")))
     # With no loss to follow back, nothing says how the backward pass meets the block.
     return CheckpointUse(
         use.kind,
@@ -45,7 +47,7 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
         flag("reentrant"),
         to_fact(frozen_kind(job, use)),
         flag("trainable"),
-        _evidenced(job, flag("starved")),
+        _starved(job, flag("starved")),
         flag("repeated", UNKNOWN),
         flag("partial_backward", UNKNOWN),
         flag("hidden_inputs"),
@@ -58,10 +60,10 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
     )
 
 
-def _evidenced(job: Job, fact: Fact[bool]) -> Fact[bool]:
-    """That some mix of a script's flags could cause a fault is no evidence that the run has it."""
-    by_version = "release of" in fact.why_unknown
-    return fact if fact.known or by_version or job.plan.launch else Fact.unknown(fact.why_unknown)
+def _starved(job: Job, fact: Fact[bool]) -> Fact[bool]:
+    """Once the input is hooked, a path that seems to lose the gradient is likelier a gap in what we follow."""
+    hooked = job.facts["input_hooked"].truth()
+    return Fact.unknown(fact.why_unknown) if hooked and not fact.known else job.evidenced(fact)
 
 
 def _without_a_use(job: Job, asked: Value) -> tuple[Fact[bool], Fact[bool]]:

@@ -116,11 +116,17 @@ class Job:
         return join((TRUE, known), doubt_of(known)) if known.truth() is None else known
 
     def default(self, value: object, library: str, what: str = "the default") -> Const:
-        return Const(value, (self.ev.process.versions[library].cited(f"makes it {what}"),))
+        """A library's choice. It cites no pin, so that a finding is anchored at a line of the run itself."""
+        return Const(value, (Reason(f"{self.ev.process.versions[library]} makes it {what}"),))
 
     def setting(self, *keys: str, default: object = None) -> Value:
         """One of accelerate's settings."""
         return from_fact(self.accelerate.fact(*keys, default=default)) if self.accelerate else Const(default)
+
+    def evidenced(self, fact: Fact[Record]) -> Fact[Record]:
+        """With no launch command, that some mix of a script's flags gives a value is no evidence for it."""
+        stands = fact.known or self.plan.launch or "release of" in fact.why_unknown or self.framework
+        return fact if stands else Fact.unknown(fact.why_unknown)
 
     def refuse(self, refusal: Refusal, when: Value) -> None:
         if any(option.truth() for option in options(when)):

@@ -29,8 +29,8 @@ from trainlint.stacks.logic import all_of, any_of, by_default, citing, doubted, 
 from trainlint.stacks.step import ADAPTER
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
-from trainlint.stacks.torch.layers import DORA, OUTPUT_NEEDS_GRAD, Embedding, Linear
-from trainlint.stacks.torch.modules import Module, Wrapper
+from trainlint.stacks.torch.layers import DORA, Embedding, Linear
+from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module, Wrapper
 from trainlint.stacks.torch.optim import raw_owner, save_raw
 from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers import checkpointing

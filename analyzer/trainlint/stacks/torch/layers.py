@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Literal
 
 from trainlint.model import Reason
@@ -21,14 +20,13 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import any_of, pick, truthy
-from trainlint.stacks.torch.dtypes import AUTOCAST, NO_GRAD, DType, promote
+from trainlint.stacks.logic import pick, truthy
+from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.functions import chosen_dtype
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, autocast_or, dtype_of, result_of
 
 PARTITIONING = Hidden("the dtype of the shards, inside zero.Init")
-OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this embedding")
 DORA = Hidden("the layer has a DoRA adapter")
 _LAYERS = Hidden("a container's modules")
 
@@ -73,7 +71,7 @@ class Layer(Module):
         return result_of(self.job, self.output_dtype(dtype_of(call.get(0, "input"))), inputs)
 
     def fallback(self, name: str) -> Value:
-        return NUMBER if name.endswith(("_features", "_dim", "num_embeddings")) else Module.fallback(self, name)
+        return NUMBER if name.endswith(("_features", "_dim", "num_embeddings")) else super().fallback(name)
 
 
 class Activation(Layer):
@@ -112,10 +110,7 @@ class Linear(Layer):
 
 class Embedding(Layer):
     def call_forward(self, call: Call) -> Value:
-        output = result_of(self.job, self.weight_dtype, self.parameters())
-        if not self.ev.contexts[NO_GRAD].truth():
-            output.slots["requires_grad"] = any_of((output.grad, self[OUTPUT_NEEDS_GRAD]))
-        return output
+        return result_of(self.job, self.weight_dtype, self.parameters())
 
 
 class LayerNorm(Layer):
@@ -157,12 +152,11 @@ class Container(Module):
         assert isinstance(layers, List)
         return layers
 
-    def children(self) -> Iterator[tuple[str, Value]]:
+    def children(self) -> list[tuple[str, Value]]:
         contents = self.layers.contents
-        for index, layer in enumerate(contents.items):
-            is_last = contents.length and index == len(contents.items) - 1
-            yield str((contents.length or 0) - 1 if is_last else index), layer
-        yield from super().children()
+        # The last sample of an abridged stack stands for its real last layer.
+        numbers = [*range(len(contents.items) - 1), (contents.length or len(contents.items)) - 1]
+        return [*zip(map(str, numbers), contents.items, strict=False), *super().children()]
 
     def truth(self) -> bool | None:
         return self.layers.truth()
@@ -213,9 +207,3 @@ def _layer(job: Job, name: str) -> Module | None:
 @library.function("torch.nn.utils.skip_init")
 def _skip_init(job: Job, call: Call, name: str) -> Value:
     return job.ev.call(call.get(0), call.with_args(call.args[1:]))
-
-
-def hook_embedding(job: Job, embedding: Value, cause: Value) -> None:
-    job.ev.for_each(
-        embedding, lambda module: job.ev.write(module, OUTPUT_NEEDS_GRAD, cause) if isinstance(module, Module) else None
-    )

@@ -33,11 +33,12 @@ from trainlint.script.values import (
     or_else,
 )
 from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.logic import citing, doubted, truthy
+from trainlint.stacks.logic import any_of, citing, doubted, truthy
 from trainlint.stacks.torch.dtypes import float_name
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, cast_target, data_tensor
 
 HOOKS = Hidden("forward hooks")
+OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this module")
 AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
 LOADING = Hidden("from_pretrained is building the model")
@@ -57,10 +58,8 @@ class Module(Modelled):
     def call___init__(self, call: Call) -> None:
         pass
 
-    def children(self) -> Iterator[tuple[str, Value]]:
-        for name, value in list(self.slots.items()):
-            if isinstance(name, str) and isinstance(value, Module | Parameter | Either):
-                yield name, value
+    def children(self) -> list[tuple[str, Value]]:
+        return [(name, value) for name, value in self.slots.items() if isinstance(value, _TREE) and type(name) is str]
 
     def walk(self) -> list[tuple[Value, Module, str]]:
         """Itself and each module below it: its name, and why it may not be there."""
@@ -80,7 +79,17 @@ class Module(Modelled):
         return found
 
     def modules(self) -> list[Module]:
-        return [module for _, module, _ in self.walk()]
+        """Like `walk`, without the cost of naming them."""
+        found: dict[Module, None] = {}
+        pending: list[Value] = [self]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Module) and value not in found:
+                found[value] = None
+                pending += [child for _, child in value.children() if not isinstance(child, Parameter)][::-1]
+            elif isinstance(value, Either):
+                pending += value.options
+        return list(found)
 
     def own_parameters(self) -> list[tuple[str, Parameter]]:
         return [(name, p) for name, value in self.children() for p in options(value) if isinstance(p, Parameter)]
@@ -110,13 +119,18 @@ class Module(Modelled):
                 for hook in self._hooks():
                     replaced = ev.call(hook, Call([self, Items(tuple(call.args)), output]))
                     output = output if is_none(replaced) else replaced
-                return output
+                return each(output, self._hooked) if OUTPUT_NEEDS_GRAD in self.slots else output
         finally:
             job.running.pop()
             job.lost_in_step += ev.lost_calls - lost
 
     def forward(self, call: Call) -> Value:
         return self.ev.call_method(self, "forward", call)
+
+    def _hooked(self, output: Value) -> Value:
+        if not isinstance(output, Tensor):
+            return output
+        return Tensor(self.job, output.dtype, any_of((output.grad, self[OUTPUT_NEEDS_GRAD])), output.history)
 
     def _hooks(self) -> tuple[Value, ...]:
         return self.ev.elements(self[HOOKS]).items if HOOKS in self.slots else ()
@@ -129,8 +143,12 @@ class Module(Modelled):
         return SOMETHING if name in _MODULE_METHODS else super().inherited(name, base)
 
     def fallback(self, name: str) -> Value:
-        own = self.cls and all(base.startswith("torch.") for base in self.cls.outside_bases)
+        from_torch = all(base.startswith("torch.") for base in (self.cls.outside_bases if self.cls else [self.base]))
+        own = from_torch and (name == "config" or self.base.endswith(".Module")) and self._bases_known()
         return MISSING if own and OPEN not in self.slots and not name.startswith("_") else super().fallback(name)
+
+    def _bases_known(self) -> bool:
+        return not self.cls or not any(isinstance(entry, Unknown) for entry in self.cls.mro)
 
     def is_instance(self, class_name: str) -> bool | None:
         short = class_name.rpartition(".")[2]
@@ -253,6 +271,7 @@ class Module(Modelled):
         return weights
 
 
+_TREE = (Module, Parameter, Either)
 _UNNAMED = Unknown("the model's module names are not in the files", exists=True)
 
 

@@ -148,7 +148,7 @@ def _switch(model: Module, switch: Value, mode: Mode) -> None:
         if "gradient_checkpointing" in module.slots or (module.cls and module.overrides("gradient_checkpointing")):
             if not (isinstance(own_hook, Function) and "value" in own_hook.parameters()):
                 ev.write(module, "gradient_checkpointing", on)
-            ev.write(module, "_gradient_checkpointing_func", Checkpointer(model.job, _effective(model, mode), on))
+            ev.write(module, "_gradient_checkpointing_func", Checkpointer(model.job, _effective(model, mode), switch))
 
 
 def _effective(model: Module, mode: Mode) -> Mode:

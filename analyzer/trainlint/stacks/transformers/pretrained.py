@@ -21,15 +21,14 @@ from trainlint.script.values import (
     Unknown,
     Value,
     is_none,
-    options,
     present,
 )
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import all_of, any_of, test
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
-from trainlint.stacks.torch.layers import OUTPUT_NEEDS_GRAD, Embedding, Linear
-from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.layers import Embedding, Layer, Linear
+from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
 from trainlint.stacks.torch.optim import raw_owner, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing
@@ -164,12 +163,14 @@ class Pretrained(StockPart):
         self.hook_input(FALSE)
 
     def hook_input(self, cause: Value) -> None:
-        found = self.ev.call_method(self, "get_input_embeddings", Call())
-        chosen = [module for module in options(present(found)) if isinstance(module, Module)]
-        for owner in chosen or [self]:
-            for module in owner.modules():
-                if isinstance(module, Embedding):
-                    self.ev.write(module, OUTPUT_NEEDS_GRAD, cause if chosen else Unknown("the embedding is not known"))
+        self.job.note("input_hooked", cause)
+        found = present(self.ev.call_method(self, "get_input_embeddings", Call()))
+        if isinstance(found, Module):
+            return self.ev.write(found, OUTPUT_NEEDS_GRAD, cause)
+        for module in self.modules():
+            if isinstance(module, Layer):
+                self.ev.write(module, OUTPUT_NEEDS_GRAD, Unknown("which module is the embedding is not known"))
+        return None
 
     def call_gradient_checkpointing_enable(self, call: Call) -> None:
         checkpointing.enable(self, call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from trainlint.script.values import (
     options,
     present,
 )
+from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import all_of, any_of, citing, negation, test
 from trainlint.stacks.torch.checkpoint import WRAPPED, Mode, run_wrapped
@@ -37,6 +39,8 @@ from trainlint.stacks.transformers.config import use_cache
 
 USUAL_DEPTH = 32
 MAX_DEPTH = 128
+
+_PICKS_LAYERS = re.compile(rb"layers[\[.]|\.layers\b|split\(.\..\)|\\d")
 
 _UNNAMED_LAYOUT: dict[str, Any] = {
     "body": " body",
@@ -233,9 +237,16 @@ def output_of(job: Job, **fields: Value) -> Output:
     return output
 
 
+def _picks_layers(job: Job, path: str) -> bool:
+    try:
+        return _PICKS_LAYERS.search(job.ev.process.workspace.read_bytes(path)) is not None
+    except Unreadable:
+        return False
+
+
 def depth_of(job: Job, architecture: Architecture) -> int:
     """How many layers to sketch: all of them only where a script may pick some by number."""
-    if job.framework or not architecture.layout:
+    if job.framework or not architecture.layout or not any(_picks_layers(job, path) for path in job.ev.importer.files):
         return 2
     count = constant(job.ev.attribute(architecture.config, "num_hidden_layers"))
     return count if isinstance(count, int) and 0 < count <= MAX_DEPTH else USUAL_DEPTH

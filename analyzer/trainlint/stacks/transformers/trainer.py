@@ -23,6 +23,7 @@ from trainlint.script.values import (
     Const,
     Unknown,
     Value,
+    doubt_of,
     each,
     is_none,
     join,
@@ -198,7 +199,7 @@ class Trainer(Modelled):
 
 
 def _switched_on(switch: Value) -> Value:
-    return next((option for option in options(switch) if option.truth()), TRUE)
+    return next((option for option in options(switch) if option.truth()), Unknown(doubt_of(switch)))
 
 
 def _default_find_unused(model: Value) -> Value:
