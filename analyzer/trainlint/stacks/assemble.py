@@ -38,7 +38,7 @@ from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.dtypes import float_name
 from trainlint.stacks.torch.flash import KernelCall
 from trainlint.stacks.transformers.arguments import Arguments as ArgumentsObject
-from trainlint.stacks.transformers.loading import StandIn
+from trainlint.stacks.transformers.identity import StandIn
 
 T = TypeVar("T")
 

@@ -53,6 +53,7 @@ class Job:
         """The modules that the script itself has called."""
         self.loaded: list[Value] = []
         self.forward_passes = 0
+        self.applied_patches: set[str] = set()
         self.lost_in_step = 0
         """How many calls inside forward passes could not be followed."""
         self.optimizers: list[list[Value]] = []
@@ -62,7 +63,10 @@ class Job:
     @property
     def complete(self) -> bool:
         """Whether the whole step was followed."""
-        return bool(self.facts["model"].truth() and self.facts["trains"].truth()) and self.lost_in_step == 0
+        # A patch of a library's class may lead anywhere, unless the sketch of the model ran it.
+        patches = {name for name in self.ev.patches.slots if "modeling" in name or name.endswith(".forward")}
+        stepped = self.facts["model"].truth() and self.facts["trains"].truth()
+        return bool(stepped) and self.lost_in_step == 0 and patches <= self.applied_patches
 
     def use_framework(self, name: str, library: str = "") -> None:
         self.framework = name

@@ -16,6 +16,7 @@ from trainlint.script.values import (
     Value,
     doubt_of,
     each,
+    is_none,
     join,
     options,
     reasons_of,
@@ -85,6 +86,10 @@ def pick(condition: Value, then: Value, otherwise: Value) -> Value:
 def labelled_if(label: object, flag: Value, otherwise: Value) -> Value:
     """`label`, for the flag's own reasons, where the flag is on."""
     return each(truthy(flag), lambda on: otherwise if on.truth() is False else convert(on, lambda _: label))
+
+
+def or_if_none(value: Value, default: Value) -> Value:
+    return each(value, lambda option: default if is_none(option) else option)
 
 
 def only_if(condition: Value, then: Value, otherwise: Value) -> Value:

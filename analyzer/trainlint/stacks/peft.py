@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from trainlint.model import Reason
-from trainlint.script.containers import Dict, List
-from trainlint.script.objects import Record
+from trainlint.script.containers import Dict
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -15,54 +11,23 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
-    Items,
     Unknown,
     Value,
-    constant,
     each,
     is_none,
     or_else,
 )
+from trainlint.stacks.adapters import adapter_config, add_adapter
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.keywords import check_keywords
-from trainlint.stacks.logic import all_of, any_of, by_default, citing, doubted, negation, pick, test, truthy
-from trainlint.stacks.step import ADAPTER
+from trainlint.stacks.logic import all_of, by_default, negation, pick, test, truthy
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
-from trainlint.stacks.torch.layers import DORA, Embedding, Linear
-from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module, Wrapper
+from trainlint.stacks.torch.modules import Module, Wrapper
 from trainlint.stacks.torch.optim import raw_owner, save_raw
-from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.pretrained import Pretrained
 
-_EMBEDDING_NAME = re.compile(r"embed|wte")
-_HEADS = ("lm_head", "score")
-
-
-class AdapterConfig(Record):
-    complete = False
-    job: Job
-    reasons: tuple[Reason, ...] = ()
-
-    def call___init__(self, call: Call) -> None:
-        super().call___init__(call)
-        self.reasons = self.ev.because("the adapter is configured here", call.span)
-        check_keywords(self.job, f"peft.{self.class_name}", call)
-
-    def option(self, name: str, default: Value = NONE) -> Value:
-        return or_else(self.as_dict().lookup(name), default)
-
-    @property
-    def is_lora(self) -> bool:
-        return self.base.endswith(".LoraConfig")
-
-
-@library.class_(r"^peft\.(.*\.)?(?!Peft|LoftQ|Eva)[A-Z]\w*Config$")
-def adapter_config(job: Job, name: str) -> AdapterConfig:
-    config = AdapterConfig(job.ev, name)
-    config.job = job
-    return config
+__all__ = ["PeftModel", "adapter_config", "add_adapter", "get_peft_model", "prepare_for_kbit"]
 
 
 @library.value(r"^peft\.(.*\.)?TaskType\.\w+$")
@@ -114,110 +79,6 @@ def _from_pretrained(job: Job, call: Call, name: str) -> Value:
         use_dora=UNKNOWN, r=UNKNOWN, modules_to_save=UNKNOWN, trainable=call.get(3, "is_trainable", FALSE)
     )
     return get_peft_model(job, Call([call.get(0, "model"), saved], call.keywords, call.site))
-
-
-def add_adapter(job: Job, model: Module, config: Value, call: Call) -> None:
-    ev = job.ev
-    if not isinstance(config, AdapterConfig):
-        config = adapter_config(job, "peft.UnknownConfig")
-    cause = (*(ev.because("the adapter freezes the other weights", call.span) if call.span else ()), *config.reasons)
-    frozen = Const(False, cause[:3])
-    for parameter in model.parameters():
-        ev.write(parameter, "requires_grad", frozen)
-    dora = truthy(config.option("use_dora", FALSE))
-    upcast = all_of(job.since("peft", "0.11.2"), truthy(call.get(None, "autocast_adapter_dtype", TRUE)))
-    widened = Const(DType.fp32, (Reason("peft makes the adapters float32", call.span), *config.reasons[:1]))
-    for layer in _targets(model, config):
-        weight = layer["weight"]
-        base_dtype = (
-            widened
-            if getattr(weight, "quantized", False)
-            else weight["dtype"]
-            if isinstance(weight, Parameter)
-            else UNKNOWN
-        )
-        adapter = Parameter(job, pick(upcast, widened, base_dtype), "adapter")
-        adapter.slots["requires_grad"] = truthy(config.option("trainable", TRUE))
-        ev.write(layer, "lora_A.default.weight", adapter)
-        ev.write(layer, DORA, dora)
-    _unfreeze(job, model, config)
-    facts = Record(ev)
-    kind = pick(
-        dora,
-        citing(Const("dora", (), getattr(dora, "literal", None)), *getattr(dora, "reasons", ()), *cause),
-        Const("lora", cause),
-    )
-    facts.slots.update(
-        adapter=kind
-        if config.is_lora
-        else Const("other", cause)
-        if "Unknown" not in config.base
-        else doubted(Const("lora", cause), "the adapter's config is not known"),
-        adapter_rank=config.option("r", by_default(8, "LoRA's default rank")),
-        adapter_call=Const(call.span),
-    )
-    ev.write(model, ADAPTER, facts)
-
-
-def _names(job: Job, listed: Value) -> list[str] | None:
-    """The strings of a list that is fully known."""
-    if is_none(listed):
-        return []
-    contents = job.ev.elements(listed) if isinstance(listed, List | Items) else Items(rough=True)
-    names = [constant(item) for item in contents.items]
-    return names if contents.exact and all(isinstance(name, str) for name in names) else None
-
-
-def _matching(model: Module, names: list[str]) -> list[Module]:
-    found = []
-    for path, module, _ in model.walk():
-        text = constant(path)
-        by_name = text is not None and any(text == name or text.endswith(f".{name}") for name in names)
-        by_role = isinstance(module, Embedding) and any(map(_EMBEDDING_NAME.search, names)) and text is None
-        heads = [
-            head for name in _HEADS if name in names and isinstance(head := module[name], Module) and not module.named
-        ]
-        found += [module] if by_name or by_role else heads
-    return found
-
-
-def _targets(model: Module, config: AdapterConfig) -> list[Module]:
-    """The layers that get an adapter. Where the list cannot be matched, every linear layer but the head does."""
-    if (not config.is_lora and "Prompt" in config.base) or "Prefix" in config.base:
-        return []
-    listed = _matching(model, _names(model.job, config.option("target_modules")) or [])
-    if any(isinstance(module, Linear) for module in listed) and all(module.named for module in model.modules()):
-        return listed
-    heads = [module[name] for module in model.modules() for name in _HEADS]
-    return [*listed, *(module for module in model.modules() if isinstance(module, Linear) and module not in heads)]
-
-
-def _unfreeze(job: Job, model: Module, config: AdapterConfig) -> None:
-    saved = config.option("modules_to_save")
-    names = _names(job, saved)
-    classifies = str(constant(config.option("task_type"))).endswith("_CLS")
-    trainable = Const(
-        True, tuple(Reason("these modules are trained whole", reason.span) for reason in config.reasons[:1])
-    )
-    for module in _matching(model, [*(names or ()), *(["score"] if classifies else [])]):
-        for parameter in module.parameters():
-            job.ev.write(parameter, "requires_grad", trainable)
-    if names is None or not config.is_lora or not is_none(config.option("trainable_token_indices")):
-        for module in model.modules():
-            if isinstance(module, Embedding):
-                hooked = any_of((module[OUTPUT_NEEDS_GRAD], Unknown("the adapter may train the embedding")))
-                job.ev.write(module, OUTPUT_NEEDS_GRAD, hooked)
-    whole = UNKNOWN if names is None else FALSE
-    job.note(
-        "model.trains_bias",
-        any_of(
-            (
-                test(config.option("bias", Const("none")), lambda bias: bias != "none"),
-                whole,
-                Const(classifies and not model.named),
-            )
-        ),
-    )
 
 
 @library.function("peft:prepare_model_for_kbit_training", "peft:prepare_model_for_int8_training")

@@ -21,7 +21,7 @@ from trainlint.stacks import axolotl, diffusers, lightning, llamafactory, swift,
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import convert
 from trainlint.stacks.recognise import trainer_framework
-from trainlint.stacks.torch import flash  # noqa: F401
+from trainlint.stacks.torch import batches, flash  # noqa: F401
 from trainlint.stacks.transformers.trainer import vendored
 
 RECURSION_LIMIT = 8000

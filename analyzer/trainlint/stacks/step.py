@@ -34,7 +34,7 @@ ADAPTER = Hidden("the adapter that peft added: a Record whose slots are facts of
 
 
 def backward(job: Job, loss: Value, call: Call) -> Value:
-    pass_gradient(job, loss, call.get(None, "inputs"), call)
+    _pass_gradient(job, loss, call.get(None, "inputs"), call)
     job.ev.milestones += 1
     if job.facts["trains"].truth():
         return NONE
@@ -56,7 +56,7 @@ def _plain_loop(job: Job) -> None:
     describe(job, max(learning, key=lambda module: len(module.parameters()), default=UNKNOWN))
 
 
-def pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
+def _pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
     """Note what a backward pass from `outputs` does to the checkpointed blocks. `targets` restricts it."""
     blocks = [entry for entry in history_of(outputs) if isinstance(entry, Block)]
     first_passage: dict[Module, Block] = {}
@@ -69,7 +69,7 @@ def pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
 def _repeats(job: Job, earlier: Block, block: Block, call: Call) -> Value:
     twice = job.here(True, "a block runs twice for this backward pass", call.span)
     # Within one pass, a sampled layer may have stood for two different ones.
-    distinct = earlier.outermost_call != block.outermost_call or earlier.use != block.use or not block.sampled
+    distinct = earlier.outermost_call != block.outermost_call or not block.modules[0].stands_for_several
     return twice if distinct else UNKNOWN
 
 

@@ -71,7 +71,6 @@ class Block:
     depth: int = 0
     outermost_call: int = 0
     """Tells apart two forward passes of the model."""
-    sampled: bool = False
     order: int = field(default_factory=now)
 
     def enter(self, module: Module) -> None:
@@ -90,7 +89,6 @@ def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = T
         use = Use(use.kind, use.span, forced, use.keywords)
     arguments = [*call.args, *call.keywords.values()]
     block = Block(use, history_of(Items(tuple(arguments))), depth=len(job.running), outermost_call=job.forward_passes)
-    block.sampled = ev.sampling_since >= 0 and job.running != []
     job.record(use)
     job.note((use, "active"), active)
     job.note((use, "reentrant"), use.mode.reentrant)

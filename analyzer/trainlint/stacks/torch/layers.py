@@ -24,7 +24,7 @@ from trainlint.stacks.logic import pick, truthy
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.functions import chosen_dtype
 from trainlint.stacks.torch.modules import Module
-from trainlint.stacks.torch.tensors import NUMBER, Parameter, autocast_or, dtype_of, result_of
+from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, autocast_or, dtype_of, result_of
 
 PARTITIONING = Hidden("the dtype of the shards, inside zero.Init")
 DORA = Hidden("the layer has a DoRA adapter")
@@ -68,7 +68,13 @@ class Layer(Module):
 
     def call_forward(self, call: Call) -> Value:
         inputs = [*call.args, *call.keywords.values(), *self.parameters()]
-        return result_of(self.job, self.output_dtype(dtype_of(call.get(0, "input"))), inputs)
+        return self._used(result_of(self.job, self.output_dtype(dtype_of(call.get(0, "input"))), inputs))
+
+    def _used(self, output: Tensor) -> Tensor:
+        """A gradient for these weights has to pass through all that comes after."""
+        if output.grad.truth() is not False:
+            output.history |= {parameter for _, parameter in self.own_parameters()}
+        return output
 
     def fallback(self, name: str) -> Value:
         return NUMBER if name.endswith(("_features", "_dim", "num_embeddings")) else super().fallback(name)
@@ -89,6 +95,8 @@ class Loss(Activation):
 
 class Linear(Layer):
     kind = "linear"
+    role = ""
+    """ "lm_head" or "classifier", for the head of a stock model."""
 
     def output_dtype(self, given: Value) -> Value:
         weight = self["weight"]
@@ -108,9 +116,18 @@ class Linear(Layer):
         return super().is_instance(class_name)
 
 
+def is_head(name: str, module: Value) -> bool:
+    return isinstance(module, Linear) and (bool(module.role) or name in ("lm_head", "output_layer", "score"))
+
+
+def heads_of(model: Module) -> list[Linear]:
+    children = (child for module in model.modules() for child in module.children())
+    return [child for name, child in children if isinstance(child, Linear) and is_head(name, child)]
+
+
 class Embedding(Layer):
     def call_forward(self, call: Call) -> Value:
-        return result_of(self.job, self.weight_dtype, self.parameters())
+        return self._used(result_of(self.job, self.weight_dtype, self.parameters()))
 
 
 class LayerNorm(Layer):
@@ -166,6 +183,9 @@ class Container(Module):
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         found = index_items(ev, self.layers.contents, key)
+        for layer in self.layers.contents.items if self.layers.contents.rough else ():
+            if isinstance(layer, Module):
+                layer.stands_for_several = True
         return Container(self.job, self.base).fill(ev.elements(found)) if isinstance(key, Slice) else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:

@@ -51,6 +51,9 @@ class Module(Modelled):
     named = True
     """Whether the names of its children are the real ones."""
 
+    stands_for_several = False
+    """It is a sample from an abridged stack, which different indexes may have led to."""
+
     def construct(self, call: Call) -> Value:
         with self.ev.abridged():
             return super().construct(call)

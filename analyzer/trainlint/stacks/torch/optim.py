@@ -7,7 +7,7 @@ from trainlint.script.containers import Dict
 from trainlint.script.values import NONE, SOMETHING, TRUE, UNKNOWN, Call, Const, Hidden, Items, Value, each, is_none
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.logic import citing, truthy
-from trainlint.stacks.step import backward, pass_gradient
+from trainlint.stacks.step import backward
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
 from trainlint.stacks.torch.tensors import Tensor
 
@@ -80,7 +80,7 @@ def _scaler(job: Job, name: str) -> Scaler:
 
 @library.function("torch.autograd.grad")
 def _grad(job: Job, call: Call, name: str) -> Value:
-    pass_gradient(job, call.get(0, "outputs"), call.get(1, "inputs"), call)
+    backward(job, call.get(0, "outputs"), Call([], {"inputs": call.get(1, "inputs")}, call.site))
     return Items((Tensor(job, UNKNOWN, UNKNOWN),), rough=True)
 
 

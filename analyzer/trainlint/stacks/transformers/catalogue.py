@@ -1,4 +1,4 @@
-"""What a model's name tells, for models that are not on disk. The rows are in data/models.json."""
+"""What a model's name tells, for models that are not on disk. The rows are in data/."""
 
 from __future__ import annotations
 
@@ -19,22 +19,21 @@ class Entry:
 
 
 @cache
-def _table() -> dict[str, Any]:
-    with open(os.path.join(os.path.dirname(__file__), "..", "data", "models.json"), encoding="utf-8") as file:
+def _table(name: str) -> dict[str, Any]:
+    with open(os.path.join(os.path.dirname(__file__), "..", "data", f"{name}.json"), encoding="utf-8") as file:
         table: dict[str, Any] = json.load(file)
     return table
 
 
 def layout(model_type: str | None) -> dict[str, Any] | None:
     """The names of an architecture's modules."""
-    rows = (row for row in _table()["layouts"].values() if isinstance(row, dict))
-    return next((row for row in rows if model_type in row["types"]), None)
+    return next((row for row in _table("layouts")["layouts"] if model_type in row["types"]), None)
 
 
 def find(kind: str, model_name: str) -> Entry | None:
     """The first "stock" or "custom" row that the name matches."""
     owner, _, name = model_name.lower().rstrip("/").rpartition("/")
-    for row in _table()[kind]:
+    for row in _table("models")[kind]:
         if re.search(row["name"], name) and not re.search(row.get("except", "$^"), name):
             certain = owner in row.get("owners", ())
             size = re.search(r"-(\d+(?:\.\d+)?)b\b", name)

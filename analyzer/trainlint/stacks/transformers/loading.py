@@ -1,14 +1,10 @@
-"""`from_pretrained`: which class is built, in which dtype, and what the load does to it."""
+"""`from_pretrained`: the config that it settles on, the dtype that it builds in, and what it does to the weights."""
 
 from __future__ import annotations
 
-import dataclasses
-import os
-from pathlib import PurePath
-
-from trainlint.knowledge.architectures import model_type_of_class
 from trainlint.model import Fact, ModelLoad, Reason, RejectedArgument
 from trainlint.script.convert import to_fact
+from trainlint.script.functions import Function
 from trainlint.script.objects import Class, Record
 from trainlint.script.values import (
     FALSE,
@@ -24,17 +20,28 @@ from trainlint.script.values import (
     constant,
     each,
     is_none,
-    options,
+    may_be_missing,
     or_else,
     reasons_of,
 )
 from trainlint.stacks import zero
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, by_default, citing, convert, doubted, negation, pick, test, truthy
+from trainlint.stacks.logic import (
+    all_of,
+    by_default,
+    citing,
+    convert,
+    doubted,
+    labelled_if,
+    negation,
+    or_if_none,
+    pick,
+    test,
+    truthy,
+)
 from trainlint.stacks.step import ORIGIN
-from trainlint.stacks.torch.checkpoint import Mode
 from trainlint.stacks.torch.dtypes import NEW_PARAMETERS, DType, as_dtype
-from trainlint.stacks.torch.layers import PARTITIONING, Linear
+from trainlint.stacks.torch.layers import PARTITIONING, Linear, heads_of
 from trainlint.stacks.torch.modules import LOADING, Module
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.config import (
@@ -43,26 +50,13 @@ from trainlint.stacks.transformers.config import (
     bitsandbytes_method,
     load_config,
     quantization_of,
-    remote_class,
 )
-from trainlint.stacks.transformers.pretrained import MODEL_CLASS, STAND_IN, Pretrained, split_class_name
-from trainlint.stacks.transformers.stock import Architecture
+from trainlint.stacks.transformers.identity import Identity
+from trainlint.stacks.transformers.pretrained import MODEL_CLASS, STAND_IN, Pretrained
 
-_CONFIG_OVERRIDES = ("use_cache", "attn_implementation", "_attn_implementation", "num_labels", "pre_seq_len")
-_REMOVED = {"use_flash_attention_2": "4.53", "load_in_4bit": "5.0", "load_in_8bit": "5.0"}
-_PREFIXES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "gemma": "Gemma",
-    "gemma2": "Gemma2",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class StandIn:
-    reason: Reason
+_ALWAYS_IN_CONFIG = frozenset({"use_cache", "attn_implementation", "_attn_implementation", "gradient_checkpointing"})
+_READ_BY_THE_LOAD = frozenset({"dtype", "torch_dtype", "quantization_config", "config"})
+_REMOVED_IN = {"use_flash_attention_2": "4.53", "load_in_4bit": "5.0", "load_in_8bit": "5.0"}
 
 
 @library.function(rf"^{MODEL_CLASS}\.(from_pretrained|_?from_config)$")
@@ -72,235 +66,171 @@ def _load(job: Job, call: Call, name: str) -> Value:
 
 
 def from_config(job: Job, cls: Value, call: Call) -> Value:
-    config = call.get(0, "config")
-    return _Load(
-        job, cls, call, config if isinstance(config, ModelConfig) else load_config(job, Call([UNKNOWN]))
-    ).build(False)
+    given = call.get(0, "config")
+    config = given if isinstance(given, ModelConfig) else load_config(job, Call([UNKNOWN]))
+    _override(config, call, ("attn_implementation",))
+    return _Load(job, cls, call, config).build(with_weights=False, config_given=True)
 
 
 def from_pretrained(job: Job, cls: Value, call: Call) -> Value:
-    given = call.get(None, "config") if "config" in call.keywords else NONE
-    if isinstance(given, ModelConfig):
-        config = given
-        overrides = {key: call.keywords[key] for key in ("attn_implementation",) if key in call.keywords}
+    given = call.keywords.get("config", NONE)
+    config = given if isinstance(given, ModelConfig) else _saved_config(job, cls, call)
+    if config is given:
+        _override(config, call, ("attn_implementation",))
     else:
-        own = cls.member("config_class") if isinstance(cls, Class) else MISSING
-        location: dict[str, Value] = {
-            key: call.keywords[key] for key in ("cache_dir", "subfolder") if key in call.keywords
-        }
-        name = call.get(0, "pretrained_model_name_or_path")
-        config = load_config(job, Call([name], location), own if isinstance(own, Class) else None)
-        overrides = {key: call.keywords[key] for key in _CONFIG_OVERRIDES if key in call.keywords}
-    for key, value in overrides.items():
-        if not is_none(value):
-            config.assign(job.ev, key, each(value, lambda v, key=key: config.fallback(f"_{key}") if is_none(v) else v))  # type: ignore[misc]
-    flag = call.keywords.get("use_flash_attention_2", FALSE)
-    if flag.truth() is not False:
-        chosen = convert(truthy(flag), lambda on: "flash_attention_2" if on else "sdpa")
-        config.assign(job.ev, "_attn_implementation", chosen)
+        _override(config, call, tuple(key for key in call.keywords if key in _ALWAYS_IN_CONFIG or key in config.slots))
+        if not is_none(given):
+            config.blur(job.ev, "the config that is passed in is not known")
+    chosen = labelled_if("flash_attention_2", call.keywords.get("use_flash_attention_2", FALSE), MISSING)
+    if chosen is not MISSING:
+        config.assign(job.ev, "_attn_implementation", or_else(chosen, Const("sdpa")))
     load = _Load(job, cls, call, config)
-    load.check_keywords(config_given=isinstance(given, ModelConfig))
-    return load.build(True, config_given=isinstance(given, ModelConfig))
+    load.check_keywords(config_given=config is given)
+    return load.build(with_weights=True, config_given=config is given)
+
+
+def _saved_config(job: Job, cls: Value, call: Call) -> ModelConfig:
+    own = cls.member("config_class") if isinstance(cls, Class) else MISSING
+    location = {key: value for key, value in call.keywords.items() if key in ("cache_dir", "subfolder")}
+    name = call.get(0, "pretrained_model_name_or_path")
+    return load_config(job, Call([name], location), own if isinstance(own, Class) else None)
+
+
+def _override(config: ModelConfig, call: Call, keys: tuple[str, ...]) -> None:
+    for key in keys:
+        value = call.keywords.get(key, NONE)
+        if key not in _READ_BY_THE_LOAD and not is_none(value):
+            kept = config.ev.attribute(config, "_attn_implementation" if key == "attn_implementation" else key)
+            config.assign(config.ev, key, or_if_none(or_else(value, NONE), kept))
 
 
 class _Load:
     def __init__(self, job: Job, cls: Value, call: Call, config: ModelConfig) -> None:
-        self.job, self.ev, self.cls, self.call, self.config = job, job.ev, cls, call, config
-        given = call.get(0, "pretrained_model_name_or_path")
-        self.name = config.name if isinstance(given, ModelConfig) else given
-        text = constant(self.name)
-        self.text = str(text) if isinstance(text, str | PurePath) else ""
-        self.stock = catalogue.find("stock", self.text)
+        self.job, self.ev, self.call, self.config = job, job.ev, call, config
+        self.identity = Identity(job, cls, call, config)
+        self.requested = as_dtype(call.get(None, "dtype" if "dtype" in call.keywords else "torch_dtype"))
         self.quantization = self._quantization()
+        self.quantized = test(self.quantization, lambda method: method != "none")
 
-    def build(self, with_weights: bool, config_given: bool = True) -> Value:
+    def build(self, with_weights: bool, config_given: bool) -> Value:
         job, ev = self.job, self.ev
         dtype = self._dtype(with_weights)
-        requested = as_dtype(self._requested_dtype())
-        if isinstance(constant(requested), DType) and (not config_given or job.since("transformers", "4.50").truth()):
-            self.config.assign(ev, "torch_dtype", requested)
-        unquantized = test(self.quantization, lambda method: method == "none")
-        partitions = all_of(zero.known_to_transformers(job), pick(job.since("transformers", "4.39"), unquantized, TRUE))
+        # Before 4.50 the dtype that is asked for is not written to a config object that is passed in.
+        if isinstance(constant(self.requested), DType) and (
+            not config_given or job.since("transformers", "4.50").truth()
+        ):
+            self.config.assign(ev, "torch_dtype", self.requested)
+        shardable = pick(job.since("transformers", "4.39"), negation(self.quantized), TRUE)
+        partitions = all_of(zero.known_to_transformers(job), shardable)
         shards = zero.partition_on_load(job, partitions)
         if with_weights:
-            self._record(negation(unquantized))
-        cls, architecture, own_mode = self._choose_class()
+            self._record()
+        code = self.identity.code()
         with (
             ev.within(NEW_PARAMETERS, dtype),
             ev.within(PARTITIONING, shards if partitions.truth() else ev.contexts[PARTITIONING]),
-            ev.within(STAND_IN, Const(architecture)),
+            ev.within(STAND_IN, Const(code.sketch)),
             ev.within(LOADING, Const(with_weights)),
         ):
-            model = ev.call(cls, Call([self.config], site=self.call.site))
+            model = ev.call(code.cls, Call([self.config], self._constructor_keywords(code.cls), self.call.site))
         if isinstance(model, Module):
-            self._finish(model, partitions, own_mode, with_weights)
+            if code.own_mode is not MISSING:
+                model.slots[checkpointing.OWN_MODE] = code.own_mode
+            self._finish(model, pick(ev.contexts[PARTITIONING], TRUE, partitions))
+            if with_weights:
+                model.set_training(FALSE)
         job.loaded.append(model)
         return model
 
-    def _requested_dtype(self) -> Value:
-        return self.call.get(None, "dtype" if "dtype" in self.call.keywords else "torch_dtype")
+    def _constructor_keywords(self, cls: Value) -> dict[str, Value]:
+        constructor = cls.member("__init__") if isinstance(cls, Class) else MISSING
+        taken = constructor.parameters() if isinstance(constructor, Function) else {}
+        return {key: value for key, value in self.call.keywords.items() if key in taken and key != "config"}
 
     def _dtype(self, with_weights: bool) -> Value:
-        job = self.job
-        saved = each(self.ev.attribute(self.config, "torch_dtype"), lambda dtype: UNKNOWN if is_none(dtype) else dtype)
-        line = Reason("no dtype is given, so the weights are float32", self.call.span)
-        full = Const(DType.fp32, (line, job.ev.process.versions["transformers"].cited("loads float32 by default")))
-        half = Const(DType.fp16, (Reason("a quantized model's other weights default to float16", self.call.span),))
-        before_5 = pick(test(self.quantization, lambda method: method != "none"), half, full)
-        default = (
-            pick(job.since("transformers", "5.0"), saved, before_5)
-            if with_weights
-            else doubted(full, "the config may choose the dtype")
+        job, span = self.job, self.call.span
+        saved = or_if_none(self.ev.attribute(self.config, "torch_dtype"), UNKNOWN)
+        by_release = job.ev.process.versions["transformers"].cited("loads float32 by default")
+        full = Const(DType.fp32, (Reason("no dtype is given, so the weights are float32", span), by_release))
+        half = Const(DType.fp16, (Reason("a quantized model's other weights default to float16", span),))
+        default = pick(
+            job.since("transformers", "5.0"), saved, pick(self.quantized, half, full) if with_weights else full
         )
-
-        def resolve(option: Value) -> Value:
-            return default if is_none(option) else saved if constant(option) == "auto" else option
-
-        return each(as_dtype(self._requested_dtype()), resolve)
+        return each(or_if_none(self.requested, default), lambda dtype: saved if constant(dtype) == "auto" else dtype)
 
     def _quantization(self) -> Value:
-        call = self.call
+        call, identity = self.call, self.identity
         bare = bitsandbytes_method(call, call.get(None, "load_in_8bit", FALSE))
         configured = quantization_of(call.get(None, "quantization_config"), self.config.setting("quantization_config"))
         none: Value = by_default("none", "no quantization is chosen")
-        if not self.config.folder and (suggested := catalogue.suggested_quantization(self.text)):
-            none = doubted(Const(suggested, reasons_of(self.name)), "only the model's name says that it is quantized")
-        return each(
-            each(configured, lambda found: bare if is_none(found) else found),
-            lambda found: none if is_none(found) else found,
-        )
+        if not self.config.folder and (suggested := catalogue.suggested_quantization(identity.text)):
+            by_name = Const(suggested, reasons_of(identity.name))
+            none = doubted(by_name, "only the model's name says that it is quantized")
+        return or_if_none(or_if_none(configured, bare), none)
 
-    def _record(self, quantized: Value) -> None:
+    def _record(self) -> None:
         call = self.call
-        device_map = each(call.get(None, "device_map"), lambda value: FALSE if is_none(value) else _is_set(value, call))
         load = ModelLoad(
             call.span,
             Fact(),
             to_fact(zero.known_to_transformers(self.job), bool),
-            to_fact(device_map, bool),
+            to_fact(each(call.get(None, "device_map"), self._is_set), bool),
             to_fact(truthy(call.get(None, "low_cpu_mem_usage")), bool),
-            to_fact(quantized, bool),
+            to_fact(self.quantized, bool),
         )
         self.job.attempt(load, call.span)
 
+    def _is_set(self, device_map: Value) -> Value:
+        if isinstance(device_map, Const):
+            return Const(device_map.value is not None, device_map.reasons, device_map.literal)
+        if isinstance(device_map, Unknown) and not device_map.exists:
+            return device_map
+        return Const(True, (Reason("device_map is set here", self.call.keyword_span("device_map")),))
+
     def check_keywords(self, config_given: bool) -> None:
         """A keyword that nothing takes reaches the model's constructor, which has no place for it."""
-        if isinstance(self.cls, Class) or "auto_map" in self.config.slots:
+        identity = self.identity
+        is_stock = not identity.is_auto or identity.stock or self.config.folder
+        may_be_custom = "auto_map" in self.config.slots or not (
+            is_stock or is_none(self.call.get(None, "trust_remote_code"))
+        )
+        if isinstance(identity.cls, Class) or may_be_custom:
             return
-        unwanted = {key: self.job.since("transformers", last) for key, last in _REMOVED.items()}
-        unwanted["use_cache"] = Const(config_given and bool(self.stock or self.config.folder))
+        unwanted = {key: self.job.since("transformers", release) for key, release in _REMOVED_IN.items()}
+        unwanted["use_cache"] = Const(config_given and bool(is_stock))
         for key, rejected in unwanted.items():
-            if key in self.call.keywords and rejected.truth() and MISSING not in options(self.call.keywords[key]):
+            if rejected.truth() and not may_be_missing(self.call.keywords.get(key, MISSING)):
                 span = self.call.keyword_span(key)
-                fact = to_fact(rejected, bool)
-                self.job.attempt(RejectedArgument(key, span, "from_pretrained", fact, "transformers"), span)
+                argument = RejectedArgument(key, span, "from_pretrained", to_fact(rejected, bool), "transformers")
+                self.job.attempt(argument, span)
 
-    def _choose_class(self) -> tuple[Value, Architecture, Value]:
-        """The class to build; the sketch, if that is an Auto class; and the model's own checkpointing mode."""
-        model_type = constant(self.config["model_type"]) or (self.stock.row["type"] if self.stock else None)
-        sketch = Architecture(catalogue.layout(model_type), _PREFIXES.get(model_type or "", ""), self.config)
-        if not isinstance(self.cls, External) or split_class_name(self.cls.name)[0] != "Auto":
-            return self.cls, sketch, MISSING
-        trusted = self.call.get(None, "trust_remote_code")
-        remote = remote_class(self.job, self.config, self.cls.name.rpartition(".")[2])
-        if isinstance(remote, Class) and (trusted.truth() is not False or not sketch.layout):
-            return remote, sketch, MISSING
-        custom = catalogue.find("custom", self.text)
-        if custom and (not self.config.folder or remote is not MISSING):
-            return self.cls, *self._stand_in(custom)
-        may_be_custom = remote is not MISSING or (not self.config.folder and not self.stock and trusted.truth())
-        if may_be_custom:
-            self.job.uncheck(f"the code of the model {self.text or 'that it loads'} is not on disk", self.call.span)
-        return self.cls, sketch, UNKNOWN if may_be_custom else MISSING
-
-    def _stand_in(self, entry: catalogue.Entry) -> tuple[Architecture, Value]:
-        title, reentrant = entry.row["title"], entry.row["reentrant"]
-        span = next((reason.span for reason in reasons_of(self.name) if reason.span), self.call.span)
-        note = f"the model's code is not on disk, so a table entry for {title} stands in for it"
-        self.job.record(StandIn(Reason(note)))
-        self.job.uncheck(note, span)
-        how = "leaves out use_reentrant" if reentrant else "hard-codes use_reentrant=False"
-        mode: Value = Const(
-            reentrant, (Reason("this model's own code chooses the mode", span), Reason(f"{title}'s code {how}"))
-        )
-        mode = mode if entry.certain else doubted(mode, f"the model is only named like {title}")
-        rotary = Reason(
-            f"{title}'s TorchScript rotary gives float32 under autocast, and its flash call has no cast", span
-        )
-        scripted = (rotary,) if entry.row.get("scripted_rotary") and entry.certain else ()
-        return Architecture(None, "", self.config, scripted), Mode(mode)
-
-    def _finish(self, model: Module, partitions: Value, own_mode: Value, with_weights: bool) -> None:
-        if own_mode is not MISSING:
-            model.slots[checkpointing.OWN_MODE] = own_mode
+    def _finish(self, model: Module, zero_init: Value) -> None:
         if isinstance(model, Pretrained):
             model.quantization = self.quantization
-        quantized = test(self.quantization, lambda method: method != "none")
-        if quantized.truth() is not False:
-            self._quantize(model, quantized)
+        if self.quantized.truth() is not False:
+            self._quantize(model)
         model.slots[ORIGIN] = origin = Record(self.ev)
-        origin.slots.update(self._facts(), zero_init=pick(self.ev.contexts[PARTITIONING], TRUE, partitions))
-        switch = self.config.setting("gradient_checkpointing", FALSE)
-        request = checkpointing.Request(truthy(switch), None)
-        if switch.truth():
-            checkpointing.enable_for(self.job, model, NONE, request)
-        if with_weights:
-            model.set_training(FALSE)
-
-    def _quantize(self, model: Module, quantized: Value) -> None:
-        frozen = citing(negation(quantized), Reason("quantized weights are frozen", self.call.span))
-        for path, module, _ in model.walk():
-            is_head = any(module is model[name] for name in ("lm_head", "score")) or "output_layer" in str(
-                constant(path)
-            )
-            for _, weight in module.own_parameters() if isinstance(module, Linear) and not is_head else ():
-                weight.quantized = bool(quantized.truth())
-                weight.slots["requires_grad"] = frozen
-                weight.slots["dtype"] = weight["dtype"] if weight.quantized else UNKNOWN
-
-    def _facts(self) -> dict[str, Value]:
-        config, stock = self.config, self.stock
-        by_class = model_type_of_class(self.cls.name.rpartition(".")[2]) if isinstance(self.cls, External) else None
-        model_type = or_else(config["model_type"], UNKNOWN)
-        if by_class and "Auto" not in str(self.cls):
-            model_type = Const(by_class, (Reason(f"the model is a {by_class}", self.call.span),))
-        elif not config.folder and stock and stock.row["type"]:
-            model_type = Const(stock.row["type"], reasons_of(self.name))
-            model_type = model_type if stock.certain else doubted(model_type, "only its name says what the model is")
-        hidden = config["hidden_size"]
-        if not isinstance(hidden, Const):
-            tabled = stock.hidden_size if stock and not config.folder else None
-            hidden = (
-                Const(tabled, reasons_of(self.name)) if tabled else Unknown("the model's config.json is not on disk")
-            )
-        given = self.call.get(None, "quantization_config")
-        storage = given["bnb_4bit_quant_storage"] if isinstance(given, Quantization) else UNKNOWN
-        storage = as_dtype(
-            each(or_else(storage, NONE), lambda v: by_default(DType.other, "the default") if is_none(v) else v)
+        origin.slots.update(
+            self.identity.facts(),
+            zero_init=zero_init,
+            quantization=self.quantization,
+            quant_storage=self._storage(),
+            attention=self.config.setting("_attn_implementation", by_default("default", "transformers chooses it")),
         )
-        return {
-            "name": convert(self.name, lambda name: os.fspath(name) if isinstance(name, PurePath) else name),
-            "model_type": model_type,
-            "hidden_size": hidden,
-            "head_size": _head_size(config),
-            "quantization": self.quantization,
-            "quant_storage": convert(
-                storage, lambda dtype: "uint8" if dtype is DType.other else getattr(dtype, "name", dtype)
-            ),
-            "attention": config.setting("_attn_implementation", by_default("default", "transformers chooses it")),
-        }
+        switch = self.config.setting("gradient_checkpointing", FALSE)
+        if switch.truth():
+            checkpointing.enable_for(self.job, model, NONE, checkpointing.Request(truthy(switch), None))
 
+    def _quantize(self, model: Module) -> None:
+        frozen = citing(negation(self.quantized), Reason("quantized weights are frozen", self.call.span))
+        heads = heads_of(model)
+        for module in model.modules():
+            for _, weight in module.own_parameters() if isinstance(module, Linear) and module not in heads else ():
+                weight.quantized = bool(self.quantized.truth())
+                weight.slots.update(requires_grad=frozen, dtype=weight["dtype"] if weight.quantized else UNKNOWN)
 
-def _is_set(value: Value, call: Call) -> Value:
-    if isinstance(value, Unknown):
-        return value
-    if isinstance(value, Const):
-        return Const(True, value.reasons, value.literal)
-    return Const(True, (Reason("device_map is set here", call.keyword_span("device_map")),))
-
-
-def _head_size(config: ModelConfig) -> Value:
-    stated = next((config[key] for key in ("head_dim", "kv_channels") if constant(config[key])), None)
-    width, heads = constant(config["hidden_size"]), constant(config["num_attention_heads"])
-    divided = Const(width // heads) if isinstance(width, int) and isinstance(heads, int) and heads > 0 else UNKNOWN
-    return stated or divided
+    def _storage(self) -> Value:
+        given = self.call.get(None, "quantization_config")
+        storage = or_else(given["bnb_4bit_quant_storage"], NONE) if isinstance(given, Quantization) else UNKNOWN
+        dtype = as_dtype(or_if_none(storage, by_default(DType.other, "bitsandbytes' default")))
+        return convert(dtype, lambda plain: "uint8" if plain is DType.other else getattr(plain, "name", plain))

@@ -17,26 +17,27 @@ from trainlint.script.values import (
     Call,
     Const,
     Hidden,
+    Items,
     Native,
     Unknown,
     Value,
     is_none,
     present,
 )
+from trainlint.stacks.adapters import add_adapter
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import all_of, any_of, test
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
-from trainlint.stacks.torch.layers import Embedding, Layer, Linear
+from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
 from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
 from trainlint.stacks.torch.optim import raw_owner, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing
+from trainlint.stacks.transformers.sketch import Architecture, depth_of
 from trainlint.stacks.transformers.stock import (
-    Architecture,
     StockPart,
     build_body,
-    depth_of,
     output_of,
     run_body,
 )
@@ -91,20 +92,24 @@ class Pretrained(StockPart):
         body.has_body, body.slots["config"] = True, config
         build_body(body, self.architecture, depth_of(self.job, self.architecture))
         self.slots[self.architecture.names["body"]] = body
-        head = "score" if "Classification" in task else "lm_head"
-        self.slots[head] = Linear(self.job, "torch.nn.Linear").add_weight(default_dtype(self.job))
+        head = Linear(self.job, "torch.nn.Linear")
+        head.role = "classifier" if "Classification" in task else "lm_head"
+        self.slots[self.architecture.names[head.role]] = head.add_weight(default_dtype(self.job))
 
     def _body(self) -> Pretrained | None:
         return next((module for module in self.modules() if isinstance(module, Pretrained) and module.has_body), None)
 
     def call_forward(self, call: Call) -> Value:
         if self.has_body:
-            return output_of(self.job, last_hidden_state=run_body(self, self.architecture, call))
+            state = run_body(self, self.architecture, call)
+            return output_of(
+                self.job, last_hidden_state=state, pooler_output=state, hidden_states=Items((state,), True)
+            )
         body = self._body()
         if not body:
             return UNKNOWN
         hidden = self.ev.item(self.ev.call(body, call), Const(0))
-        head = next((self[name] for name in ("lm_head", "score") if name in self.slots), UNKNOWN)
+        head = next((child for name, child in self.children() if is_head(name, child)), UNKNOWN)
         logits = self.ev.call(head, Call([hidden]))
         loss = result_of(self.job, UNKNOWN, [logits])
         return output_of(self.job, loss=NONE if is_none(call.get(None, "labels")) else loss, logits=logits)
@@ -184,8 +189,6 @@ class Pretrained(StockPart):
         checkpointing.disable(self)
 
     def call_add_adapter(self, call: Call) -> None:
-        from trainlint.stacks.peft import add_adapter
-
         add_adapter(
             self.job, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": UNKNOWN}, call.site)
         )

@@ -1,13 +1,10 @@
-"""A sketch of transformers' own architectures: an embedding, a stack of layers and a final norm."""
+"""The modules of a sketched architecture, and its forward pass."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Record
 from trainlint.script.values import (
@@ -25,47 +22,19 @@ from trainlint.script.values import (
     options,
     present,
 )
-from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, any_of, citing, negation, test
+from trainlint.stacks.logic import all_of, any_of, citing, negation, test, truthy
 from trainlint.stacks.torch.checkpoint import WRAPPED, Mode, run_wrapped
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.flash import reach_kernel
 from trainlint.stacks.torch.functions import default_dtype
-from trainlint.stacks.torch.layers import Container, Embedding, Layer, Linear, RmsNorm
+from trainlint.stacks.torch.layers import Container, Layer, Linear
 from trainlint.stacks.torch.modules import Module, Part
-from trainlint.stacks.torch.tensors import Tensor, dtype_of, result_of
+from trainlint.stacks.torch.tensors import Tensor, dtype_of, grad_of, history_of, result_of
 from trainlint.stacks.transformers.config import use_cache
+from trainlint.stacks.transformers.sketch import Architecture, new_layer
 
-USUAL_DEPTH = 32
-MAX_DEPTH = 128
-
-_PICKS_LAYERS = re.compile(rb"layers[\[.]|\.layers\b|split\(.\..\)|\\d")
-
-_UNNAMED_LAYOUT: dict[str, Any] = {
-    "body": " body",
-    "embedding": " embedding",
-    "layers": " layers",
-    "final_norm": " norm",
-    "attention": " attention",
-    "linears": [" attention. projection", " mlp. projection"],
-    "norms": [" norm"],
-}
-"""For architectures whose module names are not tabled. The spaces keep a script's attributes from matching."""
-
-
-@dataclass(frozen=True)
-class Architecture:
-    layout: dict[str, Any] | None
-    class_prefix: str
-    """Such as "Llama"; empty where it is not known."""
-    config: Value
-    scripted_rotary: tuple[Reason, ...] = ()
-    """Set for a stand-in whose real code hands a TorchScript rotary's output to flash-attn."""
-
-    @property
-    def names(self) -> dict[str, Any]:
-        return self.layout or _UNNAMED_LAYOUT
+_OWN_CLASSES = ("Attention", "DecoderLayer", "MLP")
 
 
 class StockPart(Module):
@@ -73,44 +42,43 @@ class StockPart(Module):
 
     def __init__(self, job: Job, base: str, architecture: Architecture | None = None) -> None:
         super().__init__(job, base)
-        self.architecture = architecture or Architecture(None, "", UNKNOWN)
-        self.named = self.architecture.layout is not None or architecture is None
+        self.architecture = architecture or Architecture()
+        self.named = architecture is None or architecture.layout is not None
 
     def fallback(self, name: str) -> Value:
         return join((Part(self, name), MISSING), "the model's structure is not in the files")
 
     def is_instance(self, class_name: str) -> bool | None:
-        known = self.architecture.class_prefix and class_name.endswith(("Attention", "DecoderLayer", "MLP"))
-        found = super().is_instance(class_name)
-        return (
-            False
-            if class_name.startswith(("torch.nn.", "bitsandbytes.", "peft.")) and not found
-            else found or (False if known and not self.cls else found)
+        if super().is_instance(class_name):
+            return True
+        names_known = bool(self.architecture.class_prefix) and not self.cls and class_name.endswith(_OWN_CLASSES)
+        return False if names_known or class_name.startswith(("torch.nn.", "bitsandbytes.", "peft.")) else None
+
+    def forward(self, call: Call) -> Value:
+        """The script may have patched this class's `forward`."""
+        if self.overrides("forward") or "forward" in self.slots:
+            return super().forward(call)
+        bound = call.with_args([self, *call.args])
+        return self.ev.for_each(
+            self._patch(), lambda patch: self.call_forward(call) if patch is MISSING else self.ev.call(patch, bound)
         )
+
+    def _patch(self) -> Value:
+        known = self.architecture.class_prefix or self.cls
+        wanted = f"{'.' if known else ''}{self.base.rpartition('.')[2]}.forward"
+        name = next((name for name in self.ev.patches.slots if name.endswith(wanted)), None)
+        if name is None or not self.base.endswith((*_OWN_CLASSES, "Model", "CausalLM")):
+            return MISSING
+        self.job.applied_patches.add(name)
+        patch = self.ev.patches[name]
+        return patch if known else join((patch, MISSING), "the model's architecture is not known")
 
     def call_forward(self, call: Call) -> Value:
         return UNKNOWN
 
 
 class Attention(StockPart):
-    def forward(self, call: Call) -> Value:
-        """The script's own patch of the attention, where there is one."""
-        prefix = self.architecture.class_prefix
-        patched = [
-            key for key in self.ev.patches.slots if prefix and f".{prefix}" in key and key.endswith("Attention.forward")
-        ]
-        patch = self.ev.patches[patched[0]] if patched else MISSING
-        own = self["forward"]
-        if own is not MISSING:
-            return self.ev.for_each(
-                own, lambda function: self._stock(call) if function is MISSING else self.ev.call(function, call)
-            )
-        bound = call.with_args([self, *call.args])
-        return self.ev.for_each(
-            patch, lambda function: self._stock(call) if function is MISSING else self.ev.call(function, bound)
-        )
-
-    def _stock(self, call: Call) -> Value:
+    def call_forward(self, call: Call) -> Value:
         chosen = self.ev.attribute(self.architecture.config, "_attn_implementation")
         flash = test(chosen, lambda name: "flash" in str(name))
         if any(option.truth() for option in options(flash)):
@@ -119,19 +87,16 @@ class Attention(StockPart):
 
     def _flash(self, hidden: Value) -> None:
         projection = next(module for module in self.modules() if isinstance(module, Linear))
-        autocast = self.ev.contexts[AUTOCAST]
+        autocast = truthy(self.ev.contexts[AUTOCAST])
         is_fp32 = test(projection.output_dtype(dtype_of(hidden)), lambda dtype: dtype is DType.fp32)
         if self.architecture.scripted_rotary:
-            widened = citing(
-                test(autocast, bool) if autocast is not MISSING else FALSE,
-                *self.architecture.scripted_rotary,
-                first=True,
-            )
-            reach_kernel(self.job, None, any_of((widened, is_fp32)))
-            return
-        # transformers casts float32 inputs to autocast's dtype, or else to that of the unquantized weights.
-        quantized = any(parameter.quantized for parameter in projection.parameters())
-        reach_kernel(self.job, None, FALSE if quantized else all_of(is_fp32, negation(autocast)))
+            fp32 = any_of((citing(autocast, *self.architecture.scripted_rotary, first=True), is_fp32))
+        elif any(parameter.quantized for parameter in projection.parameters()):
+            fp32 = FALSE
+        else:
+            # transformers casts float32 inputs to autocast's dtype, or else to that of the unquantized weights.
+            fp32 = all_of(is_fp32, negation(autocast))
+        reach_kernel(self.job, None, fp32)
 
 
 class DecoderLayer(StockPart):
@@ -139,61 +104,86 @@ class DecoderLayer(StockPart):
     """Whether its attention is evaluated. The layers are alike, so the first speaks for all."""
 
     def call_forward(self, call: Call) -> Value:
-        hidden, names = call.get(0, "hidden_states"), self.architecture.names
-        norm = self[names["norms"][0]]
-        dtype = promote(dtype_of(hidden), norm.weight_dtype) if isinstance(norm, Layer) else UNKNOWN
+        hidden, parameters = call.get(0, "hidden_states"), self.parameters()
         if self.traced:
-            self.ev.call(self[names["attention"]], Call([Tensor(self.job, dtype, UNKNOWN)], {}, None, False, True))
-        return result_of(self.job, dtype_of(hidden), [hidden, *self.parameters()])
+            norm = next(parameter for parameter in parameters if parameter.kind == "norm")
+            normed = Tensor(self.job, promote(dtype_of(hidden), norm.dtype), UNKNOWN)
+            self.ev.call(self[self.architecture.attention], Call([normed], more_keywords=True))
+        return result_of(self.job, dtype_of(hidden), [hidden, *parameters])
 
 
 def build_body(body: Module, architecture: Architecture, depth: int) -> None:
-    """Give `body` the modules of a decoder."""
-    job, names, dtype = body.job, architecture.names, default_dtype(body.job)
-    prefix = f"transformers.{architecture.class_prefix}"
-    layers = []
-    for index in range(depth):
-        layer = DecoderLayer(job, f"{prefix}DecoderLayer", architecture)
-        layer.traced = index == 0
-        for path in names["linears"]:
-            group, name = path.split(".")
-            if group not in layer.slots:
-                is_attention = group == names["attention"]
-                kind, suffix = (Attention, "Attention") if is_attention else (StockPart, "MLP")
-                layer.slots[group] = kind(job, prefix + suffix, architecture)
-            holder = layer[group]
-            assert isinstance(holder, Module)
-            holder.slots[name] = Linear(job, "torch.nn.Linear").add_weight(dtype)
-        layer.slots.update((name, RmsNorm(job, f"{prefix}RMSNorm").add_weight(dtype)) for name in names["norms"])
-        layers.append(layer)
-    body.slots[names["embedding"]] = Embedding(job, "torch.nn.Embedding").add_weight(dtype)
-    body.slots[names["layers"]] = Container(job, "torch.nn.ModuleList").fill(Items(tuple(layers)))
-    body.slots[names["final_norm"]] = RmsNorm(job, f"{prefix}RMSNorm").add_weight(dtype)
+    job, names = body.job, architecture.names
+    layers = tuple(DecoderLayer(job, architecture.class_named("DecoderLayer"), architecture) for _ in range(depth))
+    layers[0].traced = True
+    for layer in layers:
+        layer.slots[architecture.attention] = Attention(job, architecture.class_named("Attention"), architecture)
+        _add_layers(layer, architecture, names["weights"])
+    _add_layers(body, architecture, names["inputs"], is_input=True)
+    holder, name = _holder(body, architecture, names["layers"])
+    holder.slots[name] = Container(job, "torch.nn.ModuleList").fill(Items(layers))
+    _add_layers(body, architecture, names["outputs"])
     body.slots["gradient_checkpointing"] = FALSE
+
+
+def _add_layers(root: Module, architecture: Architecture, paths: list[str], is_input: bool = False) -> None:
+    for path in paths:
+        holder, name = _holder(root, architecture, path)
+        holder.slots[name] = new_layer(root.job, architecture, name, is_input)
+
+
+def _holder(root: Module, architecture: Architecture, path: str) -> tuple[Module, str]:
+    """The module that holds the last name of a dotted path, made if need be."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        if parent not in root.slots:
+            suffix = "MLP" if parent == "mlp" else "Part"
+            root.slots[parent] = StockPart(root.job, architecture.class_named(suffix), architecture)
+        child = root[parent]
+        if not isinstance(child, Module):
+            break
+        root = child
+    return root, name
+
+
+def _at(body: Module, path: str) -> Value:
+    found: Value = body
+    for name in path.split("."):
+        found = body.ev.attribute(found, name)
+    return found
 
 
 def run_body(body: Module, architecture: Architecture, call: Call) -> Value:
     """The last hidden state."""
     ev, names = body.ev, architecture.names
-    given = call.get(None, "inputs_embeds") if "inputs_embeds" in call.keywords else NONE
-    embed = partial(ev.call, body[names["embedding"]], Call([call.get(0, "input_ids")]))
-    hidden = each(given, lambda embeds: embed() if is_none(embeds) else embeds)
-    if not isinstance(hidden, Tensor):
-        hidden = Tensor(body.job, dtype_of(hidden), UNKNOWN)
-    cache = call.keywords.get("use_cache", NONE)
-    cache = each(cache, lambda value: use_cache(architecture.config) if is_none(value) else value)
+    cache = each(call.keywords.get("use_cache", NONE), lambda v: use_cache(architecture.config) if is_none(v) else v)
+    hidden = _embed(body, architecture, call)
 
-    def through_layers(run: Value) -> Value:
+    def through_layers(run: Value, **keywords: Value) -> Value:
         state: Value = hidden
-        for layer in ev.elements(body[names["layers"]]).items:
-            state = ev.call(run, Call([present(layer), state], {} if run is not plainly else {"use_cache": cache}))
+        for layer in ev.elements(_at(body, names["layers"])).items:
+            state = ev.call(run, Call([present(layer), state], keywords))
         return state
 
-    plainly = _Plainly(body)
     checkpointed = all_of(body["gradient_checkpointing"], ev.attribute(body, "training"))
-    checkpointer = present(body["_gradient_checkpointing_func"])
-    state = ev.when(checkpointed, lambda: through_layers(checkpointer), lambda: through_layers(plainly))
-    return ev.call(body[names["final_norm"]], Call([state]))
+    own = partial(through_layers, present(body["_gradient_checkpointing_func"]))
+    state = ev.when(checkpointed, own, partial(through_layers, _Plainly(body), use_cache=cache))
+    for path in names["outputs"]:
+        state = ev.call(_at(body, path), Call([state]))
+    return state
+
+
+def _embed(body: Module, architecture: Architecture, call: Call) -> Tensor:
+    ev = body.ev
+    tokens, *others = (_at(body, path) for path in architecture.names["inputs"])
+    given = call.keywords.get("inputs_embeds", NONE)
+    embedded = ev.for_each(given, lambda embeds: ev.call(tokens, Call([UNKNOWN])) if is_none(embeds) else embeds)
+    # Learned positions, or a norm, pass a gradient on even where the token embedding is frozen.
+    grad = any_of(ev.attribute(ev.attribute(other, "weight"), "requires_grad") for other in others)
+    if not architecture.layout and grad.truth() is not False:
+        grad = join((grad, FALSE), "the model may have trainable weights ahead of its blocks")
+    grad = any_of((grad_of(embedded), grad))
+    return Tensor(body.job, dtype_of(embedded), grad, history_of(embedded))
 
 
 @dataclass(slots=True, eq=False)
@@ -223,7 +213,7 @@ class Output(Record):
         values = [value for name, value in self.slots.items() if isinstance(name, str) and not is_none(value)]
         if isinstance(index, str):
             return ev.attribute(self, index)
-        return values[0] if index == 0 and values else UNKNOWN
+        return values[index] if index in (0, 1) and index < len(values) else UNKNOWN
 
 
 @library.class_(r"^transformers\..*Output\w*$")
@@ -237,16 +227,16 @@ def output_of(job: Job, **fields: Value) -> Output:
     return output
 
 
-def _picks_layers(job: Job, path: str) -> bool:
-    try:
-        return _PICKS_LAYERS.search(job.ev.process.workspace.read_bytes(path)) is not None
-    except Unreadable:
-        return False
+class Foreign(StockPart):
+    """A model from a library whose architectures are not sketched. One layer stands for all of its weights."""
+
+    def call_forward(self, call: Call) -> Value:
+        return result_of(self.job, UNKNOWN, [*call.args, *self.parameters()])
 
 
-def depth_of(job: Job, architecture: Architecture) -> int:
-    """How many layers to sketch: all of them only where a script may pick some by number."""
-    if job.framework or not architecture.layout or not any(_picks_layers(job, path) for path in job.ev.importer.files):
-        return 2
-    count = constant(job.ev.attribute(architecture.config, "num_hidden_layers"))
-    return count if isinstance(count, int) and 0 < count <= MAX_DEPTH else USUAL_DEPTH
+@library.function("timm.create_model", "torch.hub.load", r"^torchvision\.models\.(?!get_|list_)[a-z]\w*\d\w*$")
+def _foreign(job: Job, call: Call, name: str) -> Value:
+    model = Foreign(job, name, Architecture())
+    weights = Layer(job, name)
+    model.slots[" weights"] = weights.add_weight(default_dtype(job))
+    return model

@@ -1,0 +1,39 @@
+"""Data: what a loader or `torch.load` gives. Its shape is unknown, but none of it needs a gradient."""
+
+from __future__ import annotations
+
+from trainlint.model import Reason
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.values import SOMETHING, UNKNOWN, Call, Const, Items, Native, Value
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.torch.tensors import Tensor
+
+_NOT_OF_TENSORS = frozenset({"get", "pop", "keys", "values", "dataset", "sampler", "batch_size", "batch_sampler"})
+
+
+class Batch(Tensor):
+    """A tensor, or any nest of tuples and dicts that holds tensors."""
+
+    __slots__ = ()
+
+    def _part(self) -> Batch:
+        return Batch(self.job, UNKNOWN, self.grad, self.history)
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        return self._part()
+
+    def elements(self, ev: Evaluator) -> Items:
+        return Items((self._part(),), rough=True)
+
+    def is_instance(self, class_name: str) -> bool | None:
+        return None
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        if name == "items":
+            return Native(lambda call: Items((Items((SOMETHING, self._part())),), rough=True))
+        return UNKNOWN if name in _NOT_OF_TENSORS else super().attribute(ev, name)
+
+
+@library.function("torch:DataLoader", "torch.load")
+def _data(job: Job, call: Call, name: str) -> Value:
+    return Batch(job, UNKNOWN, Const(False, (Reason("the data needs no gradient", call.span),)))

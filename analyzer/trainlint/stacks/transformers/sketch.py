@@ -1,0 +1,79 @@
+"""Builds a sketch of one of transformers' architectures: input layers, a stack of blocks and output layers."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from trainlint.model import Reason
+from trainlint.script.values import UNKNOWN, Value, constant
+from trainlint.sources.workspace import Unreadable
+from trainlint.stacks.job import Job
+from trainlint.stacks.torch.functions import default_dtype
+from trainlint.stacks.torch.layers import Embedding, Layer, LayerNorm, Linear, RmsNorm
+
+USUAL_DEPTH = 32
+MAX_DEPTH = 128
+
+_PICKS_LAYERS = re.compile(rb"layers?[\[.]|\.(layers?|h)\b|split\(.\..\)|\\d")
+_NORM = re.compile(r"norm$|^ln_", re.IGNORECASE)
+
+_UNNAMED_LAYOUT: dict[str, Any] = {
+    "body": " body",
+    "inputs": [" embedding", " positions"],
+    "layers": " layers",
+    "weights": [" attention. projection", " mlp. projection", " norm"],
+    "outputs": [" norm"],
+    "lm_head": "lm_head",
+    "classifier": "score",
+    "rms": True,
+}
+"""For architectures whose module names are not tabled. The spaces keep a script's attributes from matching."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layout: dict[str, Any] | None = None
+    class_prefix: str = ""
+    """Such as "Llama"; empty where it is not known."""
+    config: Value = UNKNOWN
+    scripted_rotary: tuple[Reason, ...] = ()
+    """Set for a stand-in whose real code hands a TorchScript rotary's output to flash-attn."""
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return self.layout or _UNNAMED_LAYOUT
+
+    @property
+    def attention(self) -> str:
+        return str(self.names["weights"][0].partition(".")[0])
+
+    def class_named(self, suffix: str) -> str:
+        return f"transformers.{self.class_prefix}{suffix}"
+
+
+def new_layer(job: Job, architecture: Architecture, name: str, is_input: bool) -> Layer:
+    layer: Layer
+    if not _NORM.search(name):
+        layer = Embedding(job, "torch.nn.Embedding") if is_input else Linear(job, "torch.nn.Linear")
+    elif architecture.names.get("rms"):
+        layer = RmsNorm(job, architecture.class_named("RMSNorm"))
+    else:
+        layer = LayerNorm(job, "torch.nn.LayerNorm")
+    return layer.add_weight(default_dtype(job))
+
+
+def depth_of(job: Job, architecture: Architecture) -> int:
+    """How many blocks to sketch: all of them only where a script may pick some by number."""
+    if job.framework or not architecture.layout or not any(_picks_layers(job, path) for path in job.ev.importer.files):
+        return 2
+    stated = (constant(job.ev.attribute(architecture.config, key)) for key in ("num_hidden_layers", "n_layer"))
+    return next((count for count in stated if isinstance(count, int) and 0 < count <= MAX_DEPTH), USUAL_DEPTH)
+
+
+def _picks_layers(job: Job, path: str) -> bool:
+    try:
+        return _PICKS_LAYERS.search(job.ev.process.workspace.read_bytes(path)) is not None
+    except Unreadable:
+        return False
