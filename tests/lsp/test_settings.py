@@ -45,8 +45,9 @@ async def test_settings_that_never_worked_are_announced(tmp_path):
     async with editing(tmp_path, {"model.py": MODEL, "trainlint.toml": "ignore = ["}) as editor:
         (message,) = editor.client.messages
         assert message.message.startswith("trainlint: trainlint.toml:1:11: not valid TOML")
+        await editor.type("trainlint.toml", "[", '["')
         await editor.on_disk("trainlint.toml", None)
-        assert editor.codes() == {"model.py": ["TL101"]}
+        assert (editor.codes(), editor.client.messages) == ({"model.py": ["TL101"]}, [message])
 
 
 async def test_the_editors_settings(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from lsprotocol import types
@@ -11,6 +11,7 @@ from pygls.workspace import PositionCodec
 
 from trainlint.engine.report import finding_key
 from trainlint.engine.scope import is_within, matches
+from trainlint.engine.workers import Workers
 from trainlint.lsp.actions import Actions
 from trainlint.lsp.buffers import Buffer, Buffers
 from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics, notice
@@ -41,6 +42,10 @@ class Outcome:
     """Faults that have no place in a file."""
 
 
+class _Abandoned(Exception):
+    pass
+
+
 class Linter:
     def __init__(self, codec: PositionCodec, versioned_edits: bool) -> None:
         self._workspace = Workspace()
@@ -48,23 +53,17 @@ class Linter:
         self._places = Places(self._buffers, codec)
         self._actions = Actions(self._buffers, self._places, versioned_edits)
         self._projects: dict[str, Project] = {}
+        self._is_stale: Callable[[], bool] | None = None
 
-    def check(self, snapshot: Snapshot, rescan: bool) -> Outcome:
-        self._buffers.update(snapshot.buffers)
-        # An editor that is started outside any project offers its working directory, which may hold everything.
-        folders = [top for top in snapshot.folders if top not in (os.path.dirname(top), os.path.expanduser("~"))]
-        projects = {top: self._checked(top, snapshot, rescan) for top in folders}
-        lone = [path for path in self._workspace.overlay if _stands_alone(path, projects)]
-        self._projects = projects | {path: self._checked(path, snapshot, rescan) for path in lone}
-
-        by_path: dict[str, list[types.Diagnostic]] = {path: [] for path in snapshot.buffers}
-        for path, diagnostic in self._diagnostics():
-            by_path.setdefault(path, []).append(diagnostic)
-        diagnostics = {
-            path: types.PublishDiagnosticsParams(self._places.uri(path), found, self._places.version(path))
-            for path, found in by_path.items()
-        }
-        return Outcome(diagnostics, tuple(self._complaints()))
+    def check(self, snapshot: Snapshot, rescan: bool, is_stale: Callable[[], bool] | None = None) -> Outcome | None:
+        """`is_stale` is asked between one run and the next. Once it is true the check is given up, with None."""
+        self._is_stale = is_stale
+        try:
+            return self._check(snapshot, rescan)
+        except _Abandoned:
+            return None
+        finally:
+            self._is_stale = None
 
     def actions(self, path: str, selection: types.Range) -> list[types.CodeAction]:
         """For the findings that cite one of the selected lines."""
@@ -86,10 +85,31 @@ class Linter:
             sections += hover.advice(finding, checked.advisor.remedies(finding))
         return "\n\n---\n\n".join(dict.fromkeys(sections))
 
+    def _check(self, snapshot: Snapshot, rescan: bool) -> Outcome:
+        self._buffers.update(snapshot.buffers)
+        # An editor that is started outside any project offers its working directory, which may hold everything.
+        folders = [top for top in snapshot.folders if top not in (os.path.dirname(top), os.path.expanduser("~"))]
+        projects = {top: self._checked(top, snapshot, rescan) for top in folders}
+        lone = [path for path in self._workspace.overlay if _stands_alone(path, projects)]
+        self._projects = projects | {path: self._checked(path, snapshot, rescan) for path in lone}
+
+        by_path: dict[str, list[types.Diagnostic]] = {path: [] for path in snapshot.buffers}
+        for path, diagnostic in self._diagnostics():
+            by_path.setdefault(path, []).append(diagnostic)
+        diagnostics = {
+            path: types.PublishDiagnosticsParams(self._places.uri(path), found, self._places.version(path))
+            for path, found in by_path.items()
+        }
+        return Outcome(diagnostics, tuple(self._complaints()))
+
     def _checked(self, top: str, snapshot: Snapshot, rescan: bool) -> Project:
-        project = self._projects.get(top) or Project(top, self._workspace)
+        project = self._projects.get(top) or Project(top, self._workspace, Workers(progress=self._give_up_if_stale))
         project.check(snapshot.options, rescan)
         return project
+
+    def _give_up_if_stale(self, _stage: str, done: int, total: int) -> None:
+        if done < total and self._is_stale and self._is_stale():
+            raise _Abandoned
 
     def _results(self) -> list[Checked]:
         return [project.checked for project in self._projects.values() if project.checked]
@@ -119,7 +139,10 @@ class Linter:
 
     def _complaints(self) -> Iterator[str]:
         for project in self._projects.values():
-            if (fault := project.fault) and not (project.checked and fault.span and os.path.isfile(fault.span.path)):
+            fault = project.fault
+            path = fault.span.path if fault and fault.span else ""
+            # A diagnostic is enough where the user is looking at the file, or where earlier settings still work.
+            if fault and not (path in self._buffers.open or (project.checked and os.path.isfile(path))):
                 yield str(fault)
         internal = (error for checked in self._results() for error in checked.report.internal_errors)
         yield from (f"internal error: {error}" for error in (*load_errors(), *internal))

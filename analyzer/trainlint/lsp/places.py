@@ -70,4 +70,5 @@ class Places:
 
     def _position(self, text: Text, line: int, column: int) -> types.Position:
         line = min(line, len(text.line_starts))
-        return types.Position(line - 1, self._codec.client_num_units(text.line(line)[: column - 1]))
+        before = text.line(line)[: column - 1]
+        return types.Position(line - 1, len(before) if before.isascii() else self._codec.client_num_units(before))

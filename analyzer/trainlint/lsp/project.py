@@ -14,6 +14,7 @@ from trainlint.engine.remedies import Advisor
 from trainlint.engine.reporting import Reporter
 from trainlint.engine.scope import Scope, find_scope
 from trainlint.engine.selection import require_rules
+from trainlint.engine.workers import Workers
 from trainlint.lsp.options import Options
 from trainlint.registry import load_rules
 from trainlint.settings import Settings, UsageError
@@ -35,12 +36,12 @@ class Checked:
 
 
 class Project:
-    def __init__(self, top: str, workspace: Workspace) -> None:
+    def __init__(self, top: str, workspace: Workspace, workers: Workers) -> None:
         self.top = top
         self.checked: Checked | None = None
         self.fault: UsageError | None = None
         """What is wrong with the settings. The last ones that worked stay in force."""
-        self._workspace = workspace
+        self._workspace, self._workers = workspace, workers
 
     def check(self, options: Options, rescan: bool) -> None:
         """Without `rescan`, the folder is taken to hold the same files as before."""
@@ -61,7 +62,11 @@ class Project:
     def _check(self, settings: Settings, rescan: bool) -> Checked:
         rules = require_rules(load_rules())
         last = self.checked if self.checked and self.checked.settings == settings else None
-        pipeline = last.pipeline if last else Pipeline(Memo(self._workspace), Planner(settings, {}, None), rules)
+        pipeline = (
+            last.pipeline
+            if last
+            else Pipeline(Memo(self._workspace, self._workers), Planner(settings, {}, None), rules)
+        )
         pipeline.memo.begin_check()
         scope = last.scope if last and not rescan else find_scope([self.top], (), None, settings, self._workspace)
         reporter = Reporter(settings, rules, scope.root, self._workspace)

@@ -31,7 +31,8 @@ class Scheduler:
 
     async def settled(self) -> None:
         """Returns once every change so far has been checked."""
-        await self._fresh.wait()
+        while not self._fresh.is_set():
+            await self._fresh.wait()
 
     async def run(self) -> None:
         while True:

@@ -46,7 +46,7 @@ class Server(LanguageServer):
         self._worker = ThreadPoolExecutor(1)
         self._published: dict[str, types.PublishDiagnosticsParams] = {}
         self._complained: set[str] = set()
-        self._internal_errors = 0
+        self._internal_errors = self._edits = 0
 
     def can(self, capability: str) -> bool:
         """Whether the editor has the capability with this dotted name."""
@@ -66,6 +66,7 @@ class Server(LanguageServer):
         if path := path_of(uri):
             document = self.workspace.get_text_document(uri)
             self.buffers[path] = Buffer(uri, document.version or 0, Text(path, document.source))
+            self._edits += 1
             self.scheduler.request(rescan)
 
     async def ask(self, question: Callable[[Linter], T]) -> T | None:
@@ -88,7 +89,11 @@ class Server(LanguageServer):
     async def _check(self, rescan: bool) -> None:
         uris = [folder.uri for folder in self.workspace.folders.values()] or [self.workspace.root_uri or ""]
         snapshot = Snapshot(dict(self.buffers), tuple(filter(None, map(path_of, uris))), self.options)
-        if outcome := await self._on_worker(lambda linter: linter.check(snapshot, rescan)):
+        # A file that many runs read takes long to check, so the next edit cuts that short. A rescan may be the first
+        # check of a whole folder, and typing must not keep it from ever finishing.
+        edits = self._edits
+        is_stale = None if rescan else lambda: self._edits != edits
+        if outcome := await self._on_worker(lambda linter: linter.check(snapshot, rescan, is_stale)):
             self._publish(outcome, snapshot)
 
     def _publish(self, outcome: Outcome, snapshot: Snapshot) -> None:

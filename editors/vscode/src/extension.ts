@@ -62,6 +62,7 @@ async function start(output: vscode.OutputChannel): Promise<void> {
     workspaceFolders: (vscode.workspace.workspaceFolders ?? []).map((folder) => folder.uri.fsPath),
   });
   if (!command) {
+    output.appendLine(notFound(configured));
     void vscode.window.showWarningMessage(notFound(configured));
     return;
   }
