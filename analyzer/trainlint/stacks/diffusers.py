@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from trainlint.script.containers import List
-from trainlint.script.values import FALSE, SOMETHING, UNKNOWN, Call, Value, each, is_none
+from trainlint.script.values import FALSE, SOMETHING, UNKNOWN, Call, Value, each, is_none, options
+from trainlint.stacks import framework, releases
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import pick
+from trainlint.stacks.logic import negation, only_if
 from trainlint.stacks.peft import add_adapter
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
 from trainlint.stacks.torch.dtypes import FLOAT32, NEW_PARAMETERS, DType
-from trainlint.stacks.torch.layers import OUTPUT_NEEDS_GRAD, Embedding
-from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.layers import Embedding
+from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD
 from trainlint.stacks.torch.tensors import grad_of
 from trainlint.stacks.transformers.stock import StockPart, build_body, output_of, run_body
 
@@ -24,8 +25,9 @@ class DiffusionModel(StockPart):
 
     def call_enable_gradient_checkpointing(self, call: Call) -> None:
         job = self.job
-        # models/unet_2d_blocks.py passes use_reentrant=False from 0.17.0.
-        mode = pick(job.since("diffusers", "0.17"), job.default(False, "diffusers"), job.default(True, "diffusers"))
+        newer = releases.does(job, "diffusers", "non-reentrant")
+        mode = only_if(negation(newer), job.default(True, "diffusers"), job.default(False, "diffusers"))
+        mode = mode if is_none(call.get(0, "gradient_checkpointing_func")) else UNKNOWN
         switch = job.here(True, "checkpointing is enabled here", call.span)
         self.ev.write(self, "gradient_checkpointing", switch)
         self.ev.write(self, "_gradient_checkpointing_func", Checkpointer(job, Mode(mode), switch))
@@ -43,7 +45,8 @@ class DiffusionModel(StockPart):
 def _from_pretrained(job: Job, call: Call, name: str) -> Value:
     model = DiffusionModel(job, name.rpartition(".")[0])
     model.named = False
-    dtype = each(call.get(None, "torch_dtype"), lambda given: FLOAT32 if is_none(given) else given)
+    asked = call.get(None, "dtype" if "dtype" in call.keywords else "torch_dtype")
+    dtype = each(asked, lambda given: FLOAT32 if is_none(given) else given)
     with job.ev.within(NEW_PARAMETERS, dtype):
         build_body(model, model.architecture, 2)
     model.slots["config"] = SOMETHING
@@ -56,10 +59,5 @@ def _cast_trainable(job: Job, call: Call, name: str) -> None:
     given = call.get(0, "model")
     dtype = call.get(1, "dtype", job.here(DType.fp32, "cast here", call.span))
     for model in job.ev.elements(given).items if isinstance(given, List) else (given,):
-        job.ev.for_each(model, lambda option: _cast(option, dtype))
-
-
-def _cast(model: Value, dtype: Value) -> None:
-    for parameter in model.parameters() if isinstance(model, Module) else ():
-        if parameter.grad.truth() is not False:
-            parameter.cast(dtype)
+        for option in options(model):
+            framework.cast(option, lambda weight: None if weight.grad.truth() is False else dtype)

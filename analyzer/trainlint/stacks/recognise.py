@@ -51,5 +51,6 @@ def trainer_framework(root: Node) -> str | None:
     if "model_name_or_path" in keys and keys & {"dataset_name", "dataset_mixture", "dataset_mixer", "datasets"}:
         return "trl" if "output_dir" in keys else None
     if "model" in keys and "dataset" in keys and keys & {"tuner_type", "train_type", "sft_type"}:
-        return "swift"
+        # `megatron sft` takes configs of the same kind, but runs no Trainer.
+        return None if keys & {"micro_batch_size", "global_batch_size", "tensor_model_parallel_size"} else "swift"
     return None

@@ -1,158 +1,225 @@
-"""ms-swift, read at 2.3 to 4.6: trainers/mixin.py, arguments/sft_args.py and the presets in config/."""
+"""ms-swift: arguments/, trainers/mixin.py, pipelines/train/tuner.py and the presets in config/."""
 
 from __future__ import annotations
 
-import re
-
 from trainlint.knowledge.signatures import signature
-from trainlint.model import Reason
-from trainlint.script.containers import Dict, List, get_or_none
+from trainlint.model import Reason, Version
+from trainlint.model.versions import release
+from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_fact, from_plain
+from trainlint.script.stdlib.files import read_settings
 from trainlint.script.values import (
     FALSE,
     NONE,
     TRUE,
     UNKNOWN,
+    Call,
     Const,
-    Items,
     Value,
     constant,
     each,
     is_none,
     reasons_of,
 )
-from trainlint.stacks import framework, zero
-from trainlint.stacks.framework import Settings
+from trainlint.stacks import framework, releases, zero
 from trainlint.stacks.job import Job
-from trainlint.stacks.logic import all_of, by_default, citing, convert, doubted, negation, pick, test, truthy
+from trainlint.stacks.logic import (
+    all_of,
+    by_default,
+    citing,
+    convert,
+    doubted,
+    labelled_if,
+    negation,
+    only_if,
+    pick,
+    test,
+    truthy,
+)
+from trainlint.stacks.settings import Settings
 from trainlint.stacks.torch.checkpoint import FORCED_MODE, Mode
 from trainlint.stacks.torch.distributed import is_distributed
 from trainlint.stacks.torch.dtypes import DType, as_dtype
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
+from trainlint.stacks.transformers.config import load_config
 
-TITLE = "ms-swift"
-_PRESET = re.compile(r"(?:default-)?zero([0-3])([_-]offload)?")
+LIBRARY = "ms-swift"
 _ATTENTION = {"flash_attn": "flash_attention_2"}
-_COMPUTED = (
-    "gradient_accumulation_steps",
-    "learning_rate",
-    "weight_decay",
-    "adam_beta2",
-    "warmup_steps",
-    "warmup_ratio",
-    "max_grad_norm",
-)
+_COMPUTED = ("gradient_accumulation_steps", "learning_rate", "warmup_steps", "warmup_ratio")
+_OWN_DEFAULTS = ("weight_decay", "adam_beta2", "max_grad_norm")
+_FSDP2_PRESET = {"fsdp_config": {"fsdp_version": 2, "activation_checkpointing": True}}
 
 
 def train(job: Job) -> None:
-    settings = Settings(job, "swift", TITLE, "ms-swift")
-    launch = job.plan.launch
-    if launch and job.since("ms-swift", "3.0").truth() is not False and not settings.on("ignore_args_error").truth():
-        table = signature(f"swift.{launch.subcommand}", job.ev.process.versions)
-        settings.values.slots.pop("ENV", None)
-        settings.reject_unknown(f"swift.{launch.subcommand}", table.names if table else ())
-    dtype = as_dtype(settings.first("torch_dtype", "dtype"))
+    command = job.plan.launch.subcommand if job.plan.launch else None
+    settings = Settings(job, LIBRARY, [f"swift.{command}"] if command else [])
+    settings.values.slots.pop("ENV", None)
+    if command and not settings.on("ignore_args_error").truth():
+        settings.reject_unknown()
+    _narrow_release(settings)
+    shares = constant(job.ev.environment["SWIFT_SINGLE_DEVICE_MODE"]) == "1"
+    settings.check_refusals({"several_gpus_each": FALSE if shares else framework.several_gpus_each(job)})
+    name = settings.first("model", "model_id_or_path", "model_type", default=UNKNOWN)
+    dtype = _dtype(settings, name)
     args = _arguments(settings, dtype)
-    bits = convert(settings.first("quant_bits", "quantization_bit"), lambda bits: f"{bits}bit" if bits else None)
-    method = convert(settings.get("quant_method"), lambda name: None if name == "bnb" else name)
-    model = framework.load_model(
-        job,
-        settings.first("model", "model_id_or_path", "model_type", default=UNKNOWN),
-        # Trainable fp16 weights are upcast, so only bf16 is followed.
-        torch_dtype=each(dtype, lambda chosen: chosen if constant(chosen) is DType.bf16 else UNKNOWN),
-        attn_implementation=convert(settings.get("attn_impl"), lambda name: _ATTENTION.get(name, name)),
-        quantization_config=framework.quantization(job, pick(method, method, bits), UNKNOWN),
-        trust_remote_code=TRUE,
-        use_cache=FALSE,
-    )
-    framework.hook_input(job, model, TITLE)
-    tuner = settings.first(
-        "tuner_type", "train_type", "sft_type", default="full" if launch and launch.subcommand == "pt" else "lora"
-    )
-    cause = citing(
-        TRUE, *(Reason("LoRA freezes the other weights", r.span) if r.span else r for r in reasons_of(tuner))
-    )
-    options = {"r": settings.get("lora_rank", 8), "use_dora": settings.on("use_dora")}
-    is_full = test(tuner, lambda name: name == "full")
-    tuned = job.ev.when(is_full, lambda: model, lambda: framework.add_lora(job, model, cause, **options))
-    job.note(FORCED_MODE, _mode(settings, args))
-    _check_launch(settings)
+    usual = pick(settings.does("version 2"), Const("full"), Const("lora")) if command == "pt" else "lora"
+    tuner = settings.first("tuner_type", "train_type", "sft_type", default=usual)
+    is_full = test(tuner, lambda kind: kind == "full")
+    model = _load(settings, name, dtype, is_full)
+    framework.hook_input(job, model, LIBRARY)
+    tuned = job.ev.when(is_full, lambda: model, lambda: _add_adapter(settings, model, tuner))
+    if not settings.does("version 2").truth():
+        job.note(FORCED_MODE, _mode(settings, args))
     framework.run_trainer(job, tuned, args)
 
 
+def _narrow_release(settings: Settings) -> None:
+    """Where nothing pins ms-swift, a flag that only some releases take tells which it is."""
+    process = settings.job.ev.process
+    flags = releases.table()[LIBRARY]["flags"]
+    flag = next((flag for flag in flags if flag in settings), None)
+    if flag and not (process.versions[LIBRARY].low or process.versions[LIBRARY].high):
+        since, before = flags[flag].get("since"), flags[flag].get("before")
+        text = f">={since}" if since else f"<{before}"
+        bounds = (release(bound) if bound else None for bound in (since, before))
+        narrowed = Version(LIBRARY, next(bounds), next(bounds), text, Reason(f"as `{flag}` shows"))
+        process.versions = process.versions.replacing(narrowed)
+
+
+def _dtype(settings: Settings, name: Value) -> Value:
+    stated = settings.first("torch_dtype", "dtype")
+    if constant(stated) not in (None, "auto", "AUTO"):
+        return as_dtype(stated)
+    config = load_config(settings.job, Call([name]))
+    saved = config.setting("torch_dtype")
+    if is_none(saved) or settings.does("version 2").truth():
+        saved = doubted(by_default(DType.bf16, f"{LIBRARY} follows the model's dtype"), "the model's dtype decides")
+    by_flags = labelled_if(DType.bf16, settings.on("bf16"), labelled_if(DType.fp16, settings.on("fp16"), saved))
+    return (
+        only_if(settings.does("dtype overrides the precision flags"), by_flags, saved) if _flagged(settings) else saved
+    )
+
+
+def _flagged(settings: Settings) -> bool:
+    return any(settings.on(half).truth() for half in ("fp16", "bf16"))
+
+
+def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
+    """bfloat16 weights give bf16, and any others fp16."""
+    is_bf16 = test(dtype, lambda chosen: chosen is DType.bf16)
+    overridden = settings.does("dtype overrides the precision flags")
+    flags = {}
+    for half, derived in (("bf16", is_bf16), ("fp16", negation(is_bf16))):
+        if half in settings:
+            flags[half] = (
+                pick(overridden, derived, settings.on(half)) if derived.truth() is not None else settings.on(half)
+            )
+        else:
+            # Beside a flag that is on, only a dtype that is known is evidence for the other half type.
+            flags[half] = FALSE if _flagged(settings) and derived.truth() is None else derived
+    return flags
+
+
 def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
-    saved = doubted(by_default(DType.bf16, f"{TITLE} follows the model's dtype"), "the model's dtype decides")
-    half = each(dtype, lambda chosen: saved if constant(chosen) in (None, "auto", "AUTO") else chosen)
-    bf16 = settings.on("bf16") if "bf16" in settings else test(half, lambda chosen: chosen is DType.bf16)
-    fp16 = (
-        settings.on("fp16")
-        if "fp16" in settings
-        else FALSE
-        if "bf16" in settings
-        else test(half, lambda chosen: chosen is not DType.bf16)
-    )
-    sharded: dict[str, Value] = {}
-    if "fsdp" in settings:
-        preset = constant(settings.get("fsdp")) == "fsdp2"
-        block = from_plain({"fsdp_version": 2}, reasons_of(settings.get("fsdp"))) if preset else UNKNOWN
-        sharded = {"fsdp": List(Items((settings.get("fsdp"),))), "fsdp_config": block}
-    args = settings.arguments(
-        inherit=True,
-        bf16=bf16,
-        fp16=fp16,
-        deepspeed=_deepspeed(settings.get("deepspeed")),
-        per_device_train_batch_size=settings.first("per_device_train_batch_size", "batch_size", default=1),
-        gradient_checkpointing=settings.on("gradient_checkpointing", True),
-        ddp_find_unused_parameters=settings.get(
-            "ddp_find_unused_parameters", pick(settings.job.since("ms-swift", "3.0"), NONE, UNKNOWN)
-        ),
+    job, named = settings.job, settings.get("deepspeed")
+    table = signature(next(iter(settings.tables), "swift.sft"), job.ev.process.versions)
+    is_preset = settings.does("deepspeed preset", str(constant(named))).truth() is not False
+    fields = {
         **{name: settings.get(name, UNKNOWN) for name in _COMPUTED},
-        **sharded,
-    )
-    args.config = zero.amended(
-        args.config, generated=_PRESET.fullmatch(str(constant(settings.get("deepspeed")))) is not None
-    )
+        **{name: settings.get(name, from_fact(table.default(name)) if table else UNKNOWN) for name in _OWN_DEFAULTS},
+        **_precision(settings, dtype),
+        "deepspeed": _preset(named) if is_preset else named,
+        "per_device_train_batch_size": settings.first("per_device_train_batch_size", "batch_size", default=1),
+        "gradient_checkpointing": settings.on("gradient_checkpointing"),
+        "ddp_find_unused_parameters": settings.get("ddp_find_unused_parameters", _find_unused(settings)),
+    }
+    if settings.does("version 2").truth() and checkpointing.KWARGS not in settings:
+        # Its patch only changes torch's default, by the kind of model, and some transformers releases override that.
+        fields[checkpointing.KWARGS] = UNKNOWN
+    args = TrainingArguments(job)
+    settings.fill(args, True, **fields | _fsdp(settings))
+    if is_preset:
+        args.config = zero.amended(args.config, generated=True)
     return args
 
 
-def _deepspeed(named: Value) -> Value:
-    """A preset's settings, as far as the rules look at them; anything else as it is."""
-    preset = _PRESET.fullmatch(str(constant(named)))
-    if not preset:
-        return named
-    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    block: dict[str, object] = {"offload_optimizer": {"device": "cpu" if preset[2] else "none"}}
-    if preset[1] == "3":
+def _find_unused(settings: Settings) -> Value:
+    own = citing(negation(settings.on("gradient_checkpointing")), Reason(f"{LIBRARY} 2's default"))
+    return only_if(settings.does("version 2"), own, NONE)
+
+
+def _preset(named: Value) -> Value:
+    """A DeepSpeed preset's settings, as far as the rules look at them."""
+    name = str(constant(named))
+    stage = int(name.partition("zero")[2][0])
+    block = Dict([("stage", Const(stage, reasons_of(named)))])
+    block.slots["offload_optimizer"] = from_plain({"device": "cpu" if name.endswith("offload") else "none"})
+    if stage == 3:
         sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
-        block |= {**dict.fromkeys(sizes, "auto"), "stage3_gather_16bit_weights_on_model_save": True}
-    halves = {half: {"enabled": "auto"} for half in ("fp16", "bf16")}
-    settings = from_plain({**dict.fromkeys(batch, "auto"), **halves, "zero_optimization": block})
-    stages = get_or_none(settings, "zero_optimization")
-    assert isinstance(stages, Dict)
-    stages.slots["stage"] = Const(int(preset[1]), reasons_of(named))
-    return settings
+        block.slots.update(dict.fromkeys(sizes, Const("auto")), stage3_gather_16bit_weights_on_model_save=TRUE)
+    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    halves = [(half, from_plain({"enabled": "auto"})) for half in ("fp16", "bf16")]
+    return Dict([*((key, Const("auto")) for key in batch), *halves, ("zero_optimization", block)])
+
+
+def _fsdp(settings: Settings) -> dict[str, Value]:
+    """The trainer's arguments that `--fsdp` stands for, where it names a preset or a config."""
+    named = settings.get("fsdp")
+    if settings.does("fsdp names a config").truth() is False:
+        return {}
+    if constant(named) == "fsdp2":
+        named = from_plain(_FSDP2_PRESET, reasons_of(named))
+    elif str(constant(named)).endswith(".json"):
+        named = read_settings(settings.job.ev, named, "json", "FSDP config")
+    elif not isinstance(named, Dict):
+        return {}
+    block = get_or_none(named, "fsdp_config")
+    if isinstance(block, Dict):
+        block.slots.setdefault("fsdp_version", by_default(2, f"{LIBRARY}'s default"))
+    yields = truthy(get_or_none(block, "activation_checkpointing"))
+    return {
+        "fsdp": Const("full_shard auto_wrap", reasons_of(settings.get("fsdp"))),
+        "fsdp_config": block,
+        "gradient_checkpointing": all_of(settings.on("gradient_checkpointing"), negation(yields)),
+    }
+
+
+def _load(settings: Settings, name: Value, dtype: Value, is_full: Value) -> Value:
+    bits = convert(settings.first("quant_bits", "quantization_bit"), lambda bits: f"{bits}bit" if bits else None)
+    # Version 2 takes `quantization_bit` alone to mean bitsandbytes.
+    method = settings.get("quant_method", "bnb" if "quantization_bit" in settings else None)
+    method = each(method, lambda given: bits if constant(given) == "bnb" else given)
+    widens = all_of(is_full, settings.does("version 2"), test(dtype, lambda chosen: chosen is DType.fp16))
+    keywords = {
+        "torch_dtype": only_if(widens, by_default(DType.fp32, f"{LIBRARY} 2 tunes float32 weights under fp16"), dtype),
+        "attn_implementation": convert(settings.get("attn_impl"), lambda kind: _ATTENTION.get(kind, kind)),
+        "quantization_config": framework.quantization(settings.job, method, settings.get("bnb_4bit_quant_storage")),
+        "trust_remote_code": TRUE,
+        "use_cache": FALSE,
+    }
+    return framework.load_model(settings.job, Call([name], keywords))
+
+
+def _add_adapter(settings: Settings, model: Value, tuner: Value) -> Value:
+    options = {"r": settings.get("lora_rank"), "use_dora": settings.on("use_dora")}
+    tuned = framework.add_lora(settings.job, model, tuner, **options)
+    master = by_default(DType.fp32, f"{LIBRARY} makes trainable fp16 weights float32")
+
+    def widen(dtype: Value) -> Value:
+        return master if constant(dtype) is DType.fp16 else dtype
+
+    framework.cast(model, lambda weight: each(weight["dtype"], widen) if weight.grad.truth() else None)
+    return tuned
 
 
 def _mode(settings: Settings, args: TrainingArguments) -> Mode:
-    """It patches torch's checkpoint, so this mode beats even a model's own literal."""
+    """From version 3 it patches torch's checkpoint, so that this mode beats even a model's own literal."""
     job = settings.job
     plain_ddp = all_of(is_distributed(job), negation(args.deepspeed), negation(args.fsdp))
-    newest = convert(negation(plain_ddp), bool)
-    by_release = pick(job.since("ms-swift", "3.6"), newest, pick(job.since("ms-swift", "3.0"), TRUE, FALSE))
-    default = each(
-        by_release, lambda mode: job.default(constant(mode), "ms-swift") if isinstance(mode, Const) else mode
-    )
+    newer = settings.does("non-reentrant under DDP")
+    reentrant = pick(plain_ddp, only_if(negation(newer), TRUE, FALSE), TRUE)
+    default = each(reentrant, lambda mode: job.default(mode.value, LIBRARY) if isinstance(mode, Const) else mode)
     given = get_or_none(args.value(checkpointing.KWARGS), "use_reentrant")
     mode = each(given, lambda value: default if is_none(value) else truthy(value))
     return Mode(mode, not is_none(given), settings.place, (checkpointing.KWARGS, "use_reentrant"))
-
-
-def _check_launch(settings: Settings) -> None:
-    launch = settings.job.plan.launch
-    if launch:
-        several = test(from_fact(launch.visible_gpus), lambda count: count > 1)
-        split = all_of(truthy(settings.get("deepspeed")), several, negation(is_distributed(settings.job)))
-        error = "ValueError: DeepSpeed is not compatible with `device_map`."
-        advice = "export `NPROC_PER_NODE` as the number of GPUs"
-        settings.refuse("launch", "DeepSpeed in one process that sees several GPUs", error, advice, split)
