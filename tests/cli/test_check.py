@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from command_line import EXAMPLE, MODEL, check, run, spawn, start, without
 from projects import edited, write
 from trainlint import __version__
+from trainlint.engine import pipeline
 
 UNLAUNCHED = without(EXAMPLE, "train.sh")
 PARSING = "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
@@ -87,7 +89,14 @@ def test_discovered_file_that_does_not_parse_is_listed_and_does_not_fail(tmp_pat
     files = {"m.py": MODEL, "ds.json": '{"zero_optimization": {', "other.py": "print 'not about training'\n"}
     result = check(write(tmp_path, files))
     assert (result.status, result.codes) == (0, ["TL101"])
-    assert [problem["path"] for problem in result.json["unchecked"]] == ["ds.json"]
+    assert [problem["path"] for problem in result.json["unchecked"]] == ["ds.json", "other.py"]
+
+
+@pytest.mark.parametrize("code", ["def main(:\n", "import torch\nloss.backward(:\nmain()\n"])
+def test_project_whose_only_file_does_not_parse(tmp_path, code):
+    result = check(write(tmp_path, {"train.py": f"import os\n{code}"}))
+    assert (result.status, result.err.count("\n")) == (2, 1)
+    assert re.match(r"error: train\.py:[23]:\d+: \w", result.err)
 
 
 def test_file_that_a_run_needs_and_that_does_not_parse_is_a_finding(tmp_path):
@@ -155,6 +164,48 @@ def test_config_alone_checks_the_runs_that_use_it(tmp_path):
     assert check(tmp_path, "ds_config.json").codes == ["TL102"]
     result = check(tmp_path, "spare.json")
     assert (result.codes, [problem["path"] for problem in result.json["unchecked"]]) == ([], ["spare.json"])
+
+
+@pytest.mark.parametrize(
+    ("zero", "found"),
+    [('"stage": 3, "gradient_clipping": 1', [("TL302", "warning")]), ('"stage": 3, "reduce_bucket_size": "auto"', [])],
+)
+def test_config_that_no_run_uses_is_checked_when_named(tmp_path, zero, found):
+    write(tmp_path, {"ds.json": f'{{"zero_optimization": {{{zero}}}}}', "requirements.txt": "deepspeed==0.16.1"})
+    assert [(f["code"], f["severity"]) for f in check(tmp_path, "ds.json").json["findings"]] == found
+    assert check(tmp_path).codes == []
+
+
+ENABLE = "model.gradient_checkpointing_enable()"
+TRAIN = "Trainer(model, TrainingArguments('out', deepspeed='ds.json')).train()"
+
+
+@pytest.mark.parametrize("arguments", [["train.py", "ds.json"], ["."]])
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"{ENABLE}\n{TRAIN}",
+        f"{ENABLE}\narguments = TrainingArguments('out', deepspeed='ds.json')",
+        f"def never_called(): {ENABLE}; {TRAIN}",
+    ],
+)
+def test_enable_call_and_config_alone_cite_each_other(tmp_path, code, arguments):
+    head = "from transformers import AutoModel, Trainer, TrainingArguments\nmodel = AutoModel.from_pretrained('gpt2')"
+    write(tmp_path, {"train.py": f"{head}\n{code}\n", "ds.json": EXAMPLE["ds_config.json"]})
+    (finding,) = check(tmp_path, *arguments).json["findings"]
+    assert (finding["code"], finding["path"], finding["line"]) == ("TL103", "train.py", 3)
+    stage = next(n for n, line in enumerate(EXAMPLE["ds_config.json"].splitlines(), 1) if '"stage"' in line)
+    assert ("ds.json", stage) in [(reason["path"], reason["line"]) for reason in finding["related"]]
+
+
+@pytest.mark.parametrize(("mode", "followed"), [("print('ready')", pipeline.SAMPLED_LAUNCHES), ("import train", 8)])
+def test_only_a_script_with_no_sign_of_training_is_sampled(tmp_path, monkeypatch, mode, followed):
+    evaluated, evaluate = [], pipeline.evaluate_run
+    monkeypatch.setattr(pipeline, "evaluate_run", lambda plan, files: evaluated.append(plan) or evaluate(plan, files))
+    launches = "".join(f"python tool.py {number}\n" for number in range(8))
+    tool = f"import sys\n{mode}\n"
+    check(write(tmp_path, {**EXAMPLE, "tool.py": tool, "tool.sh": launches}), "tool.sh", "--select", "TL001")
+    assert len(evaluated) == followed
 
 
 def test_modeling_file_with_a_config_is_a_run(tmp_path):

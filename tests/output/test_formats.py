@@ -132,3 +132,19 @@ def test_sarif_has_related_places_and_the_baselines_fingerprints(tmp_path):
     assert result["partialFingerprints"]["primaryLocationLineHash"] == accepted["fingerprint"]
     places = {place["physicalLocation"]["artifactLocation"]["uri"]: place["id"] for place in result["relatedLocations"]}
     assert f"]({places['ds_config.json']})" in result["message"]["text"]
+
+
+def test_reasons_with_no_line_follow_those_with_one(tmp_path):
+    related = (Reason("a library default"), Reason("set here", Span(str(tmp_path / "a.json"), 2, 1)))
+    finding = Finding("TL999", "example", "error", "it fails", None, "", related)
+    assert render(Report((finding,))).splitlines()[1:3] == [
+        f"  ::: {tmp_path}/a.json:2:1   set here",
+        "  note: a library default",
+    ]
+
+
+def test_one_reason_for_many_unchecked_places_is_given_once():
+    unchecked = tuple(Problem(Span("/run.sh", line, 2), "the model is not on disk") for line in (3, 5, 8))
+    first, summary = render(Report(unchecked=unchecked)).splitlines()
+    assert first == "not checked: /run.sh:3:2: the model is not on disk (also at 2 other places)"
+    assert summary.endswith("3 things could not be checked.")

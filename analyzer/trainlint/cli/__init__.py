@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     words = list(sys.argv[1:] if arguments is None else arguments)
     # Parsing makes many objects and few cycles, so the default rate of collection is wasted time.
-    gc.set_threshold(50_000)
+    gc.set_threshold(400_000)
     # The collections at exit would take a tenth of a small check's time, to free memory that the system takes back.
     atexit.register(gc.freeze)
     # What follows `--` is a launch command; commands find it in `context.obj`.

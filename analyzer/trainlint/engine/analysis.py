@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
 from trainlint.engine.plans import Seed
@@ -15,6 +15,8 @@ from trainlint.model import Problem, Span
 from trainlint.settings import Settings
 from trainlint.sources.documents import read_document
 
+MAX_FILES_PARSED_WHOLE = 30
+
 
 @dataclass
 class Analysis:
@@ -22,7 +24,7 @@ class Analysis:
     runs: list[CheckedRun]
     """Those that are reported on."""
     files: dict[File, Verdict]
-    """The files with call sites."""
+    """The files with call sites, and the DeepSpeed configs that were named and that no run uses."""
     read: set[str]
     unchecked: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
@@ -42,16 +44,18 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     changed = None if scope.affected is None or settings.source in scope.affected else scope.affected
     runs = [run for run in all_runs if changed is None or not changed.isdisjoint(run.files | run.probed)]
     own = {file: role for file, role in roles.items() if changed is None or file.path in changed}
-    files = _with_sites(own, runs, settings, pipeline)
+    used = {path for run in all_runs for path in run.files}
+    alone = [file for file, role in own.items() if file.named and role.config == "deepspeed" and file.path not in used]
+    files = [*_with_sites(own, runs, settings, pipeline), *alone]
     verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
-    read = {file.path for file in own} | {
-        path for run in runs for path in run.files if pipeline.workspace.is_file(path)
-    }
+    needed = {path for run in runs for path in run.files if is_within(path, run.seed.root) or path in run.run.code}
+    read = {file.path for file in own}.union(filter(pipeline.workspace.is_file, needed))
     analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read)
 
     seeds = [seed for seed in finder.seeds if changed is None or seed.path in changed]
     others = [run for run in evaluated if not run.matters and (changed is None or run.seed.path in changed)]
-    _add_file_problems(analysis, scope, own)
+    _add_file_problems(analysis, scope, own, used)
+    _add_syntax_problems(analysis, own, pipeline)
     _add_seed_problems(analysis, scope, seeds, pipeline)
     _add_attachment_problems(analysis, settings, pipeline)
     analysis.unchecked += (problem for run in others if run.seed.kind == "file" for problem in run.run.unreadable)
@@ -81,8 +85,7 @@ def _with_sites(
     return [files[path] for path in sorted(files)]
 
 
-def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Role]) -> None:
-    used = {path for run in analysis.all_runs for path in run.files}
+def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Role], used: set[str]) -> None:
     reported = {problem.span.path for run in analysis.runs for problem in run.run.unreadable}
     for problem in scope.problems:
         (analysis.failures if problem.span.path in scope.paths else analysis.unchecked).append(problem)
@@ -92,13 +95,23 @@ def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Ro
         if role.problem and (file.named or file.path not in reported):
             (analysis.failures if file.named else analysis.unchecked).append(role.problem)
         elif file.named and file.kind == "config" and file.path not in used:
-            reason = "no run that was checked uses this config; name it together with its script"
+            extent = ", so only its own keys and values were checked" if file in analysis.files else ""
+            reason = f"no run that was checked uses this config{extent}; name it together with its script"
             analysis.unchecked.append(Problem(Span(file.path), reason))
     accounted = used | {file.path for file in scope.files} | {problem.span.path for problem in scope.problems}
     for path in scope.named_files:
         if path not in accounted:
             reason = "not a Python file, notebook, shell script, Makefile, YAML or JSON, and no run reads it"
             analysis.failures.append(Problem(Span(path), reason))
+
+
+def _add_syntax_problems(analysis: Analysis, roles: Mapping[File, Role], pipeline: Pipeline) -> None:
+    """Where a small project has no run, a syntax error may be why. If no file parses, nothing was checked."""
+    code = [file for file in roles if file.kind in ("python", "notebook")]
+    if analysis.all_runs or len(code) > MAX_FILES_PARSED_WHOLE:
+        return
+    problems = [role.problem for role in pipeline.roles(replace(file, named=True) for file in code) if role.problem]
+    (analysis.failures if len(problems) == len(code) else analysis.unchecked).extend(problems)
 
 
 def _add_seed_problems(analysis: Analysis, scope: Scope, seeds: Sequence[Seed], pipeline: Pipeline) -> None:

@@ -6,19 +6,39 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from operator import attrgetter
+from typing import NamedTuple
 
 from trainlint.engine.memo import Entry, Memo
 from trainlint.engine.plans import Planned, Planner, Seed
 from trainlint.engine.roles import Role, role_of
 from trainlint.engine.scope import File
 from trainlint.engine.stamps import digest
-from trainlint.model import Finding, Plan, Problem, Rule, Run, Span, Truth, Version
+from trainlint.model import (
+    DeepSpeed,
+    DeepSpeedConfig,
+    Fact,
+    Finding,
+    Plan,
+    Problem,
+    Rule,
+    Run,
+    Span,
+    Truth,
+    Version,
+    Versions,
+)
 from trainlint.registry import collect, describe
 from trainlint.sites import scan_file
+from trainlint.sources.documents import read_document
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run
 from trainlint.stacks.recognise import may_train
+
+SAMPLED_LAUNCHES = 3
+"""A helper script that shows no sign of training in this many launches is not followed through its others."""
+_TRAINING_WORDS = (b".backward(", b"Trainer(", b"deepspeed.initialize(")
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,13 @@ class CheckedRun:
         return self.counts or self.meant_to_train
 
 
+class _Pending(NamedTuple):
+    seed: Seed
+    planned: Entry[Planned]
+    key: str
+    plan: Plan
+
+
 class Pipeline:
     def __init__(self, memo: Memo, planner: Planner, rules: Sequence[Rule], versions: Sequence[Version] = ()) -> None:
         self.memo = memo
@@ -83,24 +110,48 @@ class Pipeline:
         return self.memo.get_all(steps, "Reading launch commands", attrgetter("error"))
 
     def runs(self, seeds: Sequence[Seed]) -> list[CheckedRun]:
-        plans = [
-            (seed, planned, key, plan)
+        """Most launches of a helper script, such as a data converter or a job submitter, are left out."""
+        pending = [
+            _Pending(seed, planned, key, plan)
             for seed, planned in zip(seeds, self.plans(seeds), strict=True)
             for key, plan in planned.value.plans
         ]
-        steps = [(f"run {key} {self._versions}", partial(self._evaluate, plan)) for _, _, key, plan in plans]
+        by_script: dict[str, list[_Pending]] = {}
+        for item in pending:
+            launch = item.plan.launch
+            if launch and launch.launcher == "python" and launch.script and not item.seed.asked_for:
+                by_script.setdefault(launch.script, []).append(item)
+        repeated = [items for items in by_script.values() if len(items) > SAMPLED_LAUNCHES]
+        sampled = iter(self._checked([item for items in repeated for item in items[:SAMPLED_LAUNCHES]]))
+        skipped: set[int] = set()
+        for items in repeated:
+            if all(map(self._is_helper, list(islice(sampled, SAMPLED_LAUNCHES)))):
+                skipped.update(map(id, items[SAMPLED_LAUNCHES:]))
+        return self._checked([item for item in pending if id(item) not in skipped])
+
+    def _is_helper(self, checked: CheckedRun) -> bool:
+        if checked.matters or checked.run.trains.holds is not Truth.NO:
+            return False
+        try:
+            contents = [self.workspace.read_bytes(path) for path in checked.run.code]
+        except Unreadable:
+            return False
+        return not any(word in content for content in contents for word in _TRAINING_WORDS)
+
+    def _checked(self, pending: Sequence[_Pending]) -> list[CheckedRun]:
+        steps = [(f"run {item.key} {self._versions}", partial(self._evaluate, item.plan)) for item in pending]
         entries = self.memo.get_all(steps, "Checking runs", attrgetter("verdict.errors"))
         return [
             CheckedRun(
                 seed,
                 entry.value.run,
-                entry.value.verdict,
+                _without_errors(entry.value.verdict) if seed.inferred else entry.value.verdict,
                 entry.value.meant_to_train,
                 entry.token,
                 frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
                 frozenset(planned.reads.probed | entry.reads.probed),
             )
-            for (seed, planned, _, _), entry in zip(plans, entries, strict=True)
+            for (seed, planned, _, _), entry in zip(pending, entries, strict=True)
         ]
 
     def files(self, files: Sequence[File], runs: Sequence[CheckedRun]) -> list[Verdict]:
@@ -149,6 +200,9 @@ class Pipeline:
             )
             for version in self._versions:
                 versions = versions.replacing(version)
+            if file.kind == "config":
+                run = _of_config_alone(file.path, versions, self.workspace)
+                return self._apply(lambda rule: rule.check_run(run), Span(file.path), ())
             source = scan_file(file.path, self.workspace, versions, file.root)
         except Exception as error:
             return Verdict(errors=(("", _failure(file.path, error)),))
@@ -164,6 +218,21 @@ class Pipeline:
             findings += (finding if finding.span else replace(finding, span=entry) for finding in found)
             errors += ((rule.code, f"{entry.path}:{entry.line}: {failure}") for failure in failures)
         return Verdict(tuple(findings), tuple(problems), tuple(errors))
+
+
+def _of_config_alone(path: str, versions: Versions, workspace: Workspace) -> Run:
+    """A run of which nothing is known but its DeepSpeed config, to which a loader may yet add keys.
+
+    It does not train, which rules out the faults that depend on the script or the loader.
+    """
+    root = read_document(workspace, path).root
+    used = Fact.maybe(True, "it may be a template that a script fills in")
+    configs = (DeepSpeedConfig(replace(root, open=True), "unknown", used),) if root else ()
+    return Run(Span(path), versions=versions, trains=Fact.of(False), deepspeed=DeepSpeed(configs))
+
+
+def _without_errors(verdict: Verdict) -> Verdict:
+    return replace(verdict, findings=tuple(finding for finding in verdict.findings if finding.severity != "error"))
 
 
 def _meant_to_train(plan: Plan, workspace: Workspace) -> bool:

@@ -34,6 +34,8 @@ class Seed:
     gpu: str | None = None
     asked_for: bool = False
     """The user said that this is a run, so it counts even if no training is seen."""
+    inferred: bool = False
+    """Only a mention in the script links it with the config, which is too little for an error."""
 
 
 @dataclass(frozen=True)

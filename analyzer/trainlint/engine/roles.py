@@ -20,6 +20,7 @@ class Role:
     launches: bool = False
     trains: bool = False
     sites: bool = False
+    enables_checkpointing: bool = False
     config: Literal["trainer", "deepspeed", "accelerate", "arguments"] | None = None
     """"arguments" is any other mapping that the user named."""
     problem: Problem | None = None
@@ -38,6 +39,7 @@ def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
             launches=kind == "notebook" and may_launch(content),
             trains=recognise.may_train(content),
             sites=may_have_sites(content),
+            enables_checkpointing=b".gradient_checkpointing_enable(" in content,
             problem=read_module(workspace, path).syntax_problem() if named else None,
         )
     except Unreadable as error:

@@ -14,9 +14,12 @@ from trainlint.engine.roles import Role
 from trainlint.engine.scope import File, Scope
 from trainlint.settings import DeclaredRun, Settings
 from trainlint.sources.ignores import folders_up
+from trainlint.sources.python import read_module
+from trainlint.sources.workspace import Unreadable
 
 MAX_NEARBY_CONFIGS = 20
 _CONFIG_FOLDER = re.compile(r"conf|deepspeed|^ds(?:$|[-_])|zero", re.IGNORECASE)
+_JSON_NAME = re.compile(r"""["']([^"'\n]{1,300}\.json)["']""")
 _PYTHON = ("python", "notebook")
 
 
@@ -38,7 +41,9 @@ class RunFinder:
         named = [file for file in free if file.named]
         attachments = self._attachments(named)
         lone = self._evaluate([*self._named(named, attachments), *self._lone(free)])
-        return [*self._attached_where_unknown(launched, attachments), *_outermost(lone)]
+        reached.update(path for run in lone if run.counts for path in run.files)
+        mentioned = self._evaluate([*self._mentioning_config(file for file in free if file.path not in reached)])
+        return [*self._attached_where_unknown(launched, attachments), *_outermost(lone), *mentioned]
 
     def _evaluate(self, seeds: list[Seed]) -> list[CheckedRun]:
         self.seeds += seeds
@@ -102,6 +107,22 @@ class RunFinder:
         for file in free:
             if not file.named and (self._roles[file].trains or self._roles[file].config == "trainer"):
                 yield self._seed(Seed("file", file.path, file.root))
+
+    def _mentioning_config(self, unreached: Iterable[File]) -> Iterator[Seed]:
+        """Code that no run reaches, and that both enables checkpointing and names one of the DeepSpeed configs."""
+        for file in unreached:
+            configs = self._deepspeed_below.get(file.root)
+            if configs and self._roles[file].enables_checkpointing:
+                try:
+                    code = read_module(self._pipeline.workspace, file.path).text.content
+                except Unreadable:
+                    continue
+                folders = list(folders_up(os.path.dirname(file.path), file.root))
+                paths = {
+                    os.path.normpath(os.path.join(at, name)) for name in _JSON_NAME.findall(code) for at in folders
+                }
+                if len(named := paths.intersection(configs)) == 1:
+                    yield Seed("file", file.path, file.root, deepspeed=named.pop(), asked_for=True, inferred=True)
 
     def _attached_where_unknown(
         self, launched: list[CheckedRun], attachments: Sequence[tuple[str | None, str | None]]

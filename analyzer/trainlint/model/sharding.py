@@ -11,7 +11,7 @@ from trainlint.model.span import Span
 
 Sharding: TypeAlias = Literal["none", "ddp", "zero0", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
 Dtype: TypeAlias = Literal["fp32", "fp16", "bf16"]
-Loader: TypeAlias = Literal["deepspeed", "zero.Init", "trainer", "accelerate", "lightning"]
+Loader: TypeAlias = Literal["deepspeed", "zero.Init", "trainer", "accelerate", "lightning", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class DeepSpeedConfig:
     root: Node
     loader: Loader
     """`deepspeed.initialize`; a model built under `zero.Init` or a bare `HfDeepSpeedConfig`, which fill in nothing;
-    transformers' Trainer; `Accelerator.prepare`; or Lightning."""
+    transformers' Trainer; `Accelerator.prepare`; or Lightning. "unknown" for a config that is checked alone."""
     used: Fact[bool]
     """Whether the loader certainly gets this config. The reasons are the lines that name it."""
     parser: Literal["json", "hjson"] | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainlint.engine import Report
 from trainlint.engine.lines import text_at
-from trainlint.model import Finding, Span
+from trainlint.model import Finding, Problem, Span
 from trainlint.output.text import Style, counted, pad, place, printable, problem_line, width, without_cwd
 from trainlint.sources.workspace import Workspace
 
@@ -48,9 +48,14 @@ def _coverage(report: Report) -> str:
 
 
 def _closing(report: Report, style: Style) -> Iterator[str]:
-    for problem in report.unchecked[:MAX_UNCHECKED_SHOWN]:
-        yield f"{style('not checked:', 'dim')} {problem_line(problem)}"
-    if (more := len(report.unchecked) - MAX_UNCHECKED_SHOWN) > 0:
+    by_reason: dict[str, list[Problem]] = {}
+    for problem in report.unchecked:
+        by_reason.setdefault(problem.reason, []).append(problem)
+    groups = list(by_reason.values())
+    for first, *others in groups[:MAX_UNCHECKED_SHOWN]:
+        elsewhere = f" (also at {counted(len(others), 'other place')})" if others else ""
+        yield f"{style('not checked:', 'dim')} {problem_line(first)}{elsewhere}"
+    if more := sum(map(len, groups[MAX_UNCHECKED_SHOWN:])):
         yield f"{style('not checked:', 'dim')} {more:,} more; --output-format json lists them all"
     yield summary(report)
     fixes = [[remedy.safe for remedy in finding.remedies if remedy.edits] for finding in report.findings]
@@ -74,12 +79,13 @@ def _finding(finding: Finding, style: Style, workspace: Workspace) -> Iterator[s
         yield f"{margin}{style('-->', 'frame')} {printable(place(span) + label)}".rstrip()
         if line:
             yield from _excerpt(finding, span, line, margin, style)
-    places = [printable(place(reason.span)) for reason in finding.related]
+    located = [reason for reason in finding.related if reason.span]
+    places = [printable(place(reason.span)) for reason in located]
     cells = max((width(text) for text in places if width(text) <= MAX_ALIGNED_PLACE), default=0)
-    for where, reason in zip(places, finding.related, strict=True):
-        lead = f"{pad(where, cells)}   " if where else ""
-        yield f"{margin}{style(':::', 'frame')} {lead}{printable(without_cwd(reason.text))}".rstrip()
-    notes = [("symptom", "bold", finding.symptom), *(("unknown", "bold", text) for text in finding.unknowns)]
+    for where, reason in zip(places, located, strict=True):
+        yield f"{margin}{style(':::', 'frame')} {pad(where, cells)}   {printable(without_cwd(reason.text))}".rstrip()
+    notes = [("note", "bold", reason.text) for reason in finding.related if not reason.span]
+    notes += [("symptom", "bold", finding.symptom), *(("unknown", "bold", text) for text in finding.unknowns)]
     for title, role, text in (*notes, ("help", "help", finding.help)):
         if text:
             yield f"{margin}{style(f'{title}:', role)} {printable(' '.join(without_cwd(text).splitlines()))}"

@@ -82,7 +82,8 @@ def _run_text(run: Run, style: Style) -> Iterator[str]:
     launch = run.launch
     target = launch and (launch.tool or launch.module or (launch.script and relative(launch.script)))
     how = f"{launch.launcher} {target or '(unknown script)'}" if launch else "no launch command"
-    about = ", ".join(dict.fromkeys(filter(None, (how, run.framework, run.trainer.value or run.driver.value))))
+    framework = None if run.framework == target else run.framework
+    about = ", ".join(filter(None, (how, framework, run.trainer.value or run.driver.value)))
     yield style(printable(f"run {entry_name(run.entry or Span(''))} ({about})"), "bold")
     facts = {name.replace("_", " "): fact for name, fact in {**effective_settings(run), **_versions(run)}.items()}
     values = {name: printable(_value(fact)) for name, fact in facts.items()}

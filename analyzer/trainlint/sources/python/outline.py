@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-_HEADER = re.compile(r"[ \t\f]*(?:async[ \t\\\n]+)?(def|class)[ \t\\\n]+([\w\x80-\U0010ffff]+)")
+_HEADER = re.compile(r"[ \t\f]*(?:async[ \t\\\n]+)?(def|class)[ \t\\\n]+([^\x00-/:-@\[-^`{-\x7f]+)")
 _INNER_DEFINITION = re.compile(r"\n[ \t]+(?:def|class) ")
 _NEVER_IN_BRACKETS = re.compile(r"(?:async +def|def|class|import|from +[\w.]+ +import)[ \t]")
 _CLAUSE = re.compile(r"(?:else|elif|except|finally)\b")

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 N = TypeVar("N", bound=ast.AST)
 
+# A name is told by the ASCII that it cannot hold: a range over all of Unicode is a hundred times slower to compile.
 _TOKEN = re.compile(
-    r"[A-Za-z_\x80-\U0010ffff][0-9A-Za-z_\x80-\U0010ffff]*"
+    r"[^\x00-@\[-^`{-\x7f][^\x00-/:-@\[-^`{-\x7f]*"
     r"|[][(){},;]"
     r'|["`]\$*'
     r"|0[xX][0-9a-fA-F_]+|0[oObB][0-9_]+|(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9][0-9_]*)?[jJ]?"
