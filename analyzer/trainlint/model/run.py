@@ -167,7 +167,8 @@ class Run:
     fsdp: Fsdp = field(default_factory=Fsdp)
     ddp: Ddp = field(default_factory=Ddp)
     features: Mapping[str, Fact[bool]] = field(default_factory=dict)
-    """Library features in use: `import:<package>`, "accumulate" (`Accelerator.accumulate`), "late-accelerator"
+    """Library features in use: `import:<package>`, "patched-model" (a library's model code is monkey-patched),
+    "model-parallel", "accumulate" (`Accelerator.accumulate`), "late-accelerator"
     (a bare `Accelerator()` after `TrainingArguments`) and "process-group" (`init_process_group` from the
     environment)."""
     rejected: tuple[RejectedArgument, ...] = ()

@@ -115,7 +115,7 @@ def _matching(model: Module, name: str) -> list[Module]:
     if named or all(module.named for _, module, _ in modules):
         return named
     if _EMBEDDING_NAME.search(name):
-        return [module for _, module, _ in modules if isinstance(module, Embedding)][:1]
+        return [*[module for _, module, _ in modules if isinstance(module, Embedding)][:1]]
     return [*heads_of(model)] if _HEAD_NAME.search(name) else []
 
 

@@ -28,7 +28,7 @@ from trainlint.model import (
 )
 from trainlint.script.convert import to_fact
 from trainlint.script.process import AbsentConfig, Rejection
-from trainlint.script.values import MISSING, NONE, constant, options, present
+from trainlint.script.values import MISSING, NONE, OPEN, constant, options, present
 from trainlint.stacks import zero
 from trainlint.stacks.checkpoint_summary import summarise
 from trainlint.stacks.job import Job
@@ -42,6 +42,7 @@ from trainlint.stacks.transformers.identity import StandIn
 
 T = TypeVar("T")
 
+_COMPUTED_DEFAULTS = ("bf16", "fp16", "gradient_checkpointing", "gradient_checkpointing_kwargs", "deepspeed", "fsdp")
 NOT_REACHED = "no training step was found"
 
 
@@ -150,11 +151,13 @@ def _arguments(job: Job) -> Arguments:
             values[key[1]] = _fact(job, key)
     if not isinstance(args, ArgumentsObject):
         return Arguments(values)
-    names = (*(args.table.names if args.table else ()), *(name for name, _ in args.as_dict().entries()))
-    values.update(
-        (str(name), to_fact(args.value(str(name))))
-        for name in dict.fromkeys((*names, "bf16", "fp16", "gradient_checkpointing"))
-    )
+    table = args.table
+    # Most fields keep the table's default, which is a fact already.
+    untouched = OPEN not in args.slots
+    for name in table.names if table else ():
+        values[name] = table.default(name) if table and untouched else to_fact(args.value(name))
+    for name in (*_COMPUTED_DEFAULTS, *(str(name) for name, _ in args.as_dict().entries())):
+        values[name] = to_fact(args.value(name))
     return Arguments(values, args.place)
 
 
@@ -204,6 +207,7 @@ def _deepspeed(job: Job) -> DeepSpeed:
 
 def _features(job: Job) -> dict[str, Fact[bool]]:
     features = {f"import:{package}": Fact.of(True, reason) for package, reason in job.ev.process.imported.items()}
+    features["patched-model"] = Fact.of(any(".modeling_" in name for name in job.ev.patches.slots))
     for key in job.facts.slots:
         if isinstance(key, tuple) and key[0] == "feature":
             features[key[1]] = to_fact(job.state(key), bool)

@@ -76,11 +76,11 @@ def _without_a_use(job: Job, asked: Value) -> tuple[Fact[bool], Fact[bool]]:
 
 
 def _unreached_enable_calls(job: Job, reached: list[EnableCall]) -> Iterator[EnableCall]:
-    """The calls in files that the user named with a config, where the evaluation found no training to put them in."""
+    """The calls in files that the user named with a config, where the evaluation reached none."""
     plan = job.plan
     if not (plan.deepspeed or plan.accelerate) or reached:
         return
-    named = [*plan.code, *([plan.file] if plan.file and job.facts["trains"] is MISSING else [])]
+    named = [*plan.code, *([plan.file] if plan.file and plan.file.endswith((".py", ".ipynb")) else [])]
     for path in named:
         for site in scan_file(path, job.ev.process.workspace, plan.versions, plan.root).enable_calls:
             stated = site.use_reentrant.known and site.use_reentrant.value is not None

@@ -28,7 +28,7 @@ from trainlint.stacks.torch.distributed import Engine, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.layers import PARTITIONING
-from trainlint.stacks.torch.optim import GATHERED, note_optimizer, save_by_config
+from trainlint.stacks.torch.optim import gather, note_optimizer, save_by_config
 from trainlint.stacks.torch.tensors import NUMBER
 
 
@@ -119,7 +119,7 @@ def _init_distributed(job: Job, call: Call, name: str) -> None:
 
 @library.function("deepspeed:GatheredParameters")
 def _gathered(job: Job, call: Call, name: str) -> Value:
-    return Setting(GATHERED, TRUE)
+    return gather(job)
 
 
 @library.function("deepspeed:zero.Init")

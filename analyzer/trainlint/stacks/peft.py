@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from trainlint.script.containers import Dict
+from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.values import (
     FALSE,
-    MISSING,
     NONE,
     TRUE,
     UNKNOWN,
@@ -13,16 +12,16 @@ from trainlint.script.values import (
     Const,
     Unknown,
     Value,
+    doubt_of,
     each,
     is_none,
-    or_else,
 )
 from trainlint.stacks.adapters import adapter_config, add_adapter
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, by_default, negation, pick, test, truthy
+from trainlint.stacks.logic import all_of, by_default, negation, or_if_none, pick, test, truthy
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
-from trainlint.stacks.torch.modules import Module, Wrapper
+from trainlint.stacks.torch.modules import Module, Wrapper, without_engine
 from trainlint.stacks.torch.optim import raw_owner, save_raw
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.pretrained import Pretrained
@@ -107,18 +106,19 @@ def _prepare(job: Job, model: Module, call: Call) -> None:
 def _enable_checkpointing(job: Job, model: Module, call: Call) -> None:
     given = call.get(2, checkpointing.KWARGS)
     newest = job.since("peft", "0.22")
-    kwargs = each(given, lambda value: pick(newest, NONE, Dict()) if is_none(value) else value)
+    kwargs = or_if_none(given, pick(newest, NONE, Dict()))
     request = checkpointing.Request(job.here(True, "k-bit preparation turns checkpointing on", call.span), call.span)
-    stated = each(
-        given,
-        lambda value: (
-            value.lookup("use_reentrant") if isinstance(value, Dict) else MISSING if is_none(value) else UNKNOWN
-        ),
-    )
-    hooks = truthy(or_else(stated, negation(newest)))
-    if isinstance(model, Pretrained):
-        job.ev.when(hooks, lambda: model.hook_input(job.here(True, "k-bit preparation hooks the embedding", call.span)))
+    hooks = truthy(or_if_none(get_or_none(given, "use_reentrant"), negation(newest)))
+    if isinstance(model, Pretrained) and hooks.truth() is not False:
+        cause = job.here(True, "k-bit preparation hooks the embedding", call.span)
+        model.hook_input(cause if hooks.truth() else Unknown(doubt_of(hooks)))
     checkpointing.enable_for(job, model, kwargs, request)
+
+
+@library.function("accelerate:is_peft_model", "transformers:_is_peft_model")
+def _is_peft_model(job: Job, call: Call, name: str) -> Value:
+    models = without_engine(call.get(0, "model"))
+    return each(models, lambda model: Const(isinstance(model, PeftModel)) if isinstance(model, Module) else UNKNOWN)
 
 
 @library.function("peft:fsdp_auto_wrap_policy")

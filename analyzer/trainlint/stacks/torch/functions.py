@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from trainlint.model import Reason
+from trainlint.script.convert import from_plain
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Decorated, Function
 from trainlint.script.values import (
@@ -131,6 +132,17 @@ def _device_count(job: Job, call: Call, name: str) -> Value:
     if visible and visible.known:
         return Const(visible.value, visible.reasons)
     return Unknown("it depends on how many GPUs the machine has", exists=True)
+
+
+@library.function("torch.cuda.get_device_capability", "torch.cuda.is_bf16_supported")
+def _capability(job: Job, call: Call, name: str) -> Value:
+    gpu = job.plan.gpu.value
+    if gpu and gpu.capability and name.endswith("capability"):
+        return from_plain(gpu.capability, job.plan.gpu.reasons)
+    # For an older card the answer depends on whether torch counts emulation.
+    if gpu and gpu.capability and gpu.capability >= (8, 0):
+        return Const(True, job.plan.gpu.reasons)
+    return Unknown("it depends on the GPU; name it with --gpu", exists=True)
 
 
 @library.function("torch.device", "torch.cuda.current_device", "torch.finfo")

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from trainlint.model import Fact, Save
 from trainlint.script.containers import Dict
-from trainlint.script.values import NONE, SOMETHING, TRUE, UNKNOWN, Call, Const, Hidden, Items, Value, each, is_none
+from trainlint.script.values import (
+    MISSING,
+    NONE,
+    SOMETHING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    Hidden,
+    Items,
+    Value,
+    each,
+    is_none,
+)
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.logic import citing, truthy
 from trainlint.stacks.step import backward
+from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
 from trainlint.stacks.torch.tensors import Tensor
 
@@ -103,7 +117,20 @@ def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
         job.record(Save(call.span, Fact(), "raw", function), call.span)
 
 
+def gather(job: Job) -> Value:
+    _supersede_raw_saves(job)
+    return Setting(GATHERED, TRUE)
+
+
+def _supersede_raw_saves(job: Job) -> None:
+    """A script that goes on to gather the weights writes them again, properly."""
+    for save, _ in list(job.records(Save)):
+        if save.kind == "raw":
+            job.note((Save, save.span), MISSING)
+
+
 def save_by_config(job: Job, function: str, call: Call) -> Value:
+    _supersede_raw_saves(job)
     if call.span and job.trained:
         job.record(Save(call.span, Fact(), "by-config", function), call.span)
     return SOMETHING

@@ -143,7 +143,7 @@ class Tensor(Obj):
         ev = self.job.ev
         span = ev.site.span if ev.site else None
         ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
-        if type(self) is Tensor:
+        if not isinstance(self, Parameter):
             self.history |= {self}
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
