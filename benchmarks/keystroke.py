@@ -1,6 +1,7 @@
 """From an edit to fresh diagnostics in a 1,500-line modeling file, through the real server.
 
-The goal is a p95 under 100 ms, about a third of what libcst takes to parse and walk the whole file.
+The goal is a p95 under 100 ms, about a third of what libcst takes to parse and walk the whole file. About half of
+the edits leave a line that does not parse and are cheap, so the p95 is the figure to go by.
 
 python benchmarks/keystroke.py [--rounds N] [--file MODELING.py [--project FOLDER]]
 """

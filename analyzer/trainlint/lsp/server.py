@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -125,6 +126,8 @@ server = Server()
 
 
 def serve() -> NoReturn:
+    # There is nothing to save, and pygls would otherwise wait for its reader to get one more line.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.stack_size(WORKER_STACK_BYTES)
     # A plugin's `print` must not land among the protocol's messages.
     output, sys.stdout = sys.stdout.buffer, sys.stderr
