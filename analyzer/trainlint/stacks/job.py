@@ -48,6 +48,7 @@ class Job:
         """Whether the program was followed to its end."""
         self.blocks: list[Block] = []
         """The checkpointed blocks being evaluated."""
+        self.since_backward: list[Block] = []
         self.running: list[Module] = []
         self.called: list[Module] = []
         """The modules that the script itself has called."""

@@ -21,8 +21,8 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks.job import Job
-from trainlint.stacks.logic import all_of, any_of, by_default, negation, test
+from trainlint.stacks.job import Job, library
+from trainlint.stacks.logic import all_of, any_of, by_default, doubted, negation, test
 from trainlint.stacks.torch.checkpoint import Block
 from trainlint.stacks.torch.distributed import is_distributed
 from trainlint.stacks.torch.dtypes import DType
@@ -45,6 +45,16 @@ def backward(job: Job, loss: Value, call: Call) -> Value:
     return NONE
 
 
+@library.function("unknown.backward")
+def _unknown_backward(job: Job, call: Call, name: str) -> Value:
+    """`loss.backward()` on a loss from unmodelled code, or `engine.backward(loss)` on an unmodelled engine."""
+    receiver, *arguments = call.args
+    if (arguments or not job.called) and job.facts["driver"] is MISSING:
+        job.note("driver", Unknown("the training step is run by code that is not modelled"))
+        job.note("model", UNKNOWN)
+    return backward(job, arguments[0] if arguments else receiver, call)
+
+
 def _plain_loop(job: Job) -> None:
     job.note("driver", Const("torch"))
     alone = by_default("none", "nothing wraps the model")
@@ -59,10 +69,16 @@ def _plain_loop(job: Job) -> None:
 def _pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
     """Note what a backward pass from `outputs` does to the checkpointed blocks. `targets` restricts it."""
     blocks = [entry for entry in history_of(outputs) if isinstance(entry, Block)]
+    # Of a loss that was not followed, all that is known is which blocks ran before it.
+    presumed = isinstance(outputs, Unknown)
+    blocks, job.since_backward = job.since_backward if presumed else blocks, []
     first_passage: dict[Module, Block] = {}
     for block in sorted(blocks, key=lambda block: block.order):
         earlier = first_passage.setdefault(block.modules[0], block) if block.modules else block
-        job.flag((block.use, "repeated"), FALSE if earlier is block else _repeats(job, earlier, block, call))
+        repeats = FALSE if earlier is block else _repeats(job, earlier, block, call)
+        job.flag(
+            (block.use, "repeated"), doubted(repeats, "the loss is computed by unknown code") if presumed else repeats
+        )
         job.flag((block.use, "partial_backward"), FALSE if is_none(targets) else _reaches(job, block, targets, call))
 
 

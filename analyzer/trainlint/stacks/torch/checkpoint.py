@@ -68,6 +68,8 @@ class Block:
     use: Use
     inputs: frozenset[object]
     modules: list[Module] = field(default_factory=list)
+    touched: list[Parameter] = field(default_factory=list)
+    """The parameters that its code uses directly."""
     depth: int = 0
     outermost_call: int = 0
     """Tells apart two forward passes of the model."""
@@ -78,7 +80,7 @@ class Block:
             self.modules.append(module)
 
     def parameters(self) -> list[Parameter]:
-        return [parameter for module in self.modules for parameter in module.parameters()]
+        return list(dict.fromkeys([*(p for module in self.modules for p in module.parameters()), *self.touched]))
 
 
 def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = TRUE) -> Value:
@@ -90,6 +92,7 @@ def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = T
     arguments = [*call.args, *call.keywords.values()]
     block = Block(use, history_of(Items(tuple(arguments))), depth=len(job.running), outermost_call=job.forward_passes)
     job.record(use)
+    job.since_backward.append(block)
     job.note((use, "active"), active)
     job.note((use, "reentrant"), use.mode.reentrant)
     job.blocks.append(block)
@@ -108,7 +111,7 @@ def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = T
 def _describe(job: Job, block: Block, direct: Value, arguments: list[Value]) -> Value:
     """Note the block's facts, and tell whether it holds trainable weights."""
     use, parameters = block.use, block.parameters()
-    unseen = [] if block.modules else [Unknown("what the checkpointed function calls is not known")]
+    unseen = [] if block.modules or parameters else [Unknown("what the checkpointed function calls is not known")]
     trainable = any_of([*(parameter.grad for parameter in parameters), *unseen])
     containers = [argument for argument in arguments if isinstance(argument, Items | List | Dict)]
     nested = any_of(grad_of(tensor) for container in containers for tensor in tensors_in(container))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from trainlint.model import Reason
+from trainlint.model import Dtype, Reason
 from trainlint.script.values import Const, Either, Hidden, Unknown, Value, doubt_of, each, reasons_of
 from trainlint.stacks.job import Job, library
 
@@ -12,6 +12,7 @@ AUTOCAST = Hidden("autocast's dtype, or None")
 SCRIPTED = Hidden("the TorchScript function being run")
 NO_GRAD = Hidden("whether gradients are off")
 NEW_PARAMETERS = Hidden("the dtype that constructors default to")
+LOADING = Hidden("from_pretrained is building the model")
 COMPUTE = Hidden("the dtype to which a sharding engine casts parameters")
 
 
@@ -31,6 +32,7 @@ FLOAT = (DType.fp32, *HALF)
 INTEGER = Const(DType.integer)
 FLOAT32 = Const(DType.fp32, (Reason("float32 is torch's default"),))
 
+_NAMES: dict[object, Dtype] = {DType.fp32: "fp32", DType.fp16: "fp16", DType.bf16: "bf16"}
 _SPELLINGS = {
     **dict.fromkeys(("float32", "float", "fp32"), DType.fp32),
     **dict.fromkeys(("float16", "half", "fp16"), DType.fp16),
@@ -61,11 +63,11 @@ def as_dtype(value: Value) -> Value:
     return each(value, spell)
 
 
-def float_name(dtype: object) -> str:
+def float_name(dtype: object) -> Dtype:
     """The model's name for a floating-point type; ValueError for any other."""
-    if dtype not in FLOAT or not isinstance(dtype, DType):
+    if dtype not in _NAMES:
         raise ValueError(dtype)
-    return dtype.name
+    return _NAMES[dtype]
 
 
 def promote(left: Value, right: Value) -> Value:

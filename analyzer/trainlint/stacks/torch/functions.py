@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from trainlint.model import Reason
+from trainlint.script.containers import List
 from trainlint.script.convert import from_plain
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Decorated, Function
@@ -152,7 +153,9 @@ def _device(job: Job, call: Call, name: str) -> Value:
 
 @library.function(r"^torch\.(empty|zeros|ones|full|rand|randn|eye|linspace)$")
 def _create(job: Job, call: Call, name: str) -> Value:
-    return _leaf(job, chosen_dtype(job, call), call)
+    shape = call.get(0, "size")
+    is_scalar = isinstance(shape, Items | List) and job.ev.elements(shape).truth() is False
+    return _leaf(job, UNKNOWN if is_scalar else chosen_dtype(job, call), call)
 
 
 @library.function(r"^torch\.\w+_like$")

@@ -207,8 +207,27 @@ class Container(Module):
         return state if self.layers.contents.items else UNKNOWN
 
 
+class Mapping(Module):
+    """`ModuleDict` and `ParameterDict`: the entries are its attributes."""
+
+    def call___init__(self, call: Call) -> None:
+        self.as_dict().update(self.ev, call.get(0))
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        return self.as_dict().item(ev, key)
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        self.as_dict().set_item(ev, key, value)
+
+    def fallback(self, name: str) -> Value:
+        return self.ev.find_attribute(self.as_dict(), name)
+
+    def truth(self) -> bool | None:
+        return None
+
+
 @library.class_(r"^torch\.nn\.(modules\.\w+\.)?[A-Z]\w+$")
-def _layer(job: Job, name: str) -> Module | None:
+def _layer(job: Job, name: str) -> Module:
     short = name.rpartition(".")[2]
     known: dict[str, type[Module]] = {
         "Linear": Linear,
@@ -216,9 +235,10 @@ def _layer(job: Job, name: str) -> Module | None:
         "LayerNorm": LayerNorm,
         "ModuleList": Container,
         "Sequential": Container,
+        "ParameterList": Container,
+        "ModuleDict": Mapping,
+        "ParameterDict": Mapping,
     }
-    if short in ("ModuleDict", "ParameterList", "ParameterDict"):
-        return None
     weightless = short.endswith(("ReLU", "GELU", "SiLU", "Tanh", "Sigmoid", "Dropout", "Identity", "Flatten"))
     kind = known.get(short, Loss if short.endswith("Loss") or "Pool" in short else Activation if weightless else Layer)
     return kind(job, name)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from trainlint.model import Cast, Fact
 from trainlint.script.containers import Dict, List, perhaps
-from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     MISSING,
@@ -34,14 +32,13 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.logic import any_of, citing, doubted, truthy
-from trainlint.stacks.torch.dtypes import float_name
-from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, cast_target, data_tensor
+from trainlint.stacks.torch.dtypes import FLOAT
+from trainlint.stacks.torch.tensors import NUMBER, Buffer, Parameter, Tensor, cast_target, dtype_of, note_cast
 
 HOOKS = Hidden("forward hooks")
 OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this module")
 AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
-LOADING = Hidden("from_pretrained is building the model")
 
 _MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers", "register_forward_pre_hook"})
 _CASTS = ("to", "type", "half", "float", "bfloat16", "double")
@@ -180,7 +177,7 @@ class Module(Modelled):
 
     def set_training(self, mode: Value) -> None:
         for module in self.modules():
-            if module.cls or module is self or "training" in module.slots:
+            if module.cls or module is self or module.slots.keys() & {"training", "gradient_checkpointing"}:
                 self.ev.write(module, "training", mode)
 
     def call_cuda(self, call: Call) -> Value:
@@ -202,11 +199,12 @@ class Module(Modelled):
         if dtype is MISSING:
             return self
         parameters = self.parameters()
-        if call.span and any(parameter.partitioned for parameter in parameters) and isinstance(dtype, Const):
-            loading = bool(self.ev.contexts[LOADING].truth())
-            self.job.record(Cast(call.span, to_fact(dtype, float_name), Fact(), loading), call.span)  # type: ignore[arg-type]
-        for parameter in parameters:
-            parameter.cast(or_else(dtype, parameter["dtype"]))
+        if call.span and any(parameter.partitioned for parameter in parameters):
+            note_cast(self.job, dtype, call.span)
+        slots = (value for module in self.modules() for value in module.slots.values())
+        floats = [value for value in slots if isinstance(value, Buffer) and constant(value["dtype"]) in FLOAT]
+        for tensor in (*parameters, *floats):
+            tensor.cast(or_else(dtype, tensor["dtype"]))
         return self
 
     def call_parameters(self, call: Call) -> Value:
@@ -265,8 +263,9 @@ class Module(Modelled):
     call_register_module = call_register_parameter = call_add_module
 
     def call_register_buffer(self, call: Call) -> None:
-        # Casts of the module change a buffer's dtype, and they are followed for parameters alone.
-        self.assign(self.ev, str(constant(call.get(0, "name"))), data_tensor(self.job))
+        tensor = call.get(1, "tensor")
+        buffer = tensor if is_none(tensor) else Buffer(self.job, dtype_of(tensor))
+        self.assign(self.ev, str(constant(call.get(0, "name"))), buffer)
 
     def call_state_dict(self, call: Call) -> Value:
         weights = Dict([("weight", RawWeights(self))])

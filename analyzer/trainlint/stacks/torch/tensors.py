@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Literal
 
-from trainlint.model import Reason
+from trainlint.model import Cast, Fact, Reason, Span
 from trainlint.script.containers import Dict, List
+from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     FALSE,
@@ -33,10 +34,13 @@ from trainlint.stacks.logic import any_of, citing, doubted, pick, truthy
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     COMPUTE,
+    FLOAT,
     INTEGER,
+    LOADING,
     NO_GRAD,
     SCRIPTED,
     DType,
+    float_name,
     named,
     promote,
 )
@@ -47,9 +51,15 @@ KEEPS_DTYPE = frozenset(
     | {"clone", "cuda", "cpu", "masked_fill", "masked_fill_", "index_select", "gather", "tril", "triu", "roll", "neg"}
     | {"abs", "clamp", "tanh", "sigmoid", "relu", "silu", "gelu", "dropout", "pad", "cos", "sin", "movedim"}
 )
+# From "CUDA Ops that can autocast to float32" in torch 2.13's amp documentation.
+_WIDENED = frozenset(
+    {"pow", "rsqrt", "exp", "log", "softmax", "log_softmax", "softplus", "layer_norm", "group_norm", "normalize"}
+    | {"sum", "norm", "cumsum"}
+)
+_REDUCTIONS = frozenset({"sum", "norm", "mean", "var", "std"})
 DIFFERENTIABLE = frozenset(
-    {"sum", "mean", "square", "pow", "sqrt", "rsqrt", "exp", "log", "norm", "softmax", "log_softmax", "softplus"}
-    | {"cross_entropy", "mse_loss", "nll_loss", "layer_norm", "normalize", "logsigmoid", "einsum", "var", "std"}
+    {"square", "sqrt", "logsigmoid", "einsum", "cosine_similarity", "conv1d", "conv2d", "interpolate", "where"}
+    | {"cross_entropy", "mse_loss", "nll_loss", "l1_loss", "kl_div", "binary_cross_entropy_with_logits"}
 )
 _NUMBERS = frozenset({"size", "dim", "numel", "item", "tolist", "all", "any"})
 _TO_INTEGERS = frozenset({"long", "int", "bool", "argmax", "eq", "ne", "nonzero"})
@@ -130,6 +140,9 @@ class Tensor(Obj):
             dtype = pick(autocast, Const(DType.fp32, (*scripted.reasons, *reasons_of(autocast))), dtype)
         return result_of(self.job, dtype, [self, other])
 
+    def operate_in_place(self, ev: Evaluator, operator: str, other: Value) -> Value:
+        return result_of(self.job, self.dtype, [self, other])
+
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name == "requires_grad":
             self.require_grad(value)
@@ -203,6 +216,26 @@ class Parameter(Tensor):
     def attribute(self, ev: Evaluator, name: str) -> Value:
         return Const(DType.other) if self.quantized and name == "dtype" else super().attribute(ev, name)
 
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        if name == "data" and self.partitioned and ev.site:
+            note_cast(self.job, dtype_of(value), ev.site.span)
+        super().assign(ev, name, value)
+
+
+class Buffer(Tensor):
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> Value:
+        # Some engines cast buffers with the parameters, and some do not.
+        return self.slots["dtype"] if self.job.ev.contexts[COMPUTE] is MISSING else UNKNOWN
+
+
+def note_cast(job: Job, dtype: Value, span: Span) -> None:
+    """A cast of parameters that `zero.Init` has partitioned."""
+    if constant(dtype) in FLOAT:
+        job.record(Cast(span, to_fact(dtype, float_name), Fact(), bool(job.ev.contexts[LOADING].truth())), span)
+
 
 def cast_target(job: Job, method: str, call: Call) -> Value | None:
     """The dtype that `.half()`, `.to(...)` and the like cast to: MISSING for a move, None for any other method."""
@@ -262,6 +295,8 @@ def result_of(job: Job, dtype: Value, inputs: Iterable[Value]) -> Tensor:
     if job.ev.contexts[NO_GRAD].truth():
         return Tensor(job, dtype)
     sources = [source for value in inputs for source in (options(value) if isinstance(value, Tensor) else (value,))]
+    if job.blocks:
+        job.blocks[-1].touched += [source for source in sources if isinstance(source, Parameter)]
     grads = [grad_of(source) for source in sources]
     grads += [grad_of(inner) for source in sources if isinstance(source, Items | List) for inner in tensors_in(source)]
     history = sources[0].history if len(sources) == 1 and isinstance(sources[0], Tensor) else None
@@ -288,12 +323,25 @@ def apply_function(job: Job, name: str, call: Call) -> Value:
         return result_of(job, autocast_or(job, dtype_of(first)), inputs)
     if name in ("add", "sub", "mul", "div") and isinstance(first, Tensor):
         return first.operate(job.ev, "Mult", call.get(1, "other"))
+    if name in _WIDENED or name in _REDUCTIONS:
+        return result_of(job, _dtype_after(job, name, call), inputs)
+    if name == "outer":
+        return result_of(job, promote(dtype_of(first), dtype_of(call.get(1))), inputs)
     if not any(isinstance(tensor, Tensor) for value in inputs for tensor in tensors_in(value)):
         return UNKNOWN
     result = result_of(job, UNKNOWN, inputs)
     if name not in DIFFERENTIABLE and result.grad.truth() is not False:
         result.slots["requires_grad"] = Unknown(f"{name}() may not be differentiable")
     return result
+
+
+def _dtype_after(job: Job, name: str, call: Call) -> Value:
+    # A result with no dimensions does not widen what it is combined with, so its dtype is left unknown.
+    if "dtype" in call.keywords or (name in _REDUCTIONS and not call.get(None, "keepdim").truth()):
+        return call.keywords.get("dtype", UNKNOWN) if name not in _REDUCTIONS else UNKNOWN
+    widened = Const(DType.fp32, (Reason(f"autocast runs {name} in float32", call.span),))
+    given = dtype_of(call.get(0, "input"))
+    return pick(job.ev.contexts[AUTOCAST], widened, given) if name in _WIDENED else given
 
 
 def data_tensor(job: Job, dtype: Value = UNKNOWN) -> Tensor:

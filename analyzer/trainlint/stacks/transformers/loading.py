@@ -20,6 +20,7 @@ from trainlint.script.values import (
     constant,
     each,
     is_none,
+    join,
     may_be_missing,
     or_else,
     reasons_of,
@@ -40,9 +41,9 @@ from trainlint.stacks.logic import (
     truthy,
 )
 from trainlint.stacks.step import ORIGIN
-from trainlint.stacks.torch.dtypes import NEW_PARAMETERS, DType, as_dtype
+from trainlint.stacks.torch.dtypes import LOADING, NEW_PARAMETERS, DType, as_dtype
 from trainlint.stacks.torch.layers import PARTITIONING, Linear, heads_of
-from trainlint.stacks.torch.modules import LOADING, Module
+from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.config import (
     ModelConfig,
@@ -56,6 +57,7 @@ from trainlint.stacks.transformers.pretrained import MODEL_CLASS, STAND_IN, Pret
 
 _ALWAYS_IN_CONFIG = frozenset({"use_cache", "attn_implementation", "_attn_implementation", "gradient_checkpointing"})
 _READ_BY_THE_LOAD = frozenset({"dtype", "torch_dtype", "quantization_config", "config"})
+_EVALUATING = join((FALSE, TRUE), "from_pretrained leaves the model in eval mode, and no train() call was found")
 _REMOVED_IN = {"use_flash_attention_2": "4.53", "load_in_4bit": "5.0", "load_in_8bit": "5.0"}
 
 
@@ -138,7 +140,7 @@ class _Load:
                 model.slots[checkpointing.OWN_MODE] = code.own_mode
             self._finish(model, pick(ev.contexts[PARTITIONING], TRUE, partitions))
             if with_weights:
-                model.set_training(FALSE)
+                model.set_training(_EVALUATING)
         job.loaded.append(model)
         return model
 
