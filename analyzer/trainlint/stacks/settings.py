@@ -34,6 +34,8 @@ from trainlint.stacks.transformers.parser import typed
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 TITLES = {"llamafactory": "LLaMA-Factory", "axolotl": "Axolotl", "ms-swift": "ms-swift", "trl": "TRL"}
 _NESTING = re.compile(r"\.|__")
+_PLACEHOLDER = re.compile(r"\$\{|\{\{|^\$\w+$")
+_TEMPLATED = Unknown("the config is a template that is filled in later")
 _OFF = ("false", "no", "0", "none", "")
 
 
@@ -64,6 +66,7 @@ class Settings:
         if isinstance(loaded, Dict):
             self.values, self.place = loaded.copy(self.job.ev), loaded.span
             self.values.key_spans = loaded.key_spans
+            self.values.slots.update((key, _TEMPLATED) for key, value in loaded.entries() if _is_placeholder(value))
             self.doubt = doubt_of(loaded.store[OPEN]) if loaded.open else self.doubt
         else:
             self.doubt = doubt_of(loaded)
@@ -164,6 +167,10 @@ class Settings:
         fields = {name: typed(table.kind(name), value) if table else value for name, value in (passed | given).items()}
         args.construct(Call([], fields, None, False, bool(self.doubt)))
         args.place = self.place
+
+
+def _is_placeholder(value: Value) -> bool:
+    return isinstance(text := constant(value), str) and _PLACEHOLDER.search(text) is not None
 
 
 def _config_position(words: list[Value]) -> int | None:

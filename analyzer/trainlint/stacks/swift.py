@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from trainlint.knowledge.signatures import signature
 from trainlint.model import Reason, Version
 from trainlint.model.versions import release
@@ -66,7 +68,9 @@ def train(job: Job) -> None:
     usual = pick(settings.does("version 2"), Const("full"), Const("lora")) if command == "pt" else "lora"
     tuner = settings.first("tuner_type", "train_type", "sft_type", default=usual)
     is_full = test(tuner, lambda kind: kind == "full")
-    model = _load(settings, name, dtype, is_full)
+    # bf16 weights never meet a gradient scaler: with both flags on, the run stops before the load.
+    scaled = each(dtype, lambda chosen: UNKNOWN if constant(chosen) is DType.bf16 else chosen)
+    model = _load(settings, name, scaled if args.value("fp16").truth() else dtype, is_full)
     framework.hook_input(job, model, LIBRARY)
     tuned = job.ev.when(is_full, lambda: model, lambda: _add_adapter(settings, model, tuner))
     if not settings.does("version 2").truth():
@@ -91,14 +95,21 @@ def _dtype(settings: Settings, name: Value) -> Value:
     stated = settings.first("torch_dtype", "dtype")
     if constant(stated) not in (None, "auto", "AUTO"):
         return as_dtype(stated)
-    config = load_config(settings.job, Call([name]))
-    saved = config.setting("torch_dtype")
-    if is_none(saved) or settings.does("version 2").truth():
-        saved = doubted(by_default(DType.bf16, f"{LIBRARY} follows the model's dtype"), "the model's dtype decides")
+    saved = _saved_dtype(settings, name)
     by_flags = labelled_if(DType.bf16, settings.on("bf16"), labelled_if(DType.fp16, settings.on("fp16"), saved))
-    return (
-        only_if(settings.does("dtype overrides the precision flags"), by_flags, saved) if _flagged(settings) else saved
-    )
+    follows_flags = all_of(Const(_flagged(settings)), settings.does("dtype overrides the precision flags"))
+    return only_if(follows_flags, by_flags, saved)
+
+
+def _saved_dtype(settings: Settings, name: Value) -> Value:
+    saved = load_config(settings.job, Call([name])).setting("torch_dtype")
+    for row in releases.table()[LIBRARY]["saved dtypes"]:
+        if is_none(saved) and re.fullmatch(row["model"], str(constant(name)).lower()):
+            saved = as_dtype(Const(row["dtype"]))
+    if is_none(saved) or settings.does("version 2").truth():
+        return doubted(by_default(DType.bf16, f"{LIBRARY} follows the model's dtype"), "the model's dtype decides")
+    named = (Reason(f"{LIBRARY} follows this model's dtype", reason.span) for reason in reasons_of(name)[:1])
+    return citing(saved, *named, first=True)
 
 
 def _flagged(settings: Settings) -> bool:
@@ -109,16 +120,14 @@ def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
     """bfloat16 weights give bf16, and any others fp16."""
     is_bf16 = test(dtype, lambda chosen: chosen is DType.bf16)
     overridden = settings.does("dtype overrides the precision flags")
-    flags = {}
-    for half, derived in (("bf16", is_bf16), ("fp16", negation(is_bf16))):
-        if half in settings:
-            flags[half] = (
-                pick(overridden, derived, settings.on(half)) if derived.truth() is not None else settings.on(half)
-            )
-        else:
+
+    def flag(half: str, derived: Value) -> Value:
+        if derived.truth() is None:
             # Beside a flag that is on, only a dtype that is known is evidence for the other half type.
-            flags[half] = FALSE if _flagged(settings) and derived.truth() is None else derived
-    return flags
+            return settings.on(half) if half in settings or _flagged(settings) else derived
+        return pick(overridden, derived, settings.on(half)) if half in settings else derived
+
+    return {"bf16": flag("bf16", is_bf16), "fp16": flag("fp16", negation(is_bf16))}
 
 
 def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:

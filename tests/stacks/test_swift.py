@@ -1,0 +1,74 @@
+"""ms-swift's defaults, presets and refusals, in each of its spellings."""
+
+import pytest
+
+from framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
+
+TWO, THREE, FOUR = (f"ms-swift=={release} {BROKEN_ZERO3}" for release in ("2.6.1", "3.4.0", "4.6.0"))
+NON_REENTRANT = """--gradient_checkpointing_kwargs '{"use_reentrant": false}'"""
+BF16 = "--torch_dtype bfloat16"
+
+
+def swift(flags, pins=FOUR, start="NPROC_PER_NODE=2 swift sft", model=LLAMA, **files):
+    flag = "--model_id_or_path" if pins is TWO else "--model"
+    return project(f"{start} {flag} {model} --dataset notes {flags}", pins, **files)
+
+
+@pytest.mark.parametrize(
+    ("flags", "pins", "expected"),
+    [
+        (BF16, FOUR, []),
+        (BF16, "", []),
+        (BF16, THREE, ["TL106 error"]),
+        (f"{BF16} {NON_REENTRANT}", THREE, []),
+        (f"{BF16} --deepspeed zero3", THREE, []),
+        (f"{BF16} --deepspeed zero3 {NON_REENTRANT}", THREE, ["TL102 error"]),
+        (f"{BF16} --deepspeed default-zero3", THREE, ["TL301 error"]),
+        ("--dtype bf16 --sft_type lora --deepspeed default-zero3", TWO, []),
+        ("--dtype fp16 --sft_type full", TWO, []),
+        ("--torch_dtype float16 --tuner_type full", FOUR, ["TL204 error"]),
+        ("--torch_dtype float16", FOUR, []),
+        (f"{BF16} --fp16 true", FOUR, ["TL206 error"]),
+        (f"{BF16} --fp16 true --deepspeed zero2", "ms-swift==3.2.2", []),
+        ("--fp16 true", FOUR, []),
+        (f"{BF16} --train_type lora", FOUR, ["TL404 error"]),
+        (f"{BF16} --own_flag 1 --ignore_args_error true", FOUR, []),
+        (f"{BF16} --fsdp fsdp2", FOUR, []),
+        (f"{BF16} --packing true --attn_impl flash_attn", FOUR, []),
+        (f"{BF16} --packing true", FOUR, ["TL303 error"]),
+        (f"{BF16} --fsdp fsdp2 --deepspeed zero2", FOUR, ["TL303 error"]),
+    ],
+)
+def test_flags(tmp_path, flags, pins, expected):
+    assert reported(tmp_path, swift(flags, pins)) == expected
+
+
+@pytest.mark.parametrize("variables", ["CUDA_VISIBLE_DEVICES=0,1", "CUDA_VISIBLE_DEVICES=0,1,2,3 NPROC_PER_NODE=2"])
+def test_deepspeed_needs_a_process_for_each_gpu(tmp_path, variables):
+    found = only_error(tmp_path, swift(f"{BF16} --deepspeed zero2", start=f"{variables} swift sft"))
+    assert (found.code, found.symptom) == ("TL401", "ValueError: DeepSpeed is not compatible with `device_map`.")
+
+
+@pytest.mark.parametrize(("saved", "precision"), [("bfloat16", "bf16"), ("float16", "fp16"), ("float32", "fp16")])
+def test_precision_follows_the_model(tmp_path, saved, precision):
+    config = {"base/config.json": f'{{"model_type": "llama", "torch_dtype": "{saved}"}}'}
+    assert only_run(tmp_path, swift("", model="base", **config)).precision.value == precision
+
+
+def test_precision_is_unknown_without_the_model(tmp_path):
+    assert not only_run(tmp_path, swift("", model="/models/base")).precision.known
+
+
+@pytest.mark.parametrize(("pins", "adapter"), [(TWO, "none"), (FOUR, "lora")])
+def test_pretraining_tuner(tmp_path, pins, adapter):
+    assert only_run(tmp_path, swift("", pins, start="swift pt")).model.adapter.value == adapter
+
+
+def test_flag_tells_the_release(tmp_path):
+    assert only_run(tmp_path, swift("--tuner_type lora", pins="")).checkpointing.reentrant.value is False
+
+
+def test_flags_beat_the_config(tmp_path):
+    config = {"ENV": {"NPROC_PER_NODE": 2}, "model": LLAMA, "deepspeed": "zero2", "lora_rank": 4}
+    run = only_run(tmp_path, project("swift sft train.yaml --deepspeed zero3_offload", FOUR, config))
+    assert (run.sharding.value, run.processes.value, run.model.adapter_rank.value) == ("zero3", 2, 4)

@@ -1,0 +1,87 @@
+"""What each TRL trainer does by release, and the `trl` command."""
+
+import pytest
+
+from framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
+
+LAUNCH = "torchrun --nproc_per_node 2 go.py"
+RECIPE = {"model_name_or_path": LLAMA, "dataset_name": "notes", "output_dir": "out"}
+WRAPPED = "get_peft_model(model, LoraConfig())"
+
+
+def script(method, pins, config="", model="model, peft_config=LoraConfig()"):
+    code = f"""import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+from trl import {method}Config, {method}Trainer
+args = {method}Config("out", bf16=True, gradient_checkpointing=True, {config})
+model = AutoModelForCausalLM.from_pretrained("{LLAMA}", torch_dtype=torch.bfloat16)
+{method}Trainer(args=args, model={model}).train()"""
+    return project(LAUNCH, pins, **{"go.py": code})
+
+
+@pytest.mark.parametrize(
+    ("method", "trl", "deepspeed", "reentrant"),
+    [
+        ("SFT", "0.26.2", "0.18.4", True),
+        ("SFT", "0.27.0", "0.18.4", False),
+        ("SFT", "0.28.0", "0.18.4", True),
+        ("DPO", "1.8.0", "0.18.4", False),
+        ("DPO", "1.9.0", "0.18.4", True),
+        ("KTO", "1.9.0", "0.18.4", True),
+        ("ORPO", "1.9.0", "0.18.4", False),
+        ("SFT", "1.17.1", "0.19.3", True),
+        ("SFT", "1.20.0", "0.19.3", False),
+    ],
+)
+def test_mode_for_peft_under_zero3(tmp_path, method, trl, deepspeed, reentrant):
+    files = script(method, f"trl=={trl} deepspeed=={deepspeed} transformers==4.57.6", 'deepspeed="zero3.json"')
+    assert only_run(tmp_path, files).checkpointing.reentrant.value is reentrant
+
+
+@pytest.mark.parametrize(
+    ("method", "trl", "starved"),
+    [("SFT", "0.19.1", True), ("SFT", "0.20.0", False), ("DPO", "0.15.2", False), ("GRPO", "0.15.2", True)],
+)
+def test_input_hook_for_a_wrapped_model(tmp_path, method, trl, starved):
+    pins = f"trl=={trl} transformers==4.53.3 peft==0.15.2"
+    files = script(method, pins, "ddp_find_unused_parameters=False", WRAPPED)
+    assert ("TL105 error" in reported(tmp_path, files)) is starved
+
+
+@pytest.mark.parametrize(("trl", "dtype"), [("1.6.0", "fp32"), ("1.7.0", "bf16")])
+def test_adapter_dtype_under_zero3(tmp_path, trl, dtype):
+    files = script("SFT", f"trl=={trl} peft==0.19.1", 'deepspeed="zero3.json"')
+    assert only_run(tmp_path, files).model.adapter_dtype.value == dtype
+
+
+@pytest.mark.parametrize(("accelerate", "expected"), [("1.1.1", ["TL405 error"]), ("1.10.1", [])])
+def test_ppo_builds_a_late_accelerator(tmp_path, accelerate, expected):
+    code = "from trl import PPOConfig, PPOTrainer\nPPOTrainer(PPOConfig('out', deepspeed='zero2.json')).train()"
+    files = project(LAUNCH, f"trl==0.12.1 transformers==4.46.3 accelerate=={accelerate}", **{"go.py": code})
+    assert reported(tmp_path, files) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "config", "trl", "expected"),
+    [
+        ("trl sft", {"env": {"A": 1}, "num_processes": 2, "datasets": []}, "0.23.1", []),
+        ("trl sft", {"max_seq_length": 512}, "0.23.1", ["TL404 error"]),
+        ("trl sft", {"own_key": 1}, "0.17.0", []),
+        ("trl sft --own_flag 1", {}, "0.17.0", ["TL404 error"]),
+        ("trl sft --num_processes 2 --learning 1e-5", {}, "0.23.1", []),
+        ("trl dpo", {"beta": 0.1}, "0.23.1", []),
+        ("python -m trl.scripts.sft", {"own_key": 1}, "0.23.1", []),
+        ("", {"own_key": 1}, "0.23.1", []),
+    ],
+)
+def test_names_of_the_command(tmp_path, start, config, trl, expected):
+    files = project(start and f"{start} --config train.yaml", f"trl=={trl} transformers==4.56.2", RECIPE | config)
+    assert reported(tmp_path, files) == expected
+
+
+def test_preset_and_flags_beat_the_recipe(tmp_path):
+    config = RECIPE | {"use_peft": False, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    command = "trl sft --config train.yaml --accelerate_config zero3 --use_peft"
+    found = only_error(tmp_path, project(command, f"trl==0.23.1 transformers==4.56.2 {BROKEN_ZERO3}", config))
+    assert (found.code, found.span.path.endswith("train.yaml")) == ("TL102", True)
