@@ -116,7 +116,9 @@ def test_yaml_forms(source, value, quirks):
     assert [quirk.kind for quirk in document.quirks] == quirks
 
 
-@pytest.mark.parametrize("loader", {yaml.SafeLoader, yaml_reader._LOADER}, ids=lambda loader: loader.__name__)
+@pytest.mark.parametrize(
+    "loader", list(dict.fromkeys([yaml.SafeLoader, yaml_reader._LOADER])), ids=lambda loader: loader.__name__
+)
 def test_yaml_spans(monkeypatch, loader):
     monkeypatch.setattr(yaml_reader, "_LOADER", loader)
     source = "# 注释 😀\r\n名: &n 'é' # c\r\nmap: &m\r\n  a: [1, 2]\r\n  b: *n\r\n\r\n# end\r\ntext: |\r\n  x\r\n\r\n"
