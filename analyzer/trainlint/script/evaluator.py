@@ -119,7 +119,13 @@ class Evaluator:
         return callee.invoke(self, call) or self.outside(call)
 
     def call_method(self, receiver: Value, name: str, call: Call) -> Value:
-        return self.for_each(_usable(receiver), lambda option: self.call(self.attribute(option, name), call))
+        return self.for_each(_usable(receiver), lambda option: self._call_method(option, name, call))
+
+    def _call_method(self, receiver: Value, name: str, call: Call) -> Value:
+        # Some methods tell a library what is going on by their name alone, as `backward` does.
+        if type(receiver) is Unknown and self.knows(f"unknown.{name}"):
+            return self.call(External(f"unknown.{name}"), call.with_args([receiver, *call.args]))
+        return self.call(self.attribute(receiver, name), call)
 
     def allocate(self, name: str) -> Instance | None:
         return next(filter(None, (library.allocate(name) for library in self.libraries)), None)

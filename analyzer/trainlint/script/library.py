@@ -40,10 +40,12 @@ class Names(Generic[Handler]):
     def __init__(self) -> None:
         self._named: dict[str, Handler] = {}
         self._patterns: list[tuple[str, Handler]] = []
+        self._found: dict[str, Handler | None] = {}
 
     def __call__(self, *patterns: str) -> Callable[[Registered], Registered]:
         def register(function: Registered) -> Registered:
             handler = cast(Handler, function)
+            self._found.clear()
             for pattern in patterns:
                 if pattern.startswith("^"):
                     self._patterns.append((pattern, handler))
@@ -54,6 +56,11 @@ class Names(Generic[Handler]):
         return register
 
     def find(self, name: str) -> Handler | None:
+        if name not in self._found:
+            self._found[name] = self._search(name)
+        return self._found[name]
+
+    def _search(self, name: str) -> Handler | None:
         package, *parts = name.split(".")
         for key in (name, f"{package}:{'.'.join(parts[-2:])}", f"{package}:{'.'.join(parts[-1:])}"):
             if key in self._named:

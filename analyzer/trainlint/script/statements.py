@@ -25,6 +25,7 @@ from trainlint.script.values import (
     Site,
     Value,
     doubt_of,
+    each,
     reasons_of,
 )
 from trainlint.sources.python import Definition
@@ -56,7 +57,11 @@ def _augmented(ev: Evaluator, node: ast.AugAssign, frame: Frame) -> None:
     elif isinstance(current, Dict):
         current.update(ev, operand)
     else:
-        bind(ev, node.target, arithmetic(ev, type(node.op).__name__, current, operand), frame)
+        name = type(node.op).__name__
+        result = each(
+            current, lambda old: old.operate_in_place(ev, name, operand) or arithmetic(ev, name, old, operand)
+        )
+        bind(ev, node.target, result, frame)
 
 
 def _delete(ev: Evaluator, node: ast.Delete, frame: Frame) -> None:

@@ -65,6 +65,10 @@ class Value:
         """The result of an arithmetic operator, named as in `ast`, with this value on either side."""
         return None
 
+    def operate_in_place(self, ev: Evaluator, operator: str, other: Value) -> Value | None:
+        """The result of `+=` and the like, where it differs from the plain operator's."""
+        return None
+
     def context(self, ev: Evaluator) -> AbstractContextManager[object]:
         return nullcontext()
 

@@ -10,6 +10,7 @@ from trainlint.script.convert import NotPlain, to_plain
 from trainlint.script.functions import Descriptor, Function, Partial
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Instance, instance_of
+from trainlint.script.operators import arithmetic
 from trainlint.script.stdlib.methods import pure, update_dict
 from trainlint.script.values import (
     ANY_ITEMS,
@@ -60,7 +61,16 @@ def _convert(ev: Evaluator, call: Call, name: str) -> Value:
     return each(call.args[0], convert) if call.args else SOMETHING
 
 
-@function("builtins.min", "builtins.max", "builtins.sum", "builtins.divmod")
+@function("builtins.sum")
+def _sum(ev: Evaluator, call: Call, name: str) -> Value:
+    sequence, total = ev.elements(call.get(0)), call.get(1, "start", Const(0))
+    for item in sequence.items:
+        total = arithmetic(ev, "Add", total, present(item))
+    # Samples give the kind of a sum, such as a loss's history, but not its number.
+    return total if sequence.exact else each(total, lambda found: SOMETHING if isinstance(found, Const) else found)
+
+
+@function("builtins.min", "builtins.max", "builtins.divmod")
 def _reduce(ev: Evaluator, call: Call, name: str) -> Value:
     return pure(getattr(builtins, _short(name)), call)
 

@@ -51,7 +51,7 @@ KEEPS_DTYPE = frozenset(
     | {"clone", "cuda", "cpu", "masked_fill", "masked_fill_", "index_select", "gather", "tril", "triu", "roll", "neg"}
     | {"abs", "clamp", "tanh", "sigmoid", "relu", "silu", "gelu", "dropout", "pad", "cos", "sin", "movedim"}
 )
-# From "CUDA Ops that can autocast to float32" in torch 2.13's amp documentation.
+# From AT_FORALL_FP32 and its neighbours in torch 2.13.0's ATen/autocast_mode.h; `normalize` calls `norm`.
 _WIDENED = frozenset(
     {"pow", "rsqrt", "exp", "log", "softmax", "log_softmax", "softplus", "layer_norm", "group_norm", "normalize"}
     | {"sum", "norm", "cumsum"}
