@@ -198,8 +198,17 @@ class Evaluator:
     @contextmanager
     def within(self, key: object, value: Value) -> Iterator[None]:
         """Hold a setting, such as autocast's dtype, for the extent of a block."""
+        with self.keeping_contexts():
+            self.hold(key, value)
+            yield
+
+    def hold(self, key: object, value: Value) -> None:
+        """Hold a setting until the enclosing `with` block ends."""
+        self.contexts.slots = {**self.contexts.slots, key: value}
+
+    @contextmanager
+    def keeping_contexts(self) -> Iterator[None]:
         before = self.contexts.slots
-        self.contexts.slots = {**before, key: value}
         try:
             yield
         finally:

@@ -235,6 +235,8 @@ def _walrus(ev: Evaluator, node: ast.NamedExpr, frame: Frame) -> Value:
 
 def _yield(ev: Evaluator, node: ast.Yield | ast.YieldFrom, frame: Frame) -> Value:
     value = ev.evaluate(node.value, frame) if node.value else NONE
+    if frame.on_yield:
+        frame.on_yield(value)
     added = ev.elements(value).items if isinstance(node, ast.YieldFrom) else (value,)
     frame.yielded = [*(frame.yielded or ()), *(join((item, MISSING), "a generator decides") for item in added)]
     return UNKNOWN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -61,6 +62,7 @@ class Frame:
     loops: list[tuple[Exit, Exit]] = field(default_factory=list)
     """Where `break` and `continue` go."""
     yielded: list[Value] | None = None
+    on_yield: Callable[[Value], None] | None = None
 
 
 class Function(Obj):
@@ -113,7 +115,7 @@ class Function(Obj):
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         ev.write(self, name, value)
 
-    def invoke(self, ev: Evaluator, call: Call) -> Value:
+    def invoke(self, ev: Evaluator, call: Call, on_yield: Callable[[Value], None] | None = None) -> Value:
         if len(ev.stack) > MAX_CALL_DEPTH or ev.stack.count(self.definition) >= MAX_RECURSION:
             return ev.not_followed(call, f"{self.name}() recurses")
         try:
@@ -123,7 +125,9 @@ class Function(Obj):
             return ev.not_followed(call, f"{self.name}() does not parse")
         scope = Scope(self.closure.code, self.closure)
         self._bind(ev, node.args, call, scope)
-        frame = Frame(scope, self, call.args[0] if call.args else UNKNOWN, returns=ev.paths.new_exit())
+        frame = Frame(
+            scope, self, call.args[0] if call.args else UNKNOWN, returns=ev.paths.new_exit(), on_yield=on_yield
+        )
         assert frame.returns
         ev.stack.append(self.definition)
         try:
@@ -207,3 +211,41 @@ class Decorated(Value):
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         with self.manager.context(ev):
             return ev.call(self.function, call)
+
+
+@dataclass(slots=True, eq=False)
+class ContextFunction(Value):
+    function: Value
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        return Suspended(self.function, call)
+
+
+@dataclass(slots=True, eq=False)
+class Suspended(Value):
+    """A call of a `@contextmanager` function. The `with` block is evaluated where the function yields."""
+
+    function: Value
+    call: Call
+
+    def around(self, ev: Evaluator, block: Callable[[Value], object]) -> None:
+        entered = False
+
+        def resume(value: Value) -> None:
+            nonlocal entered
+            entered = True
+            # The function's own `try` cleans up; it seldom swallows the block's errors.
+            ev.handlers, inner = handlers, ev.handlers
+            try:
+                block(value)
+            finally:
+                ev.handlers = inner
+
+        handlers = ev.handlers
+        if isinstance(self.function, Function):
+            self.function.invoke(ev, self.call, resume)
+        if not entered:
+            block(UNKNOWN)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        return call.get(0)

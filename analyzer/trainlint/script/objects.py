@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trainlint.script.containers import Dict, blur_slots
-from trainlint.script.functions import Decorated, Descriptor, Function, Scope, method
+from trainlint.script.functions import ContextFunction, Decorated, Descriptor, Function, Scope, method
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -289,7 +289,7 @@ def _unmodelled(ev: Evaluator, call: Call) -> Value:
 
 
 def _bind(ev: Evaluator, member: Value, instance: Instance | None, cls: Class | None) -> Value:
-    if isinstance(member, Function | Decorated) and instance:
+    if isinstance(member, Function | Decorated | ContextFunction) and instance:
         return method(member, instance)
     if isinstance(member, Field):
         return or_else(member.default, UNKNOWN)

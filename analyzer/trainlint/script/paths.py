@@ -26,7 +26,9 @@ class Raised(PathEnded):
         self.site = site
 
 
-class _Jump(Exception):
+class Jump(Exception):
+    """A `return`, `break` or `continue` that every path takes."""
+
     def __init__(self, target: Exit, value: Value) -> None:
         self.target, self.value = target, value
 
@@ -85,7 +87,7 @@ class Paths:
 
     def leave(self, target: Exit, value: Value = NONE) -> NoReturn:
         if len(self._conditions) == target.depth:
-            raise _Jump(target, value)
+            raise Jump(target, value)
         target.why = self._conditions[-1]
         self._arrive(target, value)
         raise PathEnded
@@ -95,7 +97,7 @@ class Paths:
         value: Value | None = NONE
         try:
             body()
-        except _Jump as jump:
+        except Jump as jump:
             if jump.target is target:
                 value = jump.value
             elif target.outcomes:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from trainlint.model import Reason
 from trainlint.script import definitions, loops
 from trainlint.script.containers import Dict, List
-from trainlint.script.functions import Frame, Scope
+from trainlint.script.functions import Frame, Scope, Suspended
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
 from trainlint.script.operators import arithmetic, compare
-from trainlint.script.paths import Raised
+from trainlint.script.paths import Jump, Raised
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -22,7 +21,10 @@ from trainlint.script.values import (
     TRUE,
     UNKNOWN,
     Call,
+    Const,
+    External,
     Site,
+    Unknown,
     Value,
     doubt_of,
     each,
@@ -144,10 +146,14 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
         handle() if failed else ev.execute(node.orelse, frame)
 
     optional = ev.importer.optional_package(node.body, frame.scope) if node.handlers else None
-    if optional:
-        ev.paths.branch([attempt, handle], f"it depends on whether {optional} is installed")
-    else:
-        attempt()
+    try:
+        if optional:
+            ev.paths.branch([attempt, handle], f"it depends on whether {optional} is installed")
+        else:
+            attempt()
+    except Jump:
+        ev.execute(node.finalbody, frame)
+        raise
     ev.execute(node.finalbody, frame)
 
 
@@ -157,16 +163,34 @@ def _handle(ev: Evaluator, handler: ast.ExceptHandler, frame: Frame) -> None:
     ev.execute(handler.body, frame)
 
 
-def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame) -> None:
-    with ExitStack() as stack:
-        for item in node.items:
-            manager = ev.evaluate(item.context_expr, frame)
-            stack.enter_context(ev.context(manager))
-            if isinstance(manager, Instance) and manager.overrides("__enter__"):
-                manager = ev.call_method(manager, "__enter__", Call())
-            if item.optional_vars:
-                bind(ev, item.optional_vars, manager, frame)
-        ev.execute(node.body, frame)
+def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: int = 0) -> None:
+    if index == len(node.items):
+        return ev.execute(node.body, frame)
+    item = node.items[index]
+
+    def block(entered: Value) -> None:
+        if item.optional_vars:
+            bind(ev, item.optional_vars, entered, frame)
+        _with(ev, node, frame, index + 1)
+
+    manager = ev.evaluate(item.context_expr, frame)
+    if isinstance(manager, Suspended):
+        return manager.around(ev, block)
+    is_own = isinstance(manager, Instance) and manager.overrides("__enter__")
+    with ev.context(_guessed(ev, manager, item.context_expr, frame)), ev.keeping_contexts():
+        block(ev.call_method(manager, "__enter__", Call()) if is_own else manager)
+    return None
+
+
+def _guessed(ev: Evaluator, manager: Value, written: ast.expr, frame: Frame) -> Value:
+    """A manager that is not followed may still hold a library's setting. All there is to go by is how it is spelt."""
+
+    def guess(option: Value) -> Value:
+        if not isinstance(option, Unknown | Suspended) or not ev.knows("unknown.context"):
+            return option
+        return ev.call(External("unknown.context"), Call([Const(frame.scope.code.source(written))]))
+
+    return each(manager, guess)
 
 
 def _return(ev: Evaluator, node: ast.Return, frame: Frame) -> None:

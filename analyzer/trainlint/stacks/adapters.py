@@ -6,10 +6,12 @@ import re
 
 from trainlint.model import Reason
 from trainlint.script.containers import List
+from trainlint.script.expressions import spread_keywords
 from trainlint.script.objects import Record
 from trainlint.script.values import (
     FALSE,
     NONE,
+    SOMETHING,
     TRUE,
     UNKNOWN,
     Call,
@@ -31,6 +33,7 @@ from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
 from trainlint.stacks.torch.tensors import Parameter
 
 _UNKNOWN_CONFIG = "peft.UnknownConfig"
+_TYPES = {"LoraConfig": "LORA", "PrefixTuningConfig": "PREFIX_TUNING", "PromptTuningConfig": "PROMPT_TUNING"}
 _HEAD_NAME = re.compile(r"lm_head|score|classifier")
 _EMBEDDING_NAME = re.compile(r"embed|wte")
 
@@ -48,6 +51,9 @@ class AdapterConfig(Record):
     def option(self, name: str, default: Value = NONE) -> Value:
         return or_else(self.as_dict().lookup(name), default)
 
+    def get_peft_type(self) -> Value:
+        return Const(_TYPES[self.class_name]) if self.class_name in _TYPES else UNKNOWN
+
     @property
     def is_lora(self) -> bool:
         return self.base.endswith(".LoraConfig")
@@ -58,6 +64,15 @@ def adapter_config(job: Job, name: str) -> AdapterConfig:
     config = AdapterConfig(job.ev, name)
     config.job = job
     return config
+
+
+@library.function("peft:get_peft_config")
+def _config_from_dict(job: Job, call: Call, name: str) -> Value:
+    given = Call(site=call.site)
+    spread_keywords(job.ev, given, call.get(0, "config_dict"))
+    kind = constant(given.keywords.get("peft_type", UNKNOWN))
+    classes = [cls for cls, peft_type in _TYPES.items() if peft_type == kind]
+    return adapter_config(job, f"peft.{classes[0]}").construct(given) if classes else SOMETHING
 
 
 def add_adapter(job: Job, model: Module, config: Value, call: Call) -> None:

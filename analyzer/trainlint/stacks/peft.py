@@ -29,7 +29,7 @@ from trainlint.stacks.transformers.pretrained import Pretrained
 __all__ = ["PeftModel", "adapter_config", "add_adapter", "get_peft_model", "prepare_for_kbit"]
 
 
-@library.value(r"^peft\.(.*\.)?TaskType\.\w+$")
+@library.value(r"^peft\.(.*\.)?(TaskType|PeftType)\.\w+$")
 def _task_type(job: Job, name: str) -> Value:
     return Const(name.rpartition(".")[2])
 

@@ -1,5 +1,5 @@
 """Models of Python's own library, and of the small packages that scripts read their settings with."""
 
-from trainlint.script.stdlib import argparse, builtins, files, system, tools
+from trainlint.script.stdlib import argparse, builtins, commands, files, system, tools
 
-TABLES = [builtins.table, files.table, system.table, tools.table, argparse.table]
+TABLES = [builtins.table, files.table, system.table, tools.table, argparse.table, commands.table]

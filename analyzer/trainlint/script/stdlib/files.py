@@ -13,6 +13,7 @@ from trainlint.model import Problem
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import NotPlain, from_node, from_plain, to_plain
 from trainlint.script.library import Table
+from trainlint.script.objects import Record
 from trainlint.script.process import AbsentConfig
 from trainlint.script.values import (
     OPEN,
@@ -40,6 +41,7 @@ MAX_SETTINGS_BYTES = 256 * 1024
 
 Syntax = Literal["json", "yaml"]
 _DEEPSPEED_NAME = re.compile(r"deepspeed|zero|^ds[_-]", re.IGNORECASE)
+_EXPONENT = re.compile(r"\d+(\.\d*)?e-?\d{1,2}")
 
 table: Table[Evaluator] = Table()
 
@@ -131,6 +133,18 @@ def _load(ev: Evaluator, call: Call, name: str) -> Value:
     return each(source.path, read)
 
 
+@table.function("ruamel.yaml.YAML")
+def _ruamel(ev: Evaluator, call: Call, name: str) -> Value:
+    def load(loading: Call) -> Value:
+        source = loading.get(0, "stream")
+        is_path = isinstance(constant(source), PurePosixPath)
+        return with_exponents(_load(ev, Call([File(source) if is_path else source]), "yaml.load"))
+
+    parser = Record(ev, name)
+    parser.complete, parser.slots["load"] = False, Native(load)
+    return parser
+
+
 @table.function("json.dump", "yaml.dump", "yaml.safe_dump")
 def _dump(ev: Evaluator, call: Call, name: str) -> Value:
     target = call.get(1)
@@ -146,18 +160,25 @@ def _omegaconf_load(ev: Evaluator, call: Call, name: str) -> Value:
     return allow_attributes(without_interpolation(settings))
 
 
+def with_exponents(value: Value, depth: int = 0) -> Value:
+    """`1e-4` is a number to every YAML reader but PyYAML."""
+    if isinstance(value, Dict) and depth < 8:
+        value.slots.update((key, with_exponents(item, depth + 1)) for key, item in value.entries())
+    elif isinstance(value, Const) and isinstance(value.value, str) and _EXPONENT.fullmatch(value.value):
+        return Const(float(value.value), value.reasons, value.literal)
+    return value
+
+
 def without_interpolation(value: Value, depth: int = 0) -> Value:
-    """OmegaConf's view of a YAML value: `${...}` is computed, and `1e-4` is a number."""
+    """OmegaConf's view of a YAML value, in which `${...}` is computed."""
     if isinstance(value, Dict) and depth < 8:
         value.slots.update((key, without_interpolation(item, depth + 1)) for key, item in value.entries())
         if "defaults" in value.slots:
             value.slots[OPEN] = Unknown("Hydra composes the config")
-    elif isinstance(value, Const) and isinstance(value.value, str):
-        if "${" in value.value or value.value == "???":
-            return Unknown("OmegaConf interpolates it")
-        if re.fullmatch(r"\d+(\.\d*)?e-?\d{1,2}", value.value):
-            return Const(float(value.value), value.reasons, value.literal)
-    return value
+        return value
+    text = constant(value)
+    is_computed = isinstance(text, str) and ("${" in text or text == "???")
+    return Unknown("OmegaConf interpolates it") if is_computed else with_exponents(value)
 
 
 @table.function("omegaconf:OmegaConf.to_container", "omegaconf:OmegaConf.to_object")

@@ -56,7 +56,7 @@ def attribute(ev: Evaluator, owner: Const | Items | List | Dict, name: str) -> V
         return _path_attribute(ev, owner, name)
     if isinstance(owner.value, str) and name in _TEXT_METHODS:
         return Native(partial(_text_method, owner, name))
-    if isinstance(owner.value, str) and name == "value":  # a library's string enumeration
+    if isinstance(owner.value, str) and name in ("name", "value"):  # a library's string enumeration
         return owner
     return SOMETHING if hasattr(owner.value, name) else MISSING
 

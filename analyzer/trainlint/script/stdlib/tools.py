@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from typing import TYPE_CHECKING
 
 from trainlint.script.containers import Dict, List
-from trainlint.script.functions import Function, Partial, method
+from trainlint.script.functions import ContextFunction, Partial, method
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Field, Instance, Record
-from trainlint.script.stdlib import command_line
-from trainlint.script.stdlib.files import allow_attributes, deep_copy, read_settings, without_interpolation
+from trainlint.script.stdlib.files import allow_attributes, deep_copy
 from trainlint.script.stdlib.methods import pure, update_dict
 from trainlint.script.values import (
     MISSING,
@@ -56,7 +54,12 @@ def _cast(ev: Evaluator, call: Call, name: str) -> Value:
 
 @table.function("contextlib.contextmanager")
 def _context_manager(ev: Evaluator, call: Call, name: str) -> Value:
-    return Native(lambda inner: ev.outside(inner))
+    return ContextFunction(call.get(0))
+
+
+@table.function("contextlib.nullcontext", "contextlib.suppress")
+def _empty_context(ev: Evaluator, call: Call, name: str) -> Value:
+    return Value()
 
 
 @table.function("dataclasses.dataclass", "pydantic.dataclasses.dataclass")
@@ -138,46 +141,3 @@ class _Match(Value):
 
     def attribute(self, ev: Evaluator, name: str) -> Value | None:
         return Native(lambda call: pure(getattr(self.found, name), call)) if name in ("group", "groups") else None
-
-
-@table.function("fire.Fire")
-def _fire(ev: Evaluator, call: Call, name: str) -> Value:
-    target = call.get(0)
-    if not isinstance(target, Function):
-        return UNKNOWN
-    parameters = target.parameters()
-    specs = [command_line.Option((f"--{key}", f"--{key.replace('_', '-')}"), key, "?", TRUE) for key in parameters]
-    parsed = command_line.parse(specs, command_line.words(ev), abbreviations=False)
-    keywords = {key: each(value, command_line.literal) for key, value in parsed.values.items()}
-    positional = any(not str(constant(word)).startswith("-") for word in parsed.rest[:1])
-    needs_flags = any(default is None and key not in keywords for key, default in parameters.items())
-    is_open = bool(parsed.doubt) and (ev.process.argv is not None or needs_flags)
-    return ev.call(target, Call([], keywords, call.site, more_keywords=is_open or positional))
-
-
-@table.function("hydra.main")
-def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
-    folder, stem = constant(call.get(0, "config_path")), constant(call.get(1, "config_name"))
-
-    def start(function: Value) -> Value:
-        settings: Value = Unknown("Hydra composes the config", exists=True)
-        if call.site and isinstance(folder, str) and isinstance(stem, str):
-            path = os.path.join(os.path.dirname(call.site.module.path), folder, stem.removesuffix(".yaml") + ".yaml")
-            settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "yaml", "")))
-            _override(ev, settings)
-        return ev.call(function, Call([settings]))
-
-    return Native(lambda decorating: Native(lambda _: start(decorating.get(0))))
-
-
-def _override(ev: Evaluator, settings: Value) -> None:
-    for word in command_line.words(ev).items:
-        path, assigned = command_line.split_assignment(word)
-        *parents, last = path.lstrip("+").split(".")
-        owner = settings
-        for key in parents:
-            owner = ev.item(owner, Const(key))
-        if assigned is None or path.startswith("-") or isinstance(ev.item(owner, Const(last)), Dict):
-            settings.blur(ev, "Hydra composes the config")
-        else:
-            owner.set_item(ev, Const(last), command_line.literal(assigned))

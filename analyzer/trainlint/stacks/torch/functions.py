@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -19,11 +20,13 @@ from trainlint.script.values import (
     Const,
     Hidden,
     Items,
+    Native,
     Unknown,
     Value,
     constant,
     each,
     is_none,
+    join,
     or_else,
 )
 from trainlint.stacks.job import Job, library
@@ -40,6 +43,7 @@ from trainlint.stacks.torch.dtypes import (
 from trainlint.stacks.torch.tensors import NUMBER, Tensor, apply_function, dtype_of, result_of
 
 DEFAULT_DTYPE = "torch.set_default_dtype"
+_MAY_AUTOCAST = re.compile(r"cast|amp(?![a-z])|precision|fp16|bf16|ctx|context", re.IGNORECASE)
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +58,22 @@ class Setting(Value):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         return Decorated(call.get(0), self)
+
+    def attribute(self, ev: Evaluator, name: str) -> Value | None:
+        return Native(lambda call: self.escape(ev)) if name == "__enter__" else None
+
+    def escape(self, ev: Evaluator) -> None:
+        """It is entered by hand or by an `ExitStack`, and where it is left is not followed."""
+        ev.hold(self.key, join((self.value, or_else(ev.contexts[self.key], NONE)), "a context is entered by hand"))
+
+
+@library.function("unknown.context")
+def _unknown_context(job: Job, call: Call, name: str) -> Value:
+    if not _MAY_AUTOCAST.search(constant(call.get(0))):
+        return NONE
+    setting = Unknown("a context manager that is not followed may turn autocast on")
+    job.note("autocast", job.state("autocast", setting))
+    return Setting(AUTOCAST, setting)
 
 
 def default_dtype(job: Job) -> Value:
