@@ -76,6 +76,14 @@ def test_unsafe_fix_needs_its_flag(tmp_path):
     assert read(tmp_path) == edited(EXAMPLE, "train.py", '"use_reentrant": False', '"use_reentrant": True')
 
 
+def test_the_run_is_not_changed_for_the_sake_of_a_note(tmp_path):
+    files = case("glm4-lora-zero3")
+    findings = check(write(tmp_path, files), "--fix", "--unsafe-fixes").json["findings"]
+    assert {(finding["code"], finding["severity"]) for finding in findings} == {("TL201", "note")}
+    model = "models/glm-4-9b-chat/modeling_chatglm.py"
+    assert read(tmp_path) == edited(files, model, "use_reentrant=False", "use_reentrant=True")
+
+
 @pytest.mark.parametrize("project", sorted(CASES.glob("*/*/broken")), ids=lambda project: project.parent.name)
 def test_fixing_any_case_clears_what_was_offered_and_adds_no_error(tmp_path, project):
     paths = [str(shutil.copytree(project, tmp_path / "project"))]

@@ -58,7 +58,9 @@ def _choose(findings: Sequence[Finding], advisor: Advisor, unsafe: bool) -> list
     chosen: list[Choice] = []
     taken: dict[str, list[Replace]] = {}
     for finding in sorted(findings, key=lambda finding: -RANK[finding.severity]):
-        allowed = replace(finding, remedies=tuple(remedy for remedy in finding.remedies if unsafe or remedy.safe))
+        # A note is harmless in every run, so changing the run for its sake could only do harm.
+        may_change_run = unsafe and finding.severity != "note"
+        allowed = replace(finding, remedies=tuple(r for r in finding.remedies if r.safe or may_change_run))
         edits = next((remedy.edits for remedy in advisor.remedies(allowed) if remedy.edits), ())
         if edits and not any(_clash(edit, other) for edit in edits for other in taken.get(edit.span.path, ())):
             chosen.append((finding, edits))
