@@ -246,6 +246,8 @@ def test_line_ends_and_versions():
         ("f(\n    r=«1»,\n)", RemoveKey, (), "f(\n)"),
         ("«f()»", InsertLine, ("g()",), "f()\ng()"),
         ("x = 1\n!«python a.py \\\n  --a 1»", SetKey, (("b",), 2), "x = 1\n!python a.py \\\n  --a 1 \\\n  --b 2"),
+        ("!«t»\n!u {v}", SetKey, (KWARGS, 1), """!t --kw '{"r": 1}'\n!u {v}"""),
+        ("%%bash\n«t $v»", SetKey, (KWARGS, 1), """%%bash\nt $v --kw '{"r": 1}'"""),
         ("%%bash\nt --a «true»", SetValue, (False,), "%%bash\nt --a false"),
     ],
 )
@@ -256,3 +258,11 @@ def test_notebooks(before, change, arguments, after, as_lines):
 
     source, (span,) = unmarked("/a.ipynb", before, cell=2)
     assert apply("/a.ipynb", saved(source), [change(span, *arguments)]) == saved(after)
+
+
+@pytest.mark.parametrize("command", ["!«t --lr {lr}»", "x = 1\n!«t --lr $lr \\\n  --a 1»", "!«t» \\\n  > {log}"])
+def test_json_is_not_added_to_a_notebook_command_that_ipython_fills_in(command):
+    source, (span,) = unmarked("/a.ipynb", command, cell=1)
+    notebook = json.dumps({"cells": [{"cell_type": "code", "source": source}]}).encode()
+    assert apply("/a.ipynb", notebook, [SetKey(span, KWARGS, 1)]) is None
+    assert apply("/a.ipynb", notebook, [SetKey(span, ("b",), 1)])

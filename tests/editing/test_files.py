@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -66,6 +67,20 @@ def test_a_formatted_file_stays_formatted(tmp_path, monkeypatch, before, expecte
     after = b"f(first, second=True)\n"
     assert editing.keep_formatted(str(tmp_path / "a.py"), before, after) == (expected or after)
     assert sorted(os.listdir(tmp_path)) == ["ruff", "ruff.toml"]
+
+
+@pytest.mark.parametrize(("indent", "expected"), [(1, "f(\n    first,\n    second=True,\n)"), (2, None)])
+def test_a_formatted_notebook_stays_formatted_unless_ruff_would_lay_it_out_anew(tmp_path, indent, expected):
+    def saved(source):
+        lines = source.splitlines(keepends=True)
+        cell = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": [], "source": lines}
+        notebook = {"cells": [cell], "metadata": {"title": "微调"}, "nbformat": 4, "nbformat_minor": 4}
+        return f"{json.dumps(notebook, indent=indent, ensure_ascii=False)}\n".encode()
+
+    write(tmp_path, {"ruff.toml": "line-length = 20"})
+    after = "f(first, second=True)"
+    kept = editing.keep_formatted(str(tmp_path / "a.ipynb"), saved("f(first)"), saved(after))
+    assert kept == saved(expected or after)
 
 
 def test_unified_diff():

@@ -24,6 +24,8 @@ TextChange = SetValue | SetKey | RemoveKey | InsertLine | Replace | UseLfLineEnd
 _ORDER = (SetValue, Replace, SetKey, RemoveKey, InsertLine, UseLfLineEnds)
 _SHELL_CELL = re.compile(r"\s*%%(?:bash|sh|script)\b")
 _SHELL_LINE = re.compile(r"(?:\A|[^\\]\n|\A\n)[ \t]*[!%](?:[^\n]*\\\n)*[^\n]*\Z")
+_REST_OF_COMMAND = re.compile(r"(?:[^\n]*\\\n)*[^\n]*")
+_INTERPOLATION = re.compile(r"[{$][A-Za-z_]")
 
 
 class Syntax(Protocol):
@@ -74,6 +76,7 @@ def _edits(path: str, cell: int, changes: list[TextChange], workspace: Workspace
     for change in sorted(changes, key=lambda change: _ORDER.index(type(change))):
         _make(change, draft)
     if notebook:
+        _check_interpolation(draft)
         yield from (_notebook_edit(notebook, cell, patch) for patch in _joined(draft.patches))
     else:
         _check_result(draft)
@@ -135,6 +138,17 @@ def _check_result(draft: Draft) -> None:
         is_yaml = _syntax(Span(original.path), original.content, 0) is yaml_syntax
         if parse_document(original.path, draft.content, "yaml" if is_yaml else "json").problem:
             raise Refused("the config would not parse")
+
+
+def _check_interpolation(draft: Draft) -> None:
+    """IPython fills in a `!` command's `{name}` and `$name`, but none of them once it holds JSON's braces."""
+    cell = draft.original.content
+    for patch in draft.patches:
+        start = _SHELL_LINE.search(cell, 0, patch.start) if "{" in patch.text else None
+        if start and not _SHELL_CELL.match(cell):
+            rest = _REST_OF_COMMAND.match(cell, patch.start)
+            if rest and _INTERPOLATION.search(cell, start.start(), rest.end()):
+                raise Refused("braces would stop the command's variables being filled in")
 
 
 def _joined(patches: list[Splice]) -> list[Splice]:

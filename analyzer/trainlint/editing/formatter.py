@@ -1,7 +1,8 @@
-"""Keeps a Python file clean under `ruff format`, if it was."""
+"""Keeps a Python file or a notebook clean under `ruff format`, if it was."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 
@@ -10,9 +11,19 @@ FORMAT_TIMEOUT_SECONDS = 30
 
 def keep_formatted(path: str, before: bytes, after: bytes) -> bytes:
     """`after`, formatted by the project's ruff settings if these leave `before` as it is."""
-    if not path.endswith(".py") or before == after or _formatted(path, before) != before:
+    is_code = path.endswith(".py") or (path.endswith(".ipynb") and _saved_by_jupyter(before))
+    if not is_code or before == after or _formatted(path, before) != before:
         return after
     return _formatted(path, after) or after
+
+
+def _saved_by_jupyter(notebook: bytes) -> bool:
+    """ruff writes all of a notebook in Jupyter's layout, which would change every line of any other."""
+    try:
+        layout = json.dumps(json.loads(notebook), indent=1, sort_keys=True, ensure_ascii=False)
+        return layout.encode() == notebook.removesuffix(b"\n")
+    except (ValueError, RecursionError):
+        return False
 
 
 def _formatted(path: str, content: bytes) -> bytes | None:
