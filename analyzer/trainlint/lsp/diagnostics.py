@@ -31,10 +31,11 @@ def finding_diagnostics(finding: Finding, places: Places) -> Iterator[tuple[str,
     """With each file's path. The diagnostic is at the first line that the finding cites there."""
     cited = cited_lines(finding)
     link = rule_link(finding.code)
-    defaults = [reason.text for reason in finding.related if reason.span is None]
+    notes = [f"note: {reason.text}" for reason in finding.related if reason.span is None]
     firsts = {span.path: (span, part) for span, part in reversed(cited)}
     for path, (span, part) in firsts.items():
-        lines = [finding.message, part and f"here: {part}", *(f"note: {text}" for text in defaults)]
+        # The advice comes early, since a pop-up shows only its first lines.
+        lines = [finding.message, part and f"here: {part}", *reversed(closing_lines(finding)), *notes]
         related = [
             types.DiagnosticRelatedInformation(places.location(other), _plain(text or "the line to change"))
             for other, text in cited
@@ -42,7 +43,7 @@ def finding_diagnostics(finding: Finding, places: Places) -> Iterator[tuple[str,
         ]
         diagnostic = types.Diagnostic(
             range=places.location(span).range,
-            message="\n".join(map(_plain, filter(None, (*lines, *closing_lines(finding))))),
+            message="\n".join(map(_plain, filter(None, lines))),
             severity=_SEVERITIES[finding.severity],
             code=finding.code,
             code_description=types.CodeDescription(link) if link else None,
