@@ -9,9 +9,10 @@ def refusal_findings(rule: Rule, run: Run, topic: str) -> Iterator[Finding]:
     for refusal in run.refusals:
         applies = refusal.applies
         if refusal.topic == topic and applies.holds >= Truth.MAYBE:
+            certain = applies.holds is Truth.YES
             yield rule.finding(
-                "error" if refusal.error and applies.holds is Truth.YES else "warning",
-                refusal.what,
+                "error" if refusal.error and certain else "warning",
+                refusal.what if certain else refusal.what.replace(" will ", " may ", 1),
                 applies.reasons,
                 symptom=refusal.error,
                 unknowns=() if applies.known else (applies.why_unknown,),

@@ -115,6 +115,7 @@ TRIGGERS: dict[str, Trigger] = {
     "trainer": _one_of(lambda run: run.driver, "Trainer runs the training", "trainer"),
     "trainers-optimizer": _trainers_optimizer,
     "unpatched-model": lambda conditions, run: conditions.require(run.uses("patched-model"), "", not_),
+    "unpatched-no-sync": lambda conditions, run: conditions.require(run.uses("patched-no-sync"), "", not_),
     "zero-warmup": _zero_warmup,
     "zero3": under_zero3,
 }

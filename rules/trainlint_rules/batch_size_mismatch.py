@@ -3,6 +3,7 @@ from math import prod
 
 from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, Signature, Truth
 from trainlint_rules._deepspeed import ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, cite, trains_with, whole
+from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import in_training, rewrite, set_argument, will
 
 NOT_EQUAL = "Check batch related parameters. train_batch_size is not equal to micro_batch_per_gpu"
@@ -58,6 +59,7 @@ class BatchSizeMismatch(Rule):
         # Trainer and Lightning put in numbers of their own; TL304 compares Trainer's.
         if config and config.loader in ("deepspeed", "accelerate"):
             yield from self._deepspeed(run, config)
+        yield from refusal_findings(self, run, "batch")
         trainer = (run.trainer.value or "").rpartition(".")[2]
         if trainer in FIRST_CHECKED and run.framework in (None, "trl"):
             yield from self._generations(run, FIRST_CHECKED[trainer])

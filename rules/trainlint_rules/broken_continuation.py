@@ -1,6 +1,7 @@
 from collections.abc import Iterator
+from itertools import groupby
 
-from trainlint.model import Break, Finding, Reason, Remedy, Rule, Run, Signature, UseLfLineEnds
+from trainlint.model import Break, Finding, Reason, Remedy, Rule, Run, Signature, UseLfLineEnds, Word
 
 # For each kind of mistake: the part that its line plays, and the cure.
 WORDING = {
@@ -53,27 +54,32 @@ class BrokenContinuation(Rule):
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        for found in run.launch.breaks if run.launch else ():
-            label, cure = WORDING[found.kind]
-            repair = UseLfLineEnds(found.span.path) if found.kind == "crlf" else found.repair
-            first = found.lost[0] if found.lost else None
-            yield self.finding(
-                "error" if first else "warning",
-                _consequence(found),
-                [
-                    Reason(label, found.span),
-                    *([Reason("this runs as a command of its own", first.span)] if first else []),
-                ],
-                symptom=f"{first.text or first.prefix}: command not found" if first else "",
-                remedies=[Remedy(cure, (repair,) if repair else ())],
-                help=cure,
-            )
+        # A command with a comment above each flag has one mistake, made many times.
+        for _, alike in groupby(run.launch.breaks if run.launch else (), lambda cut: (cut.kind, bool(cut.lost))):
+            yield self._report(list(alike))
+
+    def _report(self, breaks: list[Break]) -> Finding:
+        found, lost = breaks[0], [word for cut in breaks for word in cut.lost]
+        label, cure = WORDING[found.kind]
+        repairs = [UseLfLineEnds(found.span.path)] if found.kind == "crlf" else [cut.repair for cut in breaks]
+        return self.finding(
+            "error" if lost else "warning",
+            _consequence(lost),
+            [
+                Reason(label, found.span),
+                *(Reason("this runs as a command of its own", word.span) for word in lost[:1]),
+                *(Reason("and again here", cut.span) for cut in breaks[1 : 1 + NAMED_FLAGS]),
+            ],
+            symptom=f"{lost[0].text or lost[0].prefix}: command not found" if lost else "",
+            remedies=[Remedy(cure, tuple(repair for repair in repairs if repair) if all(repairs) else ())],
+            help=cure,
+        )
 
 
-def _consequence(found: Break) -> str:
-    if not found.lost:
+def _consequence(lost: list[Word]) -> str:
+    if not lost:
         return "the script will get a stray argument, which its parser may refuse"
-    texts = [(word.text or word.prefix).partition("=")[0] for word in found.lost]
+    texts = [(word.text or word.prefix).partition("=")[0] for word in lost]
     names = [text for text in dict.fromkeys(texts) if text.startswith("--")] or texts[:1]
     more = f" and {len(names) - NAMED_FLAGS} more" if len(names) > NAMED_FLAGS else ""
     return f"the command is cut short, and will not get {', '.join(names[:NAMED_FLAGS])}{more}"

@@ -31,7 +31,7 @@ class ConflictingConfigs(Rule):
     - an accelerate YAML selects DeepSpeed, the run also has a DeepSpeed JSON config, and the YAML sets the stage,
       offload, accumulation, clipping, `zero3_save_16bit_model` or `mixed_precision`. Equal values do not help;
     - the trainer's arguments ask for both DeepSpeed and FSDP;
-    - `Accelerator.prepare` gets an optimizer beside the DeepSpeed config's, or a `DummyOptim` without one;
+    - `Accelerator.prepare` gets an optimizer or scheduler beside the DeepSpeed config's, or a dummy without one;
     - a framework refuses the combination.
 
     It is a warning where the YAML's DeepSpeed or FSDP block has no effect, or the trainer's `deepspeed` argument
@@ -64,7 +64,12 @@ class ConflictingConfigs(Rule):
     code = "TL303"
     name = "conflicting-configs"
     evidence = "cpu"
-    signatures = (Signature(IGNORED_VARIABLES), Signature(BOTH_ENGINES), Signature(f"{TWO_OPTIMIZERS}|{NO_OPTIMIZER}"))
+    signatures = (
+        Signature(IGNORED_VARIABLES),
+        Signature(BOTH_ENGINES),
+        Signature(f"{TWO_OPTIMIZERS}|{NO_OPTIMIZER}"),
+        Signature("specify a scheduler in the config file"),
+    )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         refused = list(refusal_findings(self, run, "conflict"))

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator, Sequence
 
 from trainlint.model import (
@@ -85,8 +86,14 @@ def _cast(site: FlashSite, runs: Sequence[Run]) -> Remedy:
         return Remedy(
             "cast float32 inputs to bf16 before the call", (InsertLine(site.span, f"{listed} = {value}", "before"),)
         )
+    if half is None and any("(" in name or name.startswith("*") for name in names):
+        return Remedy("cast float32 inputs to the model's half precision before the call", ())
+    if half is None:
+        casts = ((tensor, "{0}.bfloat16() if {0}.element_size() > 2 else {0}") for tensor in site.tensors)
+        edits = tuple(Replace(tensor.span, cast.format(_operand(tensor.text))) for tensor, cast in casts if tensor.span)
+        return Remedy("cast float32 inputs to bf16", edits)
     changes = [Replace(tensor.span, _with_cast(tensor.text, method)) for tensor in site.tensors if tensor.span]
-    return Remedy(f"cast the inputs to {half or 'bf16'}", tuple(changes))
+    return Remedy(f"cast the inputs to {half}", tuple(changes))
 
 
 def _half_precision(runs: Sequence[Run]) -> str | None:
@@ -98,4 +105,8 @@ def _half_precision(runs: Sequence[Run]) -> str | None:
 def _with_cast(source: str, method: str) -> str:
     if source.startswith("*"):
         return f"*(t.{method}() for t in {source[1:]})"
-    return f"{source}.{method}()" if source.isidentifier() else f"({source}).{method}()"
+    return f"{_operand(source)}.{method}()"
+
+
+def _operand(source: str) -> str:
+    return source if re.fullmatch(r"[\w.]+(\[[^][]*\]|\([^()]*\))?", source) else f"({source})"

@@ -15,7 +15,9 @@ class LaunchTopology(Rule):
     - a launcher that expects another number of nodes than the job has, or that `srun` starts several times on a node;
     - flags that `accelerate launch` or `deepspeed` refuses together, or that make it ignore a setting;
     - Lightning's `devices` or `num_nodes` differing from SLURM's tasks or nodes;
-    - FSDP, `init_process_group`, or DeepSpeed in LLaMA-Factory or ms-swift, with no distributed launch.
+    - FSDP, `init_process_group`, `os.environ["LOCAL_RANK"]`, or DeepSpeed in LLaMA-Factory or ms-swift, with no
+      distributed launch;
+    - `device_map="auto"` under DDP.
 
     ## Example
 
@@ -46,6 +48,8 @@ class LaunchTopology(Rule):
         Signature(r"invalid device ordinal|Duplicate GPU detected"),
         Signature(r"server socket has failed to listen"),
         Signature(r"environment variable (RANK|WORLD_SIZE|MASTER_ADDR) expected, but not set"),
+        Signature(r"KeyError: '((LOCAL_)?RANK|WORLD_SIZE)'"),
+        Signature(r"loaded with `device_map='auto'` in any distributed mode"),
         Signature(r"Using fsdp only works in distributed training"),
         Signature(r"in Lightning, but the number of (tasks per node|nodes) configured in SLURM"),
         Signature(r"at least 2 processes to use `--multi_gpu`|You can only use one of `--cpu`|Less than two GPU ids"),
@@ -79,6 +83,7 @@ def _faults(run: Run, launch: Launch) -> Iterator[Fault]:
         yield from _topology.several_launchers(launch)
         yield from _topology.ignored_visible_devices(launch)
         yield from _lightning_against_slurm(run, launch)
+        yield from _spread_model(run)
         # A command that is cut short may have lost the flags that would make it distributed.
         if not any(found.lost for found in launch.breaks):
             yield from _no_distributed_launch(run)
@@ -118,6 +123,21 @@ def _lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
         )
 
 
+def _spread_model(run: Run) -> Iterator[Fault]:
+    """accelerate 1.10.1 refuses it in `prepare`, if the map has put the model on more than one device."""
+    spread = run.uses("spread-model")
+    several = run.sharding.value == "ddp" and (run.processes.value or 0) > 1
+    if several and spread.holds is Truth.YES and run.driver.value in ("trainer", "accelerate"):
+        yield Fault(
+            "warning",
+            "the run may stop at start-up: every process spreads the model over all GPUs",
+            (*spread.labelled("this spreads the model"), *run.processes.labelled("several processes start")),
+            'pass `device_map={"": local_rank}`, or start one process',
+            "ValueError: You can't train a model that has been loaded with `device_map='auto'` in any distributed mode.",
+            unknown="whether the model ends up on more than one GPU",
+        )
+
+
 def _no_distributed_launch(run: Run) -> Iterator[Fault]:
     if run.distributed.holds is not Truth.NO:
         return
@@ -136,6 +156,14 @@ def _no_distributed_launch(run: Run) -> Iterator[Fault]:
                 advice,
                 "ValueError: Using fsdp only works in distributed training.",
             )
+    elif (variable := run.uses("rank-variable")).holds is Truth.YES and run.trains.holds is Truth.YES:
+        yield Fault(
+            "error",
+            "the script will not find its rank, since no launcher sets it",
+            (*plain, *variable.reasons),
+            advice,
+            "KeyError: 'LOCAL_RANK'",
+        )
     elif group.holds is Truth.YES:
         yield Fault(
             "error",

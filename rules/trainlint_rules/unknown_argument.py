@@ -51,7 +51,7 @@ class UnknownArgument(Rule):
         Signature(rf"{UNUSED_FLAGS}|{UNUSED_KEYS}"),
         Signature(r"error: unrecognized arguments: |ValueError: remaining_argv: "),
         Signature(rf"The config file at .* {UNKNOWN_IN_YAML}"),
-        Signature(rf"__init__\(\) {UNEXPECTED}"),
+        Signature(rf"(__init__|compute_loss|_checkpointing_enable)\(\) {UNEXPECTED}"),
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
@@ -67,7 +67,7 @@ class UnknownArgument(Rule):
         }
         renamed = next((new for new in rename_of(name).to if new in spellings), None)
         knowing = next((table for table in tables if table.ever_accepts(name)), None)
-        moved = _moved(run, argument, name)
+        moved = argument.advice or _moved(run, argument, name)
         # A name that some release had, or that a neighbour takes, is no slip of the keyboard.
         better = renamed or (None if knowing or moved else nearest(name, spellings.keys() - {name}))
         remedies, advice = [], moved or rename_of(name).advice
@@ -136,6 +136,10 @@ def _symptom(argument: RejectedArgument) -> str:
         return f"ValueError: remaining_argv: ['{name}']"
     if name.startswith("-"):
         return f"ValueError: {UNUSED_FLAGS}: ['{name}']"
+    if receiver.endswith("()"):
+        return f"TypeError: {receiver.split()[-1]} {UNEXPECTED} '{name}'"
+    if receiver == "from_pretrained":
+        return f"TypeError: __init__() {UNEXPECTED} '{name}'"
     if receiver.endswith("Parser") or not receiver.isidentifier() or receiver.islower():
         return f"ValueError: {UNUSED_KEYS}: ['{name}']"
     return f"TypeError: {receiver}.__init__() {UNEXPECTED} '{name}'"

@@ -23,6 +23,7 @@ from trainlint_rules._deepspeed import (
     through_accelerate,
     trains_with,
 )
+from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import will
 
 TEXT_COMPARED = "TypeError: '>' not supported between instances of 'str' and 'int'"
@@ -55,7 +56,8 @@ class UnresolvedAuto(Rule):
       clipping, or the optimizer's or scheduler's parameters. It drops "auto" inside `zero_optimization`.
     - A bare `HfDeepSpeedConfig` or `zero.Init` fills in nothing either, and needs real batch sizes to load the model.
     - accelerate and Trainer fill in a fixed list of keys, and refuse "auto" for any other, such as `sub_group_size`.
-      They take three bucket sizes from `model.config`, which a plain `nn.Module` lacks.
+      They take three bucket sizes from `model.config`, which a plain `nn.Module` lacks. accelerate takes the micro
+      batch from a data loader, which `prepare` must then be given.
 
     An unfilled `fp16.enabled` or `bf16.enabled` is a warning: it counts as on before DeepSpeed 0.17.1, and off since.
 
@@ -84,11 +86,13 @@ class UnresolvedAuto(Rule):
     evidence = "cpu"
     signatures = (
         Signature(r"'(>|<=)' not supported between instances of ('str' and '(int|float)'|'float' and 'str')"),
+        Signature(r"`accelerate.prepare\(\)` requires you to pass at least one of training or evaluation dataloaders"),
         Signature(r"`[\w.]+` not found in kwargs"),
         Signature(r"not possible to automatically fill out the following `auto` entries"),
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
+        yield from refusal_findings(self, run, "auto")
         for config in run.deepspeed.configs:
             autos = {".".join(keys): node for keys, node in entries(config.root) if node.value == "auto"}
             if config.loader in ("trainer", "accelerate"):

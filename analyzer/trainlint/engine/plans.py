@@ -61,11 +61,11 @@ class Planner:
         if python and not site_packages(memo.workspace, python):
             raise self._settings.error(python, f"{python} is not a Python interpreter or environment")
 
-    def versions(self, folder: str, root: str, memo: Memo) -> Versions:
+    def versions(self, folder: str, root: str, memo: Memo, notebook: str | None = None) -> Versions:
         def resolve() -> Versions:
-            return resolve_versions(memo.workspace, folder, root, self._targets, self._settings.python)
+            return resolve_versions(memo.workspace, folder, root, self._targets, self._settings.python, notebook)
 
-        return memo.get(f"versions {folder} {root}", resolve).value
+        return memo.get(f"versions {folder} {root} {notebook}", resolve).value
 
     def plan(self, seed: Seed, memo: Memo) -> Planned:
         if seed.kind == "file":
@@ -80,6 +80,7 @@ class Planner:
 
     def _plan(self, seed: Seed, launch: Launch | None, memo: Memo) -> Plan:
         accelerate = read_document(memo.workspace, seed.accelerate).root if seed.accelerate else None
+        notebook = seed.path if seed.path.endswith(".ipynb") else None
         return Plan(
             entry=launch.span if launch else Span(seed.path),
             root=seed.root,
@@ -90,7 +91,7 @@ class Planner:
             trainer_config=seed.trainer_config,
             code=seed.code,
             nearby_deepspeed=seed.nearby_deepspeed,
-            versions=self.versions(_entry_folder(seed, launch), seed.root, memo),
+            versions=self.versions(_entry_folder(seed, launch), seed.root, memo, notebook),
             gpu=self._gpu_fact(seed, launch),
         )
 

@@ -115,13 +115,15 @@ class RejectedArgument:
     tables: tuple[str, ...] = ()
     """The keys of the argument tables that were consulted."""
     from_launcher: bool = False
+    advice: str = ""
+    """Set where the cure is not to respell or remove the name."""
 
 
 @dataclass(frozen=True)
 class Refusal:
     """A combination of settings that a library's own checks refuse, or settle in silence."""
 
-    topic: Literal["conflict", "precision", "quantization", "launch"]
+    topic: Literal["conflict", "precision", "quantization", "launch", "batch", "auto"]
     what: str
     """Such as "LLaMA-Factory refuses pure_bf16 under ZeRO-3"."""
     applies: Fact[bool]
@@ -169,8 +171,8 @@ class Run:
     features: Mapping[str, Fact[bool]] = field(default_factory=dict)
     """Library features in use: `import:<package>`, "patched-model" (a library's model code is monkey-patched),
     "model-parallel", "accumulate" (`Accelerator.accumulate`), "late-accelerator"
-    (a bare `Accelerator()` after `TrainingArguments`) and "process-group" (`init_process_group` from the
-    environment)."""
+    (a bare `Accelerator()` after `TrainingArguments`), "process-group" (`init_process_group` from the environment),
+    "rank-variable" (one that is unset is read), "spread-model" (`device_map="auto"`) and "patched-no-sync"."""
     rejected: tuple[RejectedArgument, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     missing: tuple[MissingFile, ...] = ()

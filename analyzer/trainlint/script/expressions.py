@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trainlint.model import Reason
-from trainlint.script import loops
+from trainlint.script import loops, narrowing
 from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.functions import Frame, Function, Scope
 from trainlint.script.names import bind, lookup
@@ -92,10 +93,12 @@ def _arguments(ev: Evaluator, node: ast.Call, frame: Frame) -> Call:
 def spread_keywords(ev: Evaluator, call: Call, mapping: Value) -> None:
     """Add `**mapping` to a call."""
     dicts = [option for option in options(mapping) if isinstance(option, Dict)]
-    call.more_keywords |= len(dicts) < len(options(mapping)) or any(option.open for option in dicts)
+    is_unseen = any(not isinstance(option, Dict | Const) and option is not MISSING for option in options(mapping))
+    call.more_keywords |= is_unseen or not dicts or any(option.open for option in dicts)
+    unseen = [Unknown(doubt_of(mapping)), MISSING] if is_unseen else []
     for option in dicts:
         for key, _ in option.entries():
-            call.keywords[str(key)] = join((other.store[key] for other in dicts), doubt_of(mapping))
+            call.keywords[str(key)] = join([*(other.lookup(key) for other in dicts), *unseen], doubt_of(mapping))
             if key in option.key_spans:
                 call.keyword_spans[str(key)] = option.key_spans[key]
 
@@ -171,8 +174,10 @@ def _also_because(value: Value, *conditions: Value) -> Value:
 
 def _conditional(ev: Evaluator, node: ast.IfExp, frame: Frame) -> Value:
     test = ev.evaluate(node.test, frame)
-    result = ev.when(test, lambda: ev.evaluate(node.body, frame), lambda: ev.evaluate(node.orelse, frame))
-    return _also_because(result, test)
+    then, otherwise = partial(ev.evaluate, node.body, frame), partial(ev.evaluate, node.orelse, frame)
+    if test.truth() is None:
+        return _also_because(narrowing.branch(ev, node.test, frame, then, otherwise, doubt_of(test)), test)
+    return _also_because(ev.when(test, then, otherwise), test)
 
 
 def _unary(ev: Evaluator, node: ast.UnaryOp, frame: Frame) -> Value:

@@ -52,7 +52,15 @@ class AbsentConfig:
     named: Value
 
 
-Event = Rejection | AbsentConfig | Problem
+@dataclass(frozen=True)
+class UnsetVariable:
+    """The program indexes `os.environ` with a name that is known to be unset."""
+
+    name: str
+    span: Span
+
+
+Event = Rejection | AbsentConfig | UnsetVariable | Problem
 """A Problem here is a file that the program needs and that does not parse."""
 
 Listener = Callable[[Event], None]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainlint.model import Reason
-from trainlint.script import definitions, loops
+from trainlint.script import definitions, loops, narrowing
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Scope, Suspended
 from trainlint.script.names import bind, set_name
@@ -72,18 +72,25 @@ def _delete(ev: Evaluator, node: ast.Delete, frame: Frame) -> None:
 
 
 def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
-    _choose(ev, ev.evaluate(node.test, frame), node.test, node.body, lambda: ev.execute(node.orelse, frame), frame)
+    test, otherwise = ev.evaluate(node.test, frame), lambda: ev.execute(node.orelse, frame)
+    if test.truth() is None:
+        why = _doubt(test, node.test, frame)
+        narrowing.branch(ev, node.test, frame, lambda: ev.execute(node.body, frame), otherwise, why)
+    else:
+        _choose(ev, test, node.test, node.body, otherwise, frame)
+
+
+def _doubt(test: Value, written: ast.expr, frame: Frame) -> str:
+    why = doubt_of(test)
+    return f"it depends on `{' '.join(frame.scope.code.source(written).split())[:60]}`" if why == UNKNOWN.why else why
 
 
 def _choose(
-    ev: Evaluator, test: Value, written: ast.AST, body: Sequence[ast.stmt], otherwise: Callable[[], None], frame: Frame
+    ev: Evaluator, test: Value, written: ast.expr, body: Sequence[ast.stmt], otherwise: Callable[[], None], frame: Frame
 ) -> None:
     truth = test.truth()
     if truth is None:
-        why = doubt_of(test)
-        if why == UNKNOWN.why:
-            why = f"it depends on `{' '.join(frame.scope.code.source(written).split())[:60]}`"
-        ev.paths.branch([lambda: ev.execute(body, frame), otherwise], why)
+        ev.paths.branch([lambda: ev.execute(body, frame), otherwise], _doubt(test, written, frame))
     elif not truth:
         otherwise()
     else:

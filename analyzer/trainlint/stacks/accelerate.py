@@ -25,7 +25,7 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks import fsdp, zero
+from trainlint.stacks import fsdp, prepare_checks, zero
 from trainlint.stacks.deepspeed import start_engine
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.logic import all_of, by_default, convert, negation, only_if, pick, test
@@ -34,7 +34,7 @@ from trainlint.stacks.torch.distributed import Engine, is_distributed, use_ddp, 
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, without_engine
-from trainlint.stacks.torch.optim import Optimizer, note_optimizer, save_by_config
+from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.tensors import NUMBER
 
 FULL_PRECISION = by_default(DType.fp32, "no mixed precision is chosen")
@@ -135,10 +135,7 @@ def distribute(job: Job, model: Value, strategy: Strategy) -> Value:
         if isinstance(settings, fsdp.Settings):
             engine.compute = fsdp.shard(job, model, settings, strategy)
         elif isinstance(config, Unknown) or isinstance(settings, Unknown):
-            job.note("sharding", Unknown(doubt_of(config, settings)))
-            job.note(
-                "grad_scaler", only_if(test(strategy.precision, lambda dtype: dtype is DType.fp16), UNKNOWN, FALSE)
-            )
+            _distribute_somehow(job, strategy, Unknown(doubt_of(config, settings)))
             engine.autocast = engine.compute = UNKNOWN
         else:
             _replicate(job, strategy)
@@ -146,6 +143,21 @@ def distribute(job: Job, model: Value, strategy: Strategy) -> Value:
         return engine.wrap(model)
 
     return job.ev.for_each(strategy.deepspeed, with_deepspeed)
+
+
+def _distribute_somehow(job: Job, strategy: Strategy, unknown: Unknown) -> None:
+    def sharded() -> None:
+        job.note("sharding", unknown)
+        job.note("grad_scaler", FALSE)
+        use_ddp(job, FALSE)
+
+    launch = job.plan.launch
+    if launch and launch.launcher == "accelerate" and "config_file" not in launch.options:
+        # Most default configs are plain, which is evidence enough for a warning.
+        job.ev.paths.branch([lambda: _replicate(job, strategy), sharded], unknown.why)
+    else:
+        sharded()
+        job.note("grad_scaler", only_if(test(strategy.precision, lambda dtype: dtype is DType.fp16), UNKNOWN, FALSE))
 
 
 def _replicate(job: Job, strategy: Strategy) -> None:
@@ -269,7 +281,12 @@ class Accelerator(State):
             return item
         job.note("driver", job.here("accelerate", "accelerate prepares the model", call.span))
         note_optimizer(job, next((a for a in call.args if any(isinstance(o, Optimizer) for o in options(a))), UNKNOWN))
+        if isinstance(self.strategy.deepspeed, zero.Config):
+            prepare_checks.check(job, self.strategy.deepspeed, call)
         return distribute(job, item, self.strategy)
+
+    def call_save(self, call: Call) -> None:
+        save_raw(self.job, raw_owner(call.get(0, "obj")), "accelerator.save", call)
 
     def call_backward(self, call: Call) -> Value:
         return backward(self.job, call.get(0, "loss"), call)

@@ -59,7 +59,7 @@ class AdapterConfig(Record):
         return self.base.endswith(".LoraConfig")
 
 
-@library.class_(r"^peft\.(.*\.)?(?!Peft|LoftQ|Eva)[A-Z]\w*Config$")
+@library.class_(r"^peft\.(.*\.)?(?!Peft|LoftQ|Eva|Auto|BitsAndBytes|Generation|GPTQ)[A-Z]\w*Config$")
 def adapter_config(job: Job, name: str) -> AdapterConfig:
     config = AdapterConfig(job.ev, name)
     config.job = job

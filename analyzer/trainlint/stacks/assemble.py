@@ -21,13 +21,14 @@ from trainlint.model import (
     Model,
     ModelLoad,
     Problem,
+    Reason,
     Refusal,
     RejectedArgument,
     Run,
     Save,
 )
 from trainlint.script.convert import to_fact
-from trainlint.script.process import AbsentConfig, Rejection
+from trainlint.script.process import AbsentConfig, Rejection, UnsetVariable
 from trainlint.script.values import MISSING, NONE, OPEN, constant, options, present
 from trainlint.stacks import zero
 from trainlint.stacks.checkpoint_summary import summarise
@@ -208,6 +209,10 @@ def _deepspeed(job: Job) -> DeepSpeed:
 def _features(job: Job) -> dict[str, Fact[bool]]:
     features = {f"import:{package}": Fact.of(True, reason) for package, reason in job.ev.process.imported.items()}
     features["patched-model"] = Fact.of(any(".modeling_" in name for name in job.ev.patches.slots))
+    features["spread-model"] = to_fact(job.state("model.is_spread"), bool)
+    for unset, reached in list(job.records(UnsetVariable))[:1]:
+        reason = Reason(f"{unset.name} is read from the environment", unset.span)
+        features["rank-variable"] = _given(Fact.of(True, reason), reached)
     for key in job.facts.slots:
         if isinstance(key, tuple) and key[0] == "feature":
             features[key[1]] = to_fact(job.state(key), bool)

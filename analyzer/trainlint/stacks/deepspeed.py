@@ -24,7 +24,7 @@ from trainlint.stacks import zero
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.logic import all_of, convert, truthy
 from trainlint.stacks.step import backward, describe
-from trainlint.stacks.torch.distributed import Engine, world_size
+from trainlint.stacks.torch.distributed import Engine, forget_ranks, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.layers import PARTITIONING
@@ -82,6 +82,7 @@ def _initialize(job: Job, call: Call, name: str) -> Value:
     if any(not is_none(call.keywords.get(key, NONE)) for key in ("mpu", "mesh_param")):
         job.note(("feature", "model-parallel"), TRUE)
     model = call.get(1, "model")
+    forget_ranks(job)
 
     def start(config: Value) -> Value:
         if not isinstance(config, zero.Config):
@@ -115,6 +116,7 @@ def _add_arguments(job: Job, call: Call, name: str) -> Value:
 @library.function("deepspeed.init_distributed")
 def _init_distributed(job: Job, call: Call, name: str) -> None:
     job.note("process-group", TRUE)
+    forget_ranks(job)  # it fills them in from MPI
 
 
 @library.function("deepspeed:GatheredParameters")

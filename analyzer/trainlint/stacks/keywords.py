@@ -6,13 +6,17 @@ from collections.abc import Collection, Sequence
 
 from trainlint.knowledge.signatures import signature
 from trainlint.model import Fact, Reason, RejectedArgument, Truth
+from trainlint.script.functions import Function
+from trainlint.script.objects import Instance
 from trainlint.script.process import Rejection
-from trainlint.script.values import Call, may_be_missing
+from trainlint.script.values import MISSING, Call, may_be_missing
 from trainlint.stacks.job import Job
 
 
 def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection) -> None:
     """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
+    if any(job.ev.importer.holds_copy(key.partition(".")[0]) for key in keys):
+        return
     tables = [table for key in keys if (table := signature(key, job.ev.process.versions))]
     verdicts = [table.rejects(name) for table in tables]
     if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
@@ -43,3 +47,16 @@ def check_keywords(job: Job, key: str, call: Call, own: Collection[str] = ()) ->
     for name, value in call.keywords.items():
         if name not in own and not may_be_missing(value) and (span := call.keyword_span(name)):
             check_names(job, (key,), name, Rejection(name, span, key.rpartition(".")[2], None, (), True))
+
+
+def check_override(job: Job, owner: Instance, method: str, keyword: str, since: str) -> None:
+    """From the release `since`, Trainer passes `keyword` to a method that the project may have overridden."""
+    function = owner.cls.member(method) if owner.cls else MISSING
+    passes = job.since("transformers", since)
+    if not isinstance(function, Function) or not passes.truth() or job.ev.importer.holds_copy("transformers"):
+        return
+    if (parameters := function.parameters()) and keyword not in parameters and not function.node.args.kwarg:
+        reason = job.ev.process.versions["transformers"].cited("passes it")
+        rejected = Fact.maybe(True, "whether something adapts Trainer's call", reason)
+        advice = f"give `{method}` the parameter `{keyword}=None`, or `**kwargs`"
+        job.record(RejectedArgument(keyword, function.span, f"the project's {method}()", rejected, advice=advice))

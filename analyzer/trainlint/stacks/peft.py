@@ -121,6 +121,12 @@ def _is_peft_model(job: Job, call: Call, name: str) -> Value:
     return each(models, lambda model: Const(isinstance(model, PeftModel)) if isinstance(model, Module) else UNKNOWN)
 
 
+@library.function("peft:get_peft_model_state_dict")
+def _adapter_weights(job: Job, call: Call, name: str) -> Value:
+    given = call.get(1, "state_dict")
+    return job.ev.call_method(call.get(0, "model"), "state_dict", Call()) if is_none(given) else given
+
+
 @library.function("peft:fsdp_auto_wrap_policy")
 def _wrap_policy(job: Job, call: Call, name: str) -> Value:
     return PEFT_WRAP_POLICY

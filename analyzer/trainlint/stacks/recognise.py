@@ -12,10 +12,16 @@ _CONFIG_WORDS = re.compile(
 )
 _TRAINING_CALL = re.compile(
     rb"Trainer\w*\(|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
+    rb"|Trainer\):|\b(?:sft|rlhf|pt|pretrain)_main\(|\brun_exp\("
 )
 # A call or an assignment from a call at the left margin, a main guard, or a notebook.
 _RUNS_ON_START = re.compile(rb"^if +__name__|^(?:for|while|with) |^[\w.]+\(|^\)?\.?train\(|\"cells\"", re.MULTILINE)
-_PYTHON_SUPPORT = re.compile(rb"torch|transformers|trl|deepspeed|accelerate|lightning|peft")
+_PYTHON_SUPPORT = re.compile(rb"torch|transformers|trl|deepspeed|accelerate|lightning|peft|swift|llamafactory")
+_TRAINING_WORDS = (b"rainer", b".backward(", b"deepspeed.init", b"_checkpointing_enable(", b"_main(", b"run_exp(")
+# Trainer has its own names for these, so a config with one is read by a script with a loop of its own.
+_OWN_LOOP_KEYS = frozenset(
+    {"with_tracking", "checkpointing_steps", "max_train_steps", "num_warmup_steps", "num_epochs"}
+)
 
 
 def may_be_config(content: bytes) -> bool:
@@ -24,7 +30,7 @@ def may_be_config(content: bytes) -> bool:
 
 def may_train(content: bytes) -> bool:
     # Substring tests come first because they are many times as fast as the expressions.
-    if not any(word in content for word in (b"rainer", b".backward(", b"deepspeed.init", b"_checkpointing_enable(")):
+    if not any(word in content for word in _TRAINING_WORDS):
         return False
     return all(pattern.search(content) for pattern in (_TRAINING_CALL, _RUNS_ON_START, _PYTHON_SUPPORT))
 
@@ -49,7 +55,7 @@ def trainer_framework(root: Node) -> str | None:
         # Chat, export and evaluation configs look alike.
         return "llamafactory" if root.fact("do_train").value in (True, "true", "True") else None
     if "model_name_or_path" in keys and keys & {"dataset_name", "dataset_mixture", "dataset_mixer", "datasets"}:
-        return "trl" if "output_dir" in keys else None
+        return "trl" if "output_dir" in keys and not keys & _OWN_LOOP_KEYS else None
     if "model" in keys and "dataset" in keys and keys & {"tuner_type", "train_type", "sft_type"}:
         # `megatron sft` takes configs of the same kind, but runs no Trainer.
         return None if keys & {"micro_batch_size", "global_batch_size", "tensor_model_parallel_size"} else "swift"

@@ -96,7 +96,10 @@ def _reaches(job: Job, block: Block, targets: Value, call: Call) -> Value:
     if any(target in block.inputs or target in inside for target in wanted):
         return passes
     known = list(parameters_in(job.ev, targets))
-    return FALSE if known and all(isinstance(target, Parameter) for target in known) else UNKNOWN
+    if known and all(isinstance(target, Parameter) for target in known):
+        return FALSE
+    is_unseen = any(isinstance(target, Unknown) for target in (targets, *wanted))
+    return doubted(passes, "what the gradient is taken with respect to is not known") if is_unseen else UNKNOWN
 
 
 def describe(job: Job, model: Value) -> None:

@@ -41,6 +41,7 @@ MAX_SETTINGS_BYTES = 256 * 1024
 
 Syntax = Literal["json", "yaml"]
 _DEEPSPEED_NAME = re.compile(r"deepspeed|zero|^ds[_-]", re.IGNORECASE)
+_CONFIG_FOLDER = re.compile(r"(conf|cfg|recipe|script|deepspeed|ds)[^/]*/|zero|ds_", re.IGNORECASE)
 _EXPONENT = re.compile(r"\d+(\.\d*)?e-?\d{1,2}")
 
 table: Table[Evaluator] = Table()
@@ -128,6 +129,9 @@ def _load(ev: Evaluator, call: Call, name: str) -> Value:
     def read(path: Value) -> Value:
         # A JSON file that is not there is more often data than a config.
         is_config = not is_json or _DEEPSPEED_NAME.search(os.path.basename(str(constant(path))))
+        # In a folder that is not there, it is more often part of a download.
+        folder = os.path.dirname(absolute(ev, path) or "")
+        is_config = is_config and (ev.process.workspace.is_dir(folder) or _CONFIG_FOLDER.search(str(constant(path))))
         return read_settings(ev, path, "json" if is_json else "yaml", "config" if is_config else "")
 
     return each(source.path, read)

@@ -10,6 +10,7 @@ from trainlint.script.containers import Dict, List
 from trainlint.script.library import Table
 from trainlint.script.operators import VersionText
 from trainlint.script.paths import Raised
+from trainlint.script.process import UnsetVariable
 from trainlint.script.values import (
     ANY_ITEMS,
     MISSING,
@@ -49,6 +50,8 @@ class Environment(Obj):
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         found = self.read(key)
+        if found is NONE and not ev.handlers and ev.site:
+            ev.emit(UnsetVariable(constant(key), ev.site.span))
         return ev.fail() if found is NONE else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:

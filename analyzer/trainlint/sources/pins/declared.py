@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from trainlint.model import Reason, Version
 from trainlint.sources.pins import manifests
+from trainlint.sources.pins.installs import parse_dockerfile
 from trainlint.sources.pins.libraries import LIBRARIES, normalise
 from trainlint.sources.pins.manifests import Manifest
 from trainlint.sources.pins.ranges import holds, spanning
@@ -43,6 +44,8 @@ _SIDE_PURPOSE = re.compile(
     r"(?<![a-z])(?:dev|tests?|docs?|ci|lint|npu|xpu|hpu|tpu|rocm|amd|cpu|mac(?:os)?|win(?:dows)?|eval|vllm|sglang"
     r"|infer(?:ence)?|demo|web|serv(?:e|ing)|deploy|optional|extras?)(?![a-z])"
 )
+# Any other file in a package's `requirements/` folder is one of its optional features.
+_MAIN_PURPOSE = re.compile(r"base|main|core|common|train|framework|runtime|requirements|deepspeed|torch|prod|default")
 _NUMBER = r"(\d{1,9}\.\d+[\w.+]*)"
 _OWN_VERSION = re.compile(rf"""^[ \t]*(?:__version__|VERSION|version) *= *["']{_NUMBER}["']|\A{_NUMBER}\s*\Z""", re.M)
 _PACKAGES = {"ms-swift": ("swift",), "llamafactory": ("llamafactory", "llmtuner"), "flash-attn": ("flash_attn",)}
@@ -58,6 +61,9 @@ def folder_pins(workspace: Workspace, folder: str) -> dict[str, list[Pin]]:
             by_library.setdefault(pin.version.library, []).append(
                 replace(pin, conditional=True) if on_the_side else pin
             )
+    for pin in _image_pins(workspace, folder):
+        if not any(other.version.text or other.opaque for other in by_library.get(pin.version.library, ())):
+            by_library[pin.version.library] = [pin]
     for library in sorted(projects & LIBRARIES):
         if version := _own_version(workspace, folder, library):
             by_library[library] = [Pin(version)]
@@ -73,6 +79,15 @@ def agreed(pins: Sequence[Pin]) -> Version:
     # A bare name adds nothing to a range that always applies.
     bounded = any(pin.version.text and not pin.conditional for pin in pins)
     return spanning([pin.version for pin in pins if pin.version.text or pin.opaque or not bounded])
+
+
+def _image_pins(workspace: Workspace, folder: str) -> list[Pin]:
+    """A Dockerfile's count only for libraries that no manifest bounds. Its last install stands."""
+    path = os.path.join(folder, "Dockerfile")
+    try:
+        return list(reversed(workspace.parsed(path, parse_dockerfile).pins)) if workspace.is_file(path) else []
+    except Unreadable:
+        return []
 
 
 def _manifests(workspace: Workspace, folder: str) -> Iterator[tuple[Manifest, bool]]:
@@ -94,13 +109,16 @@ def _manifests(workspace: Workspace, folder: str) -> Iterator[tuple[Manifest, bo
 
 def _manifest_files(workspace: Workspace, folder: str) -> Iterator[tuple[str, Parser, bool]]:
     parsers = list(_PARSERS.values())
+    is_package = any(workspace.is_file(os.path.join(folder, name)) for name in ("pyproject.toml", "setup.py"))
     # The listing of a crowded folder is cut short, so the usual names are asked for outright.
     for name in dict.fromkeys(("requirements.txt", "pyproject.toml", *workspace.list_dir(folder))):
         path = os.path.join(folder, name)
         if name == "requirements":
             for inner in workspace.list_dir(path, MAX_REQUIREMENTS_FILES):
                 if inner.endswith((".txt", ".in")):
-                    yield os.path.join(path, inner), manifests.parse_requirements, bool(_SIDE_PURPOSE.search(inner))
+                    is_extra = is_package and not _MAIN_PURPOSE.search(inner)
+                    on_the_side = is_extra or bool(_SIDE_PURPOSE.search(inner))
+                    yield os.path.join(path, inner), manifests.parse_requirements, on_the_side
         elif name.endswith(("txt", "in", "lock", "ml", "py", "cfg")) and (match := _MANIFEST_NAME.fullmatch(name)):
             yield path, parsers[(match.lastindex or 1) - 1], bool(_SIDE_PURPOSE.search(name.lower()))
 

@@ -8,15 +8,26 @@ from trainlint.model import Version, Versions
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.pins.declared import agreed, folder_pins
 from trainlint.sources.pins.environment import active_versions, installed_versions
+from trainlint.sources.pins.installs import notebook_pins
 from trainlint.sources.pins.ranges import holds
 from trainlint.sources.workspace import Workspace
 
 
 def resolve_versions(
-    workspace: Workspace, start: str, root: str, targets: Mapping[str, Version] = {}, python: str | None = None
+    workspace: Workspace,
+    start: str,
+    root: str,
+    targets: Mapping[str, Version] = {},
+    python: str | None = None,
+    notebook: str | None = None,
 ) -> Versions:
     """First match wins: targets, the `python` environment, exact pins, the active environment, declared ranges."""
     declared = _declared(workspace, start, root)
+    for library, pin in notebook_pins(workspace, notebook).items() if notebook else ():
+        if pin.version.text:
+            declared[library] = pin.version
+        elif pin.opaque:
+            declared.pop(library, None)
     if python:
         return Versions({**declared, **installed_versions(workspace, python), **targets})
     active = active_versions(workspace)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
-from trainlint.script.values import SOMETHING, UNKNOWN, Call, Const, Items, Native, Value
+from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Value
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.torch.tensors import Tensor
 
@@ -32,6 +32,15 @@ class Batch(Tensor):
         if name == "items":
             return Native(lambda call: Items((Items((SOMETHING, self._part())),), rough=True))
         return UNKNOWN if name in _NOT_OF_TENSORS else super().attribute(ev, name)
+
+
+@library.function("unknown.requires_grad_")
+def _marked_input(job: Job, call: Call, name: str) -> Value:
+    if not call.get(1, "requires_grad", TRUE).truth():
+        return call.get(0)
+    tensor = Tensor(job, UNKNOWN)
+    tensor.require_grad(TRUE)
+    return tensor
 
 
 @library.function("torch:DataLoader", "torch.load")

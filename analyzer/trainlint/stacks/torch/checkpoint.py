@@ -46,6 +46,8 @@ class Mode(Value):
     explicit: bool = False
     place: Span | None = None
     keys: tuple[str, ...] = ("use_reentrant",)
+    strays: tuple[Reason, ...] = ()
+    """Keys beside the mode that torch does not know."""
 
     def changes(self, reentrant: bool) -> tuple[Change, ...]:
         if self.explicit and isinstance(self.reentrant, Const) and self.reentrant.literal:
@@ -218,7 +220,8 @@ class Checkpointer(Value):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         inner, keywords = _forwarded(call)
-        return run_block(self.job, Use("model", call.span, self.mode, keywords), call.get(0), inner, self.switch)
+        use = Use("model", call.span, self.mode, (*self.mode.strays, *keywords))
+        return run_block(self.job, use, call.get(0), inner, self.switch)
 
     def joined(self, other: Value) -> Value | None:
         if not isinstance(other, Checkpointer):

@@ -74,13 +74,25 @@ def _init_process_group(job: Job, call: Call, name: str) -> None:
         job.note(("feature", "process-group"), job.here(True, "this reads the rank variables", call.span))
 
 
+def forget_ranks(job: Job, also_known: bool = False) -> None:
+    """Something other than the launcher may set the rank variables."""
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        if also_known or job.ev.environment[variable] is NONE:
+            job.ev.write(job.ev.environment, variable, UNKNOWN)
+
+
+@library.function(r"^(?!torch\.)\w+\.(.*\.)?(init|setup)_(dist|ddp|process)\w*$", r"^(submitit|idr_torch)\.")
+def _foreign_start(job: Job, call: Call, name: str) -> Value:
+    forget_ranks(job)
+    return job.ev.outside(call, name)
+
+
 @library.function("torch.multiprocessing.spawn", "accelerate:notebook_launcher")
 def _spawn(job: Job, call: Call, name: str) -> None:
     arguments = job.ev.elements(call.get(1, "args", Items()))
     rank = [Const(0)] if name.startswith("torch") else []
     job.note("spawned", Unknown("the script starts its own processes"))
-    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-        job.ev.write(job.ev.environment, variable, UNKNOWN)
+    forget_ranks(job, also_known=True)
     job.ev.call(call.get(0, "fn"), Call([*rank, *arguments.items], site=call.site, more_args=not arguments.exact))
 
 

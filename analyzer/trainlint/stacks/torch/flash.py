@@ -9,6 +9,7 @@ from trainlint.script.values import Call, Value
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import any_of, test
 from trainlint.stacks.torch.dtypes import DType
+from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import dtype_of, result_of
 
 
@@ -31,3 +32,15 @@ def _kernel(job: Job, call: Call, name: str) -> Value:
         job, call.span, any_of(test(dtype_of(tensor), lambda dtype: dtype is DType.fp32) for tensor in tensors)
     )
     return result_of(job, dtype_of(tensors[0]), tensors)
+
+
+class KernelModule(Module):
+    """flash-attn's attention cores. They have no weights, and assert that their inputs are half precision."""
+
+    def call_forward(self, call: Call) -> Value:
+        return _kernel(self.job, call, "kvpacked" if self.base.endswith("CrossAttention") else "qkvpacked")
+
+
+@library.class_("flash_attn:FlashSelfAttention", "flash_attn:FlashCrossAttention", "flash_attn:FlashAttention")
+def _kernel_module(job: Job, name: str) -> Module:
+    return KernelModule(job, name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from trainlint.script.containers import Dict, List, perhaps
@@ -41,6 +41,8 @@ AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
 
 _MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers", "register_forward_pre_hook"})
+BODY_NAMES = ("model", "language_model", "llm", "transformer")
+"""What architectures call the part that holds their decoder."""
 _CASTS = ("to", "type", "half", "float", "bfloat16", "double")
 
 
@@ -303,18 +305,22 @@ class RawWeights(Value):
 class Part(Unknown):
     """Some module or parameter of `owner` that the files do not let us name. Changing it blurs the whole."""
 
-    def __init__(self, owner: Module, method: str = "") -> None:
+    def __init__(self, owner: Module, method: str = "", includes: Sequence[Parameter] = ()) -> None:
         super().__init__("the model's structure is not in the files")
         self.owner, self.method = owner, method
+        self.includes = includes
+        """The parameters that it certainly holds."""
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
-        return NUMBER if name == "device" else join((Part(self.owner, name), MISSING), self.why)
+        keeps = name in (*BODY_NAMES, "parameters", "named_parameters", "requires_grad_")
+        part = Part(self.owner, name, self.includes if keeps else ())
+        return NUMBER if name == "device" else join((part, MISSING), self.why)
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         return self
 
     def elements(self, ev: Evaluator) -> Items:
-        return Items((Part(self.owner),), rough=True)
+        return Items((Part(self.owner, includes=self.includes),), rough=True)
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name in ("requires_grad", "data"):
@@ -325,7 +331,8 @@ class Part(Unknown):
             self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
         elif (cast_target(self.owner.job, self.method, call) or MISSING) is not MISSING:
             self._touch("dtype", NONE)
-        return UNKNOWN if any(isinstance(argument, Tensor) for argument in call.args) else Part(self.owner)
+        is_forward = any(isinstance(argument, Tensor) for argument in call.args)
+        return UNKNOWN if is_forward else Part(self.owner, includes=self.includes)
 
     def _touch(self, slot: str, value: Value) -> None:
         ev = self.owner.ev
@@ -333,7 +340,9 @@ class Part(Unknown):
             span = ev.site.span if ev.site else None
             ev.write(self.owner, PART_FROZEN, self.owner.job.here(True, "part of the model is frozen", span))
         for parameter in self.owner.parameters():
-            if slot == "dtype" or parameter[slot].truth() is not value.truth():
+            if slot == "requires_grad" and parameter in self.includes:
+                parameter.require_grad(value)
+            elif slot == "dtype" or parameter[slot].truth() is not value.truth():
                 ev.write(parameter, slot, doubted(parameter[slot], self.why))
 
 

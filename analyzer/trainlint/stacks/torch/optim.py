@@ -55,6 +55,24 @@ def _optimizer(job: Job, name: str) -> Optimizer:
     return Optimizer(job, name)
 
 
+class Scheduler(Modelled):
+    built: Value = TRUE
+    has_callable = False
+
+    def call___init__(self, call: Call) -> None:
+        self.built = self.job.here(True, "the script builds a scheduler", call.span)
+        self.has_callable = len(call.args) > 3 or not is_none(call.get(None, "lr_scheduler_callable"))
+
+
+@library.class_(
+    r"^torch\.optim\.lr_scheduler\.\w+LR$",
+    r"^(transformers|diffusers)\.(optimization\.)?get_(scheduler|\w+_schedule\w*)$",
+    "accelerate:DummyScheduler",
+)
+def _scheduler(job: Job, name: str) -> Scheduler:
+    return Scheduler(job, name)
+
+
 def note_optimizer(job: Job, optimizer: Value) -> None:
     """The optimizer that the user's code hands to a library."""
     absent = Const("none")

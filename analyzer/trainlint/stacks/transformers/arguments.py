@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainlint.knowledge.signatures import Signature, signature
 from trainlint.model import Span
-from trainlint.script.containers import List
+from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Field, Instance
@@ -166,11 +166,17 @@ class TrainingArguments(Arguments):
         )
         inherited = launcher if isinstance(launcher, fsdp.Settings) else None
         chosen = reasons_of(*self.ev.elements(own).items, own)
-        settings = fsdp.Settings(job, self.value("fsdp_config"), chosen, Const(1) if inherited else version, inherited)
+        block, legacy = self.value("fsdp_config"), self["fsdp_transformer_layer_cls_to_wrap"]
+        if legacy.truth() and is_none(block):
+            block = Dict([("transformer_layer_cls_to_wrap", legacy)])
+        settings = fsdp.Settings(job, block, chosen, Const(1) if inherited else version, inherited)
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
-        ev.write(self, {new: old for old, new in _NEW_NAMES.items()}.get(name, name), value)
+        # From 5.23 the old names are aliases, which only `__post_init__` reads.
+        is_late = name in _NEW_NAMES and self.source is not MISSING and self.job.since("transformers", "5.23").truth()
+        kept = doubted(self.value(name), f"`{name}` is assigned after the arguments are built") if is_late else value
+        ev.write(self, {new: old for old, new in _NEW_NAMES.items()}.get(name, name), kept)
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         if name == "local_rank":

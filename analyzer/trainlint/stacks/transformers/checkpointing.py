@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
-from trainlint.model import Reason, Span
+from trainlint.model import Reason, RejectedArgument, Span
 from trainlint.script.containers import Dict
+from trainlint.script.convert import to_fact
 from trainlint.script.functions import Function
 from trainlint.script.values import (
     FALSE,
@@ -19,17 +21,19 @@ from trainlint.script.values import (
     Value,
     each,
     is_none,
+    may_be_missing,
     options,
     or_else,
     present,
     reasons_of,
 )
 from trainlint.stacks.job import Job
-from trainlint.stacks.logic import by_default, doubted, pick, truthy
+from trainlint.stacks.logic import by_default, doubted, negation, pick, truthy
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
 from trainlint.stacks.torch.modules import Module, unwrapped
 
 KWARGS = "gradient_checkpointing_kwargs"
+_MISSPELT = re.compile(r"re.?e?ntr", re.IGNORECASE)
 ON_BEHALF = Hidden("the setting for which a library is enabling checkpointing")
 OWN_MODE = Hidden("the mode that a model's code, which is not on disk, uses whatever it is told")
 
@@ -92,8 +96,14 @@ def mode_from(job: Job, kwargs: Value, request: Request) -> Mode:
         written is not MISSING and not is_none(written) and (not isinstance(written, Const) or _is_written(written))
     )
     if isinstance(kwargs, Dict) and kwargs.span:
-        return Mode(each(kwargs, reentrant), explicit, kwargs.span)
+        return Mode(each(kwargs, reentrant), explicit, kwargs.span, strays=_strays(kwargs))
     return Mode(each(kwargs, reentrant), explicit, request.place, request.keys)
+
+
+def _strays(kwargs: Dict) -> tuple[Reason, ...]:
+    """Near misses of `use_reentrant`. transformers hands them to torch, which takes them for the block's keywords."""
+    keys = (str(key) for key, value in kwargs.entries() if key != "use_reentrant" and not may_be_missing(value))
+    return tuple(Reason(key, kwargs.key_span(key)) for key in keys if _MISSPELT.search(key))
 
 
 def _is_written(value: Const) -> bool:
@@ -114,6 +124,7 @@ def enable(model: Module, call: Call) -> None:
         request = Request(job.here(True, "checkpointing is enabled here", call.span), call.span if keys else None, keys)
         if call.span:
             job.record(Enabled(call.span))
+        _check_keywords(job, call)
     kwargs = call.get(
         0, "activation_checkpointing_kwargs" if "activation_checkpointing_kwargs" in call.keywords else KWARGS
     )
@@ -124,6 +135,18 @@ def enable(model: Module, call: Call) -> None:
     job.note("checkpointing.mode", mode.reentrant)
     job.note("checkpointing.explicit", Const(mode.explicit))
     _switch(model, request.switch, mode)
+
+
+def _check_keywords(job: Job, call: Call) -> None:
+    """Read in modeling_utils.py: the method has no parameter up to 4.34.1, and takes `**kwargs` in 5.27.1."""
+    for name, first_accepted, advice in (
+        (KWARGS, "4.35", "install transformers 4.35 or later"),
+        ("use_reentrant", "5.0", f'pass `{KWARGS}={{"use_reentrant": ...}}`'),
+    ):
+        refuses = negation(job.since("transformers", first_accepted))
+        if refuses.truth() and (span := call.keyword_span(name)) and not job.ev.importer.holds_copy("transformers"):
+            receiver = "gradient_checkpointing_enable()"
+            job.attempt(RejectedArgument(name, span, receiver, to_fact(refuses, bool), advice=advice), span)
 
 
 def stock_enable(model: Module) -> Value:

@@ -216,6 +216,7 @@ class _Load:
             self.identity.facts(),
             zero_init=zero_init,
             quantization=self.quantization,
+            is_spread=test(self.call.get(None, "device_map"), lambda name: name in ("auto", "balanced")),
             quant_storage=self._storage(),
             attention=self.config.setting("_attn_implementation", by_default("default", "transformers chooses it")),
         )

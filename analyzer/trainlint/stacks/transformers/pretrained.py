@@ -22,6 +22,7 @@ from trainlint.script.values import (
     Unknown,
     Value,
     is_none,
+    join,
     present,
 )
 from trainlint.stacks.adapters import add_adapter
@@ -30,12 +31,13 @@ from trainlint.stacks.logic import all_of, any_of, test
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
-from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
+from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part
 from trainlint.stacks.torch.optim import raw_owner, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.sketch import Architecture, depth_of
 from trainlint.stacks.transformers.stock import (
+    DecoderLayer,
     StockPart,
     build_body,
     output_of,
@@ -120,6 +122,10 @@ class Pretrained(StockPart):
         return SOMETHING
 
     def fallback(self, name: str) -> Value:
+        if name in BODY_NAMES and (body := self._body()) and not self.architecture.layout:
+            blocks = (module for module in body.modules() if isinstance(module, DecoderLayer))
+            held = [parameter for block in blocks for parameter in block.parameters()]
+            return join((Part(self, name, held), MISSING), "the model's structure is not in the files")
         own = self.cls is not None and self._body() is None and not name.startswith(("_", "is_", "hf_", "get_"))
         return Module.fallback(self, name) if own else super().fallback(name)
 

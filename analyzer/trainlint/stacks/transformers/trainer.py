@@ -6,7 +6,7 @@ import ast
 
 from trainlint.knowledge.signatures import signature
 from trainlint.model import Span
-from trainlint.script.containers import Dict
+from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.expressions import spread_keywords
 from trainlint.script.functions import Function
 from trainlint.script.objects import Instance
@@ -32,7 +32,7 @@ from trainlint.script.values import (
 )
 from trainlint.stacks import accelerate
 from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.keywords import check_keywords
+from trainlint.stacks.keywords import check_keywords, check_override
 from trainlint.stacks.logic import by_default, citing, pick, truthy
 from trainlint.stacks.step import backward
 from trainlint.stacks.torch.dtypes import INTEGER
@@ -113,7 +113,12 @@ class Trainer(Modelled):
         request = checkpointing.Request(
             citing(_switched_on(switch), *ev.because("Trainer enables it", self.span)[:1]), args.place
         )
-        ev.when(switch, lambda: checkpointing.enable_for(job, model, kwargs, request))
+        ev.when(
+            switch,
+            lambda: checkpointing.enable_for(job, model, kwargs, request),
+            lambda: checkpointing.remember_choice(job, get_or_none(kwargs, "use_reentrant")),
+        )
+        self._check_overrides(model, switch)
         optimizers = (
             ev.item(self.given.get(None, "optimizers"), Const(0)) if "optimizers" in self.given.keywords else NONE
         )
@@ -130,6 +135,13 @@ class Trainer(Modelled):
         engine = accelerate.distribute(job, model, strategy)
         ev.call_method(engine, "train", Call())
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
+
+    def _check_overrides(self, model: Value, checkpoints: Value) -> None:
+        """Read in transformers' trainer.py. 4.47.0 and 4.48.0 pass `num_items_in_batch` for some models only."""
+        if not self.overrides("training_step") and self.base.startswith("transformers."):
+            check_override(self.job, self, "compute_loss", "num_items_in_batch", "4.46")
+        if checkpoints.truth() and isinstance(inner := unwrapped(model), Module) and not self.job.framework:
+            check_override(self.job, inner, "gradient_checkpointing_enable", checkpointing.KWARGS, "4.35")
 
     def _handle(self, model: Value) -> tuple[Span, str] | None:
         """Where the script has the model in a variable, so that a fix can call it."""
