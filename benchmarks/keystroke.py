@@ -1,12 +1,14 @@
 """From an edit to fresh diagnostics in a 1,500-line modeling file, through the real server.
 
 The goal is a p95 under 100 ms, about a third of what libcst takes to parse and walk the whole file. About half of
-the edits leave a line that does not parse and are cheap, so the p95 is the figure to go by.
+the edits leave a line that does not parse and are cheap, so the p95 is the figure to go by. Processor time, which
+other work on the machine disturbs less, is given too where the system tells it.
 
 python benchmarks/keystroke.py [--rounds N] [--file MODELING.py [--project FOLDER]]
 """
 
 import argparse
+import ctypes
 import json
 import re
 import shutil
@@ -15,7 +17,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +36,7 @@ class Editor:
     def __init__(self, folder: Path, file: Path) -> None:
         command = [sys.executable, "-m", "trainlint", "server"]
         self._server: Any = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.clock = processor_clock(self._server.pid)
         self._uri, self._version = file.as_uri(), 0
         self._send("initialize", {"capabilities": {}, "rootUri": folder.as_uri()}, id=1)
         self._send("initialized", {})
@@ -40,14 +44,12 @@ class Editor:
         self._send("textDocument/didOpen", {"textDocument": document})
         self.codes = sorted({diagnostic["code"] for diagnostic in self._diagnostics()})
 
-    def edit(self, text: str) -> float:
-        """Milliseconds until the diagnostics for this very version arrive."""
+    def edit(self, text: str) -> None:
+        """Returns when the diagnostics for this very version arrive."""
         self._version += 1
         document = {"uri": self._uri, "version": self._version}
-        start = time.perf_counter()
         self._send("textDocument/didChange", {"textDocument": document, "contentChanges": [{"text": text}]})
         self._diagnostics()
-        return 1000 * (time.perf_counter() - start)
 
     def close(self) -> None:
         self._server.communicate()
@@ -71,6 +73,21 @@ class Editor:
         sys.exit("the server stopped")
 
 
+def processor_clock(pid: int) -> Callable[[], float]:
+    """Stands still where one process cannot read another's."""
+    clock = ctypes.c_int()
+    if sys.platform != "linux" or ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        return lambda: 0.0
+    return partial(time.clock_gettime, clock.value)
+
+
+def timed(work: Callable[[], object], processor: Callable[[], float]) -> tuple[float, float]:
+    """Elapsed and processor time, in milliseconds."""
+    started, used = time.perf_counter(), processor()
+    work()
+    return 1000 * (time.perf_counter() - started), 1000 * (processor() - used)
+
+
 def padded(source: str) -> str:
     """Adds renamed copies of the file's classes, with names of their own inside so that no parse is shared."""
     classes = source[source.index("\nclass ") :]
@@ -92,25 +109,22 @@ def keystrokes(source: str, rounds: int) -> Iterator[str]:
             yield f"{source[: at.start()]}{at[1]}{line[:length]}\n{source[at.start() :]}"
 
 
-def parse_and_walk(source: str) -> float:
-    start = time.perf_counter()
-    libcst.parse_module(source).visit(libcst.CSTVisitor())
-    return 1000 * (time.perf_counter() - start)
-
-
 def measure(title: str, folder: Path, file: Path, rounds: int) -> None:
     source, editor = file.read_text(), Editor(folder, file)
-    edits, baselines = [], []
+    edits, walks = [], []
     for index, text in enumerate(keystrokes(source, rounds)):
-        edits.append(editor.edit(text))
+        edits.append(timed(partial(editor.edit, text), editor.clock))
         if index % len(TYPED) == 0:
-            baselines.append(parse_and_walk(source))
+            walks.append(timed(lambda: libcst.parse_module(source).visit(libcst.CSTVisitor()), time.process_time))
     editor.close()
-    p95, baseline = statistics.quantiles(edits, n=20)[-1], statistics.median(baselines)
     shown = ", ".join(editor.codes) or "nothing"
     print(f"{title}: {len(source.splitlines()):,} lines, {len(edits)} edits, showing {shown}")
-    print(f"  median {statistics.median(edits):.0f} ms   p95 {p95:.0f} ms   slowest {max(edits):.0f} ms")
-    print(f"  libcst, parse and walk {baseline:.0f} ms   p95 / libcst {p95 / baseline:.2f}")
+    for column, clock in enumerate(("elapsed", "processor")):
+        times = [edit[column] for edit in edits]
+        p95, walk = statistics.quantiles(times, n=20)[-1], statistics.median(walk[column] for walk in walks)
+        if p95:
+            ours = f"median {statistics.median(times):3.0f} ms   p95 {p95:3.0f} ms   slowest {max(times):3.0f} ms"
+            print(f"  {clock:9}   {ours}   libcst {walk:3.0f} ms   p95 / libcst {p95 / walk:.2f}")
 
 
 def main() -> None:

@@ -7,8 +7,10 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from trainlint.lsp.garbage import Collector
+
 DEBOUNCE_SECONDS = 0.005
-"""Joins the messages of one gesture. Edits that arrive during a check are joined too, so it can be short."""
+"""Joins a burst of file events. Typing does not wait: the edits that arrive during a check are joined anyway."""
 MIN_POLL_SECONDS = 2.0
 MAX_POLL_SECONDS = 60.0
 IDLE_CPU_SHARE = 0.02
@@ -23,6 +25,7 @@ class Scheduler:
         self._wanted, self._fresh = asyncio.Event(), asyncio.Event()
         self._rescan = True
         self._poll_costs = [0.0, 0.0]
+        self._collector = Collector()
 
     def request(self, rescan: bool = True) -> None:
         self._rescan |= rescan
@@ -40,7 +43,7 @@ class Scheduler:
             pause = min(max(min(self._poll_costs) / IDLE_CPU_SHARE, MIN_POLL_SECONDS), MAX_POLL_SECONDS)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), pause)
-                await asyncio.sleep(DEBOUNCE_SECONDS)
+                await asyncio.sleep(DEBOUNCE_SECONDS if self._rescan else 0)
             polling, started = not self._wanted.is_set(), time.process_time()
             rescan, self._rescan = self._rescan or polling, False
             self._wanted.clear()
@@ -49,3 +52,4 @@ class Scheduler:
                 self._poll_costs = [self._poll_costs[-1], time.process_time() - started]
             if not self._wanted.is_set():
                 self._fresh.set()
+            self._collector.after_check(is_idle=polling and not self._wanted.is_set())
