@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from command_line import EXAMPLE, MODEL
@@ -35,6 +37,16 @@ async def test_only_a_safe_fix_is_preferred(tmp_path):
         assert editor.text("model.py") == MODEL.replace(
             "checkpoint(layer, x)", "checkpoint(layer, x, use_reentrant=True)"
         )
+
+
+async def test_quick_fixes_are_answered_though_typing_goes_on(tmp_path):
+    async with editing(tmp_path, EXAMPLE) as editor:
+        await editor.open("train.py")
+        asked = asyncio.ensure_future(editor.actions("train.py", "False})"))
+        for _ in range(20):
+            await asyncio.sleep(0.005)
+            editor.send("train.py", editor.text("train.py") + "#")
+        assert "TL102: set `use_reentrant` to true (changes the run)" in await asked
 
 
 async def test_a_half_typed_file_is_not_edited(tmp_path):

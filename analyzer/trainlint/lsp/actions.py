@@ -10,9 +10,8 @@ from trainlint.editing import in_model_cache
 from trainlint.lsp.buffers import Buffers
 from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics
 from trainlint.lsp.places import Places
-from trainlint.lsp.project import Checked
 from trainlint.lsp.suppress import suppression
-from trainlint.model import Finding, Replace
+from trainlint.model import Finding, Remedy, Replace
 from trainlint.output.text import printable, relative
 
 
@@ -21,15 +20,15 @@ class Actions:
         """With `versioned`, edits name the version that they are for, so the editor refuses a stale one."""
         self._buffers, self._places, self._versioned = buffers, places, versioned
 
-    def for_finding(self, finding: Finding, checked: Checked, path: str) -> Iterator[types.CodeAction]:
+    def for_finding(self, finding: Finding, held: Sequence[Remedy], root: str, path: str) -> Iterator[types.CodeAction]:
         """As offered in the file at `path`."""
         diagnostics = [found for where, found in finding_diagnostics(finding, self._places) if where == path]
-        remedies = [remedy for remedy in checked.advisor.remedies(finding) if self._can_apply(remedy.edits)]
+        remedies = [remedy for remedy in held if self._can_apply(remedy.edits)]
         offers = [(remedy.title, remedy.edits, remedy.safe) for remedy in remedies]
         if comment := self._comment(finding, path):
             offers.append(("suppress it with a comment", (comment,), True))
         for index, (title, edits, safe) in enumerate(offers):
-            elsewhere = dict.fromkeys(relative(e.span.path, checked.scope.root) for e in edits if e.span.path != path)
+            elsewhere = dict.fromkeys(relative(e.span.path, root) for e in edits if e.span.path != path)
             notes = [*([f"in {', '.join(elsewhere)}"] if elsewhere else []), *([] if safe else ["changes the run"])]
             yield types.CodeAction(
                 title=printable(f"{finding.code}: {title}" + (f" ({'; '.join(notes)})" if notes else "")),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from lsprotocol import types
 from pygls.workspace import PositionCodec
@@ -19,10 +20,12 @@ from trainlint.lsp.hover import Hover
 from trainlint.lsp.options import Options
 from trainlint.lsp.places import Places
 from trainlint.lsp.project import Checked, Project
-from trainlint.model import Finding, Span
+from trainlint.model import Finding, Remedy, Span
 from trainlint.registry import load_errors
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.workspace import Workspace
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Outcome:
     """Faults that have no place in a file."""
 
 
-class _Abandoned(Exception):
-    pass
+class _Abandoned(BaseException):
+    """No Exception, which the engine would take for a rule's failure."""
 
 
 class Linter:
@@ -56,10 +59,13 @@ class Linter:
         self._is_stale: Callable[[], bool] | None = None
 
     def check(self, snapshot: Snapshot, rescan: bool, is_stale: Callable[[], bool] | None = None) -> Outcome | None:
-        """`is_stale` is asked between one run and the next. Once it is true the check is given up, with None."""
+        return self.unless_stale(lambda linter: linter._check(snapshot, rescan), is_stale)
+
+    def unless_stale(self, work: Callable[[Linter], T], is_stale: Callable[[], bool] | None) -> T | None:
+        """`is_stale` is asked between runs and before each remedy. Once it is true the work is given up, with None."""
         self._is_stale = is_stale
         try:
-            return self._check(snapshot, rescan)
+            return work(self)
         except _Abandoned:
             return None
         finally:
@@ -70,7 +76,7 @@ class Linter:
         return [
             action
             for finding, checked in self._findings_at(path, selection.start.line + 1, selection.end.line + 1)
-            for action in self._actions.for_finding(finding, checked, path)
+            for action in self._actions.for_finding(finding, self._remedies(finding, checked), checked.scope.root, path)
         ]
 
     def hover(self, path: str, position: types.Position) -> str:
@@ -82,7 +88,7 @@ class Linter:
             sections += Hover(cursor, checked.scope.root, self._places).settings(runs)
         for finding, checked in self._findings_at(path, cursor.line, cursor.line):
             hover = Hover(cursor, checked.scope.root, self._places)
-            sections += hover.advice(finding, checked.advisor.remedies(finding))
+            sections += hover.advice(finding, self._remedies(finding, checked))
         return "\n\n---\n\n".join(dict.fromkeys(sections))
 
     def _check(self, snapshot: Snapshot, rescan: bool) -> Outcome:
@@ -103,12 +109,24 @@ class Linter:
         return Outcome(diagnostics, tuple(self._complaints()))
 
     def _checked(self, top: str, snapshot: Snapshot, rescan: bool) -> Project:
-        project = self._projects.get(top) or Project(top, self._workspace, Workers(progress=self._give_up_if_stale))
+        project = self._projects.get(top) or Project(top, self._workspace, Workers(progress=self._between_steps))
         project.check(snapshot.options, rescan)
         return project
 
-    def _give_up_if_stale(self, _stage: str, done: int, total: int) -> None:
-        if done < total and self._is_stale and self._is_stale():
+    def _remedies(self, finding: Finding, checked: Checked) -> list[Remedy]:
+        """Editors ask for quick fixes after every edit, and each trial costs as much as a check."""
+        held: list[Remedy] = []
+        for remedy in finding.remedies:
+            self._give_up_if_stale()
+            held += checked.advisor.remedies(replace(finding, remedies=(remedy,)))
+        return held
+
+    def _between_steps(self, _stage: str, done: int, total: int) -> None:
+        if done < total:
+            self._give_up_if_stale()
+
+    def _give_up_if_stale(self) -> None:
+        if self._is_stale and self._is_stale():
             raise _Abandoned
 
     def _results(self) -> list[Checked]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NoReturn, TypeVar
 
 from lsprotocol import types
@@ -71,9 +72,17 @@ class Server(LanguageServer):
             self.scheduler.request(rescan)
 
     async def ask(self, question: Callable[[Linter], T]) -> T | None:
-        """Answers from a check that has seen every edit."""
-        await self.scheduler.settled()
-        return await self._on_worker(question)
+        """Answers from a check that has seen every edit. A further edit is checked first, and then it starts again."""
+        while True:
+            await self.scheduler.settled()
+            is_stale = self._edited_since_now()
+            answer = await self._on_worker(partial(Linter.unless_stale, work=question, is_stale=is_stale))
+            if answer is not None or not is_stale():
+                return answer
+
+    def _edited_since_now(self) -> Callable[[], bool]:
+        edits = self._edits
+        return lambda: self._edits != edits
 
     @cached_property
     def _linter(self) -> Linter:
@@ -92,8 +101,7 @@ class Server(LanguageServer):
         snapshot = Snapshot(dict(self.buffers), tuple(filter(None, map(path_of, uris))), self.options)
         # A file that many runs read takes long to check, so the next edit cuts that short. A rescan may be the first
         # check of a whole folder, and typing must not keep it from ever finishing.
-        edits = self._edits
-        is_stale = None if rescan else lambda: self._edits != edits
+        is_stale = None if rescan else self._edited_since_now()
         if outcome := await self._on_worker(lambda linter: linter.check(snapshot, rescan, is_stale)):
             self._publish(outcome, snapshot)
 
@@ -129,6 +137,8 @@ def serve() -> NoReturn:
     # There is nothing to save, and pygls would otherwise wait for its reader to get one more line.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.stack_size(WORKER_STACK_BYTES)
+    # pygls warns of every request that the editor cancels after it was answered.
+    logging.getLogger("pygls").setLevel(logging.ERROR)
     # A plugin's `print` must not land among the protocol's messages.
     output, sys.stdout = sys.stdout.buffer, sys.stderr
     server.start_io(sys.stdin.buffer, output)
