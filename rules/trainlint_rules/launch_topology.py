@@ -133,7 +133,7 @@ def _spread_model(run: Run) -> Iterator[Fault]:
             "the run may stop at start-up: every process spreads the model over all GPUs",
             (*spread.labelled("this spreads the model"), *run.processes.labelled("several processes start")),
             'pass `device_map={"": local_rank}`, or start one process',
-            "ValueError: You can't train a model that has been loaded with `device_map='auto'` in any distributed mode.",
+            "ValueError: You can't train a model that has been loaded with `device_map='auto'` in any distributed mode",
             unknown="whether the model ends up on more than one GPU",
         )
 

@@ -105,7 +105,7 @@ def test_tl201_is_a_note_only_where_every_run_avoids_the_call():
         ("flash_attn_func(q, k, v)", "fp16", "flash_attn_func(q.half(), k.half(), v.half())"),
         ("flash_attn_func(q, k, v)", None, "    q, k, v = (t.bfloat16() if t.element_size() > 2 else t for t in (q,"),
         ("flash_attn_qkvpacked_func(qkv=q)", None, "    q = q.bfloat16() if q.element_size() > 2 else q\n"),
-        ("flash_attn_qkvpacked_func(q * 2)", None, "((q * 2).bfloat16())"),
+        ("flash_attn_qkvpacked_func(q * 2)", None, "((q * 2).bfloat16() if (q * 2).element_size() > 2 else (q * 2))"),
         ("flash_attn_func(*q)", "bf16", "(*(t.bfloat16() for t in q))"),
     ],
 )

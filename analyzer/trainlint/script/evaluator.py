@@ -42,6 +42,8 @@ from trainlint.script.values import (
 
 MAX_STEPS = 400_000
 
+_PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
+
 
 class OutOfSteps(Exception):
     pass
@@ -84,6 +86,19 @@ class Evaluator:
             raise OutOfSteps
         handler = expressions.HANDLERS.get(type(node))
         return handler(self, node, frame) if handler else UNKNOWN
+
+    def within_steps(self, steps: int, action: Callable[[], Value]) -> Value | None:
+        """None where `action` takes more than its share of the steps. The evaluation can then go on without it."""
+        reserve = max(self.steps_left - steps, 0)
+        self.steps_left -= reserve
+        try:
+            return action()
+        except OutOfSteps:
+            if not reserve:
+                raise
+            return None
+        finally:
+            self.steps_left += reserve
 
     def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
         for node in body:
@@ -146,6 +161,8 @@ class Evaluator:
 
     def find_attribute(self, owner: Value, name: str) -> Value:
         """The attribute: MISSING, or an `Either` with it, where it may be absent."""
+        if owner is UNKNOWN:
+            return _PERHAPS_ANYTHING
         if isinstance(owner, Either):
             return each(_usable(owner), lambda option: self.find_attribute(option, name))
         if isinstance(owner, External):

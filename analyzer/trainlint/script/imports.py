@@ -153,7 +153,8 @@ class Importer:
         try:
             code = read_module(ev.process.workspace, path)
             if problem := code.syntax_problem():
-                ev.unreadable(problem)
+                # A notebook's user skips a cell that does not run.
+                ev.unchecked.append(problem) if path.endswith(".ipynb") else ev.unreadable(problem)
             body = code.statements()
         except Unreadable as error:
             ev.unreadable(error.problem)

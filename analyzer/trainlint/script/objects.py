@@ -18,6 +18,7 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    Either,
     External,
     Items,
     Native,
@@ -68,7 +69,10 @@ class Lazy(Value):
 
 
 def forced(value: Value) -> Value:
-    return each(value, lambda option: option.force() if isinstance(option, Lazy) else option)
+    if isinstance(value, Lazy):
+        return value.force()
+    is_lazy = isinstance(value, Either) and any(isinstance(option, Lazy) for option in value.options)
+    return each(value, forced) if is_lazy else value
 
 
 class Class(Scope):

@@ -145,6 +145,7 @@ class _Missing(Value):
         return False
 
 
+_DOUBTFUL = (Unknown, Either)
 MISSING = _Missing()
 UNKNOWN = Unknown()
 SOMETHING = Unknown(exists=True)
@@ -272,9 +273,13 @@ def join(values: Iterable[Value], why: str) -> Value:
     """What is known of a value that is one of `values`."""
     kept: list[Value] = []
     for value in values:
+        found: tuple[Value, ...] = (value,)
         if isinstance(value, Either):
-            why = value.why
-        for option in options(value):
+            why, found = value.why, value.options
+            if not kept:
+                kept += found  # they are distinct already
+                continue
+        for option in found:
             for index, seen in enumerate(kept):
                 if merged := seen if seen is option else seen.joined(option):
                     kept[index] = merged
@@ -296,7 +301,8 @@ def or_else(value: Value, default: Value) -> Value:
 def present(value: Value) -> Value:
     """`value` on the paths where it is there."""
     if isinstance(value, Either) and MISSING in value.options:
-        return join((option for option in value.options if option is not MISSING), value.why)
+        kept = tuple(option for option in value.options if option is not MISSING)
+        return Either(kept, value.why) if len(kept) > 1 else kept[0]
     return value
 
 
@@ -312,8 +318,11 @@ def reasons_of(*values: Value) -> tuple[Reason, ...]:
 
 def doubt_of(*values: Value) -> str:
     """Why these values are not known."""
-    found = [o.why for value in values for o in (*options(value), value) if isinstance(o, Unknown | Either)]
-    return next((why for why in found if why != UNKNOWN.why), UNKNOWN.why)
+    for value in values:
+        for option in (*value.options, value) if isinstance(value, Either) else (value,):
+            if isinstance(option, _DOUBTFUL) and option.why != UNKNOWN.why:
+                return option.why
+    return UNKNOWN.why
 
 
 def derived(result: object, *sources: Value) -> Value:

@@ -28,7 +28,7 @@ from trainlint.stacks.torch.distributed import Engine, forget_ranks, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.layers import PARTITIONING
-from trainlint.stacks.torch.optim import gather, note_optimizer, save_by_config
+from trainlint.stacks.torch.optim import GATHERED_BY_HAND, gather, note_optimizer, save_by_config
 from trainlint.stacks.torch.tensors import NUMBER
 
 
@@ -41,6 +41,12 @@ class DeepSpeedEngine(Engine):
 
     def call_save_16bit_model(self, call: Call) -> Value:
         return save_by_config(self.job, "save_16bit_model", call)
+
+    def call__consolidated_16bit_state_dict(self, call: Call) -> Value:
+        self.job.note(GATHERED_BY_HAND, TRUE)
+        return SOMETHING
+
+    call__zero3_consolidated_16bit_state_dict = call__consolidated_16bit_state_dict
 
     def get_device(self) -> Value:
         return NUMBER

@@ -41,6 +41,7 @@ AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
 
 _MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers", "register_forward_pre_hook"})
+MAX_FORWARD_STEPS = 40_000
 BODY_NAMES = ("model", "language_model", "llm", "transformer")
 """What architectures call the part that holds their decoder."""
 _CASTS = ("to", "type", "half", "float", "bfloat16", "double")
@@ -105,11 +106,20 @@ class Module(Modelled):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         job = self.job
+        if job.running:
+            return self._run(ev, call)
+        job.forward_passes += 1
+        job.called += [self] if self not in job.called else []
+        if output := ev.within_steps(MAX_FORWARD_STEPS, partial(self._run, ev, call)):
+            return output
+        job.lost_in_step += 1
+        job.uncheck(f"this forward pass was followed only for its limit of {MAX_FORWARD_STEPS:,} steps", call.span)
+        return Unknown("the forward pass was not followed to its end")
+
+    def _run(self, ev: Evaluator, call: Call) -> Value:
+        job = self.job
         if job.blocks:
             job.blocks[-1].enter(self)
-        if not job.running:
-            job.forward_passes += 1
-            job.called += [self] if self not in job.called else []
         job.running.append(self)
         lost = ev.lost_calls
         try:

@@ -26,6 +26,7 @@ from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
 from trainlint.stacks.torch.tensors import Tensor
 
 GATHERED = Hidden("inside GatheredParameters")
+GATHERED_BY_HAND = "the script has asked the engine for the whole weights, and is taken to write those last"
 
 
 class Optimizer(Modelled):
@@ -130,7 +131,7 @@ def raw_owner(value: Value, depth: int = 2) -> Module | None:
 
 
 def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
-    trained = job.trained
+    trained = job.trained if job.facts[GATHERED_BY_HAND] is MISSING else None
     if model and trained and call.span and not job.ev.contexts[GATHERED].truth() and model in trained.modules():
         job.record(Save(call.span, Fact(), "raw", function), call.span)
 

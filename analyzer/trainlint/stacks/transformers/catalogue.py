@@ -31,7 +31,7 @@ def layout(model_type: str | None) -> dict[str, Any] | None:
 
 
 def find(kind: str, model_name: str) -> Entry | None:
-    """The first "stock" or "custom" row that the name matches."""
+    """The first "stock", "custom" or "saved" row that the name matches."""
     owner, _, name = model_name.lower().rstrip("/").rpartition("/")
     for row in _table("models")[kind]:
         if re.search(row["name"], name) and not re.search(row.get("except", "$^"), name):

@@ -152,6 +152,9 @@ class _Load:
     def _dtype(self, with_weights: bool) -> Value:
         job, span = self.job, self.call.span
         saved = or_if_none(self.ev.attribute(self.config, "torch_dtype"), UNKNOWN)
+        if isinstance(saved, Unknown) and (usual := catalogue.find("saved", self.identity.text)):
+            reasons = (Reason("the model keeps the dtype it was saved in", span), *reasons_of(self.identity.name))
+            saved = doubted(as_dtype(Const(usual.row["dtype"], reasons)), "only the model's name tells its saved dtype")
         by_release = job.ev.process.versions["transformers"].cited("loads float32 by default")
         full = Const(DType.fp32, (Reason("no dtype is given, so the weights are float32", span), by_release))
         half = Const(DType.fp16, (Reason("a quantized model's other weights default to float16", span),))
