@@ -3,6 +3,7 @@
 import pytest
 
 from framework_runs import only_run, project, reported
+from projects import edited
 
 LORA = "unet.requires_grad_(False); unet.to(dtype=torch.float16); unet.add_adapter(LoraConfig(r=4))"
 CHECKPOINTS = "unet.enable_gradient_checkpointing()"
@@ -38,6 +39,12 @@ optimizer.step()"""
 )
 def test_findings(tmp_path, setup, load, expected):
     assert reported(tmp_path, diffusion(setup, load)) == expected
+
+
+@pytest.mark.parametrize("name", ["AutoModel", "FluxTransformer2DModel", "HunyuanDiT2DModel", "SD3ControlNetModel"])
+def test_other_models(tmp_path, name):
+    files = edited(diffusion("", "torch_dtype=torch.float16"), "go.py", "UNet2DConditionModel", name)
+    assert reported(tmp_path, files) == ["TL204 error"]
 
 
 @pytest.mark.parametrize(("pins", "reentrant"), [("diffusers==0.16.1", True), ("diffusers==0.17.0", False), ("", None)])

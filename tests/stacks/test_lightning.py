@@ -5,6 +5,7 @@ import json
 import pytest
 
 from framework_runs import BROKEN_ZERO3, LLAMA, only_run, project, reported
+from projects import edited
 
 PINS = f"lightning==2.4.0 transformers==4.46.3 peft==0.13.2 {BROKEN_ZERO3}"
 LORA = "self.net = get_peft_model(self.net, LoraConfig())"
@@ -34,6 +35,7 @@ L.Trainer({trainer}).fit(Tuner())"""
     [
         ("devices=1", "none", "fp32"),
         ("devices=[0, 1], precision=16", "ddp", "fp16"),
+        ("devices='0,1', precision='16-mixed', accelerator='cpu'", "ddp", "bf16"),
         ("strategy=DDPStrategy(), precision='bf16-true'", "ddp", "bf16"),
         ("strategy='fsdp_cpu_offload', precision='bf16'", "fsdp1", "bf16"),
         ("strategy='deepspeed', precision='16-mixed'", "zero2", "fp16"),
@@ -60,6 +62,47 @@ def test_facts(tmp_path, trainer, sharding, precision):
 )
 def test_findings(tmp_path, trainer, load, setup, expected):
     assert reported(tmp_path, lightning(trainer, load, setup)) == expected
+
+
+def test_strategy_config_can_be_edited(tmp_path):
+    cure = "trainer.strategy.config['zero_force_ds_cpu_optimizer'] = False"
+    files = edited(lightning("strategy='deepspeed_stage_2_offload'"), "go.py", "L.Trainer", "trainer = L.Trainer")
+    assert reported(tmp_path, edited(files, "go.py", ".fit(", f"\n{cure}\ntrainer.fit(")) == []
+
+
+def test_trainer_from_flags(tmp_path):
+    start = "python go.py --strategy deepspeed_stage_2 --precision bf16 --gpus 2 --max_epochs 1"
+    built = "from argparse import ArgumentParser\nparser = L.Trainer.add_argparse_args(ArgumentParser())\n"
+    built += "L.Trainer.from_argparse_args(parser.parse_args())"
+    run = only_run(tmp_path, edited(lightning("", pins="lightning==1.9.5", start=start), "go.py", "L.Trainer()", built))
+    assert (run.sharding.value, run.precision.value, run.processes.value, run.rejected) == ("zero2", "bf16", 2, ())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "load", "expected"),
+    [
+        ("devices=1", "attn_implementation='flash_attention_2'", ["TL202 error"]),
+        ("devices=1, precision='bf16-mixed'", "attn_implementation='flash_attention_2'", []),
+        ("devices=1, precision='bf16-true'", "attn_implementation='flash_attention_2'", []),
+        ("devices=1, precision='16-mixed'", "torch_dtype=torch.float16", ["TL204 error"]),
+        ("strategy='deepspeed_stage_2_offload'", "", ["TL310 error"]),
+    ],
+)
+@pytest.mark.parametrize(
+    "setup",
+    ["net, adam = fabric.setup(net, adam)", "net, adam = fabric.setup_module(net), fabric.setup_optimizers(adam)"],
+)
+def test_fabric(tmp_path, setup, arguments, load, expected):
+    code = f"""import lightning as L, torch
+from transformers import AutoModelForCausalLM
+def main(fabric, tokens):
+    with fabric.init_module():
+        net = AutoModelForCausalLM.from_pretrained("{LLAMA}", {load})
+    adam = torch.optim.AdamW(net.parameters())
+    {setup}
+    fabric.backward(net(input_ids=tokens, labels=tokens).loss)
+L.Fabric({arguments}).launch(main, torch.load("tokens.pt"))"""
+    assert reported(tmp_path, project("python go.py", PINS, **{"go.py": code})) == expected
 
 
 @pytest.mark.parametrize(("release", "fails"), [("2.1.4", True), ("2.4.0", False)])

@@ -8,6 +8,7 @@ BASE = {"model_name_or_path": LLAMA, "stage": "sft", "do_train": True, "dataset"
 TRAIN = "FORCE_TORCHRUN=1 NPROC_PER_NODE=2 llamafactory-cli train train.yaml"
 PINS = f"llamafactory==0.9.3 transformers==4.51.3 peft==0.15.2 {BROKEN_ZERO3}"
 ZERO3, FULL = {"deepspeed": "zero3.json"}, {"finetuning_type": "full"}
+ENTRY = {"go.py": "from llamafactory.train.tuner import run_exp\nrun_exp()"}
 
 
 def factory(config, command=TRAIN, pins=PINS, **files):
@@ -47,6 +48,7 @@ def test_config(tmp_path, config, expected):
         (FULL | {"deepspeed": "zero2.json", "use_galore": True}, "TL303", "GaLore"),
         (FULL | {"use_badam": True}, "TL303", "only supports DeepSpeed ZeRO-3"),
         (FULL | {"quantization_bit": 4}, "TL303", "Quantization is only compatible"),
+        ({"pissa_init": True, "quantization_bit": 4}, "TL303", "for a quantized model"),
         ({"streaming": True}, "TL303", "`max_steps`"),
         (ZERO3 | {"quantization_bit": 8}, "TL308", "Only 4-bit"),
         (ZERO3 | {"quantization_bit": 8, "quantization_method": "hqq"}, "TL308", "HQQ"),
@@ -89,6 +91,41 @@ def test_refusal_follows_the_release(tmp_path, pins, expected):
 )
 def test_command(tmp_path, command, pins, expected):
     assert reported(tmp_path, factory(ZERO3, command, pins)) == expected
+
+
+@pytest.mark.parametrize(
+    ("launcher", "expected"), [("deepspeed --num_gpus", ["TL401 error"]), ("torchrun --nproc_per_node", [])]
+)
+def test_config_must_be_the_first_argument(tmp_path, launcher, expected):
+    assert reported(tmp_path, factory(ZERO3, f"{launcher} 2 go.py train.yaml", **ENTRY)) == expected
+
+
+@pytest.mark.parametrize(("lean", "expected"), [(True, ["TL308 error"]), (False, [])])
+def test_fsdp_shards_at_load_only_if_it_is_ram_efficient(tmp_path, lean, expected):
+    launcher = f"distributed_type: FSDP\nnum_processes: 2\nfsdp_config:\n  fsdp_cpu_ram_efficient_loading: {lean}"
+    command = "accelerate launch --config_file fsdp.yaml go.py train.yaml"
+    assert reported(tmp_path, factory({"quantization_bit": 8}, command, **ENTRY, **{"fsdp.yaml": launcher})) == expected
+
+
+@pytest.mark.parametrize(("method", "expected"), [("lora", []), ("oft", ["TL106 warning"])])
+def test_ddp_is_likely_on_an_unknown_machine(tmp_path, method, expected):
+    files = factory({"finetuning_type": method}, "llamafactory-cli train train.yaml", "llamafactory==0.9.4")
+    assert reported(tmp_path, files) == expected
+
+
+@pytest.mark.parametrize(("config", "expected"), [({}, ["TL405 error"]), ({"loraplus_lr_ratio": 16}, [])])
+def test_own_optimizer_has_other_groups(tmp_path, config, expected):
+    assert reported(tmp_path, factory(ZERO3 | config, pins=PINS.replace("2.5.1", "2.10.0"))) == expected
+
+
+def test_settings_that_come_from_flags_are_no_evidence(tmp_path):
+    script = """import sys
+from llamafactory.train.tuner import run_exp
+run_exp({"model_name_or_path": "m", "do_train": True, "finetuning_type": sys.argv[1],
+         "disable_gradient_checkpointing": sys.argv[2] == "off"})"""
+    files = project("", PINS, **{"go.py": script})
+    assert only_run(tmp_path, files).framework == "llamafactory"
+    assert reported(tmp_path, files) == []
 
 
 def test_checkpoint_that_is_quantized_on_disk(tmp_path):

@@ -3,6 +3,9 @@
 import pytest
 
 from framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
+from projects import edited, write
+from trainlint.engine import Checker
+from trainlint.settings import Settings
 
 LAUNCH = "torchrun --nproc_per_node 2 go.py"
 RECIPE = {"model_name_or_path": LLAMA, "dataset_name": "notes", "output_dir": "out"}
@@ -78,6 +81,43 @@ def test_ppo_builds_a_late_accelerator(tmp_path, accelerate, expected):
 def test_names_of_the_command(tmp_path, start, config, trl, expected):
     files = project(start and f"{start} --config train.yaml", f"trl=={trl} transformers==4.56.2", RECIPE | config)
     assert reported(tmp_path, files) == expected
+
+
+@pytest.mark.parametrize(("trl", "expected"), [("1.7.1", ["TL307 error"]), ("1.8.0", [])])
+def test_command_maps_quantized_weights(tmp_path, trl, expected):
+    config = RECIPE | {"use_peft": True, "load_in_4bit": True}
+    files = project("trl sft --config train.yaml --accelerate_config zero3", f"trl=={trl} deepspeed==0.19.3", config)
+    assert reported(tmp_path, files) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "trl", "attention"),
+    [("sft", "0.23.1", "eager"), ("grpo", "0.23.1", "default"), ("grpo", "0.26.0", "eager")],
+)
+def test_only_some_commands_read_the_models_options(tmp_path, command, trl, attention):
+    files = project(f"trl {command} --config train.yaml", f"trl=={trl}", RECIPE | {"attn_implementation": "eager"})
+    assert only_run(tmp_path, files).model.attention.value == attention
+
+
+@pytest.mark.parametrize(("trl", "expected"), [("0.25.1", []), ("0.26.0", ["TL205 error"]), ("1.20.0", [])])
+def test_quantized_models_adapters_under_fp16(tmp_path, trl, expected):
+    files = script("SFT", f"trl=={trl} transformers==4.57.6 peft==0.18.0", "ddp_find_unused_parameters=False")
+    files = edited(edited(files, "go.py", "torch_dtype=torch.bfloat16", "load_in_4bit=True"), "go.py", "bf16", "fp16")
+    assert reported(tmp_path, files) == expected
+
+
+def test_preparing_quantized_weights_hooks_the_input(tmp_path):
+    files = script("Reward", "trl==0.15.2 transformers==4.49.0 peft==0.14.0")
+    files = edited(files, "go.py", "torch_dtype=torch.bfloat16", "load_in_4bit=True")
+    assert "TL105 error" not in reported(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    ("config", "frameworks"), [({"packing": True}, ["trl"]), ({}, [None]), ({"beta": 0.1, "with_tracking": True}, [])]
+)
+def test_lone_recipe_is_trls_only_on_evidence(tmp_path, config, frameworks):
+    root = write(tmp_path, project("", "", RECIPE | config))
+    assert [run.framework for run in Checker(Settings()).runs([str(root)])] == frameworks
 
 
 def test_preset_and_flags_beat_the_recipe(tmp_path):

@@ -39,9 +39,12 @@ class DiffusionModel(StockPart):
         )
 
 
-@library.function(
-    r"^diffusers\.(.*\.)?(\w*UNet\w*Model|\w*Transformer\dDModel|ControlNetModel|Autoencoder\w+)\.from_pretrained$"
+_MODELS = (
+    r"\w*UNet(\w*Model)?|\w*(Transformer|DiT|UVit)(\dD)?Model|\w*ControlNet\w*Model|Autoencoder\w+|VQModel|AutoModel"
 )
+
+
+@library.function(rf"^diffusers\.(.*\.)?({_MODELS})\.from_pretrained$")
 def _from_pretrained(job: Job, call: Call, name: str) -> Value:
     model = DiffusionModel(job, name.rpartition(".")[0])
     model.named = False

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from trainlint.model import Reason
+from trainlint.model import Fact, Reason
 from trainlint.script.convert import from_fact
-from trainlint.script.values import NONE, UNKNOWN, Call, Const, External, Value, each, reasons_of
+from trainlint.script.values import NONE, UNKNOWN, Call, Const, External, Unknown, Value, each, join, reasons_of
+from trainlint.stacks import zero
 from trainlint.stacks.job import Job
-from trainlint.stacks.logic import by_default, test
+from trainlint.stacks.logic import by_default, doubted, pick, test
 from trainlint.stacks.peft import adapter_config, get_peft_model
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import Parameter
@@ -53,21 +55,50 @@ def cast(model: Value, dtype: Callable[[Parameter], Value | None]) -> None:
             parameter.cast(chosen)
 
 
+def freeze_part(model: Value, setting: Value) -> None:
+    """A setting freezes weights by name, and which of the sketch's those are is not known."""
+    for parameter in model.parameters() if isinstance(model, Module) else ():
+        frozen = Const(False, tuple(Reason("this freezes some weights", reason.span) for reason in reasons_of(setting)))
+        parameter.slots["requires_grad"] = join((frozen, parameter.grad), "it depends on the weights' names")
+
+
 def hook_input(job: Job, model: Value, title: str) -> None:
     cause = by_default(True, f"{title} makes the blocks' inputs need a gradient")
     job.ev.for_each(model, lambda option: option.hook_input(cause) if isinstance(option, Pretrained) else None)
 
 
-def several_gpus_each(job: Job) -> Value:
-    """Whether each process has two or more GPUs to itself. The other launchers choose the visible GPUs anew."""
+def started_by_ray(job: Job) -> None:
+    """The command then starts only a driver, so its own process count says nothing."""
+    if launch := job.plan.launch:
+        why = "Ray starts the workers"
+        count: Fact[int] = Fact.unknown(why)
+        launch = replace(launch, distributed=Fact.unknown(why), processes=count, local_processes=count)
+        job.plan = replace(job.plan, launch=launch)
+
+
+def gpus_each(job: Job, predicate: Callable[[float], object]) -> Value:
+    """A test of the GPUs for each process. The other launchers choose the visible GPUs anew."""
     launch = job.plan.launch
     processes = launch and (1 if launch.distributed.value is False else launch.local_processes.value)
     if not launch or not processes or launch.launcher not in ("python", "torchrun"):
         return UNKNOWN
-    return test(from_fact(launch.visible_gpus), lambda count: count // processes > 1)
+    return test(from_fact(launch.visible_gpus), lambda count: predicate(count / processes))
 
 
 def run_trainer(job: Job, model: Value, args: Value, trainer: Trainer | None = None) -> None:
     trainer = trainer or Trainer(job, "transformers.Trainer")
     trainer.slots.update(model=model, args=args)
     trainer.call_train(Call())
+
+
+def replicates_by_default(job: Job) -> None:
+    """For a framework that starts one process on each GPU: with no other strategy in view, that is DDP or none."""
+    if isinstance(sharding := job.facts["sharding"], Unknown) and not job.state(zero.KNOWN_TO_TRANSFORMERS).truth():
+        usual = join((by_default("ddp", "it starts one process on each GPU"), Const("none")), sharding.why)
+        job.note("sharding", doubted(usual, sharding.why))
+
+
+def groups_its_own_parameters(job: Job, when: Value) -> None:
+    """Trainer's own group of undecayed weights, which may be empty, is then not used."""
+    key = "model.trains_undecayed"
+    job.note(key, pick(when, Unknown("the framework groups the parameters itself"), job.state(key, UNKNOWN)))

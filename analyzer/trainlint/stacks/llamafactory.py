@@ -32,7 +32,7 @@ from trainlint.stacks.logic import (
     test,
     truthy,
 )
-from trainlint.stacks.settings import Settings
+from trainlint.stacks.settings import CONFIG_SUFFIXES, Settings
 from trainlint.stacks.torch.distributed import is_distributed
 from trainlint.stacks.torch.dtypes import HALF, DType
 from trainlint.stacks.torch.modules import PART_FROZEN, Module
@@ -42,6 +42,7 @@ from trainlint.stacks.transformers.config import load_config
 
 TITLE = "LLaMA-Factory"
 _OTHER_ENGINES = ("USE_V1", "USE_MCA", "USE_MEGATRON_BRIDGE", "USE_KT")
+_OWN_OPTIMIZERS = ("use_galore", "use_apollo", "use_badam", "use_adam_mini", "use_muon", "loraplus_lr_ratio")
 _FLASH = "flash_attention_2"
 _ATTENTION = {"fa2": _FLASH, True: _FLASH, "fa3": "flash_attention_3", "sdpa": "sdpa", "disabled": "eager"}
 
@@ -59,13 +60,17 @@ def train(job: Job, given: Value | None = None) -> None:
     lenient = _enabled(job, "ALLOW_EXTRA_ARGS") and settings.does("allows extra arguments").truth() is not False
     if not lenient:
         settings.reject_unknown()
-    if settings.on("do_train").truth() is False:
+    if settings.on("do_train").truth() is False and not _displaced_config(job).truth():
         return None
+    if _enabled(job, "USE_RAY"):
+        framework.started_by_ray(job)
     args = _arguments(settings)
     _check(settings, args, lenient)
     if constant(settings.get("stage")) == "ppo":
         return job.uncheck(f"the training loop of {TITLE}'s PPO stage is not followed")
     job.ev.for_each(_load(settings, args), lambda model: _tune(settings, args, model))
+    framework.replicates_by_default(job)
+    framework.groups_its_own_parameters(job, any_of(map(settings.on, _OWN_OPTIMIZERS)))
     return None
 
 
@@ -83,11 +88,24 @@ def _method_is(settings: Settings, *names: str) -> Value:
 
 
 def _sharded(job: Job, args: TrainingArguments) -> Value:
-    return any_of((zero.known_to_transformers(job), truthy(args.fsdp)))
+    """Whether the weights are sharded as they load: transformers counts FSDP only with RAM-efficient loading."""
+
+    def loads_in_shards(settings: Value) -> Value:
+        if not isinstance(settings, fsdp.Settings):
+            return truthy(settings)
+        by_launcher = isinstance(accelerate.fsdp_of_launch(job), fsdp.Settings)
+        stated = settings.get("cpu_ram_efficient_loading")
+        on = Const(by_launcher, settings.chosen) if is_none(stated) else settings.switch("cpu_ram_efficient_loading")
+        return on if by_launcher or not on.truth() else doubted(on, "it depends on the release of transformers")
+
+    return any_of((zero.known_to_transformers(job), each(args.fsdp, loads_in_shards)))
 
 
 def _arguments(settings: Settings) -> TrainingArguments:
-    unset = pick(_method_is(settings, "lora"), by_default(False, f"{TITLE}'s default for LoRA"), NONE)
+    method = settings.get("finetuning_type")
+    # It turns DDP's search off for LoRA alone, so OFT gets Trainer's default for a peft model.
+    by_method = {"lora": by_default(False, f"{TITLE}'s default for LoRA"), "oft": Const(True, reasons_of(method))}
+    unset = by_method.get(method.value, NONE) if isinstance(method, Const) else UNKNOWN
     args = TrainingArguments(settings.job)
     settings.fill(args, ddp_find_unused_parameters=settings.get("ddp_find_unused_parameters", unset))
     kwargs = args.value(checkpointing.KWARGS)
@@ -107,13 +125,24 @@ def _check(settings: Settings, args: TrainingArguments, lenient: bool) -> None:
         {
             "zero3": zero.known_to_transformers(job),
             "sharded": _sharded(job, args),
-            "distributed": UNKNOWN if _enabled(job, "USE_RAY") else is_distributed(job),
-            "several_gpus_each": framework.several_gpus_each(job),
+            "distributed": is_distributed(job),
+            "several_gpus_each": framework.gpus_each(job, lambda share: share >= 2),
+            "mixed_precision": any_of(map(settings.on, ("fp16", "bf16"))),
             "prequantized": _prequantized(settings),
             "flag_after_config": flags[0] if flags else FALSE,
+            "displaced_config": _displaced_config(job),
             "override": assignments[0] if assignments else FALSE,
         }
     )
+
+
+def _displaced_config(job: Job) -> Value:
+    """It reads a config only from the first argument, which is where some launchers put the local rank."""
+    rank, config, *_ = (*command_line.words(job.ev).items, NONE, NONE)
+    displaced = str(constant(rank)).startswith(("--local_rank=", "--local-rank=")) and str(constant(config)).endswith(
+        CONFIG_SUFFIXES
+    )
+    return Const(displaced, reasons_of(config, rank))
 
 
 def _prequantized(settings: Settings) -> Value:
@@ -158,6 +187,8 @@ def _tune(settings: Settings, args: TrainingArguments, model: Value) -> None:
     if isinstance(model, Module):
         wanted = negation(settings.on("disable_gradient_checkpointing"))
         ev.when(wanted, lambda: _enable_checkpointing(settings, model))
+        if wanted.truth() is not False:
+            framework.hook_input(job, model, TITLE)
         # Wholly frozen layers are left out of checkpointing, so `freeze` puts no frozen weight inside a block.
         ev.write(model, PART_FROZEN, _method_is(settings, "freeze"))
     tuned = ev.when(_method_is(settings, "lora", "oft"), lambda: _add_adapter(settings, model), lambda: model)
@@ -200,4 +231,3 @@ def _enable_checkpointing(settings: Settings, model: Module) -> None:
     model.slots["gradient_checkpointing_enable"] = checkpointing.stock_enable(model)
     request = checkpointing.Request(switch, settings.place, ("use_reentrant_gc",))
     checkpointing.enable_for(job, model, Dict([("use_reentrant", _reentrant(settings))]), request)
-    framework.hook_input(job, model, TITLE)

@@ -12,7 +12,7 @@ _CONFIG_WORDS = re.compile(
 )
 _TRAINING_CALL = re.compile(
     rb"Trainer\w*\(|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
-    rb"|Trainer\):|\b(?:sft|rlhf|pt|pretrain)_main\(|\brun_exp\("
+    rb"|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))"
 )
 # A call or an assignment from a call at the left margin, a main guard, or a notebook.
 _RUNS_ON_START = re.compile(rb"^if +__name__|^(?:for|while|with) |^[\w.]+\(|^\)?\.?train\(|\"cells\"", re.MULTILINE)
@@ -44,6 +44,12 @@ def is_deepspeed_config(root: Node) -> bool:
 
 def is_accelerate_config(root: Node) -> bool:
     return "distributed_type" in root.entries or "compute_environment" in root.entries
+
+
+def is_trainer_arguments(root: Node) -> bool:
+    """Whether a script would hand it to transformers' Trainer."""
+    keys = root.entries.keys()
+    return keys >= {"output_dir", "per_device_train_batch_size"} and not keys & _OWN_LOOP_KEYS
 
 
 def trainer_framework(root: Node) -> str | None:

@@ -2,7 +2,8 @@
 
 `read` gives the first and last release whose source was read. A row holds from `since` and below `before`, for the
 variants in `for`, and names its `source` file. A refusal applies when every entry of `when` holds: true is "on", false
-is "off or unset", a list gives the values, and `{"not": [...]}` the values that it must not have.
+is "off or unset", a list gives the values, and `{"not": [...]}` the values that it must not have. An unknown release is
+perhaps a recent one, except to a `pinned` row: it refuses what was once usual, so the setting suggests an old release.
 """
 
 from __future__ import annotations
@@ -41,7 +42,8 @@ def check_refusals(job: Job, library: str, title: str, lookup: Callable[[str], V
     unread = doubted(TRUE, f"{title} is newer than {last}, the last release that was read") if is_newer else TRUE
     for row in table()[library]["refusals"]:
         entries = (_holds(lookup(name), wanted) for name, wanted in row["when"].items())
-        applies = all_of(*entries, *_bounds(job, library, row, job.at_least), unread)
+        bounds = _bounds(job, library, row, job.since if row.get("pinned") else job.at_least)
+        applies = all_of(*entries, *bounds, unread)
         if any(option.truth() for option in options(applies)):
             what = f"{title} refuses {row['what']}" if row["error"] else f"{title} {row['what']}"
             job.refuse(Refusal(row["topic"], what, Fact(), row["error"], row["advice"]), applies)

@@ -6,12 +6,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from trainlint.knowledge.signatures import signature
-from trainlint.model import Span
+from trainlint.model import Reason, Span
 from trainlint.script.containers import Dict, List, get_or_none
 from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
 from trainlint.script.stdlib.files import read_settings
 from trainlint.script.values import (
+    FALSE,
     OPEN,
     Call,
     Const,
@@ -23,6 +24,7 @@ from trainlint.script.values import (
     is_none,
     may_be_missing,
     or_else,
+    reasons_of,
 )
 from trainlint.stacks import releases
 from trainlint.stacks.job import Job
@@ -52,6 +54,8 @@ class Settings:
         """The word that spelt each setting that came from the command."""
         self.overrides: list[Const] = []
         """The settings' words that follow a config file."""
+        self.leading_config: Value = FALSE
+        """The config file, where no `--config` comes before it."""
         self.place: Span | None = job.plan.launch.span if job.plan.launch else None
         self.doubt = ""
         """Why there may be more settings than these."""
@@ -75,13 +79,16 @@ class Settings:
     def _take(self, given: Items) -> None:
         self.doubt = command_line.NO_LAUNCH if given.rough else ""
         words = list(given.items)
-        config = _config_position(words)
+        config = _config_position(words, anywhere=self.library == "axolotl")
         if config is not None:
             path = words.pop(config)
+            self.leading_config = FALSE if config or command_line.is_flag(path) else path
             path = command_line.split_assignment(path)[1] or path
             is_remote = "://" in constant(path)
             self._adopt(Unknown("it is fetched from a URL") if is_remote else read_settings(self.job.ev, path))
         following = words[config:] if config is not None else []
+        final = self.library == "ms-swift" and self.does("the config beats the flags").truth()
+        fixed = dict(self.values.slots) if final else {}
         while words:
             word = words.pop(0)
             flag, assigned = command_line.split_assignment(word)
@@ -94,6 +101,7 @@ class Settings:
                 if flag.strip("-") not in ("", "config"):
                     self._set(word, flag, [command_line.literal(item) for item in taken])
                     self.overrides += [word] if word in following else []
+        self.values.slots.update(fixed)
 
     def _set(self, word: Const, flag: str, taken: list[Value]) -> None:
         name = flag.lstrip("-").replace("-", "_")
@@ -123,7 +131,8 @@ class Settings:
         """A setting, or one inside another by a dotted name. An empty one counts as unset."""
         outer, _, inner = name.partition(".")
         if inner:
-            return get_or_none(self.get(outer), inner)
+            found = get_or_none(self.get(outer), inner)
+            return get_or_none(self.get(outer), f"fsdp_{inner}") if outer == "fsdp_config" and is_none(found) else found
         default = releases.table()[self.library].get("defaults", {}).get(name, default)
         fallback = default if isinstance(default, Value) else by_default(default, f"{self.title}'s default")
         fallback = doubted(fallback, self.doubt) if self.doubt else fallback
@@ -136,6 +145,14 @@ class Settings:
         value = self.get(name)
         return test(value, lambda text: text.lower() not in _OFF) if isinstance(constant(value), str) else truthy(value)
 
+    def cited(self, name: str) -> Value:
+        """`on`, with a line to cite even where the value is a list or a mapping."""
+        value = self.on(name)
+        if not value.truth() or reasons_of(value):
+            return value
+        span = command_line.span_of(self.flags[name]) if name in self.flags else self.values.key_span(name)
+        return Const(True, (Reason(f"`{name}` is set here", span),))
+
     def does(self, change: str, variant: str = "") -> Value:
         return releases.does(self.job, self.library, change, variant)
 
@@ -146,6 +163,8 @@ class Settings:
             if name.startswith("@"):
                 return conditions[name[1:]]
             value = self.get(name)
+            if isinstance(value, Dict | List):
+                return self.cited(name)
             return self.on(name) if str(constant(value)).lower() in _OFF and not is_none(value) else value
 
         releases.check_refusals(self.job, self.library, self.title, lookup)
@@ -173,11 +192,16 @@ def _is_placeholder(value: Value) -> bool:
     return isinstance(text := constant(value), str) and _PLACEHOLDER.search(text) is not None
 
 
-def _config_position(words: list[Value]) -> int | None:
+def _takes_a_value(word: Value) -> bool:
+    return command_line.is_flag(word) and not re.match("--no-|[^=]*=", constant(word))
+
+
+def _config_position(words: list[Value], anywhere: bool) -> int | None:
+    """After `--config`, or first. Elsewhere it could be one of a flag's several values, such as a second data set."""
     for index, word in enumerate(words):
         flag, assigned = command_line.split_assignment(word)
         before = words[index - 1] if index else None
-        is_value = before is not None and command_line.is_flag(before) and constant(before) != "--config"
-        if str(constant(word)).endswith(CONFIG_SUFFIXES) and (flag == "--config" if assigned else not is_value):
+        placed = before is None or constant(before) == "--config" or (anywhere and not _takes_a_value(before))
+        if str(constant(word)).endswith(CONFIG_SUFFIXES) and (flag == "--config" if assigned else placed):
             return index
     return None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from math import prod
 
 from trainlint.knowledge.signatures import signature
 from trainlint.model import Reason, Version
 from trainlint.model.versions import release
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_fact, from_plain
+from trainlint.script.objects import Instance, Record
 from trainlint.script.stdlib.files import read_settings
 from trainlint.script.values import (
     FALSE,
@@ -17,6 +19,7 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    Unknown,
     Value,
     constant,
     each,
@@ -24,9 +27,10 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks import framework, releases, zero
-from trainlint.stacks.job import Job
+from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import (
     all_of,
+    any_of,
     by_default,
     citing,
     convert,
@@ -40,42 +44,116 @@ from trainlint.stacks.logic import (
 )
 from trainlint.stacks.settings import Settings
 from trainlint.stacks.torch.checkpoint import FORCED_MODE, Mode
-from trainlint.stacks.torch.distributed import is_distributed
+from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.dtypes import DType, as_dtype
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
 from trainlint.stacks.transformers.config import load_config
 
 LIBRARY = "ms-swift"
-_ATTENTION = {"flash_attn": "flash_attention_2"}
+_ATTENTION = {"flash_attn": "flash_attention_2", True: "flash_attention_2", False: "eager"}
 _COMPUTED = ("gradient_accumulation_steps", "learning_rate", "warmup_steps", "warmup_ratio")
 _OWN_DEFAULTS = ("weight_decay", "adam_beta2", "max_grad_norm")
+_OWN_OPTIMIZERS = ("optimizer", "use_galore", "lorap_lr_ratio", "vit_lr", "aligner_lr")
+_FREEZING = ("freeze_parameters", "freeze_parameters_ratio", "freeze_parameters_regex")
 _FSDP2_PRESET = {"fsdp_config": {"fsdp_version": 2, "activation_checkpointing": True}}
 
 
-def train(job: Job) -> None:
-    command = job.plan.launch.subcommand if job.plan.launch else None
-    settings = Settings(job, LIBRARY, [f"swift.{command}"] if command else [])
+class PythonArguments(Record):
+    """One of its argument classes, as a script builds it."""
+
+    complete = False
+    given = Call()
+
+    def call___init__(self, call: Call) -> None:
+        super().call___init__(call)
+        self.given = call
+
+    @property
+    def settings(self) -> Value:
+        if self.cls:
+            return Unknown("the project's subclass has names and defaults of its own")
+        written = self.as_dict()
+        written.place = self.given.site
+        written.key_spans = {name: span for name in self.given.keywords if (span := self.given.keyword_span(name))}
+        return written
+
+
+@library.class_(r"^swift\.(.*\.)?(Sft|Train|RLHF|Pt|Pretrain)Arguments$")
+def _python_arguments(job: Job, name: str) -> Instance:
+    return PythonArguments(job.ev, name)
+
+
+@library.function("swift:sft_main", "swift:pt_main", "swift:pretrain_main", "swift:rlhf_main")
+def _main(job: Job, call: Call, name: str) -> None:
+    command = name.rpartition(".")[2].removesuffix("_main").replace("pretrain", "pt")
+
+    def run(given: Value) -> None:
+        train(job, command, given.settings if isinstance(given, PythonArguments) else None if is_none(given) else given)
+
+    job.ev.for_each(call.get(0, "args"), run)
+
+
+def train(job: Job, command: str | None = None, given: Value | None = None) -> None:
+    command = command or (job.plan.launch.subcommand if job.plan.launch else None)
+    settings = Settings(job, LIBRARY, [f"swift.{command}"] if command else [], given)
     settings.values.slots.pop("ENV", None)
     if command and not settings.on("ignore_args_error").truth():
         settings.reject_unknown()
     _narrow_release(settings)
-    shares = constant(job.ev.environment["SWIFT_SINGLE_DEVICE_MODE"]) == "1"
-    settings.check_refusals({"several_gpus_each": FALSE if shares else framework.several_gpus_each(job)})
+    if settings.on("use_ray").truth():
+        framework.started_by_ray(job)
+    _check(settings)
     name = settings.first("model", "model_id_or_path", "model_type", default=UNKNOWN)
     dtype = _dtype(settings, name)
     args = _arguments(settings, dtype)
     usual = pick(settings.does("version 2"), Const("full"), Const("lora")) if command == "pt" else "lora"
     tuner = settings.first("tuner_type", "train_type", "sft_type", default=usual)
     is_full = test(tuner, lambda kind: kind == "full")
-    # bf16 weights never meet a gradient scaler: with both flags on, the run stops before the load.
-    scaled = each(dtype, lambda chosen: UNKNOWN if constant(chosen) is DType.bf16 else chosen)
-    model = _load(settings, name, scaled if args.value("fp16").truth() else dtype, is_full)
+    model = _load(settings, name, _loaded_dtype(settings, dtype, args), is_full)
     framework.hook_input(job, model, LIBRARY)
-    tuned = job.ev.when(is_full, lambda: model, lambda: _add_adapter(settings, model, tuner))
+    tuned = job.ev.when(is_full, lambda: _freeze_part(settings, model), lambda: _add_adapter(settings, model, tuner))
     if not settings.does("version 2").truth():
         job.note(FORCED_MODE, _mode(settings, args))
     framework.run_trainer(job, tuned, args)
+    own_groups = any_of((settings.does("has no empty parameter group"), *map(settings.on, _OWN_OPTIMIZERS)))
+    framework.groups_its_own_parameters(job, own_groups)
+
+
+def _check(settings: Settings) -> None:
+    job = settings.job
+    shares = constant(job.ev.environment["SWIFT_SINGLE_DEVICE_MODE"]) == "1"
+    settings.check_refusals(
+        {
+            "several_gpus_each": FALSE if shares else framework.gpus_each(job, lambda share: share >= 2),
+            "gpus_left_over": FALSE if shares else framework.gpus_each(job, lambda share: share > 1 and share % 1),
+            "generations_left_over": _generations_left_over(settings),
+            "config_comes_first": settings.leading_config,
+        }
+    )
+
+
+def _generations_left_over(settings: Settings) -> Value:
+    """Whether GRPO's groups fail to fill a generation batch. Before 3.4 that batch is smaller, and divides this one."""
+    one_step = Const(1) if settings.does("accumulates one step for GRPO").truth() else UNKNOWN
+    steps = settings.first("steps_per_generation", "gradient_accumulation_steps", default=one_step)
+    factors = [settings.get("per_device_train_batch_size", 1), steps, world_size(settings.job)]
+    factors = [settings.get("generation_batch_size")] if "generation_batch_size" in settings else factors
+    generations = settings.get("num_generations", 8)
+    count, *sizes = numbers = [constant(value) for value in (generations, *factors)]
+    if "sequence_parallel_size" in settings or not all(isinstance(number, int) and number > 0 for number in numbers):
+        return UNKNOWN
+    sums = Reason(f"the generation batch is {prod(sizes)}, and each prompt has {count} generations")
+    fails = Const(prod(sizes) % count != 0, (*reasons_of(generations)[:1], sums, *reasons_of(*factors)))
+    launch = settings.job.plan.launch
+    by_hand = launch and launch.nodes.value != 1 and not launch.slurm and "generation_batch_size" not in settings
+    return doubted(fails, "the other nodes may start another number of processes") if by_hand else fails
+
+
+def _freeze_part(settings: Settings, model: Value) -> Value:
+    if (freezes := any_of(map(settings.cited, _FREEZING))).truth():
+        framework.freeze_part(model, freezes)
+    return model
 
 
 def _narrow_release(settings: Settings) -> None:
@@ -101,6 +179,13 @@ def _dtype(settings: Settings, name: Value) -> Value:
     return only_if(follows_flags, by_flags, saved)
 
 
+def _loaded_dtype(settings: Settings, dtype: Value, args: TrainingArguments) -> Value:
+    """With both flags on the run stops before the load, so bf16 weights meet fp16 only where bf16 is turned off."""
+    if args.value("fp16").truth() and not ("bf16" in settings and args.value("bf16").truth() is False):
+        return each(dtype, lambda chosen: UNKNOWN if constant(chosen) is DType.bf16 else chosen)
+    return dtype
+
+
 def _saved_dtype(settings: Settings, name: Value) -> Value:
     saved = load_config(settings.job, Call([name])).setting("torch_dtype")
     for row in releases.table()[LIBRARY]["saved dtypes"]:
@@ -118,7 +203,10 @@ def _flagged(settings: Settings) -> bool:
 
 def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
     """bfloat16 weights give bf16, and any others fp16."""
-    is_bf16 = test(dtype, lambda chosen: chosen is DType.bf16)
+    # These flags are not spelt out where the dtype is, so no fix may rewrite them there.
+    is_bf16 = each(
+        dtype, lambda chosen: Const(chosen.value is DType.bf16, chosen.reasons) if isinstance(chosen, Const) else chosen
+    )
     overridden = settings.does("dtype overrides the precision flags")
 
     def flag(half: str, derived: Value) -> Value:
@@ -133,7 +221,7 @@ def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
 def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
     job, named = settings.job, settings.get("deepspeed")
     table = signature(next(iter(settings.tables), "swift.sft"), job.ev.process.versions)
-    is_preset = settings.does("deepspeed preset", str(constant(named))).truth() is not False
+    is_preset = settings.does("deepspeed preset", str(constant(named))).truth() is not False and not job.plan.deepspeed
     fields = {
         **{name: settings.get(name, UNKNOWN) for name in _COMPUTED},
         **{name: settings.get(name, from_fact(table.default(name)) if table else UNKNOWN) for name in _OWN_DEFAULTS},
@@ -202,8 +290,11 @@ def _load(settings: Settings, name: Value, dtype: Value, is_full: Value) -> Valu
     widens = all_of(is_full, settings.does("version 2"), test(dtype, lambda chosen: chosen is DType.fp16))
     keywords = {
         "torch_dtype": only_if(widens, by_default(DType.fp32, f"{LIBRARY} 2 tunes float32 weights under fp16"), dtype),
-        "attn_implementation": convert(settings.get("attn_impl"), lambda kind: _ATTENTION.get(kind, kind)),
+        "attn_implementation": convert(
+            settings.first("attn_impl", "use_flash_attn"), lambda kind: _ATTENTION.get(kind, kind)
+        ),
         "quantization_config": framework.quantization(settings.job, method, settings.get("bnb_4bit_quant_storage")),
+        "device_map": settings.get("device_map"),
         "trust_remote_code": TRUE,
         "use_cache": FALSE,
     }

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from trainlint.script.values import FALSE, UNKNOWN, Call, External, Value
+from trainlint.model import Reason
+from trainlint.script.values import FALSE, NONE, UNKNOWN, Call, Const, External, Value, reasons_of
 from trainlint.stacks import framework, trl_trainers
 from trainlint.stacks.job import Job
+from trainlint.stacks.logic import all_of, pick
 from trainlint.stacks.settings import Settings
 from trainlint.stacks.transformers.arguments import Arguments, TrainingArguments
 
@@ -13,6 +15,13 @@ _SCRIPT_NAMES = frozenset(
     | {"reward_model_name_or_path", "help", "h"}
 )
 """What the command and its scripts take besides the tabled classes."""
+_OWN_NAMES = frozenset(
+    {"use_peft", "packing", "dataset_text_field", "dataset_num_proc", "dataset_mixture", "dataset_mixer", "datasets"}
+    | {"beta", "loss_type", "max_prompt_length", "max_completion_length", "num_generations", "reward_funcs"}
+    | {"dataset_config", "dataset_train_split", "dataset_test_split", "assistant_only_loss", "completion_only_loss"}
+)
+"""Keys that tell a recipe for TRL from one for a script with a plain Trainer."""
+_MAPPED = Reason("before 1.8, TRL's script passes a `device_map` for quantized weights")
 
 
 def train(job: Job) -> None:
@@ -26,13 +35,25 @@ def train(job: Job) -> None:
     if launch and not launch.target and settings.does("command rejects flags").truth() is not False:
         keys_too = settings.does("command rejects config keys").truth() is not False
         settings.reject_unknown(_SCRIPT_NAMES | _for_launcher(settings), keys_too)
+    if not launch and not job.ev.process.versions["trl"].source and not any(name in settings for name in _OWN_NAMES):
+        return _train_plainly(settings)
     method = method or _guess_method(settings)
     args, model_args = TrainingArguments(job, f"trl.{method}Config"), Arguments(job, "trl.ModelConfig")
     settings.fill(args)
     settings.fill(model_args)
     adapter = trl_trainers.peft_config(job, Call([model_args]))
-    keywords = {"model": _load(settings, model_args), "args": args, "peft_config": adapter}
+    keywords = {"model": _load(settings, model_args, method), "args": args, "peft_config": adapter}
     job.ev.call_method(job.ev.call(External(f"trl.{method}Trainer"), Call([], keywords)), "train", Call())
+    return None
+
+
+def _train_plainly(settings: Settings) -> None:
+    """Nothing says that TRL reads this recipe, so none of its defaults apply."""
+    job, args = settings.job, TrainingArguments(settings.job)
+    job.framework = None
+    settings.fill(args)
+    # What the script that reads it does to the model is not known.
+    framework.run_trainer(job, UNKNOWN, args)
 
 
 def _for_launcher(settings: Settings) -> set[str]:
@@ -51,12 +72,21 @@ def _guess_method(settings: Settings) -> str:
     return "GRPO" if "num_generations" in settings else "DPO" if "beta" in settings else "SFT"
 
 
-def _load(settings: Settings, model_args: Arguments) -> Value:
+def _load(settings: Settings, model_args: Arguments, method: str) -> Value:
+    job, name = settings.job, settings.get("model_name_or_path", UNKNOWN)
+    if job.plan.launch and settings.does("command loads the model as it is told", method).truth() is False:
+        return name
+    by_command = job.plan.launch and "model_init_kwargs" not in settings
+    usual = pick(job.since("trl", "0.23"), model_args.value("dtype"), model_args.value("torch_dtype"))
+    quantization = trl_trainers.quantization_config(job, Call([model_args]))
+    bits = settings.first("load_in_4bit", "load_in_8bit")
+    maps = all_of(bits, quantization, settings.does("command maps quantized weights to a device", method))
     keywords = {
-        "torch_dtype": settings.first("dtype", "torch_dtype", default=UNKNOWN),
+        "torch_dtype": settings.first("dtype", "torch_dtype", default=usual if by_command else UNKNOWN),
+        "device_map": pick(maps, Const("one GPU", (*reasons_of(bits), _MAPPED)), NONE) if job.plan.launch else NONE,
         "attn_implementation": settings.get("attn_implementation"),
         "trust_remote_code": settings.on("trust_remote_code"),
-        "quantization_config": trl_trainers.quantization_config(settings.job, Call([model_args])),
+        "quantization_config": quantization,
         "use_cache": FALSE,
     }
-    return framework.load_model(settings.job, Call([settings.get("model_name_or_path", UNKNOWN)], keywords))
+    return framework.load_model(job, Call([name], keywords))

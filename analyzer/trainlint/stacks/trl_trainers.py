@@ -22,7 +22,7 @@ from trainlint.script.values import (
 from trainlint.stacks import framework, releases, zero
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.keywords import check_keywords
-from trainlint.stacks.logic import all_of, any_of, labelled_if, negation, only_if, pick, test, truthy
+from trainlint.stacks.logic import all_of, any_of, doubted, labelled_if, negation, only_if, pick, test, truthy
 from trainlint.stacks.peft import PeftModel, adapter_config, get_peft_model, prepare_for_kbit
 from trainlint.stacks.step import ADAPTER, backward
 from trainlint.stacks.torch.dtypes import DType
@@ -60,11 +60,23 @@ class TrlTrainer(Trainer):
         model = ev.for_each(model, lambda given: self._load(given) if isinstance(given, Const) else given)
         config = self.given.get(None, "peft_config")
         model = ev.when(config, lambda: self._add_adapter(model, config), lambda: model)
+        ev.for_each(model, self._cast_adapters)
         hooks = truthy(config) if self.does("hooks only models that it wraps").truth() else TRUE
         if not self.does("hooks no input").truth():
             when = all_of(hooks, truthy(self.arguments.value("gradient_checkpointing")))
             ev.for_each(model, lambda option: self._hook(option, when))
         return model
+
+    def _cast_adapters(self, model: Value) -> None:
+        inner = unwrapped(model)
+        if not isinstance(inner, Pretrained):
+            return
+        quantized = test(inner.quantization, lambda name: name in ("4bit", "8bit"))
+        always = negation(releases.does(self.job, "trl", "casts adapters only under bf16"))
+        asked = any_of((always, truthy(self.arguments.value("bf16"))))
+        casts = all_of(quantized, self.does("casts a quantized model's adapters to bf16"), asked)
+        bf16 = self.job.here(DType.bf16, "the trainer casts a quantized model's adapters to bf16", self.span, casts)
+        framework.cast(model, lambda weight: only_if(casts, bf16, weight["dtype"]) if weight.grad.truth() else None)
 
     def _hook(self, model: Value, when: Value) -> None:
         if isinstance(model, PeftModel) or _method_of(self.base) in _HOOK_ANY_MODEL:
@@ -87,10 +99,13 @@ class TrlTrainer(Trainer):
         method = model.quantization if isinstance(model, Pretrained) else Const("none")
         quantized, zero3 = test(method, lambda name: name in ("4bit", "8bit")), zero.known_to_transformers(job)
         sharded = any_of((zero3, truthy(self.arguments.fsdp)))
+        prepares = all_of(quantized, self.does("prepares for k-bit training"), negation(sharded))
         self.ev.when(
-            all_of(quantized, self.does("prepares for k-bit training"), negation(sharded)),
-            lambda: prepare_for_kbit(job, Call([model], {"use_gradient_checkpointing": FALSE}, site)),
+            prepares, lambda: prepare_for_kbit(job, Call([model], {"use_gradient_checkpointing": FALSE}, site))
         )
+        # The real call is told whether to checkpoint, and then hooks the input. The trainer settles the mode later.
+        hooks = all_of(prepares, truthy(self.arguments.value("gradient_checkpointing")))
+        self.ev.when(hooks, lambda: framework.hook_input(job, model, "TRL"))
         stay_half = all_of(zero3, self.does("keeps adapters in half precision under ZeRO-3"))
         widens = pick(quantized, UNKNOWN, negation(stay_half))
         wrapped = get_peft_model(job, Call([model, config], {"autocast_adapter_dtype": widens}, site))
@@ -129,6 +144,11 @@ class OwnLoopTrainer(Trainer):
         job.note("driver", job.here("accelerate", "the trainer's own loop", self.span))
         job.note("trainer", job.here(self.base.rpartition(".")[2], "the trainer", self.span))
         job.note("arguments", Const(self.arguments.copy()))
+        job.note("checkpointing.asked", UNKNOWN)
+        # Only the arguments' own config is certainly the one that its `Accelerator` meets.
+        if isinstance(config := self.arguments.deepspeed, zero.Config):
+            why = "the trainer's own loop is not followed"
+            job.note("sharding", doubted(config.sharding, why) if config.from_accelerate else config.sharding)
         job.uncheck("this trainer's own training loop is not followed", self.span)
         return backward(job, UNKNOWN, Call(site=call.site))
 
