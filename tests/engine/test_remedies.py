@@ -10,6 +10,7 @@ from trainlint.editing import write_files
 from trainlint.engine import Checker
 from trainlint.model import Reason, Remedy, Replace, Rule, SetValue, SetVersion
 from trainlint.registry import load_rules
+from trainlint.settings import UsageError
 
 FIXED_MODEL = MODEL.replace("checkpoint(layer, x)", "checkpoint(layer, x, use_reentrant=True)")
 
@@ -74,6 +75,28 @@ def test_unsafe_fix_needs_its_flag(tmp_path):
     assert (check(tmp_path, "--fix").status, read(tmp_path)) == (1, EXAMPLE)
     assert check(tmp_path, "--fix", "--unsafe-fixes").codes == []
     assert read(tmp_path) == edited(EXAMPLE, "train.py", '"use_reentrant": False', '"use_reentrant": True')
+
+
+def test_a_file_that_is_saved_during_the_trials_is_not_overwritten(tmp_path):
+    class SavesDuringATrial(Rule):
+        code, name = "XX003", "saves"
+
+        def check_run(self, run):
+            if run.checkpointing.reentrant.value:
+                write(tmp_path, {"train.py": EXAMPLE["train.py"] + "# new work\n"})
+            return ()
+
+    checker = Checker(rules=[*load_rules(), SavesDuringATrial()])
+    with pytest.raises(UsageError, match="changed while"):
+        checker.fix([str(write(tmp_path, EXAMPLE))], unsafe=True)
+
+
+def test_nothing_is_fixed_when_a_run_could_not_be_analysed(tmp_path, monkeypatch):
+    paths = [str(write(tmp_path, {**EXAMPLE, "m.py": MODEL}))]
+    assert Checker().fix(paths).count == 1
+    monkeypatch.setattr("trainlint.engine.pipeline.evaluate_run", lambda *_: 1 / 0)
+    with pytest.raises(UsageError, match="could not be tried on every run"):
+        Checker().fix(paths)
 
 
 def test_the_run_is_not_changed_for_the_sake_of_a_note(tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -13,11 +13,12 @@ from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.remedies import Advisor
 from trainlint.engine.reporting import Reporter
 from trainlint.engine.scope import Scope
-from trainlint.model import Finding, Replace
+from trainlint.engine.stamps import Stamper
+from trainlint.model import Finding, Replace, Span
 from trainlint.registry import RANK
-from trainlint.settings import Settings
+from trainlint.settings import Settings, UsageError
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
-from trainlint.sources.workspace import Workspace
+from trainlint.sources.workspace import Reads, Workspace
 
 MAX_ROUNDS = 50
 
@@ -33,11 +34,14 @@ class Fixed:
 
 
 def fix(scope: Scope, settings: Settings, pipeline: Pipeline, unsafe: bool) -> Fixed:
-    original = pipeline.workspace
+    """Raises UsageError if a run cannot be analysed, or a file to be edited changes meanwhile."""
+    original, stamper = pipeline.workspace, pipeline.memo.stamper
     states: list[dict[str, bytes]] = [{}]
     count = 0
     for _ in range(MAX_ROUNDS):
         analysis = analyse(scope, settings, pipeline)
+        if failure := next((message for code, message in analysis.errors if not code), None):
+            raise UsageError(f"no fix was made, since it could not be tried on every run: {failure}")
         findings = Reporter(settings, pipeline.rules, scope.root, pipeline.workspace).report(analysis).findings
         advisor = Advisor(pipeline, analysis, scope)
         chosen = _holding_together(_choose(findings, advisor, unsafe), advisor, pipeline.workspace)
@@ -50,7 +54,16 @@ def fix(scope: Scope, settings: Settings, pipeline: Pipeline, unsafe: bool) -> F
         pipeline = pipeline.trial(contents)
     originals = {path: original.read_bytes(path, MAX_NOTEBOOK_BYTES) for path in states[-1]}
     edited = {path: editing.keep_formatted(path, old, states[-1][path]) for path, old in sorted(originals.items())}
+    _require_unchanged(edited, stamper, original)
     return Fixed(originals, {path: new for path, new in edited.items() if new != originals[path]}, count)
+
+
+def _require_unchanged(paths: Iterable[str], as_read: Stamper, workspace: Workspace) -> None:
+    """Trying the remedies of a large project takes minutes, and what the user saved meanwhile must not be lost."""
+    now = Stamper(workspace)
+    for path in paths:
+        if not now.holds(as_read.stamp(Reads(files={path}))):
+            raise UsageError("changed while the fixes were being tried, so none was made", Span(path))
 
 
 def _choose(findings: Sequence[Finding], advisor: Advisor, unsafe: bool) -> list[Choice]:
