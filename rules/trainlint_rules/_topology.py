@@ -89,6 +89,19 @@ def nodes_against_slurm(launch: Launch) -> Iterator[Fault]:
         )
 
 
+def rank_beyond_nodes(launch: Launch) -> Iterator[Fault]:
+    word = launch.options.get("node_rank") or launch.options.get("machine_rank")
+    nodes, is_dynamic = launch.nodes.value, "rdzv_backend" in launch.options or "standalone" in launch.options
+    if word and (word.text or "").isdecimal() and nodes and int(word.text or "") >= nodes > 1 and not is_dynamic:
+        yield Fault(
+            "warning",
+            f"the launcher may wait for ever: {nodes} nodes have ranks 0 to {nodes - 1}, not {word.text}",
+            (Reason("this node's rank", word.span), *launch.nodes.labelled("the node count")),
+            "number the nodes from 0",
+            unknown="whether the file is edited for each node",
+        )
+
+
 def several_launchers(launch: Launch) -> Iterator[Fault]:
     slurm, local = launch.slurm, launch.local_processes
     if (

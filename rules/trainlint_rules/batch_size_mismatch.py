@@ -61,7 +61,7 @@ class BatchSizeMismatch(Rule):
             yield from self._deepspeed(run, config)
         yield from refusal_findings(self, run, "batch")
         trainer = (run.trainer.value or "").rpartition(".")[2]
-        if trainer in FIRST_CHECKED and run.framework in (None, "trl"):
+        if trainer in FIRST_CHECKED and run.framework in (None, "trl", "axolotl"):
             yield from self._generations(run, FIRST_CHECKED[trainer])
 
     def _deepspeed(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:

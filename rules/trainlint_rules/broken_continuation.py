@@ -9,6 +9,7 @@ WORDING = {
     "comment": ("a comment ends the command", "put the comment in backticks and continue the line"),
     "blank-line": ("a blank line follows this backslash", "remove the blank line"),
     "missing-backslash": ("this line has no backslash", "end the line with a backslash"),
+    "glued": ("no space sets this word apart from the next line's flag", "put a space before the backslash"),
     "crlf": ("this backslash escapes a carriage return", "save the file with LF line ends"),
 }
 NAMED_FLAGS = 3
@@ -19,7 +20,8 @@ class BrokenContinuation(Rule):
 
     A backslash continues a command only if it is the last character of its line, and only onto the next line. A space
     after it, a CRLF line end, a comment or a blank line in between, or no backslash at all, ends the command. The job
-    then stops on a missing argument, or trains with defaults in place of the lost flags.
+    then stops on a missing argument, or trains with defaults in place of the lost flags. With no space on either side
+    of the line break, the next flag is lost too: it becomes part of the last word.
 
     It is an error where flags are lost. A space after the last backslash loses none, but passes a stray argument, and
     is a warning.
@@ -62,15 +64,16 @@ class BrokenContinuation(Rule):
         found, lost = breaks[0], [word for cut in breaks for word in cut.lost]
         label, cure = WORDING[found.kind]
         repairs = [UseLfLineEnds(found.span.path)] if found.kind == "crlf" else [cut.repair for cut in breaks]
+        orphans = [] if found.kind == "glued" else lost[:1]
         return self.finding(
             "error" if lost else "warning",
             _consequence(lost),
             [
                 Reason(label, found.span),
-                *(Reason("this runs as a command of its own", word.span) for word in lost[:1]),
+                *(Reason("this runs as a command of its own", word.span) for word in orphans),
                 *(Reason("and again here", cut.span) for cut in breaks[1 : 1 + NAMED_FLAGS]),
             ],
-            symptom=f"{lost[0].text or lost[0].prefix}: command not found" if lost else "",
+            symptom=f"{lost[0].text or lost[0].prefix}: command not found" if orphans else "",
             remedies=[Remedy(cure, tuple(repair for repair in repairs if repair) if all(repairs) else ())],
             help=cure,
         )

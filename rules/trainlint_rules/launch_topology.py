@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from trainlint.model import Finding, Launch, Rule, Run, Signature, Truth
-from trainlint_rules import _topology
+from trainlint.model import Finding, Launch, Rule, Run, Signature
+from trainlint_rules import _script_topology, _topology
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._topology import Fault, set_count
 
@@ -17,7 +17,7 @@ class LaunchTopology(Rule):
     - Lightning's `devices` or `num_nodes` differing from SLURM's tasks or nodes;
     - FSDP, `init_process_group`, `os.environ["LOCAL_RANK"]`, or DeepSpeed in LLaMA-Factory or ms-swift, with no
       distributed launch;
-    - `device_map="auto"` under DDP.
+    - `device_map="auto"` under DDP, and a node rank that the node count does not allow.
 
     ## Example
 
@@ -83,10 +83,12 @@ def _faults(run: Run, launch: Launch) -> Iterator[Fault]:
         yield from _topology.several_launchers(launch)
         yield from _topology.ignored_visible_devices(launch)
         yield from _lightning_against_slurm(run, launch)
-        yield from _spread_model(run)
+        yield from _script_topology.spread_model(run)
+        yield from _script_topology.hidden_devices(run)
+        yield from _topology.rank_beyond_nodes(launch)
         # A command that is cut short may have lost the flags that would make it distributed.
         if not any(found.lost for found in launch.breaks):
-            yield from _no_distributed_launch(run)
+            yield from _script_topology.no_distributed_launch(run)
 
 
 def _lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
@@ -120,56 +122,4 @@ def _lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
             f"`--{option}={given.value}` does not match.",
             set_count(given, f"`--{option}`", count),
             "" if stated else f"whether sbatch is given --{option}",
-        )
-
-
-def _spread_model(run: Run) -> Iterator[Fault]:
-    """accelerate 1.10.1 refuses it in `prepare`, if the map has put the model on more than one device."""
-    spread = run.uses("spread-model")
-    several = run.sharding.value == "ddp" and (run.processes.value or 0) > 1
-    if several and spread.holds is Truth.YES and run.driver.value in ("trainer", "accelerate"):
-        yield Fault(
-            "warning",
-            "the run may stop at start-up: every process spreads the model over all GPUs",
-            (*spread.labelled("this spreads the model"), *run.processes.labelled("several processes start")),
-            'pass `device_map={"": local_rank}`, or start one process',
-            "ValueError: You can't train a model that has been loaded with `device_map='auto'` in any distributed mode",
-            unknown="whether the model ends up on more than one GPU",
-        )
-
-
-def _no_distributed_launch(run: Run) -> Iterator[Fault]:
-    if run.distributed.holds is not Truth.NO:
-        return
-    plain, advice = (
-        run.distributed.labelled("this starts one plain process"),
-        "launch it with `torchrun`, even on one GPU",
-    )
-    fsdp, group = run.arguments["fsdp"], run.uses("process-group")
-    if run.driver.value == "trainer" and fsdp.holds is Truth.YES:
-        on_tpu = run.arguments["fsdp_config"].test(lambda config: isinstance(config, dict) and config.get("xla"))
-        if on_tpu < Truth.MAYBE:
-            yield Fault(
-                "error",
-                "Trainer will refuse FSDP without a distributed launch",
-                (*plain, *fsdp.labelled("FSDP is asked for")),
-                advice,
-                "ValueError: Using fsdp only works in distributed training.",
-            )
-    elif (variable := run.uses("rank-variable")).holds is Truth.YES and run.trains.holds is Truth.YES:
-        yield Fault(
-            "error",
-            "the script will not find its rank, since no launcher sets it",
-            (*plain, *variable.reasons),
-            advice,
-            "KeyError: 'LOCAL_RANK'",
-        )
-    elif group.holds is Truth.YES:
-        yield Fault(
-            "error",
-            "`init_process_group` will not find its rank, since no launcher sets it",
-            (*plain, *group.labelled("the rank is read from the environment")),
-            advice,
-            "ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable RANK "
-            "expected, but not set",
         )

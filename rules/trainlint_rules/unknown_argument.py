@@ -69,7 +69,8 @@ class UnknownArgument(Rule):
         knowing = next((table for table in tables if table.ever_accepts(name)), None)
         moved = argument.advice or _moved(run, argument, name)
         # A name that some release had, or that a neighbour takes, is no slip of the keyboard.
-        better = renamed or (None if knowing or moved else nearest(name, spellings.keys() - {name}))
+        undashed = name if name in spellings and "-" in argument.name.lstrip("-") else None
+        better = renamed or undashed or (None if knowing or moved else nearest(name, spellings.keys() - {name}))
         remedies, advice = [], moved or rename_of(name).advice
         if better:
             written = _spelt_like(argument.name, spellings[better])

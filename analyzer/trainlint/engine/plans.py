@@ -35,7 +35,7 @@ class Seed:
     asked_for: bool = False
     """The user said that this is a run, so it counts even if no training is seen."""
     inferred: bool = False
-    """Only a mention in the script links it with the config, which is too little for an error."""
+    """The link between script and config is only a mention, or the script is unknown: too little for an error."""
 
 
 @dataclass(frozen=True)

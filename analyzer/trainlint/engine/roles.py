@@ -23,6 +23,8 @@ class Role:
     enables_checkpointing: bool = False
     config: Literal["trainer", "deepspeed", "accelerate", "arguments"] | None = None
     """"arguments" is any other mapping that the user named."""
+    for_trainer: bool = False
+    """The mapping holds the arguments of transformers' Trainer."""
     problem: Problem | None = None
     error: str = ""
 
@@ -56,6 +58,8 @@ def _config_role(path: str, named: bool, workspace: Workspace) -> Role:
         return Role(config="accelerate")
     if recognise.is_deepspeed_config(document.root):
         return Role(config="deepspeed")
+    if recognise.is_trainer_arguments(document.root):
+        return Role(config="arguments", for_trainer=True)
     keys = document.root.entries.keys()
     if not named or not keys or keys & {"model_type", "architectures"}:
         return Role()

@@ -42,7 +42,8 @@ class RunFinder:
         attachments = self._attachments(named)
         lone = self._evaluate([*self._named(named, attachments), *self._lone(free)])
         reached.update(path for run in lone if run.counts for path in run.files)
-        mentioned = self._evaluate([*self._mentioning_config(file for file in free if file.path not in reached)])
+        left = [file for file in free if file.path not in reached]
+        mentioned = self._evaluate([*self._mentioning_config(left), *self._without_script(left)])
         return [*self._attached_where_unknown(launched, attachments), *_outermost(lone), *mentioned]
 
     def _evaluate(self, seeds: list[Seed]) -> list[CheckedRun]:
@@ -107,6 +108,12 @@ class RunFinder:
         for file in free:
             if not file.named and (self._roles[file].trains or self._roles[file].config == "trainer"):
                 yield self._seed(Seed("file", file.path, file.root))
+
+    def _without_script(self, unreached: Iterable[File]) -> Iterator[Seed]:
+        """Trainer's arguments that no script is known to read. That script may change them."""
+        for file in unreached:
+            if self._roles[file].for_trainer:
+                yield self._seed(Seed("file", file.path, file.root, inferred=True))
 
     def _mentioning_config(self, unreached: Iterable[File]) -> Iterator[Seed]:
         """Code that no run reaches, and that both enables checkpointing and names one of the DeepSpeed configs."""

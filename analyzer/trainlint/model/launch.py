@@ -39,7 +39,7 @@ class Word:
 class Break:
     """A mistake that ends a command before the words that were meant to follow."""
 
-    kind: Literal["space", "comment", "blank-line", "crlf", "missing-backslash"]
+    kind: Literal["space", "comment", "blank-line", "crlf", "missing-backslash", "glued"]
     span: Span
     lost: tuple[Word, ...] = ()
     repair: Replace | None = None

@@ -172,7 +172,8 @@ class Run:
     """Library features in use: `import:<package>`, "patched-model" (a library's model code is monkey-patched),
     "model-parallel", "accumulate" (`Accelerator.accumulate`), "late-accelerator"
     (a bare `Accelerator()` after `TrainingArguments`), "process-group" (`init_process_group` from the environment),
-    "rank-variable" (one that is unset is read), "spread-model" (`device_map="auto"`) and "patched-no-sync"."""
+    "rank-variable" (one that is unset is read), "spread-model" (`device_map="auto"`), "too-few-devices" (the script
+    itself hides GPUs), "deepspeed-without-ranks" and "patched-no-sync"."""
     rejected: tuple[RejectedArgument, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     missing: tuple[MissingFile, ...] = ()

@@ -24,10 +24,12 @@ from trainlint.script.values import (
     is_none,
     options,
     or_else,
+    reasons_of,
 )
 from trainlint.stacks import fsdp, prepare_checks, zero
 from trainlint.stacks.deepspeed import start_engine
 from trainlint.stacks.job import Job, Modelled, library
+from trainlint.stacks.keywords import check_keywords
 from trainlint.stacks.logic import all_of, by_default, convert, negation, only_if, pick, test
 from trainlint.stacks.step import backward, describe
 from trainlint.stacks.torch.distributed import Engine, is_distributed, use_ddp, world_size
@@ -45,7 +47,7 @@ def distributed_type(job: Job) -> Value:
     by_launcher = convert(is_distributed(job), lambda distributed: "MULTI_GPU" if distributed else "NO")
     for variable, kind in (("ACCELERATE_USE_DEEPSPEED", "DEEPSPEED"), ("ACCELERATE_USE_FSDP", "FSDP")):
         if str(constant(job.ev.environment[variable])).lower() == "true":
-            return convert(job.ev.environment[variable], lambda _, kind=kind: kind)  # type: ignore[misc]
+            return Const(kind, reasons_of(job.ev.environment[variable]))
 
     def settle(kind: Value) -> Value:
         plain = constant(kind)
@@ -221,6 +223,7 @@ class Accelerator(State):
 
     def call___init__(self, call: Call) -> None:
         job, asked = self.job, call.get(None, "mixed_precision")
+        check_keywords(job, "accelerate.Accelerator", call)
         precision = each(asked, lambda name: launch_precision(job) if is_none(name) else as_precision(name))
         plugin = call.get(None, "deepspeed_plugin")
         config = each(

@@ -21,17 +21,17 @@ from trainlint.model import (
     Model,
     ModelLoad,
     Problem,
-    Reason,
     Refusal,
     RejectedArgument,
     Run,
     Save,
 )
 from trainlint.script.convert import to_fact
-from trainlint.script.process import AbsentConfig, Rejection, UnsetVariable
+from trainlint.script.process import AbsentConfig, Rejection
 from trainlint.script.values import MISSING, NONE, OPEN, constant, options, present
 from trainlint.stacks import zero
 from trainlint.stacks.checkpoint_summary import summarise
+from trainlint.stacks.features import features_of
 from trainlint.stacks.job import Job
 from trainlint.stacks.keywords import check_names
 from trainlint.stacks.step import describe
@@ -84,7 +84,7 @@ def assemble(job: Job) -> Run:
             _fact(job, "fsdp.activation_checkpointing", bool),
         ),
         ddp=Ddp(_fact(job, "ddp.find_unused", bool), _fact(job, "ddp.static_graph", bool)),
-        features=_features(job),
+        features=features_of(job),
         rejected=tuple(
             replace(item, rejected=_given(item.rejected, reached)) for item, reached in job.records(RejectedArgument)
         ),
@@ -204,19 +204,6 @@ def _deepspeed(job: Job) -> DeepSpeed:
         tuple(replace(cast, reached=reached) for cast, reached in job.records(Cast)),
         tuple(replace(save, reached=reached) for save, reached in job.records(Save)),
     )
-
-
-def _features(job: Job) -> dict[str, Fact[bool]]:
-    features = {f"import:{package}": Fact.of(True, reason) for package, reason in job.ev.process.imported.items()}
-    features["patched-model"] = Fact.of(any(".modeling_" in name for name in job.ev.patches.slots))
-    features["spread-model"] = to_fact(job.state("model.is_spread"), bool)
-    for unset, reached in list(job.records(UnsetVariable))[:1]:
-        reason = Reason(f"{unset.name} is read from the environment", unset.span)
-        features["rank-variable"] = _given(Fact.of(True, reason), reached)
-    for key in job.facts.slots:
-        if isinstance(key, tuple) and key[0] == "feature":
-            features[key[1]] = to_fact(job.state(key), bool)
-    return features
 
 
 def _missing(job: Job) -> Iterator[MissingFile]:

@@ -66,6 +66,9 @@ def start_engine(job: Job, model: Value, config: zero.Config, precision: Value |
     job.note("sharding", config.sharding)
     job.note("precision", precision)
     job.note("grad_scaler", FALSE)
+    if job.ev.environment["RANK"] is NONE:
+        job.note(("feature", "deepspeed-without-ranks"), TRUE)
+    forget_ranks(job)
     engine = DeepSpeedEngine(job, "deepspeed.DeepSpeedEngine")
     engine.compute = convert(precision, lambda dtype: dtype if dtype in HALF else None)
     engine.wrap(model)
@@ -88,7 +91,6 @@ def _initialize(job: Job, call: Call, name: str) -> Value:
     if any(not is_none(call.keywords.get(key, NONE)) for key in ("mpu", "mesh_param")):
         job.note(("feature", "model-parallel"), TRUE)
     model = call.get(1, "model")
-    forget_ranks(job)
 
     def start(config: Value) -> Value:
         if not isinstance(config, zero.Config):

@@ -13,7 +13,7 @@ from trainlint.script.values import MISSING, Call, may_be_missing
 from trainlint.stacks.job import Job
 
 
-def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection) -> None:
+def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection, *causes: Reason) -> None:
     """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
     if any(job.ev.importer.holds_copy(key.partition(".")[0]) for key in keys):
         return
@@ -23,7 +23,7 @@ def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection) 
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
     reasons = [Reason("this parser does not know it", rejection.parser_span)] if rejection.parser_span else []
-    reasons += decider.rejects(name).reasons if decider else ()
+    reasons += decider.rejects(name).reasons if decider else causes
     doubt = next((verdict.why_unknown for verdict in verdicts if not verdict.known), "")
     doubt = doubt or ("" if rejection.certain else "the parser differs from one path to another")
     launch = job.plan.launch

@@ -20,8 +20,9 @@ from trainlint.sources.workspace import Workspace
 from trainlint.stacks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import convert
-from trainlint.stacks.recognise import trainer_framework
+from trainlint.stacks.recognise import is_trainer_arguments, trainer_framework
 from trainlint.stacks.torch import batches, flash  # noqa: F401
+from trainlint.stacks.transformers import lone_config
 from trainlint.stacks.transformers.trainer import vendored
 
 RECURSION_LIMIT = 8000
@@ -69,6 +70,8 @@ def _enter(job: Job) -> None:
         ev.importer.run_main(script)
     elif (root := read_document(workspace, script).root) and (framework := trainer_framework(root)):
         FRAMEWORKS[framework](job)
+    elif root and is_trainer_arguments(root):
+        lone_config.train(job, root)
     return None
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from operator import is_
 
 from trainlint.script.values import (
     FALSE,
@@ -159,7 +161,7 @@ def _describe_trainable(job: Job, parameters: Sequence[Value], unseen: list[Unkn
     pairs = {(parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized}
     ordered = sorted(pairs, key=lambda pair: str(constant(pair[0])) + str(pair[1].truth()))
     for half in (DType.fp16, DType.bf16):
-        found = (all_of(test(dtype, lambda plain, half=half: plain is half), grad) for dtype, grad in ordered)  # type: ignore[misc]
+        found = (all_of(test(dtype, partial(is_, half)), grad) for dtype, grad in ordered)
         job.note(f"model.trainable_{half.name}", any_of([*found, *unseen]))
     undecayed = (parameter.grad for parameter in known if parameter.kind == "norm")
     job.note("model.trains_undecayed", any_of([*undecayed, job.state("model.trains_bias"), *unseen]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from trainlint.model import DeepSpeedConfig, Fact, Loader, Quirk, Reason
 from trainlint.script.containers import Dict, get_or_none
@@ -76,11 +77,11 @@ class Config(Value):
     def precision(self) -> Value:
         result: Value = by_default(DType.fp32, "the DeepSpeed config enables neither fp16 nor bf16")
         for dtype, block in ((DType.fp16, "fp16"), (DType.bf16, "bfloat16"), (DType.bf16, "bf16")):
-            enabled = each(self.get(block, "enabled"), lambda value, dtype=dtype: self._enabled(value, dtype))  # type: ignore[misc]
+            enabled = each(self.get(block, "enabled"), partial(self._enabled, dtype))
             result = pick(enabled, Const(dtype, reasons_of(enabled)), result)
         return result
 
-    def _enabled(self, value: Value, dtype: DType) -> Value:
+    def _enabled(self, dtype: DType, value: Value) -> Value:
         if constant(value) != "auto":
             return truthy(value)
         return citing(test(self.wanted, lambda wanted: wanted is dtype), *reasons_of(value))
@@ -134,8 +135,8 @@ def _nearby(job: Job) -> Config | None:
     return None
 
 
-def amended(config: Value, **changes: object) -> Value:
-    return each(config, lambda option: replace(option, **changes) if isinstance(option, Config) else option)  # type: ignore[arg-type]
+def amended(config: Value, **changes: Any) -> Value:
+    return each(config, lambda option: replace(option, **changes) if isinstance(option, Config) else option)
 
 
 def hand_to(job: Job, config: Config, loader: Loader) -> None:

@@ -19,7 +19,7 @@ _FILE = re.compile(r"\w[\w./-]*\.(?:py|ya?ml|json)")
 
 
 def find_breaks(command: Simple, expander: Expander) -> tuple[Break, ...]:
-    breaks = _crlf(command.words, expander)
+    breaks = _crlf(command.words, expander) + _glued(command.words, expander)
     line, following = sorted((*command.words, *command.redirects), key=lambda token: token.start), command.following
     while line:
         next_line, following = _next_line(command.tokens, following)
@@ -37,6 +37,18 @@ def _crlf(words: Sequence[Token], expander: Expander) -> list[Break]:
                 lost = tuple(field.word() for field in expander.fields(words[index:]))
                 return [Break("crlf", Place(piece.source, end - 1, end).span, lost)]
     return []
+
+
+def _glued(words: Sequence[Token], expander: Expander) -> list[Break]:
+    """With no space on either side of a continuation, the next line's flag becomes the end of this line's word."""
+    breaks = []
+    for word in words:
+        if (at := word.text.find("\\\n--")) > 0 and not any(word.text[:at].count(quote) % 2 for quote in "\"'"):
+            start = word.start + at
+            if place := expander.code.slice(start, start + 1).literal:
+                flag = expander.code.slice(start + 2, word.end).word()
+                breaks.append(Break("glued", place.span, (flag,), Replace(place.span, " \\")))
+    return breaks
 
 
 def _next_line(tokens: list[Token], index: int) -> tuple[list[Token], int]:

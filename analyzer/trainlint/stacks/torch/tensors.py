@@ -325,6 +325,8 @@ def apply_function(job: Job, name: str, call: Call) -> Value:
         return first.operate(job.ev, "Mult", call.get(1, "other"))
     if name in _WIDENED or name in _REDUCTIONS:
         return result_of(job, _dtype_after(job, name, call), inputs)
+    if name == "einsum" and len(call.args) == 3:
+        return result_of(job, autocast_or(job, promote(dtype_of(call.args[1]), dtype_of(call.args[2]))), inputs)
     if name == "outer":
         return result_of(job, promote(dtype_of(first), dtype_of(call.get(1))), inputs)
     if not any(isinstance(tensor, Tensor) for value in inputs for tensor in tensors_in(value)):

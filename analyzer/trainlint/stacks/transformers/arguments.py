@@ -201,6 +201,10 @@ class TrainingArguments(Arguments):
         )
 
 
-@library.class_("transformers:TrainingArguments", "transformers:Seq2SeqTrainingArguments")
+@library.class_(
+    "transformers:TrainingArguments",
+    "transformers:Seq2SeqTrainingArguments",
+    r"^sentence_transformers\..*TrainingArguments$",
+)
 def _training_arguments(job: Job, name: str) -> Instance:
     return TrainingArguments(job, name)

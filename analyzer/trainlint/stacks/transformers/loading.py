@@ -22,6 +22,7 @@ from trainlint.script.values import (
     is_none,
     join,
     may_be_missing,
+    options,
     or_else,
     reasons_of,
 )
@@ -58,6 +59,7 @@ from trainlint.stacks.transformers.pretrained import MODEL_CLASS, STAND_IN, Pret
 _ALWAYS_IN_CONFIG = frozenset({"use_cache", "attn_implementation", "_attn_implementation", "gradient_checkpointing"})
 _READ_BY_THE_LOAD = frozenset({"dtype", "torch_dtype", "quantization_config", "config"})
 _EVALUATING = join((FALSE, TRUE), "from_pretrained leaves the model in eval mode, and no train() call was found")
+_ADDED_IN = {"use_flash_attention_2": "4.34", "attn_implementation": "4.36", "dtype": "4.56"}
 _REMOVED_IN = {"use_flash_attention_2": "4.53", "load_in_4bit": "5.0", "load_in_8bit": "5.0"}
 
 
@@ -199,12 +201,15 @@ class _Load:
         may_be_custom = "auto_map" in self.config.slots or not (
             is_stock or is_none(self.call.get(None, "trust_remote_code"))
         )
-        if isinstance(identity.cls, Class) or may_be_custom:
+        if isinstance(identity.cls, Class) or may_be_custom or self.ev.importer.holds_copy("transformers"):
             return
         unwanted = {key: self.job.since("transformers", release) for key, release in _REMOVED_IN.items()}
+        for key, release in _ADDED_IN.items():
+            if (too_old := negation(self.job.since("transformers", release))).truth():
+                unwanted[key] = too_old if key != "dtype" else doubted(too_old, "the model's config may have a `dtype`")
         unwanted["use_cache"] = Const(config_given and bool(is_stock))
         for key, rejected in unwanted.items():
-            if rejected.truth() and not may_be_missing(self.call.keywords.get(key, MISSING)):
+            if options(rejected)[0].truth() and not may_be_missing(self.call.keywords.get(key, MISSING)):
                 span = self.call.keyword_span(key)
                 argument = RejectedArgument(key, span, "from_pretrained", to_fact(rejected, bool), "transformers")
                 self.job.attempt(argument, span)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from functools import partial
 
 from trainlint.model import Span
 from trainlint.script.containers import Dict, List, get_or_none
@@ -60,8 +61,12 @@ def typed(kind: str, value: Value) -> Value:
     return number if isinstance(constant(number), int | float) else Const(text, value.reasons, value.literal)
 
 
-def flag_options(name: str, kind: str, aliases: tuple[str, ...] = ()) -> tuple[Option, ...]:
-    flags = (*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), *aliases)
+def _convert(kind: str, call: Call) -> Value:
+    return typed(kind, call.get(0))
+
+
+def flag_options(name: str, kind: str, aliases: tuple[str, ...] = (), dashes: bool = True) -> tuple[Option, ...]:
+    flags = (*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-') if dashes else name}")), *aliases)
     if kind == "bool":
         return Option(flags, name, "?", TRUE), Option(
             (f"--no_{name}", f"--no-{name.replace('_', '-')}"), name, 0, FALSE
@@ -132,15 +137,18 @@ class HfArgumentParser(Parser):
             self.ev.elements(given).items if isinstance(given, Items | List) else () if is_none(given) else (given,)
         )
         self.shapes = [_shape(self.job, cls) for cls in classes]
+        dashes = self._takes_dashes.truth() is not False
         self.slots["dataclass_types"] = List(Items(tuple(classes)))
         for shape in self.shapes:
             for name, kind in shape.kinds.items():
-                convert = Native(lambda inner, kind=kind: typed(kind, inner.get(0)))  # type: ignore[misc]
-                self.slots[name, "field"] = Declared(
-                    flag_options(name, kind, shape.aliases.get(name, ())), MISSING, convert
-                )
+                spellings = flag_options(name, kind, shape.aliases.get(name, ()), dashes)
+                self.slots[name, "field"] = Declared(spellings, MISSING, Native(partial(_convert, kind)))
         if not all(shape.complete for shape in self.shapes):
             self.escape(self.ev)
+
+    @property
+    def _takes_dashes(self) -> Value:
+        return UNKNOWN if self.ev.importer.holds_copy("transformers") else self.job.since("transformers", "4.46")
 
     def needs_flags(self) -> bool:
         return True
@@ -230,11 +238,16 @@ class HfArgumentParser(Parser):
             self._check(flag.lstrip("-").replace("-", "_"), flag, command_line.span_of(word))
 
     def _check(self, name: str, spelt: str, span: Span | None) -> None:
-        if OPEN in self.slots or name in ("h", "help", "") or any(name in shape.kinds for shape in self.shapes):
+        if OPEN in self.slots or name in ("h", "help", ""):
             return
         tables = tuple(shape.table for shape in self.shapes if shape.table)
         names = tuple(name for shape in self.shapes for name in shape.kinds)
-        check_names(self.job, tables, name, Rejection(spelt, span, self.name, self.span, names, not self.ev.handlers))
+        rejection = Rejection(spelt, span, self.name, self.span, names, not self.ev.handlers)
+        if name not in names:
+            check_names(self.job, tables, name, rejection)
+        elif "-" in spelt.lstrip("-") and spelt.startswith("-") and self._takes_dashes.truth() is False:
+            release = self.ev.process.versions["transformers"].cited("takes no dashes within a flag's name")
+            check_names(self.job, (), name, rejection, release)
 
 
 @library.class_("transformers:HfArgumentParser", "trl:TrlParser")

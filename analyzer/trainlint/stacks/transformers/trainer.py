@@ -237,6 +237,7 @@ def batch(job: Job, model: Value) -> Dict:
 
 
 @library.class_("transformers:Trainer", "transformers:Seq2SeqTrainer", "vendored.Trainer")
+@library.class_(r"^sentence_transformers\..*Trainer$")
 def _trainer(job: Job, name: str) -> Instance:
     return Trainer(job, name)
 
