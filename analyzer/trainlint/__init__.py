@@ -1,10 +1,9 @@
 """Tells you, before you queue a GPU job, that it will crash, why, and which line to change."""
 
-from __future__ import annotations
-
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+# Not from `typing`: under `python -m trainlint`, an import here would find the linted project's modules first.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from trainlint.api import check
     from trainlint.runtime.guard import GuardCallback, guard

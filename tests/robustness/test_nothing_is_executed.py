@@ -11,7 +11,7 @@ from command_line import EXAMPLE, MODEL
 from editor import environment
 from projects import edited, write
 
-MODULES = ("yaml", "libcst", "typer", "ruff", "packaging", "json", "dataclasses", "trainlint_rules", "conftest")
+MODULES = ("yaml", "libcst", "typer", "ruff", "packaging", "json", "dataclasses", "typing", "trainlint_rules")
 
 
 def booby_trapped(root, mark):
