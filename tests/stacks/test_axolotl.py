@@ -10,6 +10,7 @@ PINS = f"axolotl==0.9.2 {BROKEN_ZERO3}"
 NEWEST = "axolotl==0.19.0 torch==2.11.0 deepspeed==0.18.8"
 LORA, QLORA = {"adapter": "lora", "lora_r": 16}, {"adapter": "qlora", "load_in_4bit": True}
 ZERO3, FLASH = {"deepspeed": "zero3.json", "bf16": True}, {"flash_attention": True}
+FSDP2 = {"fsdp_version": 2, "fsdp_config": {"offload_params": False}}
 REENTRANT, NON_REENTRANT = ({"gradient_checkpointing_kwargs": {"use_reentrant": mode}} for mode in (True, False))
 
 
@@ -31,6 +32,9 @@ def axolotl(config, pins=PINS, command=TRAIN):
         (LORA | {"fp16": True}, []),
         ({"fp16": True, "bf16": True}, ["TL206 warning"]),
         ({"fsdp": ["full_shard"], "fsdp_config": {"fsdp_activation_checkpointing": True}}, ["TL108 error"]),
+        (ZERO3 | NON_REENTRANT | {"unfrozen_parameters": ["model.layers.0"]}, ["TL102 warning"]),
+        (LORA | REENTRANT | {"rl": "dpo", "ddp_find_unused_parameters": False}, ["TL106 error"]),
+        ({"use_reentrant": False}, ["TL110 warning"]),
         ({"fsdp": None, "fsdp_config": None, "deepspeed": None, "own_key": 1}, []),
         ({"fsdp": "${FSDP}", "deepspeed": "${DS}", "warmup_steps": "${STEPS}", "warmup_ratio": "${RATIO}"}, []),
     ],
@@ -46,6 +50,7 @@ def test_config(tmp_path, config, expected):
         (REENTRANT | {"unfrozen_parameters": ["lm_head"]}, "partially frozen"),
         (REENTRANT | QLORA | {"rl": "dpo"}, "distributed RL"),
         (REENTRANT | {"selective_checkpointing": True}, "requires non-reentrant"),
+        (QLORA | FSDP2 | {"rl": "dpo"}, "FSDP2 does not support load_in_8bit"),
         ({"adapter": "qlora"}, "load_in_4bit to be True"),
         ({"load_in_8bit": True}, "without setting an adapter"),
         ({"warmup_steps": 10, "warmup_ratio": 0.1}, "mutually exclusive"),
@@ -55,10 +60,66 @@ def test_refusal(tmp_path, config, symptom):
     assert symptom in only_error(tmp_path, axolotl(config, NEWEST)).symptom
 
 
-@pytest.mark.parametrize(("release", "expected"), [("0.17.0", ["TL303 error"]), ("0.18.0", [])])
-def test_refusal_that_was_dropped(tmp_path, release, expected):
-    config = {"optimizer": "adamw_bnb_8bit", "fsdp_version": 2, "fsdp_config": {"offload_params": False}}
+@pytest.mark.parametrize(
+    ("config", "refuses", "accepts"),
+    [
+        (FSDP2 | {"optimizer": "adamw_bnb_8bit"}, "0.17.0", "0.18.0"),
+        (QLORA | FSDP2 | {"fsdp_config": {"fsdp_cpu_ram_efficient_loading": True}}, "0.19.0", "0.20.0"),
+        ({"fsdp": ["full_shard"], "fsdp_config": {"offload_params": False}}, "0.20.0", "0.19.0"),
+        (ZERO3 | {"torch_compile": True}, "0.12.2", "0.13.1"),
+        ({"rl": "kto"}, "0.7.0", "0.8.0"),
+    ],
+)
+def test_refusal_follows_the_release(tmp_path, config, refuses, accepts):
+    assert reported(tmp_path, axolotl(config, f"axolotl=={refuses}")) == ["TL303 error"]
+    assert reported(tmp_path, axolotl(config, f"axolotl=={accepts}")) == []
+
+
+def test_fsdp1_suggests_an_old_release(tmp_path):
+    assert reported(tmp_path, axolotl({"fsdp": ["full_shard"]}, pins="")) == []
+
+
+@pytest.mark.parametrize(("release", "sharding"), [("0.19.0", "fsdp1"), ("0.20.0", "fsdp2")])
+def test_default_fsdp_version(tmp_path, release, sharding):
+    files = axolotl({"fsdp_config": {"offload_params": False}}, f"axolotl=={release}")
+    assert only_run(tmp_path, files).sharding.value == sharding
+
+
+@pytest.mark.parametrize(("release", "expected"), [("0.11.0", ["TL108 error"]), ("0.12.0", [])])
+def test_offloading_replaces_the_trainers_checkpointing(tmp_path, release, expected):
+    config = {"gradient_checkpointing": "offload", "fsdp": ["full_shard"]}
+    config["fsdp_config"] = {"fsdp_activation_checkpointing": True}
     assert reported(tmp_path, axolotl(config, f"axolotl=={release}")) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, []),
+        (FLASH | {"bf16": False}, ["TL202 error"]),
+        ({"fp16": True}, ["TL204 warning"]),
+        (LORA | {"ddp_find_unused_parameters": True}, ["TL106 warning"]),
+    ],
+)
+def test_default_accelerate_config_only_casts_doubt(tmp_path, config, expected):
+    assert reported(tmp_path, axolotl(config, command="axolotl train train.yaml")) == expected
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("", ["TL401 error"]), ("--use-ray", [])])
+def test_ray_starts_the_workers(tmp_path, flags, expected):
+    command = f"python -m axolotl.cli.train train.yaml {flags}"
+    assert reported(tmp_path, axolotl({"fsdp": ["full_shard"]}, command=command)) == expected
+
+
+@pytest.mark.parametrize(("generations", "expected"), [(4, []), (8, ["TL305 error"])])
+def test_generations(tmp_path, generations, expected):
+    assert reported(tmp_path, axolotl({"rl": "grpo", "trl": {"num_generations": generations}}, NEWEST)) == expected
+
+
+@pytest.mark.parametrize(("release", "expected"), [("0.5.2", ["TL405 error"]), ("0.6.0", [])])
+def test_release_that_patches_no_sync(tmp_path, release, expected):
+    pins = f"axolotl=={release} transformers==4.47.0 accelerate==1.2.0 deepspeed==0.16.1"
+    assert reported(tmp_path, axolotl(ZERO3, pins)) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,6 +129,7 @@ def test_refusal_that_was_dropped(tmp_path, release, expected):
         ({"unfrozen_parameters": ["lm_head"]}, NEWEST, False),
         ({"activation_offloading": "hidden_states"}, NEWEST, False),
         (REENTRANT | {"base_model": "google/gemma-4-31B"}, NEWEST, False),
+        ({"unfrozen_parameters": ["lm_head"]}, PINS, True),
         (LORA | ZERO3 | {"rl": "dpo"}, PINS, False),
         (LORA | ZERO3 | {"rl": "dpo"}, NEWEST, True),
     ],
@@ -76,9 +138,24 @@ def test_mode(tmp_path, config, pins, reentrant):
     assert only_run(tmp_path, axolotl(config, pins)).checkpointing.reentrant.value is reentrant
 
 
-@pytest.mark.parametrize(("config", "precision"), [({}, None), (FLASH, "bf16"), ({"tf32": True}, "bf16")])
-def test_automatic_bf16_needs_evidence_of_the_card(tmp_path, config, precision):
-    assert only_run(tmp_path, axolotl(config)).precision.value == precision
+@pytest.mark.parametrize(
+    ("config", "pins", "precision"),
+    [
+        ({}, "", None),
+        ({}, "torch==2.2.2", None),
+        ({}, "torch==2.3.1", "bf16"),
+        ({}, "axolotl==0.7.0", "bf16"),
+        (FLASH, "", "bf16"),
+        ({"tf32": True}, "", "bf16"),
+    ],
+)
+def test_automatic_bf16_needs_evidence(tmp_path, config, pins, precision):
+    assert only_run(tmp_path, axolotl(config, pins)).precision.value == precision
+
+
+def test_automatic_bf16_is_emulated_on_an_old_card(tmp_path):
+    command = f"#SBATCH --gres=gpu:v100:2\n{TRAIN}"
+    assert reported(tmp_path, axolotl({}, command=command)) == ["TL207 warning"]
 
 
 @pytest.mark.parametrize(

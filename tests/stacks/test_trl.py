@@ -120,6 +120,28 @@ def test_lone_recipe_is_trls_only_on_evidence(tmp_path, config, frameworks):
     assert [run.framework for run in Checker(Settings()).runs([str(root)])] == frameworks
 
 
+@pytest.mark.parametrize(("trl", "expected"), [("0.28.0", ["TL303 warning"]), ("0.29.0", ["TL102 error"])])
+def test_early_commands_drop_the_launchers_flags(tmp_path, trl, expected):
+    command = "trl dpo --config train.yaml --accelerate_config zero3 --use_peft"
+    assert reported(tmp_path, project(command, f"trl=={trl} transformers==4.57.6 {BROKEN_ZERO3}", RECIPE)) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "processes"),
+    [
+        ("--accelerate_config zero2", {}, 8),
+        ("--accelerate_config zero2", {"num_processes": 2}, 2),
+        ("--num_processes 3", {"accelerate_config": "zero2", "num_processes": 2}, 3),
+        ("--nproc_per_node 4", {}, 4),
+        ("--nnodes 2", {"nproc_per_node": 4}, 8),
+        ("--nnodes 2", {}, None),
+    ],
+)
+def test_launchers_settings(tmp_path, flags, config, processes):
+    run = only_run(tmp_path, project(f"trl sft --config train.yaml {flags}", "trl==1.20.0", RECIPE | config))
+    assert (run.processes.value, run.rejected) == (processes, ())
+
+
 def test_preset_and_flags_beat_the_recipe(tmp_path):
     config = RECIPE | {"use_peft": False, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
     command = "trl sft --config train.yaml --accelerate_config zero3 --use_peft"

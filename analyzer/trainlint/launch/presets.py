@@ -1,6 +1,6 @@
 """The accelerate configs that `trl --accelerate_config NAME` stands for.
 
-Read from trl/accelerate_configs/ in TRL 0.24.0; the ZeRO-3 and FSDP ones are the same in 1.20.0.
+Read from trl/accelerate_configs/, where these settings are the same from TRL 0.18.0 to 1.20.0.
 """
 
 _COMMON = {"mixed_precision": "bf16", "num_machines": 1, "num_processes": 8}

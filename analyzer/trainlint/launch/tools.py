@@ -21,6 +21,7 @@ SUBCOMMANDS: dict[Tool, tuple[str, ...]] = {
     "trl": ("sft", "dpo", "grpo", "kto", "reward", "rloo"),
 }
 _AXOLOTL = Grammar("accelerate no_accelerate", "launcher num_processes main_process_port")
+_TORCHRUN_COUNTS = ("nproc_per_node", "nnodes")
 # TRL's own parser takes these before accelerate sees them.
 _TRAINER_FLAGS = (
     "gradient_accumulation_steps",
@@ -31,7 +32,7 @@ _TRAINER_FLAGS = (
 
 
 def _llamafactory(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli.py of LLaMA-Factory 0.8.3 and 0.9.3: torchrun if it is forced, or there are several GPUs."""
+    """launcher.py of LLaMA-Factory 0.9.5: torchrun if it is forced, or there are several GPUs."""
     launch, gpus = replace(context.base(), arguments=tuple(arguments)), context.visible_gpus
     force = context.command.env.get("FORCE_TORCHRUN", Word("0"))
     local, nodes = context.variable("NPROC_PER_NODE", gpus), context.variable("NNODES", default(1, "LLaMA-Factory"))
@@ -48,7 +49,7 @@ def _llamafactory(context: Context, arguments: Sequence[Word]) -> Launch:
 
 
 def _swift(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli/main.py of ms-swift 4: torchrun only if NPROC_PER_NODE or NNODES is in the environment."""
+    """cli/main.py of ms-swift 4.6.0: torchrun only if NPROC_PER_NODE or NNODES is in the environment."""
     env = _swift_environment(context, arguments) | context.command.env
     launch = replace(context.base(), arguments=tuple(arguments), env=env)
     counts = Flags({name.lower(): env[name] for name in ("NPROC_PER_NODE", "NNODES") if name in env})
@@ -66,13 +67,11 @@ def _swift_environment(context: Context, arguments: Sequence[Word]) -> dict[str,
     name = arguments[0].text if arguments else None
     if not name or not name.endswith(CONFIG_SUFFIXES) or is_flag(arguments[0]):
         return {}
-    root = read_document(context.workspace, context.path(name)).root
-    mapping = root.get("ENV") if root else None
-    return {key: Word(str(node.value), node.span, node.span) for key, node in (mapping or Node({})).entries.items()}
+    return _variables(read_document(context.workspace, context.path(name)).root, "ENV")
 
 
 def _axolotl(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli/main.py of Axolotl 0.19.0: accelerate unless told otherwise; words after `--` go to the launcher."""
+    """cli/main.py of Axolotl 0.21.0: accelerate unless told otherwise; words after `--` go to the launcher."""
     end = next((index for index, word in enumerate(arguments) if word.text == "--"), len(arguments))
     own, rest = _take_flags(arguments[:end], _AXOLOTL, _AXOLOTL.names.__contains__)
     launcher = "python" if own.pop("no_accelerate", None) else own.pop("launcher", Word("accelerate")).text
@@ -89,21 +88,38 @@ def _axolotl(context: Context, arguments: Sequence[Word]) -> Launch:
 
 
 def _trl(context: Context, arguments: Sequence[Word]) -> Launch:
-    """cli/commands/training.py of TRL 1.9.0: what its parser does not know goes to `accelerate launch`."""
+    """cli/commands/training.py of TRL 1.20.0: the flags and config keys that its parser lacks go to the launcher."""
+    recipe = _trl_recipe(context, arguments)
+    keys = {name: _as_word(node) for name, node in recipe.entries.items() if node.value not in (None, False)}
     options, rest = _take_flags(arguments, ACCELERATE, _is_for_accelerate)
-    config, preset = options.pop("accelerate_config", None) or _trl_config_entry(context, rest), None
-    if config and config.text in TRL_PRESETS and not context.workspace.is_file(context.path(config.text)):
-        preset = _as_node(TRL_PRESETS[config.text], config.span)
-    elif config:
-        options["config_file"] = config
-    return replace(under_accelerate(context, Flags(options), preset), arguments=rest)
+    options = {name: word for name, word in keys.items() if _is_for_accelerate(name)} | options
+    counts = {name: keys[name] for name in _TORCHRUN_COUNTS if name in keys}
+    counts |= _take_flags(rest, TORCHRUN, _TORCHRUN_COUNTS.__contains__)[0]
+    if counts and not options:
+        # Unlike torchrun itself, it starts a process on each GPU unless told otherwise.
+        launch = under_torchrun(context, Flags(counts, opaque=None if "nproc_per_node" in counts else Word(None)))
+    else:
+        config, preset = options.pop("accelerate_config", None), None
+        if config and config.text in TRL_PRESETS and not context.workspace.is_file(context.path(config.text)):
+            preset = _as_node(TRL_PRESETS[config.text], config.span)
+        elif config:
+            options["config_file"] = config
+        launch = under_accelerate(context, Flags(options), preset)
+    return replace(launch, arguments=rest, env={**launch.env, **_variables(recipe, "env")})
 
 
-def _trl_config_entry(context: Context, arguments: Sequence[Word]) -> Word | None:
+def _trl_recipe(context: Context, arguments: Sequence[Word]) -> Node:
     name = _take_flags(arguments, ACCELERATE, "config".__eq__)[0].get("config", Word(None)).text
-    root = read_document(context.workspace, context.path(name), "yaml").root if name else None
-    node = root.get("accelerate_config") if root else None
-    return Word(str(node.value), node.span, node.span) if node else None
+    return (read_document(context.workspace, context.path(name), "yaml").root if name else None) or Node({})
+
+
+def _as_word(node: Node) -> Word:
+    return Word(str(node.value), node.span, node.span)
+
+
+def _variables(config: Node | None, key: str) -> dict[str, Word]:
+    mapping = config.get(key) if config else None
+    return {name: _as_word(node) for name, node in mapping.entries.items()} if mapping else {}
 
 
 def _is_for_accelerate(name: str) -> bool:

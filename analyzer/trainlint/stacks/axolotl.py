@@ -68,7 +68,7 @@ def train(job: Job) -> None:
     if "sweep" in settings:
         return job.uncheck("a sweep changes the settings for each of its runs")
     if settings.on("use_ray").truth():
-        framework.started_by_ray(job)
+        framework.forget_processes(job)
     if settings.does("overrides the launcher's precision").truth():
         job.ev.write(job.ev.environment, "ACCELERATE_MIXED_PRECISION", by_default("no", f"{TITLE}'s own setting"))
     with _without_default_config(job):

@@ -67,10 +67,9 @@ def hook_input(job: Job, model: Value, title: str) -> None:
     job.ev.for_each(model, lambda option: option.hook_input(cause) if isinstance(option, Pretrained) else None)
 
 
-def started_by_ray(job: Job) -> None:
-    """The command then starts only a driver, so its own process count says nothing."""
+def forget_processes(job: Job, why: str = "Ray starts the workers") -> None:
+    """Something other than the launch command decides how many processes train."""
     if launch := job.plan.launch:
-        why = "Ray starts the workers"
         count: Fact[int] = Fact.unknown(why)
         launch = replace(launch, distributed=Fact.unknown(why), processes=count, local_processes=count)
         job.plan = replace(job.plan, launch=launch)

@@ -63,7 +63,7 @@ def train(job: Job, given: Value | None = None) -> None:
     if settings.on("do_train").truth() is False and not _displaced_config(job).truth():
         return None
     if _enabled(job, "USE_RAY"):
-        framework.started_by_ray(job)
+        framework.forget_processes(job)
     args = _arguments(settings)
     _check(settings, args, lenient)
     if constant(settings.get("stage")) == "ppo":

@@ -102,7 +102,7 @@ def train(job: Job, command: str | None = None, given: Value | None = None) -> N
         settings.reject_unknown()
     _narrow_release(settings)
     if settings.on("use_ray").truth():
-        framework.started_by_ray(job)
+        framework.forget_processes(job)
     _check(settings)
     name = settings.first("model", "model_id_or_path", "model_type", default=UNKNOWN)
     dtype = _dtype(settings, name)

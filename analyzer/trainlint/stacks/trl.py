@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from trainlint.model import Reason
+from dataclasses import replace
+
+from trainlint.model import Launch, Node, Reason
 from trainlint.script.values import FALSE, NONE, UNKNOWN, Call, Const, External, Value, reasons_of
 from trainlint.stacks import framework, trl_trainers
 from trainlint.stacks.job import Job
@@ -35,6 +37,8 @@ def train(job: Job) -> None:
     if launch and not launch.target and settings.does("command rejects flags").truth() is not False:
         keys_too = settings.does("command rejects config keys").truth() is not False
         settings.reject_unknown(_SCRIPT_NAMES | _for_launcher(settings), keys_too)
+    if launch and not launch.target and settings.does("command drops the launcher's flags", method).truth():
+        _drop_launcher_flags(settings, launch)
     if not launch and not job.ev.process.versions["trl"].source and not any(name in settings for name in _OWN_NAMES):
         return _train_plainly(settings)
     method = method or _guess_method(settings)
@@ -45,6 +49,18 @@ def train(job: Job) -> None:
     keywords = {"model": _load(settings, model_args, method), "args": args, "peft_config": adapter}
     job.ev.call_method(job.ev.call(External(f"trl.{method}Trainer"), Call([], keywords)), "train", Call())
     return None
+
+
+def _drop_launcher_flags(settings: Settings, launch: Launch) -> None:
+    """accelerate then runs with its default config, whatever the command says."""
+    job, file = settings.job, launch.accelerate_file
+    spans = [*(word.span for word in launch.options.values()), *([file.span] if file else [])]
+    settings.check_refusals(
+        {"launcher_flags": Const(bool(spans), tuple(Reason("it is ignored", at) for at in spans[:1]))}
+    )
+    job.accelerate = Node({}, open=True)
+    job.plan = replace(job.plan, launch=replace(launch, options={}, accelerate=job.accelerate, accelerate_file=None))
+    framework.forget_processes(job, "accelerate's default config decides")
 
 
 def _train_plainly(settings: Settings) -> None:
