@@ -22,7 +22,7 @@ CRASH_LIBCST = {
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 PAST_A_LIMIT = {
     "large.py": "#" * (MAX_FILE_BYTES + 1),
-    "large.json": " " * (MAX_CONFIG_BYTES + 1),
+    "large.json": "0" * (MAX_CONFIG_BYTES + 1),
     "deep.json": "[" * 100_000 + "]" * 100_000,
     "deep.yaml": "[" * 100_000 + "]" * 100_000,
     "aliases.yaml": ALIASES,

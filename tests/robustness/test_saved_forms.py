@@ -11,6 +11,10 @@ from projects import case, edited, write
 FACTORY = case("glm4-lora-zero3")
 YAML, JSON = "glm4_lora_sft_ds3.yaml", "ds_z3_config.json"
 MODELING = "models/glm-4-9b-chat/modeling_chatglm.py"
+NOTEBOOK_CODE = EXAMPLE["train.py"].replace(
+    "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()",
+    "args = TrainingArguments('out', bf16=True, deepspeed='ds_config.json')",
+)
 
 
 def verdict(root, files):
@@ -90,15 +94,14 @@ def test_syntax_newer_than_this_python(tmp_path, code):
     assert verdict(tmp_path, edited(EXAMPLE, "train.py", "def main", f"{code}\ndef main")) == (["TL102"], [])
 
 
-def test_notebook_with_magics(tmp_path):
-    code = EXAMPLE["train.py"].replace(
-        "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()",
-        "args = TrainingArguments('out', bf16=True, deepspeed='ds_config.json')",
-    )
-    sources = ["%pip install peft\n!nvidia-smi\n%env WANDB_MODE=off\nfiles = !ls\ntorch?", f"%%time\n{code}"]
+def notebook_project(*sources):
     cells = [{"cell_type": "code", "source": source.splitlines(keepends=True)} for source in sources]
-    files = {**without(EXAMPLE, "train.py", "train.sh"), "train.ipynb": json.dumps({"cells": cells, "nbformat": 4})}
-    assert verdict(tmp_path, files) == (["TL102"], [])
+    return {**without(EXAMPLE, "train.py", "train.sh"), "train.ipynb": json.dumps({"cells": cells, "nbformat": 4})}
+
+
+def test_notebook_with_magics(tmp_path):
+    magics = "%pip install peft\n!nvidia-smi\n%env WANDB_MODE=off\nfiles = !ls\ntorch?"
+    assert verdict(tmp_path, notebook_project(magics, f"%%time\n{NOTEBOOK_CODE}")) == (["TL102"], [])
 
 
 @pytest.mark.parametrize("folder", ["my project", "微调 实验", "[draft] $HOME's"])
@@ -106,3 +109,9 @@ def test_paths(tmp_path, folder):
     files = edited(without(EXAMPLE, "ds_config.json"), "train.sh", "ds_config.json", '"配置 文件/zero 3.json"')
     files["配置 文件/zero 3.json"] = EXAMPLE["ds_config.json"]
     assert verdict(tmp_path / folder, files) == (["TL102"], [])
+
+
+@pytest.mark.parametrize("path", [".", "train.ipynb"])
+def test_cell_that_does_not_parse_hides_no_other(tmp_path, path):
+    result = check(write(tmp_path, notebook_project("nvidia-smi -L 0", NOTEBOOK_CODE)), path)
+    assert (result.status, result.codes, len(result.json["unchecked"])) == (1, ["TL102"], 1)

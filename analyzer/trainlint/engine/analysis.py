@@ -92,6 +92,8 @@ def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Ro
     for file, role in roles.items():
         if role.error:
             analysis.errors.append(("", role.error))
+        if role.skipped:
+            analysis.unchecked.append(role.skipped)
         if role.problem and (file.named or file.path not in reported):
             (analysis.failures if file.named else analysis.unchecked).append(role.problem)
         elif file.named and file.kind == "config" and file.path not in used:
@@ -110,7 +112,9 @@ def _add_syntax_problems(analysis: Analysis, roles: Mapping[File, Role], pipelin
     code = [file for file in roles if file.kind in ("python", "notebook")]
     if analysis.all_runs or len(code) > MAX_FILES_PARSED_WHOLE:
         return
-    problems = [role.problem for role in pipeline.roles(replace(file, named=True) for file in code) if role.problem]
+    whole = pipeline.roles(replace(file, named=True) for file in code)
+    problems = [role.problem for role in whole if role.problem]
+    analysis.unchecked += (role.skipped for role in whole if role.skipped)
     (analysis.failures if len(problems) == len(code) else analysis.unchecked).extend(problems)
 
 

@@ -26,6 +26,8 @@ class Role:
     for_trainer: bool = False
     """The mapping holds the arguments of transformers' Trainer."""
     problem: Problem | None = None
+    skipped: Problem | None = None
+    """The first cell of a notebook that does not parse. The others are still checked."""
     error: str = ""
 
 
@@ -37,12 +39,14 @@ def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
             return _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
         if kind not in ("python", "notebook"):
             return Role(launches=named or may_launch(content))
+        problem = read_module(workspace, path).syntax_problem() if named else None
         return Role(
             launches=kind == "notebook" and may_launch(content),
             trains=recognise.may_train(content),
             sites=may_have_sites(content),
             enables_checkpointing=b".gradient_checkpointing_enable(" in content,
-            problem=read_module(workspace, path).syntax_problem() if named else None,
+            problem=problem if kind == "python" else None,
+            skipped=problem if kind == "notebook" else None,
         )
     except Unreadable as error:
         return Role(problem=error.problem)

@@ -16,9 +16,9 @@ Syntax: TypeAlias = Literal["json", "yaml"]
 
 def read_document(workspace: Workspace, path: str, syntax: Syntax | None = None) -> Document:
     """With no `syntax`, a .yaml or .yml file is YAML and any other is JSON."""
-    is_yaml = syntax == "yaml" or (syntax is None and path.lower().endswith((".yaml", ".yml")))
+    parser = _parse_yaml_file if _is_yaml(path, syntax) else _parse_json_file
     try:
-        return workspace.parsed(path, _parse_yaml_file if is_yaml else _parse_json_file, MAX_CONFIG_BYTES)
+        return workspace.parsed(path, parser, MAX_CONFIG_BYTES)
     except Unreadable as error:
         return Document(path, None, problem=error.problem)
 
@@ -27,6 +27,25 @@ def parse_document(path: str, text: str, syntax: Syntax) -> Document:
     """Positions count from the start of `text`."""
     bom = codecs.BOM_UTF8 if text.startswith("\ufeff") else b""
     return _parse(Text(path, text.removeprefix("\ufeff"), bom=bom), syntax)
+
+
+def strict_problem(document: Document, syntax: Syntax | None, utf8: bool) -> Problem | None:
+    """Where `json.load` or `yaml.safe_load` would stop. `utf8` says that the file is opened as UTF-8 text."""
+    is_json = syntax == "json" or (syntax is None and document.path.endswith(".json"))
+    for quirk in document.quirks:
+        if quirk.kind == "not-utf8" and utf8:
+            return Problem(quirk.span, "the text is not UTF-8")
+        if quirk.kind == "bom" and utf8 and is_json:
+            return Problem(quirk.span, "strict JSON has no byte order mark")
+        if quirk.kind == "several-documents":
+            return Problem(quirk.span, "the loader takes one YAML document, and this starts a second")
+        if is_json and quirk.kind not in ("duplicate-key", "not-utf8", "bom"):
+            return Problem(quirk.span, f"strict JSON has no {quirk.kind} form")
+    return document.problem
+
+
+def _is_yaml(path: str, syntax: Syntax | None) -> bool:
+    return syntax == "yaml" or (syntax is None and path.lower().endswith((".yaml", ".yml")))
 
 
 def _parse_json_file(path: str, content: bytes) -> Document:

@@ -41,6 +41,8 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
         return builder.stream(), builder.quirks
     except yaml.MarkedYAMLError as error:
         offset = builder.offset(error.problem_mark) if error.problem_mark else 0
+        if "maximum nesting depth" in str(error.problem):  # Its scanner looks ahead, so it can get there first.
+            raise Malformed(offset, limits.TOO_DEEP) from None
         cause = " ".join(filter(None, (error.problem, error.context)))
         raise _invisible_cause(text, offset) or Malformed(offset, f"invalid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
