@@ -38,7 +38,8 @@ class UnsupportedGpu(Rule):
     ## Source
 
     Read from `is_torch_bf16_gpu_available` and `TrainingArguments` in transformers 4.26 to 5.27, from
-    `torch.cuda.is_bf16_supported`, and from flash-attn's requirements.
+    `torch.cuda.is_bf16_supported` in torch 2.13.0, and from flash-attn's requirements. Emulation came with
+    https://github.com/pytorch/pytorch/pull/115924; https://github.com/pytorch/pytorch/issues/124996 shows 2.2.2 without.
     """
 
     code = "TL207"
@@ -61,9 +62,10 @@ class UnsupportedGpu(Rule):
         asked = run.arguments["bf16"] if by_argument else run.precision.map(lambda dtype: dtype == "bf16")
         conditions = _asks(run, asked, "bf16 is on")
         torch, transformers = run.versions["torch"], run.versions["transformers"]
+        autocasts = run.driver.value == "torch" and run.sharding.value in ("none", "ddp")
         if by_argument and transformers.below("4.35") is Truth.YES:
             conditions.version(transformers, Truth.YES, "refuses bf16 on it")
-        elif run.driver.value in ("trainer", "accelerate") and torch.below("2.3") is not Truth.NO:
+        elif (autocasts or run.driver.value in ("trainer", "accelerate")) and torch.below("2.3") is not Truth.NO:
             conditions.version(torch, torch.below("2.3"), "does not emulate bf16")
         else:
             conditions.add(Truth.MAYBE, unknown="whether every kernel that the run needs can emulate bf16")

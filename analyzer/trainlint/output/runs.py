@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from trainlint.model import Fact, Reason, Run, Span, Version
+from trainlint.model import Fact, Reason, Run, Span, Truth, Version
 from trainlint.output.json_report import dumps, entry_name, problem_json, reason_json
 from trainlint.output.text import Style, pad, place, printable, problem_line, relative, width, without_cwd
 
@@ -59,10 +59,16 @@ def _run_json(run: Run) -> dict[str, object]:
         "launcher": run.launch.launcher if run.launch else None,
         "script": relative(run.launch.script) if run.launch and run.launch.script else None,
         "framework": run.framework,
+        "trains": _trains(run),
         "settings": _facts_json(effective_settings(run)),
         "versions": _facts_json(_versions(run)),
         "unchecked": [problem_json(problem) for problem in (*run.unreadable, *run.unchecked)],
     }
+
+
+def _trains(run: Run) -> bool | None:
+    """None where the script was not followed to its end."""
+    return {Truth.NO: False, Truth.UNKNOWN: None}.get(run.trains.holds, True)
 
 
 def _facts_json(facts: Mapping[str, Fact[object]]) -> dict[str, object]:
@@ -84,6 +90,7 @@ def _run_text(run: Run, style: Style) -> Iterator[str]:
     how = f"{launch.launcher} {target or '(unknown script)'}" if launch else "no launch command"
     framework = None if run.framework == target else run.framework
     about = ", ".join(filter(None, (how, framework, run.trainer.value or run.driver.value)))
+    about += ", does not train" if _trains(run) is False else ""
     yield style(printable(f"run {entry_name(run.entry or Span(''))} ({about})"), "bold")
     facts = {name.replace("_", " "): fact for name, fact in {**effective_settings(run), **_versions(run)}.items()}
     values = {name: printable(_value(fact)) for name, fact in facts.items()}

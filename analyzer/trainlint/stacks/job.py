@@ -130,7 +130,8 @@ class Job:
 
     def evidenced(self, fact: Fact[Record]) -> Fact[Record]:
         """With no launch command, that some mix of a script's flags gives a value is no evidence for it."""
-        stands = fact.known or self.plan.launch or "release of" in fact.why_unknown or self.framework
+        beyond_flags = "release of" in fact.why_unknown or "model's name" in fact.why_unknown
+        stands = fact.known or self.plan.launch or beyond_flags or self.framework
         return fact if stands else Fact.unknown(fact.why_unknown)
 
     def refuse(self, refusal: Refusal, when: Value) -> None:
