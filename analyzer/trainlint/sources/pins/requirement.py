@@ -18,6 +18,7 @@ _WHEEL = re.compile(rf"(?:^|[/ ])(?P<name>[A-Za-z]\w*)-(?P<version>{_VERSION})(?
 _REPOSITORY = re.compile(r"git\+\S*/(?P<name>[\w.-]+?)(?:\.git)?/?(?:@[^\s/#]+)?(?:[#\s;]|$)")
 _EGG = re.compile(r"[#&]egg=(?P<name>[\w.]+(?:-[A-Za-z]\w*)*)")
 _TAG = re.compile(rf"(?:@|/archive/(?:refs/tags/)?)v?(?P<version>{_VERSION})(?:\.zip|\.tar\.gz|(?=[#\s;]|$))")
+_PLAIN = re.compile(rf"(?:>={_VERSION}|=={_VERSION}(?:\+[a-z\d]+)?)?", re.ASCII)
 _CLAUSE = re.compile(r"(===?|[<>!~]=|[<>=^~])?\s*(v?\d[\w.*+]*)")
 
 
@@ -63,6 +64,9 @@ def pip_pin(line: str) -> Pin | None:
     name = _NAME.match(line)
     if not name or (library := normalise(name[0])) not in LIBRARIES:
         return None
+    # The usual forms are read here, since importing `packaging` costs a small check 3% of its time.
+    if plain := _PLAIN.fullmatch(line, name.end()):
+        return _alternatives(library, [_CLAUSE.findall(plain[0])])
     from packaging.requirements import Requirement
 
     try:
