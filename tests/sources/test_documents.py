@@ -220,3 +220,8 @@ def test_strict_problem_is_where_the_real_loader_raises(name, content):
         assert strict_problem(document, None, utf8=True)
     else:
         assert strict_problem(document, None, utf8=True) is None
+
+
+@pytest.mark.parametrize("syntax", ["json", "yaml"])
+def test_code_fence_is_named(syntax):
+    assert "Markdown code fence" in parse_document("", f'```{syntax}\n{{"a": 1}}\n```\n', syntax).problem.reason

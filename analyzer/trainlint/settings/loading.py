@@ -10,6 +10,7 @@ from typing import Any
 
 from trainlint.model import Span
 from trainlint.settings.values import DeclaredRun, Settings, UsageError
+from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -59,6 +60,10 @@ def _parse(text: Text) -> dict[str, Any]:
     except ValueError as error:
         cause, _, place = str(error).partition(" (at ")
         line, column = map(int, re.findall(r"\d+", place) or text.position(len(text.content)))
+        offset = text.offset(line, column)
+        if text.content.startswith("\r", offset) and not text.content.startswith("\r\n", offset):
+            cause = "lines must end in LF or CRLF, not in CR alone"
+        cause = pasted_cause(text, offset) or cause
         raise UsageError(f"not valid TOML: {cause}", Span(text.path, line, column, line, column)) from None
 
 

@@ -9,6 +9,7 @@ import textwrap
 from trainlint.model import Node, Quirk, QuirkKind, Scalar, Span
 from trainlint.sources import config_limits as limits
 from trainlint.sources.config_limits import Malformed
+from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -205,6 +206,8 @@ class _Reader:
             self.quirks.append(Quirk(kind, self.text.span(start, end), detail))
 
     def _expected(self, what: str) -> Malformed:
+        if cause := pasted_cause(self.text, self.at):
+            return Malformed(self.at, f"invalid JSON: {cause}")
         character = self.content[self.at : self.at + 1]
         if character:
             found = f"`{character}`" if character.isprintable() else f"U+{ord(character):04X}"

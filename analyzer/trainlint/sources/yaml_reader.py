@@ -12,6 +12,7 @@ import yaml
 from trainlint.model import Node, Quirk, Scalar
 from trainlint.sources import config_limits as limits
 from trainlint.sources.config_limits import Malformed
+from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -53,6 +54,8 @@ def _invisible_cause(text: Text, offset: int) -> Malformed | None:
     """A character that looks right in an editor. PyYAML stumbles over it only on that line or the next."""
     if text.content.startswith("\t", offset):
         return Malformed(offset, "invalid YAML: a tab cannot indent a line")
+    if cause := pasted_cause(text, offset):
+        return Malformed(offset, f"invalid YAML: {cause}")
     line = text.position(offset)[0]
     lookalike = _LOOKALIKE_COLON.search(text.content, text.offset(max(line - 1, 1), 1), text.offset(line + 1, 1))
     if not lookalike:
