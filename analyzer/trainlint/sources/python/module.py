@@ -63,6 +63,7 @@ class PythonModule:
         self._regions = list(zip(self._cell_starts, [*self._cell_starts[1:], len(text.content)], strict=True))
         self._members: dict[Cut, list[Cut]] = {}
         self._statements: list[ast.stmt] | None = None
+        self._spans: dict[ast.AST, Span] = {}
 
     @cached_property
     def masked(self) -> str:
@@ -128,8 +129,11 @@ class PythonModule:
         return ast.copy_location(type(header)(**dict(ast.iter_fields(header))), header)
 
     def span(self, node: ast.AST) -> Span:
-        placed: Any = node
-        return self._span(placed.lineno, placed.col_offset, placed.end_lineno, placed.end_col_offset)
+        if (span := self._spans.get(node)) is None:
+            placed: Any = node
+            span = self._span(placed.lineno, placed.col_offset, placed.end_lineno, placed.end_col_offset)
+            self._spans[node] = span
+        return span
 
     def source(self, node: ast.AST) -> str:
         placed: Any = node
