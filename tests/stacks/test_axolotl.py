@@ -75,6 +75,11 @@ def test_refusal_follows_the_release(tmp_path, config, refuses, accepts):
     assert reported(tmp_path, axolotl(config, f"axolotl=={accepts}")) == []
 
 
+@pytest.mark.parametrize(("config", "dtype"), [({}, "fp32"), ({"peft_autocast_adapter_dtype": False}, "bf16")])
+def test_adapter_dtype(tmp_path, config, dtype):
+    assert only_run(tmp_path, axolotl(LORA | ZERO3 | config, NEWEST)).model.adapter_dtype.value == dtype
+
+
 def test_fsdp1_suggests_an_old_release(tmp_path):
     assert reported(tmp_path, axolotl({"fsdp": ["full_shard"]}, pins="")) == []
 

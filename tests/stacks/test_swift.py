@@ -139,8 +139,16 @@ def test_config_beats_the_flags_before_4_1(tmp_path):
     assert only_run(tmp_path, files).model.adapter_rank.value == 4
 
 
-def test_leading_config_needs_4_1(tmp_path):
-    assert reported(tmp_path, project("swift sft train.yaml", "ms-swift==4.0.4", {"model": LLAMA})) == ["TL303 error"]
+@pytest.mark.parametrize(("name", "expected"), [("own.yaml", ["TL303 error"]), ("own.json", [])])
+def test_leading_yaml_needs_4_1(tmp_path, name, expected):
+    files = project(f"swift sft {name}", "ms-swift==4.0.4", **{name: f'{{"model": "{LLAMA}"}}'})
+    assert reported(tmp_path, files) == expected
+
+
+@pytest.mark.parametrize(("flags", "expected"), [("", ["TL203 error"]), ("--lora_dtype bfloat16", ["TL203 warning"])])
+def test_adapter_dtype(tmp_path, flags, expected):
+    pins = "ms-swift==4.6.0 deepspeed==0.19.2 peft==0.18.1"
+    assert reported(tmp_path, swift(f"{BF16} --deepspeed zero3 {flags}", pins)) == expected
 
 
 def test_flags_beat_the_config(tmp_path):

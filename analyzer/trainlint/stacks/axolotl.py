@@ -105,9 +105,9 @@ def _train(settings: Settings) -> None:
     framework.hook_input(job, model, TITLE)
     if settings.on("unfrozen_parameters").truth():
         framework.freeze_part(model, settings.cited("unfrozen_parameters"))
-    adapter = settings.get("adapter")
+    adapter, widens = settings.get("adapter"), settings.get("peft_autocast_adapter_dtype")
     options = {"r": settings.get("lora_r", UNKNOWN), "use_dora": settings.on("peft_use_dora")}
-    tuned = job.ev.when(adapter, lambda: framework.add_lora(job, model, adapter, **options), lambda: model)
+    tuned = job.ev.when(adapter, lambda: framework.add_lora(job, model, adapter, widens, **options), lambda: model)
     framework.run_trainer(job, tuned, args, TrlTrainer(job, f"trl.{method}Trainer") if method else None)
     framework.replicates_by_default(job)
     framework.groups_its_own_parameters(job, any_of(map(settings.on, _OWN_GROUPS)))

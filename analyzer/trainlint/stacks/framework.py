@@ -7,7 +7,19 @@ from dataclasses import replace
 
 from trainlint.model import Fact, Reason
 from trainlint.script.convert import from_fact
-from trainlint.script.values import NONE, UNKNOWN, Call, Const, External, Unknown, Value, each, join, reasons_of
+from trainlint.script.values import (
+    NONE,
+    UNKNOWN,
+    Call,
+    Const,
+    External,
+    Unknown,
+    Value,
+    each,
+    is_none,
+    join,
+    reasons_of,
+)
 from trainlint.stacks import zero
 from trainlint.stacks.job import Job
 from trainlint.stacks.logic import by_default, doubted, pick, test
@@ -37,15 +49,15 @@ def quantization(job: Job, method: Value, storage: Value = NONE) -> Value:
     return each(method, config)
 
 
-def add_lora(job: Job, model: Value, setting: Value, **options: Value) -> Value:
-    """`setting` is the one that chose the adapter."""
+def add_lora(job: Job, model: Value, setting: Value, widens: Value = NONE, **options: Value) -> Value:
+    """`setting` is the one that chose the adapter. `widens` is peft's `autocast_adapter_dtype`, where it is given."""
     config = adapter_config(job, "peft.LoraConfig")
     config.slots.update(options)
     config.reasons = tuple(
         Reason("LoRA freezes the other weights", reason.span) if reason.span else reason
         for reason in reasons_of(setting)
     )
-    return get_peft_model(job, Call([model, config]))
+    return get_peft_model(job, Call([model, config], {} if is_none(widens) else {"autocast_adapter_dtype": widens}))
 
 
 def cast(model: Value, dtype: Callable[[Parameter], Value | None]) -> None:

@@ -157,6 +157,8 @@ class Driver(Modelled):
         # It adds a precision block only where the config has none.
         precision = each(config.precision, lambda own: self.precision if constant(own) is DType.fp32 else own)
         start_engine(self.job, model, config, precision)
+        # Lightning starts its own processes, and gives them their ranks.
+        self.job.note(("feature", "deepspeed-without-ranks"), FALSE)
 
 
 class LightningTrainer(Driver):

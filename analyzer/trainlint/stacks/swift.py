@@ -128,7 +128,7 @@ def _check(settings: Settings) -> None:
             "several_gpus_each": FALSE if shares else framework.gpus_each(job, lambda share: share >= 2),
             "gpus_left_over": FALSE if shares else framework.gpus_each(job, lambda share: share > 1 and share % 1),
             "generations_left_over": _generations_left_over(settings),
-            "config_comes_first": settings.leading_config,
+            "yaml_comes_first": test(settings.leading_config, lambda path: path and not path.endswith(".json")),
         }
     )
 
@@ -303,7 +303,9 @@ def _load(settings: Settings, name: Value, dtype: Value, is_full: Value) -> Valu
 
 def _add_adapter(settings: Settings, model: Value, tuner: Value) -> Value:
     options = {"r": settings.get("lora_rank"), "use_dora": settings.on("use_dora")}
-    tuned = framework.add_lora(settings.job, model, tuner, **options)
+    # Whether peft undoes `lora_dtype` depends on both releases, and the other tuners are not peft's LoRA.
+    is_plain = constant(tuner) == "lora" and not any(name in settings for name in ("lora_dtype", "use_swift_lora"))
+    tuned = framework.add_lora(settings.job, model, tuner, NONE if is_plain else UNKNOWN, **options)
     master = by_default(DType.fp32, f"{LIBRARY} makes trainable fp16 weights float32")
 
     def widen(dtype: Value) -> Value:
