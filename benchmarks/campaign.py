@@ -19,7 +19,7 @@ SETTINGS = ("sharding", "precision", "checkpoint_mode")
 LAUNCH_FAULTS = [
     ("TL403", r"(--\w+[^\n]*\\)\n(?=\s*--)", r"\1 \n"),
     ("TL404", r"--learning_rate\b", "--learning_rte"),
-    ("TL206", r"--(bf16|fp16)\b", "--fp16 true --bf16 true --\\1"),
+    ("TL206", r"--(bf16|fp16)( +(?i:true|false))?(?= )", "--fp16 true --bf16 true"),
     ("TL301", r"(zero\w*|ds_\w*|deepspeed)\.(json|yaml)\b", r"\1_old.\2"),
 ]
 CONFIG_FAULTS = [
@@ -60,8 +60,8 @@ def plant(checkout: Path, run: dict[str, Any]) -> Iterator[tuple[str, bool]]:
         before = found()
         for name, code, pattern, replacement in plantings(run):
             original = (copy / name).read_text(encoding="utf-8")
-            live = (match for match in re.finditer(pattern, original) if not _in_comment(original, match.start()))
-            if match := next(live, None):
+            live = [match for match in re.finditer(pattern, original) if not _in_comment(original, match.start())]
+            for match in live[-1:]:
                 faulty = original[: match.start()] + match.expand(replacement) + original[match.end() :]
                 (copy / name).write_text(faulty, encoding="utf-8")
                 yield code, found()[code] > before[code]

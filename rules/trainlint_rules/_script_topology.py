@@ -41,6 +41,7 @@ def no_distributed_launch(run: Run) -> Iterator[Fault]:
         run.distributed.labelled("this starts one plain process"),
         "launch it with `torchrun`, even on one GPU",
     )
+    one_gpu = run.launch is not None and run.launch.visible_gpus.value == 1
     fsdp, group = run.arguments["fsdp"], run.uses("process-group")
     if run.driver.value == "trainer" and fsdp.holds is Truth.YES:
         on_tpu = run.arguments["fsdp_config"].test(lambda config: isinstance(config, dict) and config.get("xla"))
@@ -69,7 +70,7 @@ def no_distributed_launch(run: Run) -> Iterator[Fault]:
             "ValueError: Error initializing torch.distributed using env:// rendezvous: environment variable RANK "
             "expected, but not set",
         )
-    elif run.uses("deepspeed-without-ranks").holds is Truth.YES and run.framework in (None, "trl"):
+    elif run.uses("deepspeed-without-ranks").holds is Truth.YES and run.framework in (None, "trl") and not one_gpu:
         yield Fault(
             "warning",
             "DeepSpeed may fail to start, or use one GPU only: no launcher gives it a rank",

@@ -39,7 +39,8 @@ class UnsupportedGpu(Rule):
 
     Read from `is_torch_bf16_gpu_available` and `TrainingArguments` in transformers 4.26 to 5.27, from
     `torch.cuda.is_bf16_supported` in torch 2.13.0, and from flash-attn's requirements. Emulation came with
-    https://github.com/pytorch/pytorch/pull/115924; https://github.com/pytorch/pytorch/issues/124996 shows 2.2.2 without.
+    https://github.com/pytorch/pytorch/pull/115924; https://github.com/pytorch/pytorch/issues/124996
+    shows 2.2.2 without it.
     """
 
     code = "TL207"

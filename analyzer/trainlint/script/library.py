@@ -65,7 +65,20 @@ class Names(Generic[Handler]):
         for key in (name, f"{package}:{'.'.join(parts[-2:])}", f"{package}:{'.'.join(parts[-1:])}"):
             if key in self._named:
                 return self._named[key]
-        return next((handler for pattern, handler in self._patterns if re.match(pattern, name)), None)
+        return next(
+            (
+                handler
+                for pattern, handler in self._patterns
+                if _may_match(pattern, package) and re.match(pattern, name)
+            ),
+            None,
+        )
+
+
+def _may_match(pattern: str, package: str) -> bool:
+    """Spares compiling the patterns of packages that a script never uses."""
+    head = pattern[1:].partition("\\.")[0]
+    return head == package or not head.isidentifier()
 
 
 class Table(Generic[Context]):

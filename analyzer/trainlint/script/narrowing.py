@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Slot = tuple[Obj, str]
 Arm = Callable[[], Value | None]
 
-_PURE = (ast.Name, ast.Constant, ast.Compare, ast.cmpop, ast.Tuple, ast.List, ast.Set, ast.expr_context)
+_PURE = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.List, ast.Set, ast.expr_context)
 
 
 def branch(ev: Evaluator, test: ast.expr, frame: Frame, then: Arm, otherwise: Arm, why: str) -> Value:
@@ -54,10 +54,10 @@ def _subject(test: ast.expr, frame: Frame) -> Slot | None:
         subject, others = test.left, test.comparators
     elif isinstance(test, ast.Call) and getattr(test.func, "id", "") == "isinstance" and len(test.args) == 2:
         subject, others = test.args[0], test.args[1:]
-    if not all(isinstance(node, (*_PURE, ast.Attribute)) for other in others for node in ast.walk(other)):
-        return None
     slot = _slot(subject, frame.scope)
-    return slot if slot and isinstance(slot[0][slot[1]], Either) else None
+    if not slot or not isinstance(slot[0][slot[1]], Either):
+        return None
+    return slot if all(isinstance(node, _PURE) for other in others for node in ast.walk(other)) else None
 
 
 def _slot(node: ast.expr, scope: Scope | None) -> Slot | None:

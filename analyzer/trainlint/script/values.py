@@ -312,8 +312,10 @@ def each(value: Value, function: Callable[[Value], Value]) -> Value:
 
 
 def reasons_of(*values: Value) -> tuple[Reason, ...]:
-    found = (reason for value in values for o in options(value) if isinstance(o, Const) for reason in o.reasons)
-    return tuple(dict.fromkeys(found))[:MAX_REASONS]
+    cited = [o.reasons for value in values for o in options(value) if isinstance(o, Const) and o.reasons]
+    # Hashing reasons is slow, and one value's are distinct already.
+    merged = cited[0] if len(cited) == 1 else tuple(dict.fromkeys(itertools.chain(*cited)))
+    return merged[:MAX_REASONS]
 
 
 def doubt_of(*values: Value) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from trainlint.model import Fact, Node, Plan, Problem, Reason, Refusal, Span, Truth
@@ -26,6 +28,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sources.pins import with_framework_ranges
+from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.logic import any_of
 
 if TYPE_CHECKING:
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
     from trainlint.stacks.torch.modules import Module
 
 Record = TypeVar("Record")
+
+_TRAINS = re.compile(rb"backward\(|Trainer|deepspeed\.initialize|\.fit\(|autograd\.grad")
 
 
 class Job:
@@ -60,6 +65,19 @@ class Job:
         self.optimizers: list[list[Value]] = []
         """The parameters given to each optimizer that the script builds."""
         self.trained: Module | None = None
+        self.may_skim = False
+        """Whether models may be left unbuilt while none of the code read so far could train one."""
+        self.skimmed = False
+        self._searched = 0
+
+    def skims(self) -> bool:
+        """Evaluation and export scripts load the same large models, and building those is most of the work."""
+        files = self.ev.importer.files
+        while self.may_skim and self._searched < len(files):
+            with suppress(Unreadable):
+                self.may_skim = not _TRAINS.search(self.ev.process.workspace.read_bytes(files[self._searched]))
+            self._searched += 1
+        return self.may_skim and not self.framework
 
     @property
     def complete(self) -> bool:

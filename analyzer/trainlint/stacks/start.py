@@ -42,7 +42,14 @@ FRAMEWORKS: dict[str, Callable[[Job], None]] = {
 
 def start(plan: Plan, workspace: Workspace) -> Job:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
+    job = _follow(plan, workspace, may_skim=plan.launch is not None and not plan.deepspeed)
+    # Training code may be imported only after the model is loaded.
+    return _follow(plan, workspace, may_skim=False) if job.skimmed and not job.skims() else job
+
+
+def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> Job:
     job = Job(plan, _process(plan, workspace))
+    job.may_skim = may_skim
     job.ev.libraries.append(TableLibrary(job, [library]))
     try:
         _enter(job)

@@ -65,9 +65,10 @@ class Config(Value):
         def name(stage: Value) -> Value:
             if is_none(stage):
                 return Const("zero0", (*self.named, Reason("the config sets no ZeRO stage")))
-            if not isinstance(stage, Const) or str(stage.value) not in ("0", "1", "2", "3"):
+            number = str(constant(stage)).removesuffix(".0")
+            if not isinstance(stage, Const) or number not in ("0", "1", "2", "3"):
                 return Unknown(doubt_of(stage))
-            return Const(f"zero{stage.value}", (*stage.reasons[:2], *self.named), stage.literal)
+            return Const(f"zero{number}", (*stage.reasons[:2], *self.named), stage.literal)
 
         legacy = constant(self.get("zero_optimization")) is True
         found = Const("zero1", self.named) if legacy else each(self.get("zero_optimization", "stage"), name)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Literal
 
-from trainlint.model import Problem
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import NotPlain, from_node, from_plain, to_plain
 from trainlint.script.library import Table
@@ -30,7 +29,7 @@ from trainlint.script.values import (
     each,
     reasons_of,
 )
-from trainlint.sources.documents import parse_document, read_document
+from trainlint.sources.documents import parse_document, read_document, strict_problem
 from trainlint.sources.workspace import Unreadable
 
 if TYPE_CHECKING:
@@ -64,8 +63,13 @@ def absolute(ev: Evaluator, path: Value) -> str | None:
     return os.path.normpath(os.path.join(ev.process.cwd, text))
 
 
-def read_settings(ev: Evaluator, path: Value, syntax: Syntax | None = None, role: str = "config") -> Value:
-    """The content of a config that the program reads with a strict parser. With no `role`, it may be absent."""
+def read_settings(
+    ev: Evaluator, path: Value, syntax: Syntax | None = None, role: str = "config", utf8: bool = True
+) -> Value:
+    """The content of a config that the program reads with a strict parser. With no `role`, it may be absent.
+
+    `utf8` is false where the script opens the file itself, perhaps in another encoding.
+    """
     file, workspace = absolute(ev, path), ev.process.workspace
     if file is None:
         return Unknown(doubt_of(path) if isinstance(path, Unknown) else "a config's path is computed at run time", True)
@@ -79,10 +83,8 @@ def read_settings(ev: Evaluator, path: Value, syntax: Syntax | None = None, role
             ev.emit(AbsentConfig(file, role, path))
         return Unknown(f"{name} could not be read", exists=True)
     document = read_document(workspace, file, syntax)
-    is_json = syntax == "json" or (syntax is None and name.endswith(".json"))
-    refused = [q for q in document.quirks if is_json and q.kind not in ("duplicate-key", "not-utf8", "bom")]
-    if document.problem or refused:
-        ev.unreadable(document.problem or Problem(refused[0].span, f"strict JSON has no {refused[0].kind} form"))
+    if problem := strict_problem(document, syntax, utf8):
+        ev.unreadable(problem)
     return from_node(document.root) if document.root else Unknown(f"{name} does not parse", exists=True)
 
 
@@ -132,7 +134,7 @@ def _load(ev: Evaluator, call: Call, name: str) -> Value:
         # In a folder that is not there, it is more often part of a download.
         folder = os.path.dirname(absolute(ev, path) or "")
         is_config = is_config and (ev.process.workspace.is_dir(folder) or _CONFIG_FOLDER.search(str(constant(path))))
-        return read_settings(ev, path, "json" if is_json else "yaml", "config" if is_config else "")
+        return read_settings(ev, path, "json" if is_json else "yaml", "config" if is_config else "", utf8=False)
 
     return each(source.path, read)
 

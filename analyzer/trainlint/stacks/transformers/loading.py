@@ -129,6 +129,11 @@ class _Load:
         shards = zero.partition_on_load(job, partitions)
         if with_weights:
             self._record()
+        # Flash attention fails on float32 in a forward pass alone, so such a model is worth building.
+        if not self.config.folder and "_attn_implementation" not in self.config.slots and job.skims():
+            job.skimmed = True
+            job.loaded.append(unbuilt := Unknown("the script does not train", exists=True))
+            return unbuilt
         code = self.identity.code()
         with (
             ev.within(NEW_PARAMETERS, dtype),
