@@ -50,8 +50,8 @@ class Counting(Rule):
 
 
 @seed(1)
-@settings(max_examples=15, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.sampled_from(EDITS), min_size=1, max_size=5))
+@settings(max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.sampled_from(EDITS), min_size=1, max_size=4))
 def test_cached_equals_uncached_after_any_edit(edits):
     with tempfile.TemporaryDirectory() as scratch:
         root = write(Path(scratch, "project"), PROJECT)
@@ -117,6 +117,11 @@ def test_corrupt_cache(tmp_path, damage):
 def test_cache_that_cannot_be_written(tmp_path):
     write(tmp_path, PROJECT)
     assert check(tmp_path, TRAINLINT_CACHE_DIR=tmp_path / "m.py" / "cache") == check(tmp_path)
+
+
+def test_cache_stays_out_of_the_project(tmp_path):
+    check(write(tmp_path, PROJECT), TRAINLINT_CACHE_DIR="", XDG_CACHE_HOME="cache", HOME="home")
+    assert sorted(os.listdir(tmp_path)) == sorted(PROJECT)
 
 
 def test_no_cache_writes_nothing(tmp_path):

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from trainlint import __version__
-from trainlint.cli.terminal import complain, emit
+from trainlint.cli.terminal import complain, emit, replace_closed_streams
 from trainlint.registry import describe
 from trainlint.settings import UsageError
 
@@ -31,6 +31,7 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit."""
+    replace_closed_streams()
     try:
         os.getcwd()
     except OSError:

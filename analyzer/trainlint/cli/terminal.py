@@ -11,7 +11,7 @@ from typing import TextIO
 from trainlint.engine import Report
 from trainlint.output import render
 from trainlint.output.text import Style, printable, problem_line, without_cwd
-from trainlint.settings import OutputFormat
+from trainlint.settings import OutputFormat, UsageError
 from trainlint.sources.workspace import Workspace
 
 QUIET_SECONDS = 1.0
@@ -31,8 +31,18 @@ def emit(text: str, stream: TextIO | None = None) -> None:
         stream.flush()
         stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
         stream.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        # What is still in the buffer would fail again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is not sys.stderr and not isinstance(error, BrokenPipeError):
+            raise UsageError(f"the output could not be written: {error.strerror}") from None
+
+
+def replace_closed_streams() -> None:
+    """Python sets a stream to None if its descriptor was closed, as `>&-` and some schedulers leave it."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
 
 
 def complain(message: str, title: str = "error") -> None:

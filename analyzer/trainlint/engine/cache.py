@@ -25,7 +25,9 @@ _VARIABLES = (
 
 
 def cache_folder() -> str:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(os.path.join("~", ".cache"))
+    """A relative base would put the cache in the user's project. With no home either, nothing can be written."""
+    bases = (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser(os.path.join("~", ".cache")))
+    base = next(filter(os.path.isabs, bases), os.devnull)
     return os.environ.get("TRAINLINT_CACHE_DIR") or os.path.join(base, "trainlint")
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 A = TypeVar("A")
 R = TypeVar("R")
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Is told what is being done, how many are done, and of how many."""
+"""Is told what is being done, how many are done, and of how many. An interrupted batch also ends as all done."""
 
 WARM_UP_SECONDS = 0.7
 """The imports and shared parses that this time covers are inherited by every worker."""
@@ -37,10 +37,15 @@ class Workers:
 
     def map(self, function: Callable[[A], R], items: Sequence[A], title: str) -> list[R]:
         results: list[R] = []
-        for result in self._results(function, items):
-            results.append(result)
-            if self.progress:
-                self.progress(title, len(results), len(items))
+        progress = self.progress if items else None
+        try:
+            for result in self._results(function, items):
+                results.append(result)
+                if progress and len(results) < len(items):
+                    progress(title, len(results), len(items))
+        finally:
+            if progress:
+                progress(title, len(items), len(items))
         return results
 
     def _results(self, function: Callable[[A], R], items: Sequence[A]) -> Iterator[R]:
@@ -66,7 +71,7 @@ def _forked(function: Callable[[int], R], indices: range, jobs: int) -> Iterator
     from concurrent.futures import ProcessPoolExecutor
 
     _batch[:] = [function]
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _die_quietly_on_interrupt)
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _end_with_parent)
     try:
         yield from pool.map(_work, indices, chunksize=max(len(indices) // (jobs * CHUNKS_PER_WORKER), 1))
     finally:
@@ -78,5 +83,15 @@ def _work(index: int) -> Any:
     return _batch[0](index)
 
 
-def _die_quietly_on_interrupt() -> None:
+def _end_with_parent() -> None:
+    """Left alone, a worker prints a traceback on Ctrl-C, and waits for ever once its parent is killed."""
+    import multiprocessing
+    import threading
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()
