@@ -65,6 +65,23 @@ def test_file_past_a_limit_gets_a_message(tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("train.py", "def main", "total = " + " + ".join(["1"] * 600) + "\ndef main"),
+        ("train.py", "def main():", "def main():\n    nested = " + "[" * 150 + "]" * 150),
+        ("train.py", "def main", "text = f'''{[" + "1,\n" * 1_000 + "]}'''\ndef main"),
+        ("ds_config.json", "{", "{" + " " * MAX_CONFIG_BYTES),
+        ("ds_config.json", "{", '{"notes": ' + "[" * 150 + "]" * 150 + ","),
+    ],
+    ids=["operators", "brackets", "f-string", "size", "nesting"],
+)
+def test_valid_file_past_a_limit_is_unchecked_and_no_error(tmp_path, name, old, new):
+    result = check(write(tmp_path, {**EXAMPLE, name: EXAMPLE[name].replace(old, new, 1)}))
+    assert (errors(result), result.status) == ([], 0)
+    assert name in unchecked(result)
+
+
+@pytest.mark.parametrize(
     "code",
     [
         "size = 9**9**9",

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -57,6 +59,13 @@ def test_encodings_and_line_ends(tmp_path, name, form):
 def test_form_that_the_library_refuses_is_a_finding_and_hides_no_other(tmp_path, name, form, refusal):
     codes, _ = verdict(tmp_path, {**FACTORY, name: FORMS[form](FACTORY[name])})
     assert codes == sorted([refusal, "TL102"])
+
+
+@pytest.mark.parametrize(("form", "codes"), [("gbk", []), ("latin-1", []), ("bom", []), ("gbk, undeclared", ["TL001"])])
+def test_started_script_must_declare_its_encoding(tmp_path, form, codes):
+    assert verdict(tmp_path, {**EXAMPLE, "train.py": FORMS[form](EXAMPLE["train.py"])}) == ([*codes, "TL102"], [])
+    python = subprocess.run([sys.executable, "-S", tmp_path / "train.py"], capture_output=True)
+    assert (b"SyntaxError" in python.stderr) == bool(codes)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from trainlint.engine.plans import Planned, Planner, Seed
 from trainlint.engine.roles import Role, role_of
 from trainlint.engine.scope import File
 from trainlint.engine.stamps import digest
+from trainlint.engine.unreadable import settle_unreadable
 from trainlint.model import (
     DeepSpeed,
     DeepSpeedConfig,
@@ -185,7 +186,7 @@ class Pipeline:
         for version in self._versions:
             plan = replace(plan, versions=plan.versions.replacing(version))
         try:
-            run = evaluate_run(plan, self.workspace)
+            run = settle_unreadable(evaluate_run(plan, self.workspace), self.workspace)
         except Exception as error:
             failure = _failure(f"{plan.entry.path}:{plan.entry.line}", error)
             return Evaluated(Run(plan.entry, plan.launch), Verdict(errors=(("", failure),)))

@@ -75,6 +75,5 @@ def _parse(text: Text, syntax: Syntax) -> Document:
 
 def _encoding_quirks(text: Text) -> tuple[Quirk, ...]:
     if text.encoding != "utf-8":
-        first = next((offset for offset, character in enumerate(text.content) if not character.isascii()), 0)
-        return (Quirk("not-utf8", text.span(first, first + 1), text.encoding),)
+        return (Quirk("not-utf8", text.first_non_ascii(), text.encoding),)
     return (Quirk("bom", text.span(0, 0)),) if text.bom else ()

@@ -54,6 +54,10 @@ class Text:
     def span(self, start: int, end: int) -> Span:
         return Span(self.path, *self.position(start), *self.position(end))
 
+    def first_non_ascii(self) -> Span:
+        first = next((offset for offset, character in enumerate(self.content) if not character.isascii()), 0)
+        return self.span(first, first + 1)
+
     def offsets(self, span: Span) -> tuple[int, int]:
         return self.offset(span.line, span.column), self.offset(span.end_line, span.end_column)
 
@@ -61,9 +65,8 @@ class Text:
 def decode(path: str, data: bytes) -> Text:
     """Never fails: what is not marked, declared or UTF-8 is read as GB18030 (which covers GBK), or else latin-1."""
     bom, marked = next(((bom, name) for bom, name in _BOMS if data.startswith(bom)), (b"", None))
-    cookie = _COOKIE.match(data[:400])
     body = data[len(bom) :]
-    for encoding in filter(None, (marked, "utf-8", cookie[1].decode() if cookie else None, "gb18030")):
+    for encoding in filter(None, (marked, "utf-8", declared_encoding(data), "gb18030")):
         try:
             content = body.decode(encoding)
             lossless = content.encode(encoding) == body
@@ -72,6 +75,12 @@ def decode(path: str, data: bytes) -> Text:
         if lossless and not (encoding == "gb18030" and _swallows_ascii(content)):
             return Text(path, content, encoding, bom)
     return Text(path, body.decode("latin-1"), "latin-1", bom)
+
+
+def declared_encoding(data: bytes) -> str | None:
+    """That of a `# coding:` comment on one of the first two lines."""
+    cookie = _COOKIE.match(data[:4096])
+    return cookie[1].decode() if cookie else None
 
 
 def _swallows_ascii(content: str) -> bool:

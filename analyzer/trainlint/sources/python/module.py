@@ -16,7 +16,7 @@ from trainlint.sources.python.limits import Refused
 from trainlint.sources.python.magics import plain_python
 from trainlint.sources.python.mask import mask
 from trainlint.sources.python.outline import Cut, body_start, split_block
-from trainlint.sources.python.parsing import host_accepts, parse_piece
+from trainlint.sources.python.parsing import host_accepts, host_accepts_file, parse_piece
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -143,6 +143,11 @@ class PythonModule:
     def syntax_problem(self) -> Problem | None:
         """The first place in the whole file that does not parse."""
         return self._syntax_problem
+
+    @cached_property
+    def valid_on_host(self) -> bool:
+        """Whether this interpreter parses the whole file: a second opinion on a piece that was refused."""
+        return host_accepts_file(self.text.content)
 
     @cached_property
     def _syntax_problem(self) -> Problem | None:

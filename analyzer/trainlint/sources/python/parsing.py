@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from functools import lru_cache
@@ -36,6 +37,11 @@ def parse_piece(path: str, code: str, masked: str, line: int, indented: bool) ->
 def host_accepts(code: str, indented: bool) -> bool:
     """Whether this interpreter parses `code`. A long piece is not tried: Python 3.10 can overflow its stack."""
     return len(code) <= MAX_REMEMBERED_CHARACTERS and _parses_on_host(_BLOCK_OPENER + code if indented else code)
+
+
+def host_accepts_file(code: str) -> bool:
+    is_safe = sys.version_info >= (3, 11) or len(code) <= MAX_REMEMBERED_CHARACTERS
+    return is_safe and _parses_on_host.__wrapped__(code)
 
 
 @lru_cache(maxsize=MAX_REMEMBERED_PIECES)
