@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from command_line import EXAMPLE, check, without
+from command_line import EXAMPLE, MODEL, check, without
 from projects import case, edited, write
 
 FACTORY = case("glm4-lora-zero3")
@@ -97,10 +97,25 @@ def test_several_yaml_documents_are_refused_as_the_loader_would(tmp_path):
         'label = f"{"nested"}"',
         'label = t"{torch}"',
         "try: pass\nexcept ValueError, TypeError: pass",
+        "lazy import json\nlazy from os import (path,)",
+        "rows = [*row for row in [[1]]], {*row for row in [[1]]}, sum(*row for row in [[1]])",
     ],
 )
 def test_syntax_newer_than_this_python(tmp_path, code):
     assert verdict(tmp_path, edited(EXAMPLE, "train.py", "def main", f"{code}\ndef main")) == (["TL102"], [])
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    ['{**part for part in [{"use_reentrant": True}, {"use_reentrant": False}]}', "[*row for row in [[MODE]]][0]"],
+)
+def test_unpacking_in_a_comprehension_is_evaluated(tmp_path, kwargs):
+    files = edited(EXAMPLE, "train.py", '{"use_reentrant": False}', kwargs.replace("MODE", '{"use_reentrant": False}'))
+    assert verdict(tmp_path, files) == (["TL102"], [])
+
+
+def test_lazy_import_of_checkpoint(tmp_path):
+    assert verdict(tmp_path, {"m.py": f"lazy {MODEL}"}) == (["TL101"], [])
 
 
 def notebook_project(*sources):

@@ -186,6 +186,21 @@ class Expressions:
             node = node.inner_for_in
         return loops
 
+    def _comprehension(self, node: Any) -> tuple[ast.expr, list[ast.comprehension]]:
+        """Python 3.15's `[*a for a in b]` becomes `[item for a in b for item in a]`."""
+        element, loops = self.expression(node.elt), self._loops(node.for_in)
+        if not isinstance(element, ast.Starred):
+            return element, loops
+        item, target = (ast.copy_location(ast.Name(".item", context), element) for context in (LOAD, STORE))
+        return item, [*loops, ast.comprehension(target, element.value, [], 0)]
+
+    def _merged_dicts(self, node: cst.StarredDictComp) -> ast.expr:
+        """Python 3.15's `{**a for a in b}` becomes `{key: a[key] for a in b for key in a}`."""
+        mapping, loops = self.after(1, node.value), self._loops(node.for_in)
+        key, target = (ast.copy_location(ast.Name(".key", context), mapping) for context in (LOAD, STORE))
+        value = ast.copy_location(ast.Subscript(mapping, key, LOAD), mapping)
+        return ast.DictComp(key, value, [*loops, ast.comprehension(target, mapping, [], 0)])
+
     def _binary(self, node: cst.BinaryOperation) -> ast.expr:
         first = self.cursor.index
         chain = [node]
@@ -307,13 +322,10 @@ _LOWERINGS: dict[str, Callable[[Expressions, Any], ast.expr]] = {
     "List": lambda self, node: self._bracketed(lambda: ast.List(self._elements(node.elements), LOAD)),
     "Set": lambda self, node: self._bracketed(lambda: ast.Set(self._elements(node.elements))),
     "Dict": lambda self, node: self._bracketed(lambda: self._dict(node)),
-    "GeneratorExp": lambda self, node: ast.GeneratorExp(self.expression(node.elt), self._loops(node.for_in)),
-    "ListComp": lambda self, node: self._bracketed(
-        lambda: ast.ListComp(self.expression(node.elt), self._loops(node.for_in))
-    ),
-    "SetComp": lambda self, node: self._bracketed(
-        lambda: ast.SetComp(self.expression(node.elt), self._loops(node.for_in))
-    ),
+    "GeneratorExp": lambda self, node: ast.GeneratorExp(*self._comprehension(node)),
+    "ListComp": lambda self, node: self._bracketed(lambda: ast.ListComp(*self._comprehension(node))),
+    "SetComp": lambda self, node: self._bracketed(lambda: ast.SetComp(*self._comprehension(node))),
+    "StarredDictComp": lambda self, node: self._bracketed(lambda: self._merged_dicts(node)),
     "DictComp": lambda self, node: self._bracketed(
         lambda: ast.DictComp(self.expression(node.key), self.after(1, node.value), self._loops(node.for_in))
     ),

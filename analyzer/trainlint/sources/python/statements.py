@@ -12,6 +12,7 @@ from trainlint.sources.python.expressions import BINARY, DELETE, kind
 from trainlint.sources.python.patterns import Patterns
 
 _NO_TYPE_PARAMETERS: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
+_NOT_LAZY: dict[str, Any] = {"is_lazy": 0} if "is_lazy" in ast.Import._fields else {}
 
 
 class Statements(Patterns):
@@ -161,7 +162,13 @@ class Statements(Patterns):
         self.cursor.index += 1 + bool(node.lpar)
         aliases = self._aliases(node.names)
         self.cursor.index += bool(node.lpar)
-        return ast.ImportFrom(module, aliases, len(node.relative))
+        return ast.ImportFrom(module, aliases, len(node.relative), **_NOT_LAZY)
+
+    def _lazy(self, node: cst.LazyImport | cst.LazyImportFrom) -> ast.stmt:
+        self.cursor.index += 1
+        lowered = _LOWERINGS[kind(node).removeprefix("Lazy")](self, node)
+        vars(lowered).update(dict.fromkeys(_NOT_LAZY, 1))
+        return lowered
 
     def _names(self, node: cst.Global | cst.Nonlocal) -> list[str]:
         return [self.name(item.name, after=1) for item in node.names]
@@ -180,6 +187,8 @@ _LOWERINGS: dict[str, Callable[[Statements, Any], ast.stmt]] = {
     "AugAssign": Statements._augmented,
     "Del": Statements._delete,
     "ImportFrom": Statements._import_from,
+    "LazyImport": Statements._lazy,
+    "LazyImportFrom": Statements._lazy,
     "Expr": lambda self, node: ast.Expr(self.expression(node.value)),
     "Assert": lambda self, node: ast.Assert(self.after(1, node.test), self.optional(1, node.msg)),
     "Global": lambda self, node: ast.Global(self._names(node)),
@@ -187,7 +196,7 @@ _LOWERINGS: dict[str, Callable[[Statements, Any], ast.stmt]] = {
     "Pass": lambda self, node: self._keyword(ast.Pass),
     "Break": lambda self, node: self._keyword(ast.Break),
     "Continue": lambda self, node: self._keyword(ast.Continue),
-    "Import": lambda self, node: self._keyword(lambda: ast.Import(self._aliases(node.names))),
+    "Import": lambda self, node: self._keyword(lambda: ast.Import(self._aliases(node.names), **_NOT_LAZY)),
     "Return": lambda self, node: self._keyword(lambda: ast.Return(self.optional(0, node.value))),
     "Raise": lambda self, node: self._keyword(
         lambda: ast.Raise(self.optional(0, node.exc), self.optional(1, node.cause and node.cause.item))
