@@ -147,7 +147,11 @@ class Dict(Obj):
         return place.span if isinstance(place, Site) else place
 
     def entries(self) -> Iterator[tuple[object, Value]]:
-        return iter([(key, value) for key, value in self.store.slots.items() if not isinstance(key, Hidden)])
+        return iter([(key, value) for key, value in self.store.slots.items() if not self._hides(key)])
+
+    def _hides(self, key: object) -> bool:
+        """A library keeps its own notes on an object under tuples, which no attribute's name can be."""
+        return isinstance(key, Hidden) or (self.store is not self and isinstance(key, tuple))
 
     def lookup(self, key: object) -> Value:
         """The value under a Python key: MISSING, or an `Either` with it, where it may be absent."""

@@ -70,6 +70,8 @@ class Evaluator:
         """The lines outside the code that chose the branches being evaluated."""
         self.handlers = 0
         """How many enclosing `try` statements would catch an exception."""
+        self.expected: frozenset[str] = frozenset()
+        """The exception classes that those statements name."""
         self.abridging = False
         """Whether long ranges are sampled, as they are while a model's identical layers are built and run."""
         self.sampling_since = -1

@@ -140,6 +140,7 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
     def attempt() -> None:
         catches = any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers)
         ev.handlers += catches
+        outer, ev.expected = ev.expected, ev.expected | _named_errors(node) if catches else ev.expected
         try:
             ev.execute(node.body, frame)
         except Raised:
@@ -150,6 +151,7 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
             failed = False
         finally:
             ev.handlers -= catches
+            ev.expected = outer
         handle() if failed else ev.execute(node.orelse, frame)
 
     optional = ev.importer.optional_package(node.body, frame.scope) if node.handlers else None
@@ -162,6 +164,11 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
         ev.execute(node.finalbody, frame)
         raise
     ev.execute(node.finalbody, frame)
+
+
+def _named_errors(node: ast.Try) -> set[str]:
+    types = (handler.type for handler in node.handlers if handler.type)
+    return {part.id for caught in types for part in ast.walk(caught) if isinstance(part, ast.Name)}
 
 
 def _handle(ev: Evaluator, handler: ast.ExceptHandler, frame: Frame) -> None:

@@ -36,7 +36,7 @@ from trainlint.stacks.torch.distributed import Engine, is_distributed, use_ddp, 
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, without_engine
-from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.optim import Optimizer, Scaler, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.tensors import NUMBER
 
 FULL_PRECISION = by_default(DType.fp32, "no mixed precision is chosen")
@@ -266,6 +266,9 @@ class Accelerator(State):
             return plugin_of(self.job, config) if isinstance(config, zero.Config) else config
 
         return each(self.strategy.deepspeed, plugin)
+
+    def get_scaler(self) -> Value:
+        return pick(test(self.strategy.precision, lambda dtype: dtype is DType.fp16), Scaler(self.job), NONE)
 
     def get_sync_gradients(self) -> Value:
         return TRUE

@@ -20,6 +20,7 @@ from trainlint.script.values import (
     Unknown,
     Value,
     constant,
+    each,
     is_none,
     or_else,
 )
@@ -146,6 +147,17 @@ def _targets(model: Module, config: AdapterConfig) -> list[Module]:
     return [*listed, *(module for module in model.modules() if isinstance(module, Linear) and module not in heads)]
 
 
+def _embedding_targeted(config: AdapterConfig) -> Value:
+    """By a pattern, or by a value that is not known. A computed list is taken to name linear layers."""
+
+    def targeted(targets: Value) -> Value:
+        if isinstance(targets, Unknown):
+            return doubted(FALSE, "the adapter's targets are not known, and may include the embedding")
+        return Const(isinstance(constant(targets), str) and bool(_EMBEDDING_NAME.search(constant(targets))))
+
+    return each(config.option("target_modules"), targeted)
+
+
 def _unfreeze(job: Job, model: Module, config: AdapterConfig) -> None:
     """`modules_to_save`, a classifier's head and `bias` stay trainable."""
     names = _names(job, config.option("modules_to_save"))
@@ -159,6 +171,10 @@ def _unfreeze(job: Job, model: Module, config: AdapterConfig) -> None:
     biases = test(config.option("bias", Const("none")), lambda bias: bias != "none")
     unseen = names is None or not all(matches) or not config.is_lora
     job.note("model.trains_bias", any_of((biases, UNKNOWN if unseen or classifies else FALSE)))
+    if (targets := _embedding_targeted(config)).truth() is not False:
+        for module in model.modules():
+            if isinstance(module, Embedding):
+                job.ev.write(module, OUTPUT_NEEDS_GRAD, any_of((module[OUTPUT_NEEDS_GRAD], targets)))
     if unseen or biases.truth() is not False or not is_none(config.option("trainable_token_indices")):
         doubt = Unknown("the adapter may train something ahead of the blocks")
         for module in model.modules():

@@ -28,7 +28,7 @@ from trainlint.model import (
 )
 from trainlint.script.convert import to_fact
 from trainlint.script.process import AbsentConfig, Rejection
-from trainlint.script.values import MISSING, NONE, OPEN, constant, options, present
+from trainlint.script.values import MISSING, NONE, OPEN, Unknown, constant, options, present
 from trainlint.stacks import zero
 from trainlint.stacks.checkpoint_summary import summarise
 from trainlint.stacks.features import features_of
@@ -38,6 +38,7 @@ from trainlint.stacks.step import describe
 from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.dtypes import float_name
 from trainlint.stacks.torch.flash import KernelCall
+from trainlint.stacks.torch.optim import PATCHED_SCALER
 from trainlint.stacks.transformers.arguments import Arguments as ArgumentsObject
 from trainlint.stacks.transformers.identity import StandIn
 
@@ -110,6 +111,8 @@ def _settle(job: Job) -> None:
             rejection.name.lstrip("-").replace("-", "_"),
             replace(rejection, certain=rejection.certain and reached.known),
         )
+    if job.facts[PATCHED_SCALER] is not MISSING or any("GradScaler." in name for name in job.ev.patches.slots):
+        job.note("grad_scaler", Unknown("the script patches the gradient scaler"))
     if job.facts["model"] is MISSING and job.loaded:
         describe(job, job.loaded[-1])
     if job.facts["driver"] is MISSING or (job.plan.deepspeed and constant(job.facts["driver"]) == "torch"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from trainlint.sites import scan_file
 from trainlint.stacks.job import Job
 from trainlint.stacks.torch.checkpoint import Use, frozen_kind
 from trainlint.stacks.transformers.checkpointing import Chosen, Enabled
+
+_UNFOLLOWED = re.compile("computed at run time|it comes from|config.json is not on disk")
 
 
 def summarise(job: Job) -> Checkpointing:
@@ -61,9 +64,9 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
 
 
 def _starved(job: Job, fact: Fact[bool]) -> Fact[bool]:
-    """Once the input is hooked, a path that seems to lose the gradient is likelier a gap in what we follow."""
-    hooked = job.facts["input_hooked"].truth()
-    return Fact.unknown(fact.why_unknown) if hooked and not fact.known else job.evidenced(fact)
+    """Once the input is hooked, or where values are lost, a path that seems to lose the gradient is no evidence."""
+    is_gap = job.facts["input_hooked"].truth() or _UNFOLLOWED.search(fact.why_unknown)
+    return Fact.unknown(fact.why_unknown) if is_gap and not fact.known else job.evidenced(fact)
 
 
 def _without_a_use(job: Job, asked: Value) -> tuple[Fact[bool], Fact[bool]]:

@@ -153,9 +153,17 @@ class HfDeepSpeedConfig(Modelled):
         config = zero.read(self.job, call.get(0, "config_file_or_dict"), "json")
         # The Trainer's subclass is filled in by a later call that is not followed.
         self.job.note(zero.KNOWN_TO_TRANSFORMERS, zero.amended(config, filled="Trainer" in self.base))
+        if isinstance(config, zero.Config):
+            self.slots["config"] = config.settings
 
     def call_is_zero3(self, call: Call) -> Value:
         return zero.known_to_transformers(self.job)
+
+
+def view_of(job: Job, config: zero.Config) -> HfDeepSpeedConfig:
+    view = HfDeepSpeedConfig(job, "transformers.HfTrainerDeepSpeedConfig")
+    view.slots["config"] = config.settings
+    return view
 
 
 @library.class_("transformers:HfDeepSpeedConfig", "transformers:HfTrainerDeepSpeedConfig")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from trainlint.model import Fact, Node, Plan, Problem, Reason, Refusal, Span, Truth
+from trainlint.model import Fact, Node, Plan, Problem, Reason, Refusal, RejectedArgument, Span, Truth
 from trainlint.script.convert import from_fact, to_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.library import Table
@@ -111,6 +111,8 @@ class Job:
 
     def attempt(self, item: object, identity: object = None) -> None:
         """Remember something that fails the run, unless a `try` around it catches the failure."""
+        if isinstance(item, RejectedArgument) and "TypeError" in self.ev.expected:
+            return  # The script is trying which spelling this release takes.
         if self.ev.handlers:
             self.ev.paths.branch([lambda: self.record(item, identity), lambda: None], "a `try` may handle it")
         else:

@@ -20,6 +20,8 @@ from trainlint.script.values import (
     constant,
     each,
     is_none,
+    join,
+    may_be_missing,
     options,
     or_else,
 )
@@ -31,6 +33,7 @@ from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import PART_FROZEN, Module, Wrapper, parameters_in
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of
 
+MAX_PASSAGES_BACK = 3
 ORIGIN = Hidden("how a pretrained model was loaded: a Record whose slots are facts of the model")
 ADAPTER = Hidden("the adapter that peft added: a Record whose slots are facts of the model")
 
@@ -70,25 +73,34 @@ def _plain_loop(job: Job) -> None:
 
 def _pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
     """Note what a backward pass from `outputs` does to the checkpointed blocks. `targets` restricts it."""
-    blocks = [entry for entry in history_of(outputs) if isinstance(entry, Block)]
+    history = history_of(outputs)
+    blocks = [block for block in job.facts.slots if isinstance(block, Block) and block in history]
     # Of a loss that was not followed, all that is known is which blocks ran before it.
     presumed = isinstance(outputs, Unknown)
     blocks, job.since_backward = job.since_backward if presumed else blocks, []
-    first_passage: dict[Module, Block] = {}
-    for block in sorted(blocks, key=lambda block: block.order):
-        earlier = first_passage.setdefault(block.modules[0], block) if block.modules else block
-        repeats = FALSE if earlier is block else _repeats(job, earlier, block, call)
-        job.flag(
-            (block.use, "repeated"), doubted(repeats, "the loss is computed by unknown code") if presumed else repeats
-        )
+    for block in blocks:
+        repeats = _repeats(job, block, frozenset(blocks), call)
+        if presumed or may_be_missing(job.facts[block]):
+            repeats = all_of(repeats, join((TRUE, FALSE), "it is not known which forward passes the loss comes from"))
+        job.flag((block.use, "repeated"), repeats)
         job.flag((block.use, "partial_backward"), FALSE if is_none(targets) else _reaches(job, block, targets, call))
 
 
-def _repeats(job: Job, earlier: Block, block: Block, call: Call) -> Value:
+def _repeats(job: Job, block: Block, in_graph: frozenset[Block], call: Call) -> Value:
+    """Whether an earlier passage through the block's module is part of the same graph."""
     twice = job.here(True, "a block runs twice for this backward pass", call.span)
-    # Within one pass, a sampled layer may have stood for two different ones.
-    distinct = earlier.outermost_call != block.outermost_call or not block.modules[0].stands_for_several
-    return twice if distinct else UNKNOWN
+
+    def search(earlier: Value, depth: int) -> Value:
+        if not isinstance(earlier, Block) or not depth:
+            return FALSE
+        if earlier not in in_graph:
+            return each(earlier.previous, lambda before: search(before, depth - 1))
+        # Within one pass, a sampled layer may have stood for two different ones.
+        sampled = any(module.stands_for_several for module in block.modules)
+        distinct = earlier.outermost_call != block.outermost_call or not sampled
+        return twice if distinct else UNKNOWN
+
+    return each(block.previous, lambda earlier: search(earlier, MAX_PASSAGES_BACK))
 
 
 def _reaches(job: Job, block: Block, targets: Value, call: Call) -> Value:

@@ -11,6 +11,7 @@ from trainlint.script.library import Table
 from trainlint.script.operators import VersionText
 from trainlint.script.paths import Raised
 from trainlint.script.process import UnsetVariable
+from trainlint.script.stdlib.methods import update_dict
 from trainlint.script.values import (
     ANY_ITEMS,
     MISSING,
@@ -55,7 +56,9 @@ class Environment(Obj):
         return ev.fail() if found is NONE else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
-        ev.write(self, constant(key), or_else(value, NONE))
+        if not isinstance(key, Const):
+            return self.blur(ev, "the environment is set at run time")
+        return ev.write(self, key.value, or_else(value, NONE))
 
     def contains(self, key: Value) -> bool | None:
         value = self[constant(key)]
@@ -66,16 +69,29 @@ class Environment(Obj):
             return Native(lambda call: self.read(call.get(0), call.get(1, "default", MISSING)))
         if name == "setdefault":
             return Native(lambda call: self.set_item(ev, call.get(0), self.read(call.get(0), call.get(1))))
-        return Native(lambda call: self._update(ev, call.get(0))) if name == "update" else None
+        return Native(lambda call: self._update(ev, call)) if name == "update" else None
 
-    def _update(self, ev: Evaluator, more: Value) -> None:
-        for key, value in more.entries() if isinstance(more, Dict) else ():
-            ev.write(self, key, value)
+    def _update(self, ev: Evaluator, call: Call) -> None:
+        more = Dict()
+        update_dict(ev, more, call)
+        if more.open:
+            self.blur(ev, "the environment is set at run time")
+        for key, value in more.entries():
+            ev.write(self, key, or_else(value, self[key]))
+
+    def blur(self, ev: Evaluator, why: str) -> None:
+        for name in [name for name, value in self.slots.items() if value is NONE]:
+            ev.write(self, name, MISSING)
 
 
 @table.value("os.environ")
 def _environ(ev: Evaluator, name: str) -> Value:
     return ev.environment
+
+
+@table.function("dotenv.load_dotenv")
+def _load_dotenv(ev: Evaluator, call: Call, name: str) -> None:
+    ev.environment.blur(ev, "a .env file is loaded")
 
 
 @table.function("os.getenv")

@@ -17,7 +17,9 @@ class Batch(Tensor):
     __slots__ = ()
 
     def _part(self) -> Batch:
-        return Batch(self.job, UNKNOWN, self.grad, self.history)
+        part = Batch(self.job, UNKNOWN, self.grad, self.history)
+        part.whole = self
+        return part
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         return self._part()

@@ -10,6 +10,7 @@ from trainlint.script.containers import Dict, List
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     FALSE,
+    MISSING,
     TRUE,
     UNKNOWN,
     Call,
@@ -22,7 +23,6 @@ from trainlint.script.values import (
     each,
     is_none,
     join,
-    now,
     options,
 )
 from trainlint.stacks.job import Job, library
@@ -64,7 +64,7 @@ class Use:
 
 
 @dataclass(eq=False)
-class Block:
+class Block(Value):
     """One passage through a checkpoint."""
 
     use: Use
@@ -75,11 +75,17 @@ class Block:
     depth: int = 0
     outermost_call: int = 0
     """Tells apart two forward passes of the model."""
-    order: int = field(default_factory=now)
+    previous: Value = MISSING
+    """The last passage through the same module, on the path that led here."""
 
     def enter(self, module: Module) -> None:
         if len(module.job.running) == self.depth:
             self.modules.append(module)
+
+    @property
+    def learner(self) -> Module | None:
+        """The first of its modules with weights that train."""
+        return next((m for m in self.modules if any(p.grad.truth() is not False for p in m.parameters())), None)
 
     def parameters(self) -> list[Parameter]:
         return list(dict.fromkeys([*(p for module in self.modules for p in module.parameters()), *self.touched]))
@@ -104,6 +110,10 @@ def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = T
         job.blocks.pop()
     if job.blocks:
         job.blocks[-1].modules += block.modules
+    job.note(block, TRUE)
+    if module := block.learner:
+        block.previous = job.facts["passage", module]
+        job.note(("passage", module), block)
     direct = any_of([*map(grad_of, arguments), *([UNKNOWN] if call.more_args else [])])
     trainable = _describe(job, block, direct, arguments)
     job.flag((use, "hidden_outputs"), each(output, lambda result: _hides_tensors(job, result, call)))

@@ -102,6 +102,32 @@ def _autocast(job: Job, call: Call, name: str) -> Value:
     return Setting(AUTOCAST, setting)
 
 
+@dataclass(slots=True, eq=False)
+class _CastingInputs(Decorated):
+    """`custom_fwd(cast_inputs=...)`. Its manager holds the dtype."""
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        def cast(value: Value) -> Value:
+            if not isinstance(value, Tensor) or constant(value.dtype) is DType.integer:
+                return value
+            return value.like(pick(ev.contexts[AUTOCAST], self.manager, value.dtype))
+
+        arguments = [each(argument, cast) for argument in call.args]
+        with ev.within(AUTOCAST, NONE):
+            return ev.call(self.function, call.with_args(arguments))
+
+
+@library.function("torch:custom_fwd")
+def _custom_forward(job: Job, call: Call, name: str) -> Value:
+    dtype = call.get(None, "cast_inputs")
+    return UNKNOWN if is_none(dtype) else Native(lambda decorating: _CastingInputs(decorating.get(0), dtype))
+
+
+@library.function(r"^apex\.(amp\.initialize|fp16_utils\.\w+)$")
+def _apex(job: Job, call: Call, name: str) -> Value:
+    return job.ev.not_followed(call, "apex casts the model")
+
+
 @library.function("torch.is_autocast_enabled")
 def _autocast_enabled(job: Job, call: Call, name: str) -> Value:
     return truthy(job.ev.contexts[AUTOCAST])

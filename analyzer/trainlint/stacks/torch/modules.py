@@ -7,6 +7,7 @@ from functools import partial
 
 from trainlint.script.containers import Dict, List, perhaps
 from trainlint.script.evaluator import Evaluator
+from trainlint.script.functions import Partial
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -35,12 +36,13 @@ from trainlint.stacks.logic import any_of, citing, doubted, truthy
 from trainlint.stacks.torch.dtypes import FLOAT
 from trainlint.stacks.torch.tensors import NUMBER, Buffer, Parameter, Tensor, cast_target, dtype_of, note_cast
 
+PRE_HOOKS = Hidden("a module's forward pre-hooks")
 HOOKS = Hidden("forward hooks")
 OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this module")
 AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
 
-_MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers", "register_forward_pre_hook"})
+_MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers"})
 MAX_FORWARD_STEPS = 40_000
 BODY_NAMES = ("model", "language_model", "llm", "transformer")
 """What architectures call the part that holds their decoder."""
@@ -124,11 +126,15 @@ class Module(Modelled):
         lost = ev.lost_calls
         try:
             with ev.abridged():
+                for hook in self._hooks(PRE_HOOKS):
+                    changed = ev.call(hook, Call([self, Items(tuple(call.args)), Dict(call.keywords.items())]))
+                    if not is_none(changed):
+                        call = Call([], {}, call.site, more_args=True, more_keywords=True)
                 around = self[AROUND]
                 output = (
                     self.forward(call) if around is MISSING else ev.call(around, call.with_args([self, *call.args]))
                 )
-                for hook in self._hooks():
+                for hook in self._hooks(HOOKS):
                     replaced = ev.call(hook, Call([self, Items(tuple(call.args)), output]))
                     output = output if is_none(replaced) else replaced
                 return each(output, self._hooked) if OUTPUT_NEEDS_GRAD in self.slots else output
@@ -144,8 +150,8 @@ class Module(Modelled):
             return output
         return Tensor(self.job, output.dtype, any_of((output.grad, self[OUTPUT_NEEDS_GRAD])), output.history)
 
-    def _hooks(self) -> tuple[Value, ...]:
-        return self.ev.elements(self[HOOKS]).items if HOOKS in self.slots else ()
+    def _hooks(self, kind: Hidden) -> tuple[Value, ...]:
+        return self.ev.elements(self[kind]).items if kind in self.slots else ()
 
     def inherited(self, name: str, base: str) -> Value | None:
         if name in _CASTS:
@@ -204,7 +210,7 @@ class Module(Modelled):
     def require_grad(self, needed: Value, text: str, call: Call) -> None:
         value = citing(truthy(needed), *self.ev.because(text, call.span), first=True)
         for parameter in self.parameters():
-            self.ev.write(parameter, "requires_grad", value)
+            parameter.set_trainable(value)
 
     def _cast(self, method: str, call: Call) -> Value:
         dtype = cast_target(self.job, method, call) or MISSING
@@ -238,7 +244,8 @@ class Module(Modelled):
         for path, module, doubt in self.walk()[: 1 if constant(call.get(None, "recurse")) is False else None]:
             for pair in entries(path, module):
                 item = Items(pair) if with_names else pair[1]
-                items.append(perhaps(item, doubt) if doubt else item)
+                # What a loop does to a parameter holds wherever that parameter exists.
+                items.append(perhaps(item, doubt) if doubt and pair[1] is module else item)
         return Items(tuple(items), rough=True)
 
     def call_named_children(self, call: Call) -> Value:
@@ -256,14 +263,19 @@ class Module(Modelled):
         return found if isinstance(path, str) else Part(self)
 
     def call_apply(self, call: Call) -> Value:
-        # Most functions given here initialise weights, so only the project's own modules are worth the steps.
-        for module in self.modules():
-            if module.cls or "gradient_checkpointing" in module.slots:
-                self.ev.call(call.get(0), Call([module], site=call.site))
+        function = call.get(0)
+        # Most functions given here initialise weights, which changes nothing that is followed.
+        if "init" not in getattr(function.function if isinstance(function, Partial) else function, "name", ""):
+            for module in self.modules():
+                self.ev.call(function, Call([module], site=call.site))
         return self
 
     def call_register_forward_hook(self, call: Call) -> Value:
-        self.ev.write(self, HOOKS, Items((*self._hooks(), call.get(0, "hook"))))
+        self.ev.write(self, HOOKS, Items((*self._hooks(HOOKS), call.get(0, "hook"))))
+        return SOMETHING
+
+    def call_register_forward_pre_hook(self, call: Call) -> Value:
+        self.ev.write(self, PRE_HOOKS, Items((*self._hooks(PRE_HOOKS), call.get(0, "hook"))))
         return SOMETHING
 
     def call_add_module(self, call: Call) -> None:
@@ -337,7 +349,7 @@ class Part(Unknown):
             self._touch("dtype" if name == "data" else name, value)
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
-        if self.method in ("requires_grad_", "register_forward_hook"):
+        if self.method in ("requires_grad_", "register_forward_hook", "register_forward_pre_hook"):
             self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
         elif (cast_target(self.owner.job, self.method, call) or MISSING) is not MISSING:
             self._touch("dtype", NONE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from trainlint.model import Fact, Save
 from trainlint.script.containers import Dict
+from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -26,7 +27,8 @@ from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
 from trainlint.stacks.torch.tensors import Tensor
 
 GATHERED = Hidden("inside GatheredParameters")
-GATHERED_BY_HAND = "the script has asked the engine for the whole weights, and is taken to write those last"
+PATCHED_SCALER = "the script replaces the scaler's unscaling, which is how people allow half-precision gradients"
+GATHERED_BY_HAND = "the script has gathered the weights since it trained, and is taken to write those last"
 
 
 class Optimizer(Modelled):
@@ -90,6 +92,10 @@ class Scaler(Modelled):
         enabled = truthy(call.get(None, "enabled", TRUE))
         self.enabled = citing(enabled, *self.ev.because("the gradient scaler", call.span), first=True)
 
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        if "unscale" in name:
+            self.job.note(PATCHED_SCALER, TRUE)
+
     def call_scale(self, call: Call) -> Value:
         self.job.note("grad_scaler", self.enabled)
         return _Scaled(self.job, call.get(0, "outputs"))
@@ -138,6 +144,8 @@ def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
 
 def gather(job: Job) -> Value:
     _supersede_raw_saves(job)
+    if job.facts["trains"] is not MISSING:
+        job.note(GATHERED_BY_HAND, TRUE)
     return Setting(GATHERED, TRUE)
 
 

@@ -48,7 +48,7 @@ from trainlint.stacks.torch.dtypes import (
 KEEPS_DTYPE = frozenset(
     {"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze", "t"}
     | {"expand", "expand_as", "view_as", "repeat", "repeat_interleave", "split", "chunk", "unbind", "narrow", "flip"}
-    | {"clone", "cuda", "cpu", "masked_fill", "masked_fill_", "index_select", "gather", "tril", "triu", "roll", "neg"}
+    | {"clone", "cuda", "cpu", "masked_fill", "index_select", "gather", "tril", "triu", "roll", "neg"}
     | {"abs", "clamp", "tanh", "sigmoid", "relu", "silu", "gelu", "dropout", "pad", "cos", "sin", "movedim"}
 )
 # From AT_FORALL_FP32 and its neighbours in torch 2.13.0's ATen/autocast_mode.h; `normalize` calls `norm`.
@@ -85,7 +85,7 @@ NUMBER = Number("it depends on the data", exists=True)
 
 
 class Tensor(Obj):
-    __slots__ = ("history", "job")
+    __slots__ = ("history", "job", "whole")
 
     def __init__(self, job: Job, dtype: Value, grad: Value = FALSE, history: frozenset[object] = frozenset()) -> None:
         super().__init__()
@@ -93,6 +93,8 @@ class Tensor(Obj):
         self.slots.update(dtype=dtype, requires_grad=grad)
         self.history = history
         """The checkpointed blocks and the leaf tensors that a gradient from here flows back to."""
+        self.whole: Tensor | None = None
+        """What this may be a view of."""
 
     @property
     def dtype(self) -> Value:
@@ -118,11 +120,29 @@ class Tensor(Obj):
     def is_instance(self, class_name: str) -> bool | None:
         return True if class_name.endswith(".Tensor") else False if class_name.startswith("builtins.") else None
 
+    def view(self, *others: Value) -> Tensor:
+        part = result_of(self.job, self.dtype, [self, *others])
+        part.whole = self
+        return part
+
     def item(self, ev: Evaluator, key: Value) -> Value:
-        return self.like()
+        return self.view()
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
-        ev.write(self, "requires_grad", any_of((self.grad, grad_of(value))))
+        self.absorb(value)
+
+    def absorb(self, *sources: Value) -> None:
+        """An operation in place makes the tensor depend on its sources."""
+        if not self.job.ev.contexts[NO_GRAD].truth() and not isinstance(self, Parameter):
+            self.history |= history_of(Items(sources))
+            self.job.ev.write(self, "requires_grad", any_of((self.grad, *map(grad_of, sources))))
+            self._tell_whole()
+
+    def _tell_whole(self) -> None:
+        whole = self.whole if self.grad.truth() is not False else None
+        while whole and not isinstance(whole, Parameter) and not whole.grad.truth():
+            self.job.ev.write(whole, "requires_grad", Unknown("part of the tensor is made to need a gradient"))
+            whole = whole.whole
 
     def elements(self, ev: Evaluator) -> Items:
         return Items((self.like(),), rough=True)
@@ -158,6 +178,7 @@ class Tensor(Obj):
         ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
         if not isinstance(self, Parameter):
             self.history |= {self}
+            self._tell_whole()
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         if name in ("dtype", "requires_grad"):
@@ -171,14 +192,17 @@ class Tensor(Obj):
         return Native(partial(self.method, name))
 
     def method(self, name: str, call: Call) -> Value:
+        if name.endswith("_") and name not in ("requires_grad_", "detach_"):
+            self.absorb(*call.args, *call.keywords.values())
+            return self
         if name in KEEPS_DTYPE:
-            return self.like()
+            return self.view(*(argument for argument in call.args if isinstance(argument, Tensor)))
         if name in _NUMBERS:
             return NUMBER
         if name in _TO_INTEGERS:
             return Tensor(self.job, INTEGER)
         if target := cast_target(self.job, name, call):
-            return self.like(or_else(target, self.dtype))
+            return self.view() if target is MISSING else self.like(or_else(target, self.dtype))
         if name == "detach" or name.startswith("new_"):
             return Tensor(self.job, call.get(None, "dtype", self.dtype))
         if name == "requires_grad_":
@@ -196,7 +220,7 @@ class Tensor(Obj):
 
 
 class Parameter(Tensor):
-    __slots__ = ("kind", "partitioned", "quantized")
+    __slots__ = ("kind", "partitioned", "quantized", "twin")
 
     def __init__(self, job: Job, dtype: Value, kind: Literal["linear", "norm", "adapter", "other"] = "other") -> None:
         super().__init__(job, dtype, TRUE)
@@ -204,6 +228,18 @@ class Parameter(Tensor):
         self.quantized = False
         self.partitioned = False
         """Made under `zero.Init`."""
+        self.twin: Parameter | None = None
+        """The embedding to which this head may be tied."""
+
+    def require_grad(self, needed: Value) -> None:
+        super().require_grad(needed)
+        self.set_trainable(self.grad)
+
+    def set_trainable(self, needed: Value) -> None:
+        self.job.ev.write(self, "requires_grad", needed)
+        if self.twin and needed.truth() is not False and not self.twin.grad.truth():
+            why = "the embedding may be tied to the head, which trains"
+            self.job.ev.write(self.twin, "requires_grad", doubted(self.twin.grad, why))
 
     @property
     def dtype(self) -> Value:

@@ -30,6 +30,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks import accelerate, fsdp, zero
+from trainlint.stacks.deepspeed import view_of
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.keywords import check_keywords
 from trainlint.stacks.logic import by_default, convert, doubted, labelled_if, pick
@@ -40,6 +41,10 @@ _NEW_NAMES = {
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
 }
+_COMPARED_WHEN_BUILT = (
+    *("bf16", "fp16", "per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+)
 _MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config", "model_init_kwargs")
 
 
@@ -154,8 +159,18 @@ class TrainingArguments(Arguments):
 
     @property
     def precision(self) -> Value:
-        otherwise = labelled_if(DType.bf16, self.value("bf16"), accelerate.launch_precision(self.job))
-        return labelled_if(DType.fp16, self.value("fp16"), otherwise)
+        bf16, fp16 = (or_else(self["as built", name], self.value(name)) for name in ("bf16", "fp16"))
+        otherwise = labelled_if(DType.bf16, bf16, accelerate.launch_precision(self.job))
+        return labelled_if(DType.fp16, fp16, otherwise)
+
+    def as_checked(self) -> Value:
+        """A copy with the values that `__post_init__` saw, where it is that method which compares them."""
+        twin = self.copy()
+        assert isinstance(twin, Instance)
+        for name in _COMPARED_WHEN_BUILT if self.source.truth() else ("bf16", "fp16"):
+            if ("as built", name) in self.slots:
+                twin.slots[name] = or_else(self["as built", name], self.value(name))
+        return twin
 
     @property
     def fsdp(self) -> Value:
@@ -173,6 +188,8 @@ class TrainingArguments(Arguments):
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        if name in _COMPARED_WHEN_BUILT and self.source is not MISSING:
+            ev.write(self, ("as built", name), or_else(self["as built", name], self.value(name)))
         # From 5.23 the old names are aliases, which only `__post_init__` reads.
         is_late = name in _NEW_NAMES and self.source is not MISSING and self.job.since("transformers", "5.23").truth()
         kept = doubted(self.value(name), f"`{name}` is assigned after the arguments are built") if is_late else value
@@ -193,6 +210,11 @@ class TrainingArguments(Arguments):
 
     def get_distributed_state(self) -> Value:
         return accelerate.State(self.job)
+
+    def get_hf_deepspeed_config(self) -> Value:
+        return each(
+            self.config, lambda config: view_of(self.job, config) if isinstance(config, zero.Config) else UNKNOWN
+        )
 
     def get_deepspeed_plugin(self) -> Value:
         return each(

@@ -30,6 +30,7 @@ from trainlint.stacks.transformers.pretrained import split_class_name
 from trainlint.stacks.transformers.sketch import Architecture
 
 NOT_ON_DISK = "the model's config.json is not on disk"
+MAX_TIED_WIDTH = 3072
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Identity:
     @property
     def is_auto(self) -> bool:
         return split_class_name(self.class_name)[0] == "Auto"
+
+    @property
+    def may_tie_embeddings(self) -> bool:
+        """The tabled families tie them only in their small models."""
+        if isinstance(stated := self.config["tie_word_embeddings"], Const):
+            return bool(stated.value)
+        is_large = self.stock is not None and (self.stock.hidden_size or 0) > MAX_TIED_WIDTH
+        return not is_large and constant(self.config["model_type"]) not in ("llama", "mistral", "qwen2", "qwen3")
 
     def code(self) -> Code:
         model_type = constant(self.config["model_type"]) or (self.stock.row["type"] if self.stock else None)

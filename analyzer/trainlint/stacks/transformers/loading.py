@@ -43,8 +43,9 @@ from trainlint.stacks.logic import (
 )
 from trainlint.stacks.step import ORIGIN
 from trainlint.stacks.torch.dtypes import LOADING, NEW_PARAMETERS, DType, as_dtype
-from trainlint.stacks.torch.layers import PARTITIONING, Linear, heads_of
+from trainlint.stacks.torch.layers import PARTITIONING, Embedding, Linear, heads_of
 from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.config import (
     ModelConfig,
@@ -106,6 +107,13 @@ def _override(config: ModelConfig, call: Call, keys: tuple[str, ...]) -> None:
         if key not in _READ_BY_THE_LOAD and not is_none(value):
             kept = config.ev.attribute(config, "_attn_implementation" if key == "attn_implementation" else key)
             config.assign(config.ev, key, or_if_none(or_else(value, NONE), kept))
+
+
+def _tie(model: Module) -> None:
+    embedding = next((module["weight"] for module in model.modules() if isinstance(module, Embedding)), None)
+    for weight in (head["weight"] for head in heads_of(model) if head.role == "lm_head"):
+        if isinstance(weight, Parameter) and isinstance(embedding, Parameter):
+            weight.twin = embedding
 
 
 class _Load:
@@ -224,6 +232,8 @@ class _Load:
             model.quantization = self.quantization
         if self.quantized.truth() is not False:
             self._quantize(model)
+        if self.identity.may_tie_embeddings:
+            _tie(model)
         model.slots[ORIGIN] = origin = Record(self.ev)
         origin.slots.update(
             self.identity.facts(),

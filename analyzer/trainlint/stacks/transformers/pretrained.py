@@ -27,13 +27,13 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.adapters import add_adapter
 from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, any_of, test
+from trainlint.stacks.logic import all_of, any_of, doubted, test
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
 from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part
 from trainlint.stacks.torch.optim import raw_owner, save_raw
-from trainlint.stacks.torch.tensors import NUMBER, data_tensor, result_of
+from trainlint.stacks.torch.tensors import NUMBER, Parameter, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.sketch import Architecture, depth_of
 from trainlint.stacks.transformers.stock import (
@@ -159,7 +159,14 @@ class Pretrained(StockPart):
     def call_post_init(self, call: Call) -> None:
         pass
 
-    call_init_weights = call_tie_weights = call_resize_token_embeddings = call_post_init
+    call_init_weights = call_tie_weights = call_post_init
+
+    def call_resize_token_embeddings(self, call: Call) -> None:
+        # In 4.35.2 the new embedding trains whatever the old one did; 4.36.0 keeps it frozen.
+        if self.job.since("transformers", "4.36").truth() is False:
+            for weight in (module["weight"] for module in self.modules() if isinstance(module, Embedding)):
+                if isinstance(weight, Parameter) and not weight.grad.truth():
+                    weight.set_trainable(doubted(weight.grad, "resizing makes a new, trainable embedding"))
 
     def call_get_input_embeddings(self, call: Call) -> Value:
         return next((module for module in self.modules() if isinstance(module, Embedding)), UNKNOWN)

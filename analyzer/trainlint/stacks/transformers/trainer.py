@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
+from contextlib import suppress
 
 from trainlint.knowledge.signatures import signature
 from trainlint.model import Span
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.expressions import spread_keywords
 from trainlint.script.functions import Function
-from trainlint.script.objects import Instance
+from trainlint.script.objects import Class, Instance
 from trainlint.script.paths import PathEnded
 from trainlint.script.values import (
     FALSE,
@@ -76,7 +77,8 @@ class Trainer(Modelled):
             model = self.ev.call(call.keywords["model_init"], Call(site=call.site))
         self.slots["model"] = self.prepare_model(UNKNOWN if is_none(model) else model)
 
-    given = Call()
+    given = started = Call()
+    callbacks: tuple[Value, ...] = ()
 
     def default_arguments(self) -> Value:
         return TrainingArguments(self.job).construct(Call())
@@ -107,7 +109,7 @@ class Trainer(Modelled):
         job, ev, args = self.job, self.ev, self.arguments
         job.note("driver", job.here("trainer", "the trainer", self.span))
         job.note("trainer", job.here(self.base.rpartition(".")[2], "the trainer", self.span))
-        job.note("arguments", Const(args.copy()))
+        job.note("arguments", Const(args.as_checked()))
         job.note("model.handle", Const(self._handle(model)))
         switch, kwargs = truthy(args.value("gradient_checkpointing")), self.checkpointing_kwargs(args)
         request = checkpointing.Request(
@@ -134,7 +136,25 @@ class Trainer(Modelled):
         strategy = accelerate.Strategy("trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph)
         engine = accelerate.distribute(job, model, strategy)
         ev.call_method(engine, "train", Call())
+        self._tell_callbacks(model)
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
+
+    def call_add_callback(self, call: Call) -> None:
+        self.callbacks = (*self.callbacks, call.get(0, "callback"))
+
+    def _tell_callbacks(self, model: Value) -> None:
+        """The project's own may freeze, cast or hook the model before the first step."""
+        told = Call([self["args"], SOMETHING, SOMETHING], {"model": model}, more_keywords=True)
+
+        def tell(given: Value) -> None:
+            callback = self.ev.call(given, Call()) if isinstance(given, Class) else given
+            for event in ("on_train_begin", "on_epoch_begin", "on_step_begin"):
+                if isinstance(callback, Instance) and callback.overrides(event):
+                    with suppress(PathEnded):
+                        self.ev.call_method(callback, event, told)
+
+        for given in (*self.ev.elements(self.given.get(None, "callbacks")).items, *self.callbacks):
+            self.ev.for_each(given, tell)
 
     def _check_overrides(self, model: Value, checkpoints: Value) -> None:
         """Read in transformers' trainer.py. 4.47.0 and 4.48.0 pass `num_items_in_batch` for some models only."""
@@ -153,12 +173,21 @@ class Trainer(Modelled):
         return (site.span, named[0].id) if loaded_by_script and named and isinstance(named[0], ast.Name) else None
 
     def _step(self, engine: Value, call: Call) -> None:
-        job = self.job
+        self.started = call
+        if self.overrides("training_step"):
+            with suppress(PathEnded):
+                self.ev.call_method(self, "training_step", Call([engine, batch(self.job, engine)]))
+        if not self.job.facts["trains"].truth():
+            self.call_training_step(Call([engine]))
+
+    def call_training_step(self, call: Call) -> Value:
+        job, engine = self.job, call.get(0, "model")
         passes = job.forward_passes
         loss = self._own_loss(engine) if self.overrides("compute_loss") else UNKNOWN
         if job.forward_passes == passes:
             loss = self.call_compute_loss(Call([engine, batch(job, engine)]))
-        backward(job, loss, Call(site=call.site))
+        backward(job, loss, Call(site=self.started.site))
+        return loss
 
     def _own_loss(self, engine: Value) -> Value:
         try:
