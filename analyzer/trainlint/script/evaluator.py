@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -42,6 +43,7 @@ from trainlint.script.values import (
 
 MAX_STEPS = 400_000
 
+_MUTATES = re.compile(r"(merge|update|override)\w*$")
 _PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
 
 
@@ -151,6 +153,8 @@ class Evaluator:
         """The result of a call that nothing models. It leaves its arguments intact."""
         for argument in (*call.args, *call.keywords.values()):
             argument.escape(self)
+            if isinstance(argument, Dict) and _MUTATES.search(name):
+                argument.blur(self, f"{name}() may change it")
         # By convention a capitalised name is a class, whose call never gives None.
         return Unknown(f"it comes from {name}()", name.rpartition(".")[2][:1].isupper()) if name else UNKNOWN
 

@@ -151,6 +151,11 @@ class Instance(Obj):
     def class_name(self) -> str:
         return self.cls.name if self.cls else self.base.rpartition(".")[2]
 
+    @property
+    def has_other_bases(self) -> bool:
+        """Whether it derives from more outside classes than the one that is modelled."""
+        return self.cls is not None and sum(not isinstance(entry, Class) for entry in self.cls.mro) > 1
+
     def construct(self, call: Call) -> Value:
         own = self.cls.member("__init__") if self.cls else MISSING
         if self.cls and self.cls.fields() and not (own is not MISSING and "__init__" in self.cls.slots):

@@ -270,6 +270,9 @@ class Accelerator(State):
     def get_scaler(self) -> Value:
         return pick(test(self.strategy.precision, lambda dtype: dtype is DType.fp16), Scaler(self.job), NONE)
 
+    def get_fsdp_plugin(self) -> Value:
+        return each(self.strategy.fsdp, lambda s: fsdp.Plugin(self.job) if isinstance(s, fsdp.Settings) else s)
+
     def get_sync_gradients(self) -> Value:
         return TRUE
 

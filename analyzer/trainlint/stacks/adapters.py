@@ -29,7 +29,7 @@ from trainlint.stacks.keywords import check_keywords
 from trainlint.stacks.logic import all_of, any_of, by_default, citing, doubted, labelled_if, pick, test, truthy
 from trainlint.stacks.step import ADAPTER
 from trainlint.stacks.torch.dtypes import DType
-from trainlint.stacks.torch.layers import DORA, Embedding, Linear, heads_of
+from trainlint.stacks.torch.layers import DORA, Embedding, Layer, Linear, heads_of
 from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
 from trainlint.stacks.torch.tensors import Parameter
 
@@ -111,8 +111,15 @@ def _inject(job: Job, model: Module, config: AdapterConfig, call: Call) -> None:
             continue
         adapter = Parameter(job, widened if weight.quantized else pick(upcast, widened, weight["dtype"]), "adapter")
         adapter.slots["requires_grad"] = trainable
-        job.ev.write(layer, "lora_A.default.weight", adapter)
+        job.ev.write(layer, "lora_A.default", _holding(job, adapter))
         job.ev.write(layer, DORA, dora)
+
+
+def _holding(job: Job, weight: Value) -> Layer:
+    """A module of peft's making, so that a script can find it by name."""
+    layer = Layer(job, "torch.nn.Linear")
+    layer.slots["weight"] = weight
+    return layer
 
 
 def _names(job: Job, listed: Value) -> list[str] | None:
@@ -168,6 +175,8 @@ def _unfreeze(job: Job, model: Module, config: AdapterConfig) -> None:
     for module in [*heads, *(module for found in matches for module in found)]:
         for parameter in module.parameters():
             job.ev.write(parameter, "requires_grad", trainable)
+        if isinstance(module["weight"], Parameter):
+            job.ev.write(module, "modules_to_save.default", _holding(job, module["weight"]))
     biases = test(config.option("bias", Const("none")), lambda bias: bias != "none")
     unseen = names is None or not all(matches) or not config.is_lora
     job.note("model.trains_bias", any_of((biases, UNKNOWN if unseen or classifies else FALSE)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from trainlint.launch.makers import may_be_made
 from trainlint.launch.paths import missing_file
 from trainlint.model import (
     Arguments,
@@ -90,7 +91,7 @@ def assemble(job: Job) -> Run:
             replace(item, rejected=_given(item.rejected, reached)) for item, reached in job.records(RejectedArgument)
         ),
         refusals=tuple(replace(item, applies=_given(item.applies, reached)) for item, reached in job.records(Refusal)),
-        missing=(*(launch.missing if launch else ()), *_missing(job)),
+        missing=tuple(_unless_made(job, file) for file in (*(launch.missing if launch else ()), *_missing(job))),
         unreadable=(*(launch.unreadable if launch else ()), *(item for item, got in job.records(Problem) if got.known)),
         unchecked=tuple(dict.fromkeys(_unchecked(job))),
         code=tuple(ev.importer.files),
@@ -217,6 +218,14 @@ def _missing(job: Job) -> Iterator[MissingFile]:
             named = replace(named, open=True, why_unknown="the working directory is not known")
         if found := missing_file(process.workspace, absent.path, named, absent.role, process.root, process.cwd):
             yield found
+
+
+def _unless_made(job: Job, file: MissingFile) -> MissingFile:
+    process, launch = job.ev.process, job.plan.launch
+    script = launch.span.path if launch else None
+    if not may_be_made(process.workspace, file.path, process.root, process.cwd, script, job.ev.importer.files):
+        return file
+    return replace(file, named=replace(file.named, open=True, why_unknown="an earlier step may make it"))
 
 
 def _unchecked(job: Job) -> Iterator[Problem]:

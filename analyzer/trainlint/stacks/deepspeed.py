@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from trainlint.model import Fact, Refusal
+from trainlint.script.containers import Dict
 from trainlint.script.objects import Instance
 from trainlint.script.stdlib.argparse import Declared, Parser
 from trainlint.script.stdlib.command_line import Option
 from trainlint.script.values import (
     FALSE,
+    MISSING,
     NONE,
     SOMETHING,
     TRUE,
@@ -15,9 +17,11 @@ from trainlint.script.values import (
     Call,
     Const,
     Items,
+    Unknown,
     Value,
     each,
     is_none,
+    options,
     or_else,
 )
 from trainlint.stacks import zero
@@ -101,8 +105,21 @@ def _initialize(job: Job, call: Call, name: str) -> Value:
         return start_engine(job, model, config)
 
     source = each(direct, lambda value: from_args if is_none(value) else value)
-    engine = ev.for_each(zero.read(job, source, "hjson"), start)
+    if lent := _lent_config(job, source):
+        engine: Value = DeepSpeedEngine(job, "deepspeed.DeepSpeedEngine").wrap(model)
+        if not lent.from_accelerate and job.facts["driver"] is MISSING:
+            job.note("driver", Unknown("DeepSpeed is started with a config that transformers has filled in"))
+            job.note("sharding", lent.sharding)
+    else:
+        engine = ev.for_each(zero.read(job, source, "hjson"), start)
     return Items((engine, SOMETHING, UNKNOWN, UNKNOWN))
+
+
+def _lent_config(job: Job, source: Value) -> zero.Config | None:
+    """The trainer's own config, or a copy, as given to a reference model's engine. Its "auto" values are filled in."""
+    places = [given.place for given in options(source) if isinstance(given, Dict)]
+    configs = (config for config in options(job.facts[zero.KNOWN_TO_TRANSFORMERS]) if isinstance(config, zero.Config))
+    return next((c for c in configs if c.filled and isinstance(c.settings, Dict) and c.settings.place in places), None)
 
 
 @library.function("deepspeed:PipelineModule")
@@ -130,6 +147,12 @@ def _init_distributed(job: Job, call: Call, name: str) -> None:
 @library.function("deepspeed:GatheredParameters")
 def _gathered(job: Job, call: Call, name: str) -> Value:
     return gather(job)
+
+
+@library.function(r"^deepspeed\..*(from_zero_checkpoint|convert_zero_checkpoint\w+)$")
+def _from_zero_checkpoint(job: Job, call: Call, name: str) -> Value:
+    job.note(GATHERED_BY_HAND, TRUE)
+    return SOMETHING
 
 
 @library.function("deepspeed:zero.Init")

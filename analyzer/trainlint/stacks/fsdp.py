@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from trainlint.model import Reason
 from trainlint.script.containers import List, get_or_none
 from trainlint.script.convert import from_node
+from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -15,6 +16,7 @@ from trainlint.script.values import (
     UNKNOWN,
     Const,
     Items,
+    Unknown,
     Value,
     constant,
     each,
@@ -22,10 +24,11 @@ from trainlint.script.values import (
     options,
     reasons_of,
 )
-from trainlint.stacks.job import Job
+from trainlint.stacks.job import Job, Modelled
 from trainlint.stacks.logic import all_of, by_default, citing, convert, pick, test
 from trainlint.stacks.step import ADAPTER
 from trainlint.stacks.torch.checkpoint import Mode, wrap_layers
+from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import HALF, DType
 from trainlint.stacks.torch.modules import Module
 
@@ -45,6 +48,7 @@ class Settings(Value):
     default_version: Value = FIRST_VERSION
     launcher: Settings | None = None
     """The launcher's settings, which a trainer's own add to."""
+    auto_wraps: bool = True
 
     @staticmethod
     def of_launch(job: Job) -> Settings:
@@ -62,6 +66,13 @@ class Settings(Value):
         return test(self.get(name), lambda value: str(value).lower() in ("true", "1"))
 
 
+class Plugin(Modelled):
+    """`accelerator.state.fsdp_plugin`, through which a script changes the launcher's settings."""
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        self.job.note(("fsdp plugin", name), value)
+
+
 def shard(job: Job, model: Value, settings: Settings, strategy: Strategy) -> Value:
     """Note what FSDP does to the run, and give the dtype that it computes in."""
     version = each(settings.get("version"), lambda given: settings.default_version if is_none(given) else given)
@@ -75,22 +86,34 @@ def shard(job: Job, model: Value, settings: Settings, strategy: Strategy) -> Val
     by_trainer = strategy.loader == "trainer" and any(module.find(ADAPTER) is not MISSING for module in modules)
     wraps = by_default(True, "Trainer gives a peft model peft's wrap policy, which makes each adapter a unit")
     job.note("fsdp.wraps_adapters", pick(job.since("transformers", "4.39"), wraps, FALSE) if by_trainer else UNKNOWN)
+    _apply_changes(job)
     upcasts = all_of(job.since("accelerate", "0.30"), test(compute, bool))
     master = by_default(DType.fp32, "accelerate upcasts the trainable weights under FSDP's mixed precision")
     for parameter in (parameter for module in modules for parameter in module.parameters()):
         if parameter.grad.truth() is not False and constant(parameter["dtype"]) is not DType.fp32:
             parameter.cast(pick(upcasts, master, parameter["dtype"]))
-    checkpoints = settings.switch("activation_checkpointing")
+    checkpoints = job.state(("fsdp plugin", "activation_checkpointing"), settings.switch("activation_checkpointing"))
     job.note("fsdp.activation_checkpointing", checkpoints)
     if checkpoints.truth():
         wrap_layers(job, model, Mode(by_default(False, "FSDP's checkpointing is non-reentrant")), checkpoints)
     return compute
 
 
+def _apply_changes(job: Job) -> None:
+    changed = Unknown("the script changes FSDP's settings")
+    policy = job.facts["fsdp plugin", "auto_wrap_policy"]
+    if policy == PEFT_WRAP_POLICY:
+        job.note("fsdp.wraps_adapters", by_default(True, "the script gives FSDP peft's wrap policy"))
+    elif policy is not MISSING or job.facts["fsdp plugin", "transformer_cls_names_to_wrap"] is not MISSING:
+        job.note("fsdp.wrap_classes", changed)
+    if job.facts["fsdp plugin", "mixed_precision_policy"] is not MISSING:
+        job.note("fsdp.param_dtype", changed)
+
+
 def _wrap_classes(job: Job, settings: Settings) -> Value:
     policy = constant(settings.get("auto_wrap_policy"))
     named = settings.get("transformer_layer_cls_to_wrap")
-    if is_none(named) or str(policy).upper() in ("NO_WRAP", "SIZE_BASED_WRAP"):
+    if is_none(named) or not settings.auto_wraps or str(policy).upper() in ("NO_WRAP", "SIZE_BASED_WRAP"):
         return Const(())
     listed = job.ev.elements(named) if isinstance(named, List) else Items((named,))
     if not listed.exact or not all(isinstance(constant(item), str) for item in listed.items):

@@ -72,11 +72,8 @@ class Job:
 
     def skims(self) -> bool:
         """Evaluation and export scripts load the same large models, and building those is most of the work."""
-        files = self.ev.importer.files
-        while self.may_skim and self._searched < len(files):
-            with suppress(Unreadable):
-                self.may_skim = not _TRAINS.search(self.ev.process.workspace.read_bytes(files[self._searched]))
-            self._searched += 1
+        self.may_skim = self.may_skim and not self.mentions(_TRAINS, self._searched)
+        self._searched = len(self.ev.importer.files)
         return self.may_skim and not self.framework
 
     @property
@@ -86,6 +83,14 @@ class Job:
         patches = {name for name in self.ev.patches.slots if "modeling" in name or name.endswith(".forward")}
         stepped = self.facts["model"].truth() and self.facts["trains"].truth()
         return bool(stepped) and self.lost_in_step == 0 and patches <= self.applied_patches
+
+    def mentions(self, pattern: re.Pattern[bytes], first: int = 0) -> bool:
+        """Whether the project's code that has been read holds this text."""
+        for path in self.ev.importer.files[first:]:
+            with suppress(Unreadable):
+                if pattern.search(self.ev.process.workspace.read_bytes(path)):
+                    return True
+        return False
 
     def use_framework(self, name: str, library: str = "") -> None:
         self.framework = name

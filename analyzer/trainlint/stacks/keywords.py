@@ -44,6 +44,8 @@ def check_keywords(job: Job, key: str, call: Call, own: Collection[str] = ()) ->
     """`own` are the names that a project's subclass adds."""
     if key.startswith("trl.") and "unsloth" in job.ev.process.imported:
         return  # Importing it patches TRL's classes to take their old keywords.
+    if any(name.endswith(f".{key.rpartition('.')[2]}.__init__") for name in job.ev.patches.slots):
+        return
     for name, value in call.keywords.items():
         if name not in own and not may_be_missing(value) and (span := call.keyword_span(name)):
             check_names(job, (key,), name, Rejection(name, span, key.rpartition(".")[2], None, (), True))

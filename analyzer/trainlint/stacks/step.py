@@ -28,7 +28,7 @@ from trainlint.script.values import (
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import all_of, any_of, by_default, doubted, negation, test
 from trainlint.stacks.torch.checkpoint import Block
-from trainlint.stacks.torch.distributed import is_distributed
+from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import PART_FROZEN, Module, Wrapper, parameters_in
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of
@@ -65,6 +65,8 @@ def _plain_loop(job: Job) -> None:
     alone = by_default("none", "nothing wraps the model")
     job.note("sharding", job.state("sharding", alone if is_distributed(job).truth() is not None else UNKNOWN))
     job.note("grad_scaler", job.state("grad_scaler"))
+    if job.facts[BYPASSES_DDP].truth() and job.called:
+        job.note("sharding", Unknown("the forward pass does not go through DDP"))
     full = by_default(DType.fp32, "no autocast")
     job.note("precision", each(job.state("autocast", NONE), lambda dtype: full if is_none(dtype) else dtype))
     learning = [module for module in job.called if any_of(p.grad for p in module.parameters()).truth() is not False]

@@ -196,7 +196,7 @@ class Parser(Instance):
 
     def reject(self, parsed: Parsed) -> None:
         """Report the flags that no option took."""
-        if OPEN in self.slots:
+        if OPEN in self.slots or self.overrides("error"):
             return
         accepted = tuple(
             flag for declared in self.declarations() for option in declared.options for flag in option.flags

@@ -20,6 +20,7 @@ from trainlint.script.values import (
     Items,
     Unknown,
     Value,
+    constant,
     each,
     is_none,
     join,
@@ -48,6 +49,8 @@ class Mode(Value):
     keys: tuple[str, ...] = ("use_reentrant",)
     strays: tuple[Reason, ...] = ()
     """Keys beside the mode that torch does not know."""
+    verifies: bool = True
+    """Whether torch compares what is recomputed with what was saved."""
 
     def changes(self, reentrant: bool) -> tuple[Change, ...]:
         if self.explicit and isinstance(self.reentrant, Const) and self.reentrant.literal:
@@ -131,6 +134,7 @@ def _describe(job: Job, block: Block, direct: Value, arguments: list[Value]) -> 
     for kind in ("linear", "other"):
         held = (parameter for parameter in parameters if (parameter.kind == "linear") == (kind == "linear"))
         frozen = any_of([*(negation(p.grad) for p in held if p.grad is not TRUE), *unseen])
+        frozen = frozen if use.mode.verifies else Unknown("torch's check of the recompute is turned off")
         job.flag((use, f"frozen_{kind}"), _reasons_of_first(frozen, recomputed))
     job.flag((use, "trainable"), trainable)
     job.flag((use, "hidden_inputs"), all_of(nested, negation(direct)))
@@ -171,7 +175,8 @@ def mode_of_call(job: Job, call: Call) -> Mode:
     given = call.get(None, "use_reentrant")
     absent = Const(True, (Reason("use_reentrant is not given, so torch runs it reentrant", call.span),))
     reentrant = each(given, lambda value: absent if is_none(value) else truthy(value))
-    return Mode(reentrant, not any(map(is_none, options(given))), call.span)
+    verifies = constant(call.get(None, "determinism_check")) != "none"
+    return Mode(reentrant, not any(map(is_none, options(given))), call.span, verifies=verifies)
 
 
 def _forwarded(call: Call) -> tuple[Call, tuple[Reason, ...]]:

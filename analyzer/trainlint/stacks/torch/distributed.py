@@ -31,6 +31,7 @@ from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, DType
 from trainlint.stacks.torch.modules import AROUND, Module, Wrapper
 from trainlint.stacks.torch.tensors import Tensor, dtype_of
 
+BYPASSES_DDP = "the model is wrapped, but no forward pass has gone through the wrapper"
 PEFT_WRAP_POLICY = External("peft.fsdp_auto_wrap_policy")
 
 
@@ -104,6 +105,7 @@ class Engine(Wrapper):
 
     def call_forward(self, call: Call) -> Value:
         ev = self.ev
+        self.job.note(BYPASSES_DDP, FALSE)
         autocast = ev.contexts[AUTOCAST] if self.autocast is MISSING else self.autocast
         compute = each(self.compute, lambda dtype: MISSING if is_none(dtype) else dtype)
         with ev.within(AUTOCAST, autocast), ev.within(COMPUTE, compute):
@@ -122,6 +124,7 @@ def use_ddp(job: Job, find_unused: Value, static_graph: Value = FALSE) -> None:
 def _ddp(job: Job, call: Call, name: str) -> Value:
     job.note("sharding", job.here("ddp", "the model is wrapped in DDP", call.span))
     use_ddp(job, call.get(None, "find_unused_parameters", FALSE), call.get(None, "static_graph", FALSE))
+    job.note(BYPASSES_DDP, TRUE)
     return Engine(job, name).wrap(call.get(0, "module"))
 
 

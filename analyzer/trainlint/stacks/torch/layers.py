@@ -73,7 +73,7 @@ class Layer(Module):
     def _used(self, output: Tensor) -> Tensor:
         """A gradient for these weights has to pass through all that comes after."""
         if output.grad.truth() is not False:
-            output.history |= {parameter for _, parameter in self.own_parameters()}
+            output.history |= set(self.parameters())
         return output
 
     def fallback(self, name: str) -> Value:

@@ -349,7 +349,10 @@ class Part(Unknown):
             self._touch("dtype" if name == "data" else name, value)
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
-        if self.method in ("requires_grad_", "register_forward_hook", "register_forward_pre_hook"):
+        if self.method in ("register_forward_hook", "register_forward_pre_hook"):
+            self.owner.job.note("input_hooked", TRUE)
+            Part(self.owner)._touch("requires_grad", TRUE)
+        elif self.method == "requires_grad_":
             self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
         elif (cast_target(self.owner.job, self.method, call) or MISSING) is not MISSING:
             self._touch("dtype", NONE)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from trainlint.model import Fact, Save
 from trainlint.script.containers import Dict
 from trainlint.script.evaluator import Evaluator
@@ -20,13 +22,14 @@ from trainlint.script.values import (
     is_none,
 )
 from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.logic import citing, truthy
+from trainlint.stacks.logic import citing, doubted, truthy
 from trainlint.stacks.step import backward
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
 from trainlint.stacks.torch.tensors import Tensor
 
 GATHERED = Hidden("inside GatheredParameters")
+_UNSCALES = re.compile(rb"\.step\(\s*\w|unscale_\(")
 PATCHED_SCALER = "the script replaces the scaler's unscaling, which is how people allow half-precision gradients"
 GATHERED_BY_HAND = "the script has gathered the weights since it trained, and is taken to write those last"
 
@@ -97,7 +100,8 @@ class Scaler(Modelled):
             self.job.note(PATCHED_SCALER, TRUE)
 
     def call_scale(self, call: Call) -> Value:
-        self.job.note("grad_scaler", self.enabled)
+        unscales = self.job.mentions(_UNSCALES)
+        self.job.note("grad_scaler", self.enabled if unscales else doubted(self.enabled, "nothing is seen to unscale"))
         return _Scaled(self.job, call.get(0, "outputs"))
 
 

@@ -69,7 +69,8 @@ class Arguments(accelerate.State):
         self.ev.call_method(self, "__post_init__", Call(site=call.site))
 
     def init_fields(self, call: Call, fields: dict[str, Field]) -> None:
-        check_keywords(self.job, self.key, call, fields)
+        if not self.has_other_bases:
+            check_keywords(self.job, self.key, call, fields)
         positional = self.table.positional if self.table else ()
         self.slots.update(zip(positional, call.args, strict=False))
         self.slots.update(call.keywords)
@@ -184,7 +185,9 @@ class TrainingArguments(Arguments):
         block, legacy = self.value("fsdp_config"), self["fsdp_transformer_layer_cls_to_wrap"]
         if legacy.truth() and is_none(block):
             block = Dict([("transformer_layer_cls_to_wrap", legacy)])
-        settings = fsdp.Settings(job, block, chosen, Const(1) if inherited else version, inherited)
+        words = [constant(word) for word in self.ev.elements(own).items]
+        auto_wraps = inherited is not None or not words or "auto_wrap" in words
+        settings = fsdp.Settings(job, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:

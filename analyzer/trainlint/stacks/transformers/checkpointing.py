@@ -13,12 +13,15 @@ from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    TRUE,
     UNKNOWN,
     Call,
     Const,
     Hidden,
     Native,
+    Unknown,
     Value,
+    constant,
     each,
     is_none,
     may_be_missing,
@@ -96,7 +99,8 @@ def mode_from(job: Job, kwargs: Value, request: Request) -> Mode:
         written is not MISSING and not is_none(written) and (not isinstance(written, Const) or _is_written(written))
     )
     if isinstance(kwargs, Dict) and kwargs.span:
-        return Mode(each(kwargs, reentrant), explicit, kwargs.span, strays=_strays(kwargs))
+        verifies = constant(kwargs["determinism_check"]) != "none"
+        return Mode(each(kwargs, reentrant), explicit, kwargs.span, strays=_strays(kwargs), verifies=verifies)
     return Mode(each(kwargs, reentrant), explicit, request.place, request.keys)
 
 
@@ -153,6 +157,24 @@ def stock_enable(model: Module) -> Value:
     return Native(lambda call: enable(model, call))
 
 
+def set_function(model: Module, call: Call) -> None:
+    """`_set_gradient_checkpointing` as it is from 4.35, called by the script itself."""
+    job, function = model.job, call.get(1, "gradient_checkpointing_func")
+    if not call.get(0, "enable", TRUE).truth():
+        return disable(model)
+    switch = job.here(True, "checkpointing is enabled here", call.span)
+    mode = Mode(
+        by_default(True, "torch's checkpoint is called without use_reentrant") if is_none(function) else UNKNOWN
+    )
+    job.note("checkpointing.asked", switch)
+    job.note("checkpointing.mode", mode.reentrant)
+    _switch(model, switch, mode)
+    for module in () if is_none(function) else model.modules():
+        if "_gradient_checkpointing_func" in module.slots:
+            job.ev.write(module, "_gradient_checkpointing_func", function)
+    return None
+
+
 def disable(model: Module) -> None:
     model.job.note("checkpointing.asked", FALSE)
     _switch(model, FALSE, Mode(UNKNOWN))
@@ -175,6 +197,8 @@ def _switch(model: Module, switch: Value, mode: Mode) -> None:
 
 
 def _effective(model: Module, mode: Mode) -> Mode:
+    if any(name.endswith(".checkpoint") for name in model.ev.patches.slots):
+        return Mode(Unknown("the script replaces torch's checkpoint function"))
     own = model[OWN_MODE]
     if isinstance(own, Mode):
         return own

@@ -171,6 +171,11 @@ class Pretrained(StockPart):
     def call_get_input_embeddings(self, call: Call) -> Value:
         return next((module for module in self.modules() if isinstance(module, Embedding)), UNKNOWN)
 
+    def call_set_input_embeddings(self, call: Call) -> None:
+        old = self.call_get_input_embeddings(call)
+        for holder, name in [(m, name) for m in self.modules() for name, child in m.children() if child is old]:
+            self.ev.write(holder, name, call.get(0, "value"))
+
     def call_get_output_embeddings(self, call: Call) -> Value:
         return self.ev.attribute(self, "lm_head")
 
@@ -197,6 +202,10 @@ class Pretrained(StockPart):
         hooks = any_of((self[OWN_ADAPTER], all_of(by_text, self.job.since("transformers", "5.0"))))
         cause = self.job.default(True, "transformers", "hook the embedding's output")
         self.ev.when(hooks, lambda: self.hook_input(cause))
+
+    def call__set_gradient_checkpointing(self, call: Call) -> None:
+        if self.job.since("transformers", "4.35").truth() is not False:
+            checkpointing.set_function(self, call)
 
     def call_gradient_checkpointing_disable(self, call: Call) -> None:
         checkpointing.disable(self)

@@ -59,7 +59,8 @@ class Trainer(Modelled):
         self.span: Span | None = None
 
     def call___init__(self, call: Call) -> None:
-        check_keywords(self.job, self.key, call)
+        if not self.has_other_bases:
+            check_keywords(self.job, self.key, call)
         table = signature(self.key, self.ev.process.versions)
         order = table.positional if table else ("model", "args")
         self.given = Call(
@@ -185,13 +186,22 @@ class Trainer(Modelled):
         passes = job.forward_passes
         loss = self._own_loss(engine) if self.overrides("compute_loss") else UNKNOWN
         if job.forward_passes == passes:
-            loss = self.call_compute_loss(Call([engine, batch(job, engine)]))
+            loss = self.call_compute_loss(Call([engine, self._inputs(engine)]))
         backward(job, loss, Call(site=self.started.site))
         return loss
 
+    def _inputs(self, engine: Value) -> Value:
+        inputs = batch(self.job, engine)
+        with suppress(PathEnded):
+            return self.ev.call_method(self, "_prepare_inputs", Call([inputs]))
+        return inputs
+
+    def call__prepare_inputs(self, call: Call) -> Value:
+        return call.get(0, "inputs")
+
     def _own_loss(self, engine: Value) -> Value:
         try:
-            return self.ev.call_method(self, "compute_loss", Call([engine, batch(self.job, engine)]))
+            return self.ev.call_method(self, "compute_loss", Call([engine, self._inputs(engine)]))
         except PathEnded:
             # The batch is only a sketch, so the project's own checks of it may well fail.
             return UNKNOWN
