@@ -44,7 +44,7 @@ def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
         return
     # Processes can share a GPU over gloo, and a script that does not train may never use one.
     shares = run.arguments["ddp_backend"].is_("gloo") is Truth.YES or run.arguments["use_cpu"].holds is Truth.YES
-    if shares:
+    if shares or run.uses("gloo").holds >= Truth.MAYBE:
         return
     certain = run.trains.holds is Truth.YES or launch.tool is not None
     yield Fault(

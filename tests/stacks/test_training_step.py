@@ -56,7 +56,9 @@ def blocks(call, start="h = self.embed(x)"):
 REENTRANT = blocks("checkpoint(block, h, use_reentrant=True)")
 NON_REENTRANT = blocks("checkpoint(block, h, use_reentrant=False)")
 ATTEND = "q = self.blocks[0](self.embed(x))\n{}\nreturn flash_attn_func(q, q, q)"
-SCALED = "with torch.cuda.amp.autocast():\n    loss = model(batch).sum()\nscaler.scale(loss).backward()"
+SCALED = (
+    "with torch.cuda.amp.autocast():\n    loss = model(batch).sum()\nscaler.scale(loss).backward()\nscaler.step(opt)"
+)
 SCALER = "scaler = torch.cuda.amp.GradScaler()\n"
 WRAPPER = "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing\n"
 LOOP = "model.train()\nfor batch in loader:\n    model(**batch).loss.backward()\n"
@@ -203,7 +205,7 @@ FAULTS = {
         "TL204",
         'import timm\nmodel = timm.create_model("vit").half().cuda()\nopt = torch.optim.SGD(model.parameters())\n'
         + SCALER
-        + "for x in loader:\n    scaler.scale(model(x).sum()).backward()\n",
+        + "for x in loader:\n    scaler.scale(model(x).sum()).backward()\n    scaler.step(opt)\n",
     ),
     "bf16 model with fp16": ("TL205", BF16 + FP16 + TRAIN),
 }

@@ -173,7 +173,7 @@ class Run:
     "model-parallel", "accumulate" (`Accelerator.accumulate`), "late-accelerator"
     (a bare `Accelerator()` after `TrainingArguments`), "process-group" (`init_process_group` from the environment),
     "rank-variable" (one that is unset is read), "spread-model" (`device_map="auto"`), "too-few-devices" (the script
-    itself hides GPUs), "deepspeed-without-ranks" and "patched-no-sync"."""
+    itself hides GPUs), "deepspeed-without-ranks", "gloo" and "patched-no-sync"."""
     rejected: tuple[RejectedArgument, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     missing: tuple[MissingFile, ...] = ()

@@ -6,10 +6,10 @@ import ast
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trainlint.script.functions import Descriptor, Frame, Function, Scope
+from trainlint.script.functions import Decorated, Descriptor, Frame, Function, Scope, guessed_context
 from trainlint.script.names import lookup, set_name
 from trainlint.script.objects import Class, Lazy
-from trainlint.script.values import Call, External, Site, Unknown, Value, options
+from trainlint.script.values import UNKNOWN, Call, External, Site, Unknown, Value, options
 from trainlint.sources.python import Definition
 from trainlint.sources.workspace import Unreadable
 
@@ -25,7 +25,10 @@ def define(ev: Evaluator, node: Node, frame: Frame) -> None:
     build = partial(_build, ev, node, frame)
     if not isinstance(node, Definition):
         set_name(ev, node.name, build(), frame.scope)
-    elif not any(decorator.endswith(_ACCESSORS) for decorator in node.decorators):
+    elif accessor := next((decorator for decorator in node.decorators if decorator.endswith(_ACCESSORS)), None):
+        closure = frame.scope.parent or frame.scope
+        set_name(ev, accessor, Function(node, closure, frame.owner), frame.scope)
+    else:
         heads = (lookup(ev, decorator.partition(".")[0], frame.scope) for decorator in node.decorators)
         eager = not frame.owner and any(not isinstance(head, External | Unknown) for head in heads)
         set_name(ev, node.name, build() if eager else Lazy(build), frame.scope)
@@ -50,6 +53,8 @@ def _build(ev: Evaluator, definition: Node, frame: Frame) -> Value:
             value = result
         elif isinstance(decorator, ast.Name | ast.Attribute) and "property" in ast.unparse(decorator):
             value = Descriptor("property", value)
+        elif isinstance(value, Function) and (manager := guessed_context(ev, UNKNOWN, decorator, frame)).truth():
+            value = Decorated(value, manager)
     return value
 
 

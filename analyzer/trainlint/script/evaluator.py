@@ -14,7 +14,7 @@ from trainlint.script.containers import Dict, List, index_items, sample
 from trainlint.script.functions import Frame
 from trainlint.script.imports import Importer
 from trainlint.script.library import Library, TableLibrary
-from trainlint.script.objects import Instance, forced
+from trainlint.script.objects import Instance, Record, forced
 from trainlint.script.paths import Paths, Raised
 from trainlint.script.process import Listener, Process
 from trainlint.script.stdlib import TABLES, methods, system
@@ -43,7 +43,7 @@ from trainlint.script.values import (
 
 MAX_STEPS = 400_000
 
-_MUTATES = re.compile(r"(merge|update|override)\w*$")
+_MUTATES = re.compile(r"(merge|update|override|overwrite)\w*$")
 _PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
 
 
@@ -153,7 +153,7 @@ class Evaluator:
         """The result of a call that nothing models. It leaves its arguments intact."""
         for argument in (*call.args, *call.keywords.values()):
             argument.escape(self)
-            if isinstance(argument, Dict) and _MUTATES.search(name):
+            if (isinstance(argument, Dict) or type(argument) in (Instance, Record)) and _MUTATES.search(name):
                 argument.blur(self, f"{name}() may change it")
         # By convention a capitalised name is a class, whose call never gives None.
         return Unknown(f"it comes from {name}()", name.rpartition(".")[2][:1].isupper()) if name else UNKNOWN

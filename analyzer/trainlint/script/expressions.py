@@ -12,7 +12,7 @@ from trainlint.script import loops, narrowing
 from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.functions import Frame, Function, Scope
 from trainlint.script.names import bind, lookup
-from trainlint.script.objects import Super
+from trainlint.script.objects import Globals, Super
 from trainlint.script.operators import WIDE_FORMAT, arithmetic, bounded, compare
 from trainlint.script.values import (
     MISSING,
@@ -64,10 +64,20 @@ def _call(ev: Evaluator, node: ast.Call, frame: Frame) -> Value:
     function = node.func
     if isinstance(function, ast.Name) and function.id == "super" and frame.function and frame.function.owner:
         return Super(frame.first_argument, ev.evaluate(node.args[0], frame) if node.args else frame.function.owner)
+    if isinstance(function, ast.Name) and function.id in ("globals", "exec"):
+        return _reflect(ev, function.id, frame.scope.globals)
     if isinstance(function, ast.Attribute):
         receiver = ev.evaluate(function.value, frame)
         return ev.call_method(receiver, function.attr, _arguments(ev, node, frame))
     return ev.call(ev.evaluate(function, frame), _arguments(ev, node, frame))
+
+
+def _reflect(ev: Evaluator, builtin: str, scope: Scope) -> Value:
+    """Scripts use these two to override their own constants from a file or the command line."""
+    if builtin == "globals":
+        return Globals(scope)
+    Globals(scope).blur(ev, "`exec` may change it")
+    return NONE
 
 
 def _arguments(ev: Evaluator, node: ast.Call, frame: Frame) -> Call:

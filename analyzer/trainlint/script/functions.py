@@ -15,10 +15,12 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    External,
     Items,
     Obj,
     Unknown,
     Value,
+    each,
     join,
     or_else,
 )
@@ -249,3 +251,14 @@ class Suspended(Value):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         return call.get(0)
+
+
+def guessed_context(ev: Evaluator, manager: Value, written: ast.expr, frame: Frame) -> Value:
+    """A manager that is not followed may still hold a library's setting. All there is to go by is how it is spelt."""
+
+    def guess(option: Value) -> Value:
+        if not isinstance(option, Unknown | Suspended) or not ev.knows("unknown.context"):
+            return option
+        return ev.call(External("unknown.context"), Call([Const(frame.scope.code.source(written))]))
+
+    return each(manager, guess)

@@ -75,6 +75,22 @@ def forced(value: Value) -> Value:
     return each(value, forced) if is_lazy else value
 
 
+class Globals(Dict):
+    """A module's names as a dict. Only its constants are taken to be overwritten by computed keys."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self.store = scope
+
+    def lookup(self, key: object) -> Value:
+        return forced(self.store[key])
+
+    def blur(self, ev: Evaluator, why: str, deep: bool = True) -> None:
+        for name, value in self.entries():
+            if isinstance(value, Const) and not str(name).startswith("__"):
+                ev.write(self.store, name, join((value, Unknown(why)), why))
+
+
 class Class(Scope):
     """Also the scope of its own body."""
 
@@ -165,8 +181,17 @@ class Instance(Obj):
         elif initializer := self.defined("__init__"):
             self.ev.call(initializer, call)
         else:
-            self.ev.outside(call)
+            self._take_as_record(call)
         return self
+
+    def _take_as_record(self, call: Call) -> None:
+        """An outside base or decorator supplies the constructor, as pydantic, attrs and NamedTuple do."""
+        self.ev.outside(call)
+        classes = [entry for entry in (self.cls.mro if self.cls else ()) if isinstance(entry, Class)]
+        for name in (name for cls in classes for name in cls.annotations) if call.args or call.more_keywords else ():
+            self.slots[name] = Unknown("it is set by a constructor that is not followed")
+        if classes:
+            self.slots.update(call.keywords)
 
     def init_fields(self, call: Call, fields: dict[str, Field]) -> None:
         positions = {name: index for index, name in enumerate(name for name in fields if fields[name].init)}
@@ -228,7 +253,10 @@ class Instance(Obj):
         return view
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
-        ev.write(self, name, value)
+        if self.overrides(f"{name}.setter"):
+            self._special(f"{name}.setter", value)
+        else:
+            ev.write(self, name, value)
 
     def invoke(self, ev: Evaluator, call: Call) -> Value | None:
         function = self.defined("__call__")

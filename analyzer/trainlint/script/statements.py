@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trainlint.model import Reason
 from trainlint.script import definitions, loops, narrowing
 from trainlint.script.containers import Dict, List
-from trainlint.script.functions import Frame, Scope, Suspended
+from trainlint.script.functions import Frame, Scope, Suspended, guessed_context
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
 from trainlint.script.operators import arithmetic, compare
@@ -21,10 +21,7 @@ from trainlint.script.values import (
     TRUE,
     UNKNOWN,
     Call,
-    Const,
-    External,
     Site,
-    Unknown,
     Value,
     doubt_of,
     each,
@@ -191,20 +188,9 @@ def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: in
     if isinstance(manager, Suspended):
         return manager.around(ev, block)
     is_own = isinstance(manager, Instance) and manager.overrides("__enter__")
-    with ev.context(_guessed(ev, manager, item.context_expr, frame)), ev.keeping_contexts():
+    with ev.context(guessed_context(ev, manager, item.context_expr, frame)), ev.keeping_contexts():
         block(ev.call_method(manager, "__enter__", Call()) if is_own else manager)
     return None
-
-
-def _guessed(ev: Evaluator, manager: Value, written: ast.expr, frame: Frame) -> Value:
-    """A manager that is not followed may still hold a library's setting. All there is to go by is how it is spelt."""
-
-    def guess(option: Value) -> Value:
-        if not isinstance(option, Unknown | Suspended) or not ev.knows("unknown.context"):
-            return option
-        return ev.call(External("unknown.context"), Call([Const(frame.scope.code.source(written))]))
-
-    return each(manager, guess)
 
 
 def _return(ev: Evaluator, node: ast.Return, frame: Frame) -> None:

@@ -142,7 +142,7 @@ def distribute(job: Job, model: Value, strategy: Strategy) -> Value:
         else:
             _replicate(job, strategy)
         describe(job, model)
-        return engine.wrap(model)
+        return engine.wrap_in_place(model)
 
     return job.ev.for_each(strategy.deepspeed, with_deepspeed)
 
@@ -286,6 +286,11 @@ class Accelerator(State):
         job = self.job
         is_model = any(isinstance(option, Module) for option in options(item))
         unknown_model = item is call.args[0] and isinstance(item, Unknown) and len(call.args) > 1
+        if is_model and job.facts["driver"].truth():
+            engine = Engine(job, "accelerate.Prepared")
+            is_plain = is_none(self.strategy.deepspeed) and is_none(self.strategy.fsdp)
+            engine.autocast = self._autocast if is_plain else UNKNOWN
+            return engine.wrap_in_place(item)
         if not (is_model or unknown_model) or job.facts["driver"].truth():
             return item
         job.note("driver", job.here("accelerate", "accelerate prepares the model", call.span))
@@ -304,9 +309,13 @@ class Accelerator(State):
         self.job.note(("feature", "accumulate"), self.job.here(True, "gradients are accumulated", call.span))
         return SOMETHING
 
-    def call_autocast(self, call: Call) -> Value:
+    @property
+    def _autocast(self) -> Value:
         native = all_of(negation(self.strategy.deepspeed), test(self.strategy.precision, lambda dtype: dtype in HALF))
-        return Setting(AUTOCAST, pick(native, self.strategy.precision, NONE))
+        return pick(native, self.strategy.precision, NONE)
+
+    def call_autocast(self, call: Call) -> Value:
+        return Setting(AUTOCAST, self._autocast)
 
     def call_unwrap_model(self, call: Call) -> Value:
         return without_engine(call.get(0, "model"))

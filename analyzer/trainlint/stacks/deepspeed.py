@@ -75,7 +75,9 @@ def start_engine(job: Job, model: Value, config: zero.Config, precision: Value |
     forget_ranks(job)
     engine = DeepSpeedEngine(job, "deepspeed.DeepSpeedEngine")
     engine.compute = convert(precision, lambda dtype: dtype if dtype in HALF else None)
-    engine.wrap(model)
+    if any(config.get(block, "enabled").truth() for block in ("torch_autocast", "amp")):
+        engine.autocast = Unknown("the DeepSpeed config turns autocast on")
+    engine.wrap_in_place(model)
     describe(job, model)
     return engine
 

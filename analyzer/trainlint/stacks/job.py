@@ -59,6 +59,7 @@ class Job:
         """The modules that the script itself has called."""
         self.loaded: list[Value] = []
         self.forward_passes = 0
+        self.handlers_around_forward = 0
         self.applied_patches: set[str] = set()
         self.lost_in_step = 0
         """How many calls inside forward passes could not be followed."""

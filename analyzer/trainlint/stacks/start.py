@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from trainlint.script.stdlib.command_line import Argument
 from trainlint.script.values import MISSING, Const, Unknown, Value
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import folders_up
-from trainlint.sources.workspace import Workspace
+from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import convert
@@ -27,6 +28,11 @@ from trainlint.stacks.transformers.trainer import vendored
 
 RECURSION_LIMIT = 8000
 """Each call that is evaluated takes a few dozen of Python's own frames."""
+
+_EXPECTS_RANKS = re.compile(
+    rb"\$\{?(LOCAL_RANK|RANK|WORLD_SIZE)\b|^[ \t]*(source|\.)[ \t]+[/~$](?!.*(activate|conda|rc\b|profile))",
+    re.MULTILINE,
+)
 
 LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
@@ -106,7 +112,7 @@ def _process(plan: Plan, workspace: Workspace) -> Process:
         plan.root,
         plan.versions,
         _argv(plan),
-        _environment(launch),
+        _environment(launch, workspace),
         [path for path in dict.fromkeys(search_path) if workspace.is_dir(path)],
         LIBRARIES,
         flags_expected=bool(plan.deepspeed or plan.nearby_deepspeed),
@@ -162,7 +168,7 @@ def _word(word: Word) -> Value:
     return Argument(word.prefix if word.text is None else word.text, reasons, word.literal, word.span, assigned)
 
 
-def _environment(launch: Launch | None) -> dict[str, Value]:
+def _environment(launch: Launch | None, workspace: Workspace) -> dict[str, Value]:
     """The variables of rank 0."""
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     unknown = Unknown("it depends on how the script is launched")
@@ -173,6 +179,14 @@ def _environment(launch: Launch | None) -> dict[str, Value]:
         sizes = (convert(from_fact(count), str) for count in (launch.processes, launch.local_processes))
         ranks = dict(zip(names, (Const("0"), Const("0"), *sizes), strict=True))
     else:
-        ranks = dict.fromkeys(names, MISSING)
+        ranks = dict.fromkeys(names, unknown if _may_inherit_ranks(launch, workspace) else MISSING)
     variables = {name: _word(word) for name, word in launch.env.items()} if launch else {}
     return {**ranks, **variables}
+
+
+def _may_inherit_ranks(launch: Launch, workspace: Workspace) -> bool:
+    """Some schedulers set the rank variables themselves."""
+    try:
+        return _EXPECTS_RANKS.search(workspace.read_bytes(launch.span.path)) is not None
+    except Unreadable:
+        return False

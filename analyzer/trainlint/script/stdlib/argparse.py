@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trainlint.model import Span
 from trainlint.script.containers import List
 from trainlint.script.library import Table
-from trainlint.script.objects import Instance, Record
+from trainlint.script.objects import Class, Instance, Record
 from trainlint.script.paths import Raised
 from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
@@ -104,6 +104,8 @@ class Parser(Instance):
                 )
             return Declared((Option(flags, dest, 0, const),), default)
         default = NONE if default is MISSING else default
+        if isinstance(action, Class):
+            self.ev.write(self.defaults, OPEN, Unknown("an action of the script's own may set it"))
         if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
             negated = tuple(f"--no-{flag[2:]}" for flag in flags)
             return Declared((Option(flags, dest, 0, TRUE), Option(negated, dest, 0, FALSE)), default)

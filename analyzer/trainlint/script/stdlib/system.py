@@ -114,7 +114,7 @@ def _extend_path(ev: Evaluator, call: Call, name: str) -> None:
         ev.process.search_path.append(os.path.normpath(os.path.join(ev.process.cwd, str(folder))))
 
 
-@table.function("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+@table.function("sys.exit", "builtins.exit", "builtins.quit", "os._exit", r"^os\.exec[lv]")
 def _exit(ev: Evaluator, call: Call, name: str) -> None:
     raise Raised(call.site)
 

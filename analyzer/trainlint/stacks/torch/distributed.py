@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from trainlint.model import Reason
+from trainlint.script.containers import List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Partial
@@ -19,6 +23,7 @@ from trainlint.script.values import (
     Const,
     External,
     Items,
+    Native,
     Unknown,
     Value,
     each,
@@ -70,6 +75,7 @@ def _initialized(job: Job, call: Call, name: str) -> Value:
 @library.function("torch.distributed.init_process_group")
 def _init_process_group(job: Job, call: Call, name: str) -> None:
     job.note("process-group", TRUE)
+    job.note(("feature", "gloo"), test(call.get(0, "backend"), lambda backend: backend == "gloo"))
     explicit = len(call.args) > 1 or call.more_keywords or call.keywords.keys() & {"rank", "store", "init_method"}
     if not explicit and not job.ev.handlers and job.ev.environment["RANK"] is NONE:
         job.note(("feature", "process-group"), job.here(True, "this reads the rank variables", call.span))
@@ -104,12 +110,29 @@ class Engine(Wrapper):
     compute: Value = MISSING
 
     def call_forward(self, call: Call) -> Value:
-        ev = self.ev
         self.job.note(BYPASSES_DDP, FALSE)
+        with self._precision():
+            return self.ev.call(self.inner, call)
+
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        ev = self.ev
         autocast = ev.contexts[AUTOCAST] if self.autocast is MISSING else self.autocast
         compute = each(self.compute, lambda dtype: MISSING if is_none(dtype) else dtype)
         with ev.within(AUTOCAST, autocast), ev.within(COMPUTE, compute):
-            return ev.call(self.inner, call)
+            yield
+
+    def wrap_in_place(self, model: Value) -> Wrapper:
+        """accelerate and DeepSpeed change the model itself, so its precision holds when it is called directly too."""
+
+        def forward(module: Module, call: Call) -> Value:
+            with self._precision():
+                return module.forward(call.with_args(call.args[1:]))
+
+        for module in options(model):
+            if isinstance(module, Module) and AROUND not in module.slots:
+                self.ev.write(module, AROUND, Native(partial(forward, module)))
+        return self.wrap(model)
 
     def call__set_static_graph(self, call: Call) -> None:
         self.job.note("ddp.static_graph", self.job.here(True, "the graph is static", call.span))
@@ -202,7 +225,8 @@ def _fsdp2(job: Job, call: Call, name: str) -> Value:
     job.note("sharding", Const("fsdp2", (reason,)))
     job.note("fsdp.param_dtype", compute)
     job.note("fsdp.wraps_adapters", FALSE)
-    for module in options(call.get(0, "module")):
+    given = call.get(0, "module")
+    for module in job.ev.elements(given).items if isinstance(given, List) else options(given):
         if isinstance(module, Module):
             job.ev.write(module, AROUND, _Unit(job, compute, _policy_field(job, policy, "output_dtype")))
     return call.get(0, "module")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 
 from trainlint.model import Dtype, Reason
-from trainlint.script.values import Const, Either, Hidden, Unknown, Value, doubt_of, each, reasons_of
+from trainlint.script.values import Const, Either, Hidden, Unknown, Value, constant, doubt_of, each, reasons_of
 from trainlint.stacks.job import Job, library
 
 AUTOCAST = Hidden("autocast's dtype, or None")
@@ -31,6 +31,8 @@ HALF = (DType.fp16, DType.bf16)
 FLOAT = (DType.fp32, *HALF)
 INTEGER = Const(DType.integer)
 FLOAT32 = Const(DType.fp32, (Reason("float32 is torch's default"),))
+
+SCALAR = Unknown("a tensor with no dimensions does not widen what it is combined with")
 
 _NAMES: dict[object, Dtype] = {DType.fp32: "fp32", DType.fp16: "fp16", DType.bf16: "bf16"}
 _SPELLINGS = {
@@ -76,6 +78,8 @@ def promote(left: Value, right: Value) -> Value:
     if isinstance(left, Either) or isinstance(right, Either):
         return each(left, lambda one: each(right, lambda other: promote(one, other)))
     for one, other in ((left, right), (right, left)):
+        if one is SCALAR and constant(other) in FLOAT:
+            return other
         if isinstance(one, Const) and one.value is DType.fp32:
             return one
         if isinstance(one, Const) and one.value is DType.integer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trainlint.model import Span
-from trainlint.script.values import Call, Value
+from trainlint.script.values import Call, Unknown, Value
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import any_of, test
 from trainlint.stacks.torch.dtypes import DType
@@ -19,6 +19,8 @@ class KernelCall:
 
 
 def reach_kernel(job: Job, span: Span | None, fp32: Value) -> None:
+    if job.ev.handlers > job.handlers_around_forward:
+        fp32 = Unknown("the model catches the kernel's error")
     job.record(KernelCall(span))
     job.flag(("fp32", span), fp32)
     job.flag("flash_fp32", fp32)

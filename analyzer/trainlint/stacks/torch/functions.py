@@ -37,6 +37,7 @@ from trainlint.stacks.torch.dtypes import (
     INTEGER,
     NEW_PARAMETERS,
     NO_GRAD,
+    SCALAR,
     SCRIPTED,
     DType,
 )
@@ -72,7 +73,8 @@ def _unknown_context(job: Job, call: Call, name: str) -> Value:
     if not _MAY_AUTOCAST.search(constant(call.get(0))):
         return NONE
     setting = Unknown("a context manager that is not followed may turn autocast on")
-    job.note("autocast", job.state("autocast", setting))
+    if not job.running:
+        job.note("autocast", job.state("autocast", setting))
     return Setting(AUTOCAST, setting)
 
 
@@ -126,6 +128,11 @@ def _custom_forward(job: Job, call: Call, name: str) -> Value:
 @library.function(r"^apex\.(amp\.initialize|fp16_utils\.\w+)$")
 def _apex(job: Job, call: Call, name: str) -> Value:
     return job.ev.not_followed(call, "apex casts the model")
+
+
+@library.function("torch.set_autocast_enabled")
+def _set_autocast(job: Job, call: Call, name: str) -> None:
+    job.ev.hold(AUTOCAST, Unknown("autocast is switched by hand"))
 
 
 @library.function("torch.is_autocast_enabled")
@@ -201,7 +208,7 @@ def _device(job: Job, call: Call, name: str) -> Value:
 def _create(job: Job, call: Call, name: str) -> Value:
     shape = call.get(0, "size")
     is_scalar = isinstance(shape, Items | List) and job.ev.elements(shape).truth() is False
-    return _leaf(job, UNKNOWN if is_scalar else chosen_dtype(job, call), call)
+    return _leaf(job, SCALAR if is_scalar else chosen_dtype(job, call), call)
 
 
 @library.function(r"^torch\.\w+_like$")
@@ -216,8 +223,9 @@ def _create_integers(job: Job, call: Call, name: str) -> Value:
 
 @library.function("torch.arange", "torch.tensor", "torch.as_tensor", "torch.from_numpy")
 def _create_from_data(job: Job, call: Call, name: str) -> Value:
-    # A tensor of no dimensions does not widen what it is combined with, so its dtype is left unknown.
-    return _leaf(job, chosen_dtype(job, call, UNKNOWN) if name.endswith("arange") else UNKNOWN, call)
+    if name.endswith("arange"):
+        return _leaf(job, chosen_dtype(job, call, UNKNOWN), call)
+    return _leaf(job, SCALAR if isinstance(call.get(0), Const) else UNKNOWN, call)
 
 
 def _leaf(job: Job, dtype: Value, call: Call) -> Tensor:

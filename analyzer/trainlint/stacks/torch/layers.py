@@ -98,6 +98,9 @@ class Linear(Layer):
     role = ""
     """ "lm_head" or "classifier", for the head of a stock model."""
 
+    def call___init__(self, call: Call) -> None:
+        self.add_weight(chosen_dtype(self.job, Call([], {"dtype": call.get(4, "dtype")})))
+
     def output_dtype(self, given: Value) -> Value:
         weight = self["weight"]
         if not isinstance(weight, Parameter) or not weight.quantized:

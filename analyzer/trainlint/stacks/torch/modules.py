@@ -42,7 +42,7 @@ OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this module")
 AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
 
-_MODULE_METHODS = frozenset({"load_state_dict", "zero_grad", "buffers", "named_buffers"})
+_MODULE_METHODS = frozenset({"zero_grad", "buffers", "named_buffers"})
 MAX_FORWARD_STEPS = 40_000
 BODY_NAMES = ("model", "language_model", "llm", "transformer")
 """What architectures call the part that holds their decoder."""
@@ -107,10 +107,14 @@ class Module(Modelled):
         return next((module[slot] for module in self.modules() if slot in module.slots), MISSING)
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
-        job = self.job
+        return ev.call_method(self, "__call__", call) if self.overrides("__call__") else self._enter(call)
+
+    def _enter(self, call: Call) -> Value:
+        job, ev = self.job, self.ev
         if job.running:
             return self._run(ev, call)
         job.forward_passes += 1
+        job.handlers_around_forward = ev.handlers
         job.called += [self] if self not in job.called else []
         if output := ev.within_steps(MAX_FORWARD_STEPS, partial(self._run, ev, call)):
             return output
@@ -157,7 +161,7 @@ class Module(Modelled):
         if name in _CASTS:
             return Native(partial(self._cast, name))
         if name == "__call__":
-            return Native(lambda call: Module.invoke(self, self.ev, call))
+            return Native(self._enter)
         return SOMETHING if name in _MODULE_METHODS else super().inherited(name, base)
 
     def fallback(self, name: str) -> Value:
@@ -224,6 +228,16 @@ class Module(Modelled):
         for tensor in (*parameters, *floats):
             tensor.cast(or_else(dtype, tensor["dtype"]))
         return self
+
+    def call__apply(self, call: Call) -> Value:
+        for parameter in self.parameters():
+            parameter.cast(Unknown("a function is applied to the weights"))
+        return self
+
+    def call_load_state_dict(self, call: Call) -> Value:
+        if call.get(2, "assign").truth() is not False:
+            self.call__apply(call)
+        return SOMETHING
 
     def call_parameters(self, call: Call) -> Value:
         return self._listing(call, _parameters_of, with_names=False)

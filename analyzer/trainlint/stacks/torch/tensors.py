@@ -38,6 +38,7 @@ from trainlint.stacks.torch.dtypes import (
     INTEGER,
     LOADING,
     NO_GRAD,
+    SCALAR,
     SCRIPTED,
     DType,
     float_name,
@@ -62,6 +63,7 @@ DIFFERENTIABLE = frozenset(
     | {"cross_entropy", "mse_loss", "nll_loss", "l1_loss", "kl_div", "binary_cross_entropy_with_logits"}
 )
 _NUMBERS = frozenset({"size", "dim", "numel", "item", "tolist", "all", "any"})
+_SIZES: dict[object, Value] = {DType.fp32: Const(4), DType.fp16: Const(2), DType.bf16: Const(2)}
 _TO_INTEGERS = frozenset({"long", "int", "bool", "argmax", "eq", "ne", "nonzero"})
 
 
@@ -126,7 +128,9 @@ class Tensor(Obj):
         return part
 
     def item(self, ev: Evaluator, key: Value) -> Value:
-        return self.view()
+        # One entry of a weight may well be a tensor with no dimensions.
+        is_entry = isinstance(self, Parameter | Buffer) and isinstance(constant(key), int)
+        return self.like(UNKNOWN) if is_entry else self.view()
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         self.absorb(value)
@@ -197,12 +201,14 @@ class Tensor(Obj):
             return self
         if name in KEEPS_DTYPE:
             return self.view(*(argument for argument in call.args if isinstance(argument, Tensor)))
+        if name == "element_size":
+            return each(self.dtype, lambda dtype: _SIZES.get(constant(dtype), NUMBER))
         if name in _NUMBERS:
             return NUMBER
         if name in _TO_INTEGERS:
             return Tensor(self.job, INTEGER)
         if target := cast_target(self.job, name, call):
-            return self.view() if target is MISSING else self.like(or_else(target, self.dtype))
+            return self.view() if target is MISSING or self.dtype is SCALAR else self.like(or_else(target, self.dtype))
         if name == "detach" or name.startswith("new_"):
             return Tensor(self.job, call.get(None, "dtype", self.dtype))
         if name == "requires_grad_":
@@ -269,14 +275,15 @@ class Buffer(Tensor):
 
 def note_cast(job: Job, dtype: Value, span: Span) -> None:
     """A cast of parameters that `zero.Init` has partitioned."""
-    if constant(dtype) in FLOAT:
+    if constant(dtype) in FLOAT and job.facts["trains"] is MISSING:
         job.record(Cast(span, to_fact(dtype, float_name), Fact(), bool(job.ev.contexts[LOADING].truth())), span)
 
 
 def cast_target(job: Job, method: str, call: Call) -> Value | None:
     """The dtype that `.half()`, `.to(...)` and the like cast to: MISSING for a move, None for any other method."""
     if method in ("to", "type", "type_as"):
-        target = call.keywords.get("dtype") or next(filter(_may_be_dtype, reversed(call.args)), MISSING)
+        unlisted = UNKNOWN if call.more_args or call.more_keywords else MISSING
+        target = call.keywords.get("dtype") or next(filter(_may_be_dtype, reversed(call.args)), unlisted)
         dtype = each(target, _target_dtype)
     elif method in ("half", "float", "bfloat16", "double"):
         dtype = Const(named(method))
@@ -374,7 +381,9 @@ def apply_function(job: Job, name: str, call: Call) -> Value:
 
 
 def _dtype_after(job: Job, name: str, call: Call) -> Value:
-    # A result with no dimensions does not widen what it is combined with, so its dtype is left unknown.
+    is_total = name in _REDUCTIONS and len(call.args) == 1 and not call.keywords
+    if is_total or dtype_of(call.get(0, "input")) is SCALAR:
+        return SCALAR
     if "dtype" in call.keywords or (name in _REDUCTIONS and not call.get(None, "keepdim").truth()):
         return call.keywords.get("dtype", UNKNOWN) if name not in _REDUCTIONS else UNKNOWN
     widened = Const(DType.fp32, (Reason(f"autocast runs {name} in float32", call.span),))

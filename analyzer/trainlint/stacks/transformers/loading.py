@@ -42,7 +42,8 @@ from trainlint.stacks.logic import (
     truthy,
 )
 from trainlint.stacks.step import ORIGIN
-from trainlint.stacks.torch.dtypes import LOADING, NEW_PARAMETERS, DType, as_dtype
+from trainlint.stacks.torch.dtypes import FLOAT32, LOADING, NEW_PARAMETERS, DType, as_dtype
+from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import PARTITIONING, Embedding, Linear, heads_of
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import Parameter
@@ -171,7 +172,8 @@ class _Load:
             reasons = (Reason("the model keeps the dtype it was saved in", span), *reasons_of(self.identity.name))
             saved = doubted(as_dtype(Const(usual.row["dtype"], reasons)), "only the model's name tells its saved dtype")
         by_release = job.ev.process.versions["transformers"].cited("loads float32 by default")
-        full = Const(DType.fp32, (Reason("no dtype is given, so the weights are float32", span), by_release))
+        full: Value = Const(DType.fp32, (Reason("no dtype is given, so the weights are float32", span), by_release))
+        full = full if default_dtype(job) is FLOAT32 else default_dtype(job)
         half = Const(DType.fp16, (Reason("a quantized model's other weights default to float16", span),))
         default = pick(
             job.since("transformers", "5.0"), saved, pick(self.quantized, half, full) if with_weights else full

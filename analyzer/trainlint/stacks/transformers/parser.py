@@ -191,7 +191,7 @@ class HfArgumentParser(Parser):
             for name, value in namespace.as_dict().entries()
             if name in parsed.values or name in self.defaults.slots
         )
-        doubt = parsed.doubt
+        doubt = parsed.doubt or ("more arguments are in the script's .args file" if self._has_args_file() else "")
         launch = self.job.plan.launch
         place = values.span or (launch.span if launch else None)
         outputs = self._build(values, place, doubt)
@@ -199,6 +199,10 @@ class HfArgumentParser(Parser):
         if any(name not in fields for name, _ in namespace.as_dict().entries()):
             outputs.append(namespace)
         return Items((*outputs, *([List(Items(tuple(parsed.rest), bool(doubt)))] if lenient.truth() else [])))
+
+    def _has_args_file(self) -> bool:
+        script = self.job.plan.launch.script if self.job.plan.launch else None
+        return script is not None and self.ev.process.workspace.is_file(script.removesuffix(".py") + ".args")
 
     def call_parse_yaml_file(self, call: Call) -> Value:
         return self._from_mapping(read_settings(self.ev, call.get(0, "yaml_file"), "yaml"), call)

@@ -168,6 +168,9 @@ class Pretrained(StockPart):
                 if isinstance(weight, Parameter) and not weight.grad.truth():
                     weight.set_trainable(doubted(weight.grad, "resizing makes a new, trainable embedding"))
 
+    def call_set_attn_implementation(self, call: Call) -> None:
+        self.ev.assign(self["config"], "_attn_implementation", call.get(0, "attn_implementation"))
+
     def call_get_input_embeddings(self, call: Call) -> Value:
         return next((module for module in self.modules() if isinstance(module, Embedding)), UNKNOWN)
 
