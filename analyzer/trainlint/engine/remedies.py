@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainlint import editing
 from trainlint.engine.analysis import Analysis
 from trainlint.engine.lines import text_at
 from trainlint.engine.pipeline import Pipeline
@@ -48,6 +47,8 @@ class Advisor:
         return tuple(filter(None, held))
 
     def _tried(self, finding: Finding, remedy: Remedy, budgeted: bool) -> Remedy | None:
+        from trainlint import editing  # A check with no error tries no remedy.
+
         edits = editing.text_edits(remedy.changes, self._workspace, trial=True)
         upgrades = [change for change in remedy.changes if isinstance(change, SetVersion)]
         if edits is None or not (edits or upgrades):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trainlint.engine.analysis import analyse
-from trainlint.engine.fixing import Fixed, fix
 from trainlint.engine.memo import Memo
 from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.plans import Planner
@@ -18,6 +18,9 @@ from trainlint.engine.selection import require_rules
 from trainlint.model import Fact, Finding, Gpu, Remedy, Rule, Run, Version
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import Settings
+
+if TYPE_CHECKING:
+    from trainlint.engine.fixing import Fixed
 
 
 class Session:
@@ -57,4 +60,6 @@ class Session:
         return self._advisor.remedies(proposed) if self._advisor and proposed else ()
 
     def fix(self, scope: Scope, unsafe: bool) -> Fixed:
+        from trainlint.engine.fixing import fix
+
         return fix(scope, self._settings, self._pipeline, unsafe)

@@ -7,6 +7,7 @@ import re
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 from trainlint.model import Span
 
@@ -30,6 +31,8 @@ class Text:
 
     @cached_property
     def line_starts(self) -> list[int]:
+        if "\r" not in self.content:
+            return [0, *accumulate(len(line) + 1 for line in self.content.split("\n")[:-1])]
         return [0, *(match.end() for match in _LINE_END.finditer(self.content))]
 
     @property

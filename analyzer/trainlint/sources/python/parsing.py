@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+import symtable
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -46,6 +48,11 @@ def host_accepts_file(code: str) -> bool:
 
 @lru_cache(maxsize=MAX_REMEMBERED_PIECES)
 def _parses_on_host(code: str) -> bool:
+    # A symbol table takes under half the time of a tree, but is refused for more than syntax.
+    with warnings.catch_warnings(), suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        warnings.simplefilter("ignore")
+        symtable.symtable(code, "", "exec")
+        return True
     try:
         _host_parse(code)
     except SyntaxError:
