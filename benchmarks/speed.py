@@ -1,7 +1,7 @@
 """How fast `trainlint check` is, as ratios of CPU time to its peers, measured in one run.
 
 It installs this checkout, TorchFix, ruff and two transformers wheels into a folder of their own, and exits with 1 if
-a ratio misses its target. TorchFix alone takes about a minute.
+a ratio misses its target. It takes about five minutes.
 
 python benchmarks/speed.py [--rounds N] [--folder FOLDER] [ROW...]
 """
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,13 +69,19 @@ class Bench:
         subprocess.run([programs / "pip", "install", "--quiet", *requirements], check=True)
         return programs
 
+    def versions(self) -> str:
+        frozen = subprocess.run([self.bin / "pip", "freeze"], check=True, capture_output=True, text=True).stdout
+        peers = [line.replace("==", " ") for line in frozen.splitlines() if line.startswith(("libcst=", "ruff="))]
+        return ", ".join([f"Python {sys.version.split()[0]}", *peers, f"{os.cpu_count()} cores"])
+
     def transformers(self, version: str) -> Path:
         tree = self.folder / f"transformers-{version}"
         if not tree.exists():
             download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", str(self.scratch)]
             subprocess.run([self.bin / "pip", *download, f"transformers=={version}"], check=True)
             with zipfile.ZipFile(next(self.scratch.glob(f"transformers-{version}-*.whl"))) as wheel:
-                wheel.extractall(tree)
+                wheel.extractall(unfinished := f"{tree}.part")
+            os.rename(unfinished, tree)
         return tree
 
     def check(self, project: Path, *options: str, warm: bool = False) -> Command:
@@ -93,6 +100,16 @@ class Bench:
             Cost(statistics.median(cost.seconds for cost in own), max(cost.megabytes for cost in own))
             for own in zip(*samples, strict=True)
         ]
+
+    def alongside(self, long: Command, short: Command) -> tuple[Cost, Cost]:
+        """Means. `short` is repeated while `long` runs once, so that a change in the machine's speed touches both."""
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(self._cost, long)
+            samples = [self._cost(short)]
+            while not running.done():
+                samples.append(self._cost(short))
+        mean = statistics.mean(cost.seconds for cost in samples)
+        return running.result(), Cost(mean, max(cost.megabytes for cost in samples))
 
     def _cost(self, command: Command) -> Cost:
         """User and system time, worker processes included. A cold check starts with no cache, and writes one."""
@@ -128,8 +145,7 @@ def sample(bench: Bench, version: str, step: int, name: str) -> Path:
 def against_torchfix(bench: Bench) -> Iterator[Row]:
     folder = sample(bench, "4.34.1", 25, "sample")
     torchfix = bench.install("torchfix", "torchfix==0.7.0") / "torchfix"
-    (theirs,) = bench.costs(Command([torchfix, "-j1", "--select=TOR003", "."], folder), rounds=1)
-    (ours,) = bench.costs(bench.check(folder))
+    theirs, ours = bench.alongside(Command([torchfix, "-j1", "--select=TOR003", "."], folder), bench.check(folder))
     yield ratio("TorchFix / every 25th file of transformers 4.34.1, cold", theirs, ours, 50, at_least=True)
 
 
@@ -202,6 +218,7 @@ def main() -> None:
     held = True
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.folder.resolve(), Path(scratch), arguments.rounds)
+        print(bench.versions(), flush=True)
         for name in arguments.rows or ROWS:
             for row in ROWS[name](bench):
                 print(row, flush=True)
