@@ -28,9 +28,6 @@ def checkpointed(run: Run, use: CheckpointUse, *, reentrant: bool) -> Conditions
     else:
         conditions.require(use.reentrant, "checkpointing is non-reentrant", not_)
     conditions.require(use.active, "checkpointing is on")
-    # A pin that decides the default is no line to change, and unrelated runs share it.
-    pins = {version.source.span for version in run.versions.libraries.values() if version.source} - {None}
-    conditions.reasons.sort(key=lambda reason: reason.span in pins)
     if len(use.reentrant.values) > 1 and use.active.holds is not Truth.YES:
         conditions.add(Truth.NO)  # It may be on or off, and in either mode: that is no evidence.
     return conditions
@@ -61,15 +58,15 @@ def together(title: str, *parts: tuple[Change, ...]) -> Remedy:
 
 
 def non_reentrant_remedy(use: CheckpointUse) -> Remedy:
-    return Remedy("set `use_reentrant` to false", use.to_non_reentrant)
+    return Remedy(f"set `{use.mode_key}` to false", use.to_non_reentrant)
 
 
 def reentrant_remedies(run: Run, use: CheckpointUse) -> Iterator[Remedy]:
     """The reentrant mode, with input gradients where it would otherwise cut the blocks off."""
     if use.starved.holds < Truth.MAYBE:
-        yield Remedy("set `use_reentrant` to true", use.to_reentrant)
+        yield Remedy(f"set `{use.mode_key}` to true", use.to_reentrant)
     if use.starved.holds is not Truth.NO:
-        title = "set `use_reentrant` to true and call `enable_input_require_grads()`"
+        title = f"set `{use.mode_key}` to true and call `enable_input_require_grads()`"
         yield together(title, use.to_reentrant, run.model.to_input_grads)
 
 

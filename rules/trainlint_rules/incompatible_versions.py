@@ -41,6 +41,7 @@ class IncompatibleVersions(Rule):
     code = "TL405"
     name = "incompatible-versions"
     evidence = "cpu"
+    blames_pins = True
     signatures = tuple(Signature(pattern, pattern) for pattern in dict.fromkeys(bad.pattern for bad in bad_sets()))
 
     def check_run(self, run: Run) -> Iterator[Finding]:

@@ -1,6 +1,18 @@
 from collections.abc import Iterator
 
-from trainlint.model import Conditions, Fact, Finding, ModelLoad, Reason, Remedy, RemoveKey, Rule, Run, Signature, Truth
+from trainlint.model import (
+    Conditions,
+    Fact,
+    Finding,
+    ModelLoad,
+    Reason,
+    Remedy,
+    RemoveKey,
+    Rule,
+    Run,
+    Signature,
+    Truth,
+)
 from trainlint_rules._step import rewrite, stage_2_remedy, will
 
 INCOMPATIBLE = "DeepSpeed Zero-3 is not compatible with"
@@ -58,7 +70,7 @@ class Zero3DeviceMap(Rule):
             unknowns=conditions.unknowns,
             remedies=[
                 Remedy(f"remove `{name}`", (RemoveKey(passed.literal),) if passed.literal else ()),
-                Remedy(f"set `{name}` to None", rewrite(passed, None)),
+                Remedy(f"set `{name}` to None", rewrite(passed, None) if _can_say_none(passed) else ()),
                 stage_2_remedy(run),
             ],
             help=f"pass `{name}` only where `is_deepspeed_zero3_enabled()` is false",
@@ -74,3 +86,8 @@ def _passes(load: ModelLoad, passed: Fact[bool], name: str) -> Conditions:
     # Two doubts often exclude each other: a script passes a map for QLoRA, and uses ZeRO-3 for full tuning.
     conditions.add(Truth.of(passed.known or load.zero3.known))
     return conditions
+
+
+def _can_say_none(setting: Fact[object]) -> bool:
+    """On a command line, `None` is a word like any other."""
+    return setting.literal is not None and setting.literal.path.endswith((".py", ".ipynb", ".yaml", ".yml", ".json"))

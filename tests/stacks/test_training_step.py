@@ -165,7 +165,8 @@ FAULTS = {
         "TL107",
         net(
             blocks("checkpoint(block, h)", "h = x"),
-            "batch.requires_grad_(True)\nout = model(batch)\ntorch.autograd.grad(out.sum(), batch)\nout.sum().backward()",
+            "batch.requires_grad_(True)\nout = model(batch)\n"
+            "torch.autograd.grad(out.sum(), batch)\nout.sum().backward()",
         ),
     ),
     "wrapper over a cache": (
@@ -213,29 +214,58 @@ FAULTS = {
 HEALTHY = {
     "full fine-tune": SHARDED + BF16 + TRAIN,
     "only the head frozen": SHARDED + BF16 + "model.lm_head.requires_grad_(False)\n" + TRAIN,
-    "own hook": PLAIN + "model.get_input_embeddings().register_forward_hook(lambda m, i, o: o.requires_grad_(True))\n"
-    + LORA + 'args = TrainingArguments("o", gradient_checkpointing=True, ddp_find_unused_parameters=False)\n' + TRAIN,
+    "own hook": PLAIN
+    + "model.get_input_embeddings().register_forward_hook(lambda m, i, o: o.requires_grad_(True))\n"
+    + LORA
+    + 'args = TrainingArguments("o", gradient_checkpointing=True, ddp_find_unused_parameters=False)\n'
+    + TRAIN,
     "embedding saved whole": UNNAMED + 'model = get_peft_model(model, LoraConfig(modules_to_save=["wte"]))\n'
     'args = TrainingArguments("o", gradient_checkpointing=True, ddp_find_unused_parameters=False)\n' + TRAIN,
-    "embedding unfrozen by name": UNNAMED + LORA + 'for n, p in model.named_parameters():\n    if "embed" in n:\n        p.requires_grad = True\n'
+    "embedding unfrozen by name": UNNAMED
+    + LORA
+    + 'for n, p in model.named_parameters():\n    if "embed" in n:\n        p.requires_grad = True\n'
     'args = TrainingArguments("o", gradient_checkpointing=True, ddp_find_unused_parameters=False)\n' + TRAIN,
-    "gpt2 keeps its positions": 'model = AutoModelForCausalLM.from_pretrained("gpt2")\nmodel.transformer.wte.requires_grad_(False)\n' + CHECKPOINTED + TRAIN,
-    "input marked": net(blocks("checkpoint(block, h)", "h = x"), "for x in torch.utils.data.DataLoader(data):\n    x.requires_grad = True\n    model(x).sum().backward()"),
-    "dummy input": net(blocks("checkpoint(lambda h, _: block(h), h, self.dummy)", "h = x.detach()"), init="self.dummy = torch.ones(1, requires_grad=True)"),
-    "static graph": net(REENTRANT, "(model(batch) - model(batch)).sum().backward()", "model = DDP(model, static_graph=True)"),
-    "teacher pass": net(REENTRANT, "with torch.no_grad():\n    t = model(batch)\n(model(batch) - t).sum().backward()", "model = DDP(model)"),
+    "gpt2 keeps its positions": 'model = AutoModelForCausalLM.from_pretrained("gpt2")\n'
+    "model.transformer.wte.requires_grad_(False)\n" + CHECKPOINTED + TRAIN,
+    "input marked": net(
+        blocks("checkpoint(block, h)", "h = x"),
+        "for x in torch.utils.data.DataLoader(data):\n    x.requires_grad = True\n    model(x).sum().backward()",
+    ),
+    "dummy input": net(
+        blocks("checkpoint(lambda h, _: block(h), h, self.dummy)", "h = x.detach()"),
+        init="self.dummy = torch.ones(1, requires_grad=True)",
+    ),
+    "static graph": net(
+        REENTRANT, "(model(batch) - model(batch)).sum().backward()", "model = DDP(model, static_graph=True)"
+    ),
+    "teacher pass": net(
+        REENTRANT,
+        "with torch.no_grad():\n    t = model(batch)\n(model(batch) - t).sum().backward()",
+        "model = DDP(model)",
+    ),
     "two steps": net(REENTRANT, "model(batch).sum().backward()\nmodel(batch).sum().backward()", "model = DDP(model)"),
-    "layers by index": net("h = self.embed(x)\nfor i in range(0, 12, 2):\n    h = checkpoint(self.blocks[i], h)\n    h = checkpoint(self.blocks[i + 1], h)\nreturn h", setup="model = DDP(model)"),
-    "gradient of the head alone": net(REENTRANT, "out = model(batch).sum()\ntorch.autograd.grad(out, model.head.weight)\nout.backward()"),
+    "layers by index": net(
+        "h = self.embed(x)\nfor i in range(0, 12, 2):\n    h = checkpoint(self.blocks[i], h)\n"
+        "    h = checkpoint(self.blocks[i + 1], h)\nreturn h",
+        setup="model = DDP(model)",
+    ),
+    "gradient of the head alone": net(
+        REENTRANT, "out = model(batch).sum()\ntorch.autograd.grad(out, model.head.weight)\nout.backward()"
+    ),
     "cache off": WRAPPER + LLAMA.format(", use_cache=False") + "apply_activation_checkpointing(model)\n" + LOOP,
     "projection under autocast": net(ATTEND.format(""), SCALED, SCALER),
     "cast back": net(ATTEND.format("q = (q.float() * 2).type_as(q)"), setup="model.to(torch.bfloat16)"),
     "model moved with its dtype": net(ATTEND.format(""), setup='model.to("cuda", dtype=getattr(torch, config.dtype))'),
     "fp32 adapters on a half base": HALF + LORA + FP16 + TRAIN,
-    "trainable weights upcast": HALF + "for p in model.parameters():\n    if p.requires_grad:\n        p.data = p.data.float()\n" + FP16 + TRAIN,
+    "trainable weights upcast": HALF
+    + "for p in model.parameters():\n    if p.requires_grad:\n        p.data = p.data.float()\n"
+    + FP16
+    + TRAIN,
     "scaler off": net(NON_REENTRANT, SCALED, "model.bfloat16()\nscaler = torch.cuda.amp.GradScaler(enabled=False)"),
-    "frozen half teacher": net(NON_REENTRANT, "teacher(batch)\n" + SCALED, SCALER + "teacher = Net().half().requires_grad_(False)"),
-}  # fmt: skip
+    "frozen half teacher": net(
+        NON_REENTRANT, "teacher(batch)\n" + SCALED, SCALER + "teacher = Net().half().requires_grad_(False)"
+    ),
+}
 
 
 def errors(tmp_path, script):

@@ -47,6 +47,8 @@ class CheckpointUse:
     to_reentrant: tuple[Change, ...] = ()
     """The edits that would set each mode for this use; empty where no edit of the user's files can."""
     to_non_reentrant: tuple[Change, ...] = ()
+    mode_key: str = "use_reentrant"
+    """What the run's framework calls the setting."""
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Rule:
     signatures: ClassVar[tuple[Signature, ...]] = ()
     supersedes: ClassVar[tuple[str, ...]] = ()
     """Codes of more general rules. Their finding is dropped where it is no more severe, and its line is cited here."""
+    blames_pins: ClassVar[bool] = False
+    """Whether a finding may be anchored at a version pin although it cites other lines."""
 
     def check_run(self, run: Run) -> Iterable[Finding]:
         return ()
@@ -60,11 +62,13 @@ class Rule:
         remedies: Iterable[Remedy] = (),
         help: str = "",
     ) -> Finding:
-        """A finding anchored at the first of `reasons` that has a line; the others are its related lines."""
+        """A finding anchored at the first of `reasons` that has a line, pins last; the others are its related lines."""
         by_place: dict[Span | str, Reason] = {}
         for reason in reasons:
             by_place.setdefault(reason.span or reason.text, reason)
-        anchor = next((reason for reason in by_place.values() if reason.span), Reason(""))
+        lines = [reason for reason in by_place.values() if reason.span]
+        # A pin is seldom the line to change, and unrelated runs share it.
+        anchor = min(lines, key=lambda reason: reason.is_pin and not self.blames_pins, default=Reason(""))
         related = tuple(reason for reason in by_place.values() if reason is not anchor)
         return Finding(
             self.code,

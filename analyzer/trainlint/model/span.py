@@ -27,6 +27,7 @@ class Reason:
 
     text: str
     span: Span | None = None
+    is_pin: bool = False
 
 
 @dataclass(frozen=True, slots=True)

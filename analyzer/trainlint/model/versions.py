@@ -70,7 +70,7 @@ class Version:
         text = f"{self} {part}".rstrip()
         if self.source and not self.source.span:
             text += f" ({self.source.text})"
-        return Reason(text, self.source.span if self.source else None)
+        return Reason(text, self.source.span if self.source else None, is_pin=True)
 
     def __str__(self) -> str:
         return f"{self.library} {self.text}" if self.text else f"{self.library} (version unknown)"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -63,6 +63,8 @@ class Frame:
     returns: Exit | None = None
     loops: list[tuple[Exit, Exit]] = field(default_factory=list)
     """Where `break` and `continue` go."""
+    cleanups: list[tuple[int, Sequence[ast.stmt]]] = field(default_factory=list)
+    """The enclosing `finally` blocks, each with the number of loops around it."""
     yielded: list[Value] | None = None
     on_yield: Callable[[Value], None] | None = None
 

@@ -26,7 +26,7 @@ class Raised(PathEnded):
         self.site = site
 
 
-class Jump(Exception):
+class _Jump(Exception):
     """A `return`, `break` or `continue` that every path takes."""
 
     def __init__(self, target: Exit, value: Value) -> None:
@@ -87,7 +87,7 @@ class Paths:
 
     def leave(self, target: Exit, value: Value = NONE) -> NoReturn:
         if len(self._conditions) == target.depth:
-            raise Jump(target, value)
+            raise _Jump(target, value)
         target.why = self._conditions[-1]
         self._arrive(target, value)
         raise PathEnded
@@ -97,7 +97,7 @@ class Paths:
         value: Value | None = NONE
         try:
             body()
-        except Jump as jump:
+        except _Jump as jump:
             if jump.target is target:
                 value = jump.value
             elif target.outcomes:

@@ -13,7 +13,7 @@ from trainlint.script.functions import Frame, Scope, Suspended, guessed_context
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
 from trainlint.script.operators import arithmetic, compare
-from trainlint.script.paths import Jump, Raised
+from trainlint.script.paths import Raised
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -152,15 +152,26 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
         handle() if failed else ev.execute(node.orelse, frame)
 
     optional = ev.importer.optional_package(node.body, frame.scope) if node.handlers else None
+    frame.cleanups.append((len(frame.loops), node.finalbody))
     try:
         if optional:
             ev.paths.branch([attempt, handle], f"it depends on whether {optional} is installed")
         else:
             attempt()
-    except Jump:
-        ev.execute(node.finalbody, frame)
-        raise
+    finally:
+        frame.cleanups.pop()
     ev.execute(node.finalbody, frame)
+
+
+def _clean_up(ev: Evaluator, frame: Frame, loops: int) -> None:
+    """Run the `finally` blocks that a jump leaves: those entered inside this many loops, or more."""
+    pending = frame.cleanups
+    try:
+        while frame.cleanups and frame.cleanups[-1][0] >= loops:
+            *frame.cleanups, (_, body) = frame.cleanups
+            ev.execute(body, frame)
+    finally:
+        frame.cleanups = pending
 
 
 def _named_errors(node: ast.Try) -> set[str]:
@@ -196,11 +207,13 @@ def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: in
 def _return(ev: Evaluator, node: ast.Return, frame: Frame) -> None:
     value = ev.evaluate(node.value, frame) if node.value else NONE
     if frame.returns:
+        _clean_up(ev, frame, 0)
         ev.paths.leave(frame.returns, value)
 
 
 def _jump(ev: Evaluator, node: ast.Break | ast.Continue, frame: Frame) -> None:
     if frame.loops:
+        _clean_up(ev, frame, len(frame.loops))
         ev.paths.leave(frame.loops[-1][isinstance(node, ast.Continue)])
 
 

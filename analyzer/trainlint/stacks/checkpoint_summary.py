@@ -60,6 +60,7 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
         flag("recast_inputs"),
         use.mode.changes(True),
         use.mode.changes(False),
+        use.mode.keys[-1] if use.mode.keys else "use_reentrant",
     )
 
 

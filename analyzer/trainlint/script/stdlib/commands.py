@@ -85,7 +85,7 @@ def _defaults(ev: Evaluator, target: Function | Class) -> dict[str, Value]:
     return {name: target.default(ev, name, node) if node else MISSING for name, node in target.parameters().items()}
 
 
-@table.function("fire.Fire", "jsonargparse.CLI", "tyro.cli", "simple_parsing.parse")
+@table.function("fire.Fire", "jsonargparse:CLI", "jsonargparse:auto_cli", "tyro.cli", "simple_parsing.parse")
 def _from_signature(ev: Evaluator, call: Call, name: str) -> Value:
     target = call.get(0)
     if not isinstance(target, Function) and not (isinstance(target, Class) and target.is_dataclass):
