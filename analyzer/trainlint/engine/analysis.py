@@ -53,7 +53,10 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read)
 
     seeds = [seed for seed in finder.seeds if changed is None or seed.path in changed]
-    others = [run for run in evaluated if not run.matters and (changed is None or run.seed.path in changed)]
+    others = [run for run in evaluated if not run.matters]
+    if changed is not None:
+        # A run whose analysis failed may have stopped before it got to a changed file.
+        others = [run for run in others if run.seed.path in changed or _analysis_failed(run)]
     _add_file_problems(analysis, scope, own, used)
     _add_syntax_problems(analysis, own, pipeline)
     _add_seed_problems(analysis, scope, seeds, pipeline)
@@ -72,6 +75,10 @@ def code_with_sites(runs: Sequence[CheckedRun], pipeline: Pipeline) -> list[File
     called = {use.span.path for use in uses if use.span and use.kind == "call"}
     files = [File(path, "notebook" if path.endswith(".ipynb") else "python", root) for path, root in roots.items()]
     return [file for file, role in zip(files, pipeline.roles(files), strict=True) if role.sites or file.path in called]
+
+
+def _analysis_failed(run: CheckedRun) -> bool:
+    return any(not code for code, _ in run.verdict.errors)
 
 
 def _with_sites(
