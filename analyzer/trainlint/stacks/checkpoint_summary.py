@@ -14,7 +14,7 @@ from trainlint.stacks.job import Job
 from trainlint.stacks.torch.checkpoint import Use, frozen_kind
 from trainlint.stacks.transformers.checkpointing import Chosen, Enabled
 
-_UNFOLLOWED = re.compile("computed at run time|it comes from|config.json is not on disk")
+_UNFOLLOWED = re.compile("computed at run time|it comes from [\\w.]+\\(|it depends on `|config.json is not on disk")
 
 
 def summarise(job: Job) -> Checkpointing:

@@ -57,6 +57,8 @@ class Job:
         self.running: list[Module] = []
         self.called: list[Module] = []
         """The modules that the script itself has called."""
+        self.built: list[Module] = []
+        """The modules that the script itself has built."""
         self.loaded: list[Value] = []
         self.forward_passes = 0
         self.handlers_around_forward = 0

@@ -171,11 +171,16 @@ def _optimised(job: Job, parameters: list[Parameter]) -> Sequence[Value]:
 def _describe_trainable(job: Job, parameters: Sequence[Value], unseen: list[Unknown]) -> None:
     known = [parameter for parameter in parameters if isinstance(parameter, Parameter)]
     unseen = unseen if len(known) == len(parameters) else [UNKNOWN]
+    # Of several models in a plain loop, an optimizer that is not followed may step any.
+    is_guess = not job.optimizers and constant(job.facts["driver"]) == "torch" and len(job.built) > 1
     # Most parameters share their values, so each pair is judged once.
     pairs = {(parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized}
     ordered = sorted(pairs, key=lambda pair: str(constant(pair[0])) + str(pair[1].truth()))
     for half in (DType.fp16, DType.bf16):
         found = (all_of(test(dtype, partial(is_, half)), grad) for dtype, grad in ordered)
-        job.note(f"model.trainable_{half.name}", any_of([*found, *unseen]))
+        trainable = any_of([*found, *unseen])
+        job.note(
+            f"model.trainable_{half.name}", doubted(trainable, "the optimizer is not known") if is_guess else trainable
+        )
     undecayed = (parameter.grad for parameter in known if parameter.kind == "norm")
     job.note("model.trains_undecayed", any_of([*undecayed, job.state("model.trains_bias"), *unseen]))

@@ -57,6 +57,7 @@ class Module(Modelled):
     """It is a sample from an abridged stack, which different indexes may have led to."""
 
     def construct(self, call: Call) -> Value:
+        self.job.built += [self] if self.cls and not self.ev.abridging else []
         with self.ev.abridged():
             return super().construct(call)
 

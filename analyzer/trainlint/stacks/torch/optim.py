@@ -53,6 +53,7 @@ class Optimizer(Modelled):
     r"^torch\.optim\.(\w+\.)?(Adam\w*|SGD|RMSprop|Adagrad|Adafactor|Adadelta|NAdam|RAdam|Muon)$",
     r"^deepspeed\.ops\..*(Adam|Lion|Adagrad|Lamb)$",
     r"^bitsandbytes\.optim\.\w+$",
+    r"^\w+\.(.*\.)?(Adam|AdamW|SGD|Lion|Lamb|LAMB|Prodigy)(8bit|32bit|ScheduleFree)?$",
     "transformers:AdamW",
     "transformers:Adafactor",
     "accelerate:DummyOptim",

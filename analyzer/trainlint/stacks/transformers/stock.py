@@ -13,6 +13,7 @@ from trainlint.script.values import (
     NONE,
     UNKNOWN,
     Call,
+    Const,
     Items,
     Value,
     constant,
@@ -162,7 +163,9 @@ def run_body(body: Module, architecture: Architecture, call: Call) -> Value:
     def through_layers(run: Value, **keywords: Value) -> Value:
         state: Value = hidden
         for layer in ev.elements(_at(body, names["layers"])).items:
-            state = ev.call(run, Call([present(layer), state], keywords))
+            # A patched layer may return a tuple that starts with the hidden state.
+            output = ev.call(run, Call([present(layer), state], keywords))
+            state = each(output, lambda result: ev.item(result, Const(0)) if isinstance(result, Items) else result)
         return state
 
     checkpointed = all_of(body["gradient_checkpointing"], ev.attribute(body, "training"))
@@ -180,7 +183,8 @@ def _embed(body: Module, architecture: Architecture, call: Call) -> Tensor:
     embedded = ev.for_each(given, lambda embeds: ev.call(tokens, Call([UNKNOWN])) if is_none(embeds) else embeds)
     # Learned positions, or a norm, pass a gradient on even where the token embedding is frozen.
     grad = any_of(ev.attribute(ev.attribute(other, "weight"), "requires_grad") for other in others)
-    if not architecture.layout and grad.truth() is not False:
+    may_be_frozen = any(option.truth() is False for option in options(grad_of(embedded)))
+    if not architecture.layout and may_be_frozen and grad.truth() is not False:
         grad = join((grad, FALSE), "the model may have trainable weights ahead of its blocks")
     grad = any_of((grad_of(embedded), grad))
     return Tensor(body.job, dtype_of(embedded), grad, history_of(embedded))
