@@ -1,7 +1,7 @@
 """How fast `trainlint check` is, as ratios of CPU time to its peers, measured in one run.
 
 It installs this checkout, TorchFix, ruff and two transformers wheels into a folder of their own, and exits with 1 if
-a ratio misses its target. It takes about five minutes.
+a ratio misses its target. It takes about six minutes.
 
 python benchmarks/speed.py [--rounds N] [--folder FOLDER] [ROW...]
 """
