@@ -33,7 +33,7 @@ from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
 from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part
 from trainlint.stacks.torch.optim import raw_owner, save_raw
-from trainlint.stacks.torch.tensors import NUMBER, Parameter, data_tensor, result_of
+from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.sketch import Architecture, depth_of
 from trainlint.stacks.transformers.stock import (
@@ -103,6 +103,7 @@ class Pretrained(StockPart):
 
     def call_forward(self, call: Call) -> Value:
         if self.has_body:
+            self.job.note(("ran", self), TRUE)
             state = run_body(self, self.architecture, call)
             return output_of(
                 self.job, last_hidden_state=state, pooler_output=state, hidden_states=Items((state,), True)
@@ -222,6 +223,17 @@ class Pretrained(StockPart):
     def call_save_pretrained(self, call: Call) -> None:
         weights = call.get(None, "state_dict")
         save_raw(self.job, self if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+
+
+def run_missed_decoder(model: Module) -> None:
+    """A patched forward pass may reach the decoder by a way that is not followed. Training still runs it."""
+    bodies = [module for module in model.modules() if isinstance(module, Pretrained) and module.has_body]
+    if (
+        len(bodies) == 1
+        and model.job.facts["ran", bodies[0]] is MISSING
+        and bodies[0]["gradient_checkpointing"].truth()
+    ):
+        bodies[0].call_forward(Call([], {"inputs_embeds": Tensor(model.job, UNKNOWN, UNKNOWN)}))
 
 
 @library.class_(rf"^{MODEL_CLASS}$")

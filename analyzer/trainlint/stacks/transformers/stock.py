@@ -30,7 +30,7 @@ from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.flash import reach_kernel
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Container, Layer, Linear
-from trainlint.stacks.torch.modules import Module, Part
+from trainlint.stacks.torch.modules import BODY_NAMES, Module, Part
 from trainlint.stacks.torch.tensors import Tensor, dtype_of, grad_of, history_of, result_of
 from trainlint.stacks.transformers.config import use_cache
 from trainlint.stacks.transformers.sketch import Architecture, new_layer
@@ -47,7 +47,11 @@ class StockPart(Module):
         self.named = architecture is None or architecture.layout is not None
 
     def fallback(self, name: str) -> Value:
-        return join((Part(self, name), MISSING), "the model's structure is not in the files")
+        # Where the weights are tabled by name, any other attribute holds none of them, unless it is an accessor.
+        is_apart = self.architecture.layout and not name.startswith(
+            ("get_", "_", *BODY_NAMES, "base_", "decoder", "layer")
+        )
+        return join((UNKNOWN if is_apart else Part(self, name), MISSING), "the model's structure is not in the files")
 
     def is_instance(self, class_name: str) -> bool | None:
         if super().is_instance(class_name):

@@ -42,7 +42,7 @@ from trainlint.stacks.torch.optim import note_optimizer, raw_owner, save_by_conf
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
-from trainlint.stacks.transformers.pretrained import Pretrained
+from trainlint.stacks.transformers.pretrained import Pretrained, run_missed_decoder
 
 _NOT_DATA = frozenset(
     {"past_key_values", "inputs_embeds", "use_cache", "output_attentions", "output_hidden_states", "return_dict"}
@@ -187,6 +187,8 @@ class Trainer(Modelled):
         loss = self._own_loss(engine) if self.overrides("compute_loss") else UNKNOWN
         if job.forward_passes == passes:
             loss = self.call_compute_loss(Call([engine, self._inputs(engine)]))
+        if isinstance(engine, Module):
+            run_missed_decoder(engine)
         backward(job, loss, Call(site=self.started.site))
         return loss
 
