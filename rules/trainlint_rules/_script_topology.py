@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from trainlint.model import Run, Truth
-from trainlint_rules._topology import Fault
+from trainlint.model import Fact, Run, Truth
+from trainlint_rules._topology import Fault, set_count
 
 
 def hidden_devices(run: Run) -> Iterator[Fault]:
@@ -16,6 +16,21 @@ def hidden_devices(run: Run) -> Iterator[Fault]:
             "choose the GPUs in the launch command alone",
             "RuntimeError: CUDA error: invalid device ordinal",
             unknown="whether CUDA has started before the variable is set",
+        )
+
+
+def lightning_devices(run: Run) -> Iterator[Fault]:
+    """`_sanitize_gpu_ids` in Lightning's device_parser.py."""
+    devices, gpus = run.arguments["devices"], run.launch.visible_gpus if run.launch else Fact()
+    on_gpus = run.driver.value == "lightning" and run.arguments["accelerator"].is_("gpu", "cuda") is Truth.YES
+    if on_gpus and type(devices.value) is int and gpus.value and devices.value > gpus.value:
+        yield Fault(
+            "error",
+            f"Lightning will ask for {devices.value} GPUs, and find {gpus.value}",
+            (*devices.labelled(f"{devices.value} are asked for"), *gpus.labelled(f"{gpus.value} are visible")),
+            "ask for as many as are visible",
+            "MisconfigurationException: You requested gpu: [...] But your machine only has: [...]",
+            set_count(devices, "`devices`", gpus.value),
         )
 
 

@@ -32,6 +32,7 @@ class ConflictingConfigs(Rule):
       offload, accumulation, clipping, `zero3_save_16bit_model` or `mixed_precision`. Equal values do not help;
     - the trainer's arguments ask for both DeepSpeed and FSDP;
     - `Accelerator.prepare` gets an optimizer or scheduler beside the DeepSpeed config's, or a dummy without one;
+    - Trainer is given `optimizers` under FSDP, or under DeepSpeed before transformers 4.46;
     - a framework refuses the combination.
 
     It is a warning where the YAML's DeepSpeed or FSDP block has no effect, or the trainer's `deepspeed` argument
@@ -68,7 +69,7 @@ class ConflictingConfigs(Rule):
         Signature(IGNORED_VARIABLES),
         Signature(BOTH_ENGINES),
         Signature(f"{TWO_OPTIMIZERS}|{NO_OPTIMIZER}"),
-        Signature("specify a scheduler in the config file"),
+        Signature("specify a scheduler in the config file|Passing `optimizers` is not allowed"),
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:

@@ -84,6 +84,7 @@ def _faults(run: Run, launch: Launch) -> Iterator[Fault]:
         yield from _topology.ignored_visible_devices(launch)
         yield from _lightning_against_slurm(run, launch)
         yield from _script_topology.spread_model(run)
+        yield from _script_topology.lightning_devices(run)
         yield from _script_topology.hidden_devices(run)
         yield from _topology.rank_beyond_nodes(launch)
         # A command that is cut short may have lost the flags that would make it distributed.

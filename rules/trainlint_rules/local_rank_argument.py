@@ -80,6 +80,8 @@ class LocalRankArgument(Rule):
 def _symptom(receiver: str, flag: str) -> str:
     if receiver == "argparse":
         return f"error: unrecognized arguments: {flag}=0"
+    if receiver == "click":
+        return f"Error: No such option: {flag}"
     return f"ValueError: Some specified arguments are not used by the HfArgumentParser: ['{flag}=0']"
 
 

@@ -20,7 +20,8 @@ class PrecisionConflict(Rule):
     - the trainer's arguments, or accelerate's `mixed_precision`, name one, and the DeepSpeed config enables the other;
     - a framework's own precision settings contradict each other.
 
-    One side may be a default: from TRL 0.19, `bf16` is on unless `fp16` is set.
+    One side may be a default: from TRL 0.19, `bf16` is on unless `fp16` is set. It is a warning where accelerate's
+    `mixed_precision` merely loses to the trainer's.
 
     ## Example
 
@@ -53,23 +54,37 @@ class PrecisionConflict(Rule):
     supersedes = ("TL304", "TL306")
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        findings = list(self._both_arguments(run))
+        findings = [*self._both_arguments(run, ""), *self._both_arguments(run, "_full_eval")]
         for config in run.deepspeed.configs:
             findings += self._both_blocks(run, config)
             for asked in HALF:
                 findings += self._against_arguments(run, config, asked)
                 findings += self._against_accelerate(run, config, asked)
         findings += refusal_findings(self, run, "precision")
+        findings += self._overruled_launcher(run)
         if findings:
             # However many places disagree, there is one choice to make.
             yield next((finding for finding in findings if finding.severity == "error"), findings[0])
 
-    def _both_arguments(self, run: Run) -> Iterator[Finding]:
-        conditions = in_training(run)
-        for half in HALF:
-            conditions.require(run.arguments[half], f"{half} is on", lambda value: value is True)
-        remedies = [Remedy(f"turn `{half}` off", set_argument(run, half, False)) for half in HALF]
-        return self._report(conditions, f"ValueError: {BOTH_ARGUMENTS}, but not both", remedies)
+    def _both_arguments(self, run: Run, suffix: str) -> Iterator[Finding]:
+        conditions, names = in_training(run), [half + suffix for half in HALF]
+        for name in names:
+            conditions.require(run.arguments[name], f"{name} is on", lambda value: value is True)
+        remedies = [Remedy(f"turn `{name}` off", set_argument(run, name, False)) for name in names]
+        symptom = f"ValueError: {BOTH_ARGUMENTS}{' for full eval' if suffix else ''}, but not both"
+        return self._report(conditions, symptom, remedies)
+
+    def _overruled_launcher(self, run: Run) -> Iterator[Finding]:
+        launched = run.accelerate.fact("mixed_precision") if run.accelerate else Fact()
+        used = OTHER.get(str(launched.value))
+        if used and run.arguments[used].value is True and run.trains.holds is Truth.YES:
+            yield self.finding(
+                "warning",
+                f"accelerate's {launched.value} is silently ignored: the trainer's {used} wins",
+                (*launched.labelled("this is ignored"), *run.arguments[used].labelled(f"the trainer's {used} is on")),
+                remedies=[Remedy(f"set `mixed_precision` to {used}", rewrite(launched, used))],
+                help="ask for the same half precision everywhere",
+            )
 
     def _both_blocks(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
         conditions, deepspeed = in_training(run), run.versions["deepspeed"]

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import not_
 
 from trainlint.model import Conditions, EnableCall, Finding, Reason, Remedy, Rule, Run, SetVersion, Truth
@@ -56,8 +57,9 @@ class Zero3CheckpointEnable(Rule):
         if at_risk:
             message = "the first backward pass may raise CheckpointError: ZeRO-3 needs `use_reentrant=True` here"
             conditions.assume(run.model.frozen, "weights are frozen")
-            mode = "is" if call.reentrant.known else "may be"
-            conditions.assume(call.reentrant, f"checkpointing {mode} non-reentrant", not_)
+            # Of a mode that is not settled, the defaults among the reasons may speak for the other value.
+            cited = tuple(reason for reason in call.reentrant.reasons if reason.span or call.reentrant.known)
+            conditions.assume(replace(call.reentrant, reasons=cited), "checkpointing is non-reentrant", not_)
         elif by_default:
             message = "checkpointing under ZeRO-3 is reentrant only by a default, which transformers 5 reverses"
         else:

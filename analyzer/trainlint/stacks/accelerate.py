@@ -320,6 +320,9 @@ class Accelerator(State):
     def call_unwrap_model(self, call: Call) -> Value:
         return without_engine(call.get(0, "model"))
 
+    def call_save_model(self, call: Call) -> Value:
+        return save_by_config(self.job, "accelerator.save_model", call)
+
     def call_get_state_dict(self, call: Call) -> Value:
         return save_by_config(self.job, "get_state_dict", call)
 

@@ -121,6 +121,7 @@ class Driver(Modelled):
         job.note("driver", job.here("lightning", "Lightning runs the training", self.given.span))
         for name in _DEFAULTS:
             job.note(("argument", name), self._argument(name))
+        job.note(("argument", "accelerator"), self.given.get(None, "accelerator", UNKNOWN))
         job.note("processes", self.get_world_size())
         job.note("precision", self.precision)
         self.ev.for_each(self["strategy"], lambda strategy: self._distribute(model, strategy))

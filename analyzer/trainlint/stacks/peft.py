@@ -6,15 +6,18 @@ from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.values import (
     FALSE,
     NONE,
+    SOMETHING,
     TRUE,
     UNKNOWN,
     Call,
     Const,
+    External,
     Unknown,
     Value,
     doubt_of,
     each,
     is_none,
+    options,
 )
 from trainlint.stacks.adapters import adapter_config, add_adapter
 from trainlint.stacks.job import Job, library
@@ -41,7 +44,8 @@ class PeftModel(Wrapper):
         return self.ev.attribute(self.inner, "model")
 
     def call_merge_and_unload(self, call: Call) -> Value:
-        return Unknown("the adapter is merged into the model", exists=True)
+        is_export = self.job.facts["trains"].truth()
+        return self.call_get_base_model(call) if is_export else Unknown("the adapter is merged in", exists=True)
 
     def call_print_trainable_parameters(self, call: Call) -> None:
         pass
@@ -78,6 +82,23 @@ def _from_pretrained(job: Job, call: Call, name: str) -> Value:
         use_dora=UNKNOWN, r=UNKNOWN, modules_to_save=UNKNOWN, trainable=call.get(3, "is_trainable", FALSE)
     )
     return get_peft_model(job, Call([call.get(0, "model"), saved], call.keywords, call.site))
+
+
+@library.function(r"^peft\.(.*\.)?AutoPeftModel\w*\.from_pretrained$")
+def _with_its_base(job: Job, call: Call, name: str) -> Value:
+    task = name.split(".")[-2].removeprefix("AutoPeftModel")
+    base_model = Unknown("the adapter's config names the base model", exists=True)
+    base = job.ev.call(External(f"transformers.AutoModel{task}.from_pretrained"), call.with_args([base_model]))
+    return _from_pretrained(job, call.with_args([base]), name)
+
+
+@library.function(r"^trl\.(.*\.)?AutoModel\w+WithValueHead\.from_pretrained$")
+def _with_value_head(job: Job, call: Call, name: str) -> Value:
+    """Only the load is followed."""
+    if not any(isinstance(option, Module) for option in options(call.get(0))):
+        job.ev.call(External("transformers.AutoModelForCausalLM.from_pretrained"), call)
+        job.loaded.pop()
+    return SOMETHING
 
 
 @library.function("peft:prepare_model_for_kbit_training", "peft:prepare_model_for_int8_training")

@@ -112,7 +112,8 @@ class Parser(Instance):
         nargs = call.get(None, "nargs")
         count = "..." if isinstance(nargs, External) else constant(nargs) if kind in ("store", "append") else "*"
         convert = call.get(None, "type") if kind == "store" else UNKNOWN
-        return Declared((Option(flags, dest, count, call.get(None, "const")),), default, convert, required)
+        exact = isinstance(nargs, Const) and kind in ("store", "append")
+        return Declared((Option(flags, dest, count, call.get(None, "const"), exact),), default, convert, required)
 
     def call_add_argument_group(self, call: Call) -> Value:
         return self
@@ -204,10 +205,8 @@ class Parser(Instance):
             flag for declared in self.declarations() for option in declared.options for flag in option.flags
         )
         certain = not self.ev.handlers and not any(may_be_missing(value) for value in self.slots.values())
-        for word in filter(command_line.is_flag, parsed.rest):
-            flag = command_line.split_assignment(word)[0]
-            if flag not in ("-h", "--help", "--"):
-                self.ev.emit(Rejection(flag, command_line.span_of(word), self.name, self.span, accepted, certain))
+        for spelt, span in command_line.refused(parsed):
+            self.ev.emit(Rejection(spelt, span, self.name, self.span, accepted, certain))
 
 
 @table.class_("argparse.ArgumentParser")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -46,12 +46,16 @@ class Option:
     nargs: int | str | None = None
     const: Value | None = None
     """The value of the bare flag."""
+    exact: bool = True
+    """Whether it is certain how many words it takes."""
 
 
 @dataclass
 class Parsed:
     values: dict[str, Value] = field(default_factory=dict)
     rest: list[Value] = field(default_factory=list)
+    strays: list[Value] = field(default_factory=list)
+    """The plain words among the rest that certainly belong to no flag."""
     doubt: str = ""
     """Why an option that is not among the values may have been given all the same."""
 
@@ -86,6 +90,7 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
     by_flag = {flag: option for option in options for flag in option.flags}
     positionals = [option for option in options if not option.flags]
     queue = list(given.items)
+    is_closed = True
     while queue:
         word = queue[0]
         if not isinstance(word, Const) and (not positionals or may_be_missing(word)):
@@ -95,10 +100,13 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
                 option = positionals.pop(0)
                 parsed.values[option.dest] = _consume(option, word, queue)
             else:
+                parsed.strays += [word] if is_closed and str(constant(word)).strip() else []
                 parsed.rest.append(queue.pop(0))
+                is_closed = False
         else:
             flag, assigned = split_assignment(queue.pop(0))
             found = by_flag.get(flag) or (_abbreviated(by_flag, flag) if abbreviations else None)
+            is_closed = found is not None and (found.exact or assigned is not None)
             if found:
                 parsed.values[found.dest] = _consume(found, word, [assigned] if assigned else queue, bool(assigned))
             else:
@@ -106,6 +114,14 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
                 while not assigned and queue and not is_flag(queue[0]) and not positionals:
                     parsed.rest.append(queue.pop(0))
     return parsed
+
+
+def refused(parsed: Parsed) -> Iterator[tuple[str, Span | None]]:
+    """What a strict parser stops at, as it is spelt."""
+    flags = [(split_assignment(word)[0], span_of(word)) for word in parsed.rest if is_flag(word)]
+    yield from (flag for flag in flags if flag[0] not in ("-h", "--help", "--"))
+    if not flags and not parsed.doubt:
+        yield from ((str(constant(word)), span_of(word)) for word in parsed.strays[:1])
 
 
 def _abbreviated(by_flag: dict[str, Option], prefix: str) -> Option | None:

@@ -13,6 +13,7 @@ from trainlint.script.containers import Dict
 from trainlint.script.functions import Function
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Instance
+from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
 from trainlint.script.stdlib.command_line import Option
 from trainlint.script.stdlib.files import allow_attributes, read_settings, without_interpolation
@@ -62,8 +63,19 @@ def _named(name: str, is_switch: bool, flags: Sequence[str] = ()) -> tuple[Optio
     return (Option(on, name, 0, TRUE), Option(off, name, 0, FALSE)) if is_switch else (Option(on, name),)
 
 
-def _run(ev: Evaluator, target: Value, parameters: Sequence[Parameter], words: Items, call: Call) -> Value:
+def _refuse_rank(ev: Evaluator, words: Sequence[Value], parser: str, call: Call) -> None:
+    """Of all words, only a launcher's is certain to be refused: a command may have options that are not followed."""
+    for flag in (command_line.split_assignment(word)[0] for word in words if not command_line.span_of(word)):
+        if flag in ("--local_rank", "--local-rank"):
+            ev.emit(Rejection(flag, None, parser, call.span, (), not ev.handlers))
+
+
+def _run(
+    ev: Evaluator, target: Value, parameters: Sequence[Parameter], words: Items, call: Call, strict: str = ""
+) -> Value:
+    """`strict` names a parser that stops at unknown flags before it calls the command."""
     parsed = command_line.parse([option for one in parameters for option in one.options], words, abbreviations=False)
+    _refuse_rank(ev, parsed.rest if strict else (), strict, call)
     needs_flags = ev.process.flags_expected or any(one.default is MISSING for one in parameters)
     doubt = parsed.doubt if ev.process.argv is not None or needs_flags else ""
     doubt = doubt or ("the command has words that are not understood" if parsed.rest else "")
@@ -181,10 +193,12 @@ def _click_parameter(ev: Evaluator, call: Call, name: str) -> Value:
 
 @table.function("click.command")
 def _click_command(ev: Evaluator, call: Call, name: str) -> Value:
+    strict = "" if "context_settings" in call.keywords else "click"
+
     def start(function: Value, started: Call) -> Value:
         declared = ev.elements(function[_DECLARED]).items if isinstance(function, Function) else ()
         parameters = [parameter for parameter in declared if isinstance(parameter, Parameter)]
-        return _run(ev, function, parameters, command_line.words(ev), started)
+        return _run(ev, function, parameters, command_line.words(ev), started, strict)
 
     if isinstance(call.get(0), Function):
         return Native(partial(start, call.get(0)))
@@ -196,6 +210,7 @@ def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
     folder, stem = constant(call.get(0, "config_path")), constant(call.get(1, "config_name"))
 
     def start(function: Value) -> Value:
+        _refuse_rank(ev, command_line.words(ev).items, "argparse", call)
         settings: Value = Unknown("Hydra composes the config", exists=True)
         if call.site and isinstance(folder, str) and isinstance(stem, str):
             path = os.path.join(os.path.dirname(call.site.module.path), folder, stem.removesuffix(".yaml") + ".yaml")

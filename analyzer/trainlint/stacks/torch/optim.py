@@ -20,12 +20,13 @@ from trainlint.script.values import (
     Value,
     each,
     is_none,
+    present,
 )
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.logic import citing, doubted, truthy
 from trainlint.stacks.step import backward
 from trainlint.stacks.torch.functions import Setting
-from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in
+from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
 from trainlint.stacks.torch.tensors import Tensor
 
 GATHERED = Hidden("inside GatheredParameters")
@@ -137,13 +138,22 @@ def raw_owner(value: Value, depth: int = 2) -> Module | None:
     """The module whose `state_dict()` this is, or holds."""
     if isinstance(value, RawWeights):
         return value.owner
-    found = (raw_owner(item, depth - 1) for _, item in value.entries()) if depth and isinstance(value, Dict) else ()
+    if isinstance(value, Tensor) and value.shows_weights:
+        return value.job.trained
+    entries = value.entries() if depth and isinstance(value, Dict) else ()
+    found = (raw_owner(present(item), depth - 1) for _, item in entries)
     return next(filter(None, found), None)
 
 
 def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
     trained = job.trained if job.facts[GATHERED_BY_HAND] is MISSING else None
-    if model and trained and call.span and not job.ev.contexts[GATHERED].truth() and model in trained.modules():
+    if (
+        model
+        and trained
+        and call.span
+        and not job.ev.contexts[GATHERED].truth()
+        and without_engine(model) in trained.modules()
+    ):
         job.record(Save(call.span, Fact(), "raw", function), call.span)
 
 

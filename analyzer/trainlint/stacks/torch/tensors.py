@@ -127,6 +127,19 @@ class Tensor(Obj):
         part.whole = self
         return part
 
+    @property
+    def shows_weights(self) -> bool:
+        """Whether it is a parameter, or a view or copy of one."""
+        tensor = self
+        while tensor.whole:
+            tensor = tensor.whole
+        return isinstance(tensor, Parameter)
+
+    def detached(self) -> Tensor:
+        twin = Tensor(self.job, self.dtype)
+        twin.whole = self if self.shows_weights else None
+        return twin
+
     def item(self, ev: Evaluator, key: Value) -> Value:
         # One entry of a weight may well be a tensor with no dimensions.
         is_entry = isinstance(self, Parameter | Buffer) and isinstance(constant(key), int)
@@ -190,7 +203,7 @@ class Tensor(Obj):
         if name in ("shape", "ndim", "device"):
             return NUMBER
         if name in ("data", "T"):
-            return Tensor(self.job, self.dtype) if name == "data" else self.like()
+            return self.detached() if name == "data" else self.like()
         if name in ("grad", "grad_fn", "is_cuda") or name.startswith(("ds_", "_")):
             return join((UNKNOWN, MISSING), UNKNOWN.why)
         return Native(partial(self.method, name))
@@ -209,7 +222,9 @@ class Tensor(Obj):
             return Tensor(self.job, INTEGER)
         if target := cast_target(self.job, name, call):
             return self.view() if target is MISSING or self.dtype is SCALAR else self.like(or_else(target, self.dtype))
-        if name == "detach" or name.startswith("new_"):
+        if name == "detach":
+            return self.detached()
+        if name.startswith("new_"):
             return Tensor(self.job, call.get(None, "dtype", self.dtype))
         if name == "requires_grad_":
             self.require_grad(call.get(0, "requires_grad", TRUE))

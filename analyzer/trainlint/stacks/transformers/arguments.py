@@ -8,6 +8,7 @@ from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Field, Instance
+from trainlint.script.stdlib.command_line import NO_LAUNCH
 from trainlint.script.stdlib.files import parse_json_text, read_settings
 from trainlint.script.values import (
     FALSE,
@@ -76,7 +77,8 @@ class Arguments(accelerate.State):
         self.slots.update(call.keywords)
         super().init_fields(Call([], call.keywords, call.site, False, call.more_keywords), fields)
         if call.more_keywords:
-            self.slots[OPEN] = Unknown("some of the trainer's arguments are computed at run time")
+            computed = "some of the trainer's arguments are computed at run time"
+            self.slots[OPEN] = Unknown(NO_LAUNCH if self.ev.process.argv is None else computed)
 
     def call___post_init__(self, call: Call) -> None:
         pass

@@ -72,7 +72,11 @@ def flag_options(name: str, kind: str, aliases: tuple[str, ...] = (), dashes: bo
             (f"--no_{name}", f"--no-{name.replace('_', '-')}"), name, 0, FALSE
         )
     # A field whose type is not plain may be a switch, a word or a list, as `fsdp` and `report_to` are.
-    return (Option(flags, name, "+" if kind == "list" else "?" if kind == "other" else None, TRUE),)
+    return (
+        Option(
+            flags, name, "+" if kind == "list" else "?" if kind == "other" else None, TRUE, kind in ("int", "float")
+        ),
+    )
 
 
 def _kind(annotation: ast.expr | None) -> str:
@@ -237,9 +241,8 @@ class HfArgumentParser(Parser):
                 self._check(str(key), str(key), settings.key_span(key))
 
     def reject(self, parsed: Parsed) -> None:
-        for word in filter(command_line.is_flag, parsed.rest):
-            flag = command_line.split_assignment(word)[0]
-            self._check(flag.lstrip("-").replace("-", "_"), flag, command_line.span_of(word))
+        for spelt, span in command_line.refused(parsed):
+            self._check(spelt.lstrip("-").replace("-", "_"), spelt, span)
 
     def _check(self, name: str, spelt: str, span: Span | None) -> None:
         if OPEN in self.slots or name in ("h", "help", ""):

@@ -224,6 +224,9 @@ class Pretrained(StockPart):
         weights = call.get(None, "state_dict")
         save_raw(self.job, self if is_none(weights) else raw_owner(weights), "save_pretrained", call)
 
+    def call_push_to_hub(self, call: Call) -> None:
+        save_raw(self.job, self, "push_to_hub", call)
+
 
 def run_missed_decoder(model: Module) -> None:
     """A patched forward pass may reach the decoder by a way that is not followed. Training still runs it."""

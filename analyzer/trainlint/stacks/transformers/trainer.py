@@ -6,7 +6,7 @@ import ast
 from contextlib import suppress
 
 from trainlint.knowledge.signatures import signature
-from trainlint.model import Span
+from trainlint.model import Fact, Refusal, Span
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.expressions import spread_keywords
 from trainlint.script.functions import Function
@@ -34,11 +34,11 @@ from trainlint.script.values import (
 from trainlint.stacks import accelerate
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.keywords import check_keywords, check_override
-from trainlint.stacks.logic import by_default, citing, pick, truthy
+from trainlint.stacks.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.step import backward
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.modules import Module, unwrapped
-from trainlint.stacks.torch.optim import note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
@@ -47,6 +47,15 @@ from trainlint.stacks.transformers.pretrained import Pretrained, run_missed_deco
 _NOT_DATA = frozenset(
     {"past_key_values", "inputs_embeds", "use_cache", "output_attentions", "output_hidden_states", "return_dict"}
     | {"cache_position", "logits_to_keep", "num_logits_to_keep", "return_last_logit", "head_mask", "self"}
+)
+
+
+_OWN_OPTIMIZER = Refusal(
+    "conflict",
+    "the run will stop at start-up: Trainer takes no `optimizers` beside this sharding",
+    Fact(),
+    "RuntimeError: Passing `optimizers` is not allowed if Deepspeed or PyTorch FSDP is enabled.",
+    "build the optimizer in an override of `create_optimizer`",
 )
 
 
@@ -127,6 +136,7 @@ class Trainer(Modelled):
         )
         own = self.overrides("create_optimizer") or self.overrides("create_optimizer_and_scheduler")
         note_optimizer(job, UNKNOWN if own else optimizers)
+        self._refuse_optimizers(optimizers, args)
         find_unused = each(
             args.value("ddp_find_unused_parameters"),
             lambda given: _default_find_unused(model) if is_none(given) else given,
@@ -137,19 +147,27 @@ class Trainer(Modelled):
         strategy = accelerate.Strategy("trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph)
         engine = accelerate.distribute(job, model, strategy)
         ev.call_method(engine, "train", Call())
-        self._tell_callbacks(model)
+        self._tell_callbacks(model, ("on_train_begin", "on_epoch_begin", "on_step_begin"))
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
+        self._tell_callbacks(model, ("on_train_end",))
+
+    def _refuse_optimizers(self, optimizer: Value, args: TrainingArguments) -> None:
+        """Read in trainer.py: with FSDP in 4.34.1 to 5.27.1, and with DeepSpeed up to 4.45.2."""
+        if isinstance(optimizer, Optimizer) and self.base.startswith("transformers."):
+            given = self.job.here(True, "an optimizer is passed", self.given.keyword_span("optimizers") or self.span)
+            old_deepspeed = all_of(truthy(args.deepspeed), negation(self.job.since("transformers", "4.46")))
+            self.job.refuse(_OWN_OPTIMIZER, all_of(given, any_of((truthy(args.fsdp), old_deepspeed))))
 
     def call_add_callback(self, call: Call) -> None:
         self.callbacks = (*self.callbacks, call.get(0, "callback"))
 
-    def _tell_callbacks(self, model: Value) -> None:
-        """The project's own may freeze, cast or hook the model before the first step."""
+    def _tell_callbacks(self, model: Value, events: tuple[str, ...]) -> None:
+        """The project's own may freeze, cast, hook or save the model."""
         told = Call([self["args"], SOMETHING, SOMETHING], {"model": model}, more_keywords=True)
 
         def tell(given: Value) -> None:
             callback = self.ev.call(given, Call()) if isinstance(given, Class) else given
-            for event in ("on_train_begin", "on_epoch_begin", "on_step_begin"):
+            for event in events:
                 if isinstance(callback, Instance) and callback.overrides(event):
                     with suppress(PathEnded):
                         self.ev.call_method(callback, event, told)
@@ -227,7 +245,11 @@ class Trainer(Modelled):
         return self.ev.item(output, Const("loss" if isinstance(output, Dict) else 0))
 
     def call_save_model(self, call: Call) -> Value:
-        return save_by_config(self.job, "save_model", call)
+        save_by_config(self.job, "save_model", call)
+        if self.overrides("_save"):
+            with suppress(PathEnded):
+                self.ev.call_method(self, "_save", Call([SOMETHING], {"state_dict": SOMETHING}, call.site))
+        return SOMETHING
 
     def call__save(self, call: Call) -> None:
         save_raw(self.job, raw_owner(call.get(1, "state_dict")), "state_dict", call)
