@@ -10,15 +10,18 @@ from trainlint.script.functions import Function
 from trainlint.script.objects import Instance
 from trainlint.script.process import Rejection
 from trainlint.script.values import MISSING, Call, may_be_missing
+from trainlint.sources.pins.declared import CHECKOUT
 from trainlint.stacks.job import Job
 
 
 def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection, *causes: Reason) -> None:
     """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
-    if any(job.ev.importer.holds_copy(key.partition(".")[0]) for key in keys):
-        return
     tables = [table for key in keys if (table := signature(key, job.ev.process.versions))]
     verdicts = [table.rejects(name) for table in tables]
+    copies = [table for table in tables if job.ev.importer.holds_copy(table.key.partition(".")[0])]
+    # A checkout of a library states its version. A copy inside another project may be any, and is there to be changed.
+    if not all(table.version.source and table.version.source.text.startswith(CHECKOUT) for table in copies):
+        return
     if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
@@ -26,6 +29,8 @@ def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection, 
     reasons += decider.rejects(name).reasons if decider else causes
     doubt = next((verdict.why_unknown for verdict in verdicts if not verdict.known), "")
     doubt = doubt or ("" if rejection.certain else "the parser differs from one path to another")
+    if copies and not (decider and decider.ever_accepts(name)):
+        doubt = doubt or "this checkout of the library may have added it"
     launch = job.plan.launch
     argument = RejectedArgument(
         rejection.name,

@@ -20,6 +20,8 @@ from trainlint.sources.workspace import Unreadable, Workspace
 MAX_REQUIREMENTS_FILES = 100
 """For one folder, includes counted."""
 
+CHECKOUT = "this is a checkout of"
+
 Parser = Callable[[str, bytes], Manifest]
 
 
@@ -135,6 +137,6 @@ def _own_version(workspace: Workspace, folder: str, library: str) -> Version | N
             continue
         if match := _OWN_VERSION.search(text.content):
             group = 1 if match[1] else 2
-            source = Reason(f"this is a checkout of {library} {match[group]}", text.span(*match.span(group)))
+            source = Reason(f"{CHECKOUT} {library} {match[group]}", text.span(*match.span(group)))
             return Version.exactly(library, match[group], source)
     return None

@@ -114,6 +114,9 @@ def _shape(job: Job, cls: Value) -> Shape:
     aliases = {}
     for name, spec in (cls.fields() if isinstance(cls, Class) else {}).items():
         kinds[name] = _kind(spec.annotation)
+        # The parser hands a field's metadata on to argparse.
+        if not all(is_none(get_or_none(spec.metadata, key)) for key in ("nargs", "action", "type")):
+            kinds[name] = "list" if constant(get_or_none(spec.metadata, "nargs")) in ("+", "*") else "other"
         listed = get_or_none(spec.metadata, "aliases")
         aliases[name] = tuple(
             str(constant(item))
