@@ -80,24 +80,6 @@ def survey(checkout: Path) -> Counter[str]:
     counts.update(runs=len(runs), training=len(training), launched=len(launched))
     counts.update({f"{name} known": sum(is_known(run, (name,)) for run in training) for name in SETTINGS})
     counts.update({"all three known": sum(map(is_known, training)), "those launched": sum(map(is_known, launched))})
-    faulty = original[: match.start()] + match.expand(replacement) + original[match.end() :]
-                (copy / name).write_text(faulty, encoding="utf-8")
-                yield code, found()[code] > before[code]
-                (copy / name).write_text(original, encoding="utf-8")
-
-
-def _in_comment(text: str, offset: int) -> bool:
-    return "#" in text[text.rfind("\n", 0, offset) + 1 : offset]
-
-
-def survey(checkout: Path) -> Counter[str]:
-    findings, runs = trainlint(checkout, "check")["findings"], trainlint(checkout, "show")["runs"]
-    training = [run for run in runs if run["trains"] is not False]
-    launched = [run for run in training if run["launcher"]]
-    counts = Counter(finding["severity"] for finding in findings)
-    counts.update(runs=len(runs), training=len(training), launched=len(launched))
-    counts.update({"known": sum(map(is_known, training)), "launched and known": sum(map(is_known, launched))})
-    counts.update({f"launched, {name} known": sum(is_known(run, (name,)) for run in launched) for name in SETTINGS})
     faulty = {finding["path"] for finding in findings if finding["severity"] == "error"}
     scripts = [run for run in launched if re.search(r"\.(sh|slurm):\d+$", run["entry"])]
     healthy = [run for run in scripts if run["entry"].rpartition(":")[0] not in faulty]

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -152,3 +153,10 @@ def test_diff_writes_nothing_and_applies(tmp_path):
 def test_suppressed_findings_and_model_caches_are_not_fixed(tmp_path, name, source):
     result = check(write(tmp_path, {name: source}), name, "--fix", "--unsafe-fixes")
     assert (result.status, read(tmp_path)) == (0, {name: source})
+
+
+def test_a_piped_diff_keeps_the_files_encoding(tmp_path):
+    source = f"# coding: gbk\n{MODEL}# 模型\n".encode("gbk")
+    command = [sys.executable, "-m", "trainlint", "check", "--diff", "--no-cache"]
+    diff = subprocess.run(command, cwd=write(tmp_path, {"m.py": source}), capture_output=True, check=False).stdout
+    assert " # 模型\n".encode("gbk") in diff

@@ -113,10 +113,11 @@ def _print_diff(fixed: Fixed, report: Report) -> int:
     from trainlint.editing import unified_diff
 
     for path, content in fixed.contents.items():
-        diff = unified_diff(printable(relative(path)), fixed.originals[path], content)
         # Piped, it stays exact, so that `patch -p0` takes it.
+        piped = not sys.stdout.isatty()
+        diff = unified_diff(printable(relative(path)), fixed.originals[path], content, exact=piped)
         lines = (printable(line.removesuffix("\r")) for line in diff.split("\n"))
-        emit("\n".join(lines) if sys.stdout.isatty() else diff)
+        emit(diff.encode(errors="surrogateescape") if piped else "\n".join(lines))
     print_failures(report)
     emit(f"Would fix {_amount(fixed)}.\n", sys.stderr)
     return 2 if report.exit_status() == 2 else int(bool(fixed.contents))

@@ -24,12 +24,12 @@ def use_colour(stream: TextIO | None = None) -> bool:
     return bool(os.environ.get("FORCE_COLOR")) or _is_terminal(stream or sys.stdout)
 
 
-def emit(text: str, stream: TextIO | None = None) -> None:
+def emit(text: str | bytes, stream: TextIO | None = None) -> None:
     """Never fails on a character that the terminal lacks, nor when the reader has gone, as `head` does."""
     stream = stream or sys.stdout
     try:
         stream.flush()
-        stream.buffer.write(text.encode(stream.encoding, "backslashreplace"))
+        stream.buffer.write(text if isinstance(text, bytes) else text.encode(stream.encoding, "backslashreplace"))
         stream.flush()
     except OSError as error:
         # What is still in the buffer would fail again at exit.

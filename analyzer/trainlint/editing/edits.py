@@ -39,11 +39,12 @@ def edited_contents(edits: Iterable[TextEdit], workspace: Workspace) -> dict[str
     return contents
 
 
-def unified_diff(name: str, before: bytes, after: bytes) -> str:
-    """As `diff -u` prints it, with the file's own line ends."""
+def unified_diff(name: str, before: bytes, after: bytes, exact: bool = False) -> str:
+    """As `diff -u` prints it, with the file's own line ends. With `exact`, `surrogateescape` gives back its bytes."""
     import difflib
 
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(name, content).content) for content in (before, after))
+    texts = (raw.decode(errors="surrogateescape") if exact else decode(name, raw).content for raw in (before, after))
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in texts)
     lines = difflib.unified_diff(old, new, name, name)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 

@@ -22,6 +22,7 @@ from trainlint.script.values import (
     Unknown,
     Value,
     constant,
+    doubt_of,
     each,
     is_none,
     reasons_of,
@@ -235,6 +236,8 @@ def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
         # Its patch only changes torch's default, by the kind of model, and some transformers releases override that.
         fields[checkpointing.KWARGS] = UNKNOWN
     args = TrainingArguments(job)
+    if all(fields[half].truth() is None for half in ("bf16", "fp16")):
+        args.precision_without_flags = Unknown(doubt_of(dtype))  # one of the two is on
     settings.fill(args, True, **fields | _fsdp(settings))
     if is_preset:
         args.config = zero.amended(args.config, generated=True)

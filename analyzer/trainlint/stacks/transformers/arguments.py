@@ -154,6 +154,7 @@ class TrainingArguments(Arguments):
             job.note(zero.KNOWN_TO_TRANSFORMERS, self.config)
 
     source: Value = MISSING
+    precision_without_flags: Value | None = None
 
     @property
     def deepspeed(self) -> Value:
@@ -163,7 +164,7 @@ class TrainingArguments(Arguments):
     @property
     def precision(self) -> Value:
         bf16, fp16 = (or_else(self["as built", name], self.value(name)) for name in ("bf16", "fp16"))
-        otherwise = labelled_if(DType.bf16, bf16, accelerate.launch_precision(self.job))
+        otherwise = labelled_if(DType.bf16, bf16, self.precision_without_flags or accelerate.launch_precision(self.job))
         return labelled_if(DType.fp16, fp16, otherwise)
 
     def as_checked(self) -> Value:

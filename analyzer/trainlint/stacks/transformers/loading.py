@@ -224,8 +224,9 @@ class _Load:
                 unwanted[key] = too_old if key != "dtype" else doubted(too_old, "the model's config may have a `dtype`")
         unwanted["use_cache"] = Const(config_given and bool(is_stock))
         for key, rejected in unwanted.items():
-            if options(rejected)[0].truth() and not may_be_missing(self.call.keywords.get(key, MISSING)):
-                span = self.call.keyword_span(key)
+            # A keyword with no line is a framework's own, which spells it as its release of transformers needs.
+            span = self.call.keyword_span(key)
+            if span and options(rejected)[0].truth() and not may_be_missing(self.call.keywords.get(key, MISSING)):
                 argument = RejectedArgument(key, span, "from_pretrained", to_fact(rejected, bool), "transformers")
                 self.job.attempt(argument, span)
 
