@@ -155,7 +155,7 @@ class Importer:
             if problem := code.syntax_problem():
                 # A notebook's user skips a cell that does not run.
                 ev.unchecked.append(problem) if path.endswith(".ipynb") else ev.unreadable(problem)
-            body = code.statements()
+            body = _as_if_eager(code.statements()) if folder else code.statements()
         except Unreadable as error:
             ev.unreadable(error.problem)
             self._modules[stem] = broken = Unknown(f"{os.path.basename(path)} does not parse")
@@ -173,6 +173,18 @@ class Importer:
         finally:
             ev.abridging, ev.handlers, ev.sampling_since = outer
         return module
+
+
+def _as_if_eager(body: Sequence[ast.stmt]) -> Sequence[ast.stmt]:
+    """A package that swaps itself for Hugging Face's `_LazyModule` provides what it imports for type checkers."""
+    last = body[-1] if body else None
+    if isinstance(last, ast.If) and _mentions([last.test], "TYPE_CHECKING") and _mentions(last.orelse, "_LazyModule"):
+        return [*body[:-1], *last.body]
+    return body
+
+
+def _mentions(trees: Sequence[ast.AST], name: str) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == name for tree in trees for node in ast.walk(tree))
 
 
 def exported(module: Value, name: str) -> Value:

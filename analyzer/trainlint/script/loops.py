@@ -18,6 +18,7 @@ from trainlint.script.values import (
     Items,
     Unknown,
     Value,
+    constant,
     doubt_of,
     may_be_missing,
     now,
@@ -26,6 +27,9 @@ from trainlint.script.values import (
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
+
+_MAX_DOUBTFUL_BREAKS = 4
+"""Each turn that may break adds a path to merge, so the rest of a polling loop is sampled."""
 
 
 def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
@@ -40,6 +44,10 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
     def unroll(breaks: Exit) -> None:
         with _sampling(ev, sequence.rough, node.body, frame):
             for item in _samples(sequence, source):
+                if len(breaks.outcomes) >= _MAX_DOUBTFUL_BREAKS and type(constant(item)) is int:
+                    with _sampling(ev, True, node.body, frame):
+                        turn(SOMETHING, breaks)
+                    break
                 if may_be_missing(item):
                     ev.paths.branch([partial(turn, present(item), breaks), lambda: None], doubt_of(item))
                 else:

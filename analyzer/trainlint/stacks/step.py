@@ -160,7 +160,9 @@ def _describe(job: Job, model: Value) -> None:
 
 def _has_config(job: Job, model: Module) -> Value:
     config = job.ev.find_attribute(model, "config")
-    return each(config, lambda option: FALSE if option is MISSING else UNKNOWN if isinstance(option, Unknown) else TRUE)
+    if any(isinstance(option, Unknown) for option in options(config)):
+        return UNKNOWN
+    return each(config, lambda option: FALSE if option is MISSING else TRUE)
 
 
 def _optimised(job: Job, parameters: list[Parameter]) -> Sequence[Value]:

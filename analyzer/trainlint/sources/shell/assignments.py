@@ -38,7 +38,7 @@ def assign(token: Token, expander: Expander) -> str:
         key = Chars.of(calculate(key, state)).text
     items = {**old.items, key: old.items.get(key, EMPTY) + value if appends else value}
     items = dict.fromkeys(items, UNKNOWN) if HOLE in key else items
-    state.variables[name] = replace(old, items=items, exported=old.exported or state.export_all)
+    state.variables[name] = replace(old, items=items, exported=old.exported or state.export_all, choices=())
     return name
 
 
@@ -62,7 +62,7 @@ def _assign_array(name: str, elements: Sequence[Token], expander: Expander, *, a
         else:
             for field in expander.fields([element]):
                 items[str(len(items))] = field.assigned(name, place)
-    expander.shell.state.variables[name] = replace(old, items=items)
+    expander.shell.state.variables[name] = replace(old, items=items, choices=())
 
 
 def set_from_field(state: State, field: Chars) -> None:

@@ -12,10 +12,11 @@ from trainlint.sources.shell.arithmetic import calculate
 from trainlint.sources.shell.chars import UNKNOWN, Chars
 from trainlint.sources.shell.conditions import any_of
 from trainlint.sources.shell.expansion import Expander
+from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.shell.limits import MAX_ITERATIONS
 from trainlint.sources.shell.patterns import matches
-from trainlint.sources.shell.state import State
-from trainlint.sources.shell.syntax import Block, Case, Chain, For, If, Statement, While
+from trainlint.sources.shell.state import State, Variable
+from trainlint.sources.shell.syntax import Block, Case, Chain, For, If, Simple, Statement, While
 
 if TYPE_CHECKING:
     from trainlint.sources.shell.interpreter import Interpreter
@@ -86,6 +87,23 @@ class Control:
             arm()
             ends.append(self.shell.state)
         self.shell.join(ends or [before])
+
+    def undecided_launcher(self, command: Simple) -> str | None:
+        """The variable that starts this command, where earlier branches left different launchers in it."""
+        variables = self.shell.state.variables
+        words = [word for word in command.words if not ASSIGNMENT.match(word.text)]
+        for word in words[:2] if words and words[0].text in ("eval", "exec", "nohup", "srun", "time") else words[:1]:
+            for part in word.parts:
+                if part.name in variables and variables[part.name].choices:
+                    return part.name
+        return None
+
+    def run_with_each(self, name: str, command: Simple) -> None:
+        def run(choice: Variable) -> None:
+            self.shell.state.variables[name] = choice
+            self.shell.execute(command, self.code)
+
+        self._follow_each([partial(run, choice) for choice in self.shell.state.variables[name].choices])
 
     def run_case(self, case: Case) -> None:
         expander, mark = Expander(self.shell, self.code), len(self.shell.presumed)

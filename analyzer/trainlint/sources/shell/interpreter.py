@@ -203,6 +203,8 @@ class Interpreter:
             raise ScriptError(f"statements and calls are nested deeper than the limit of {MAX_NESTING * 3}")
         control = Control(self, code)
         match statement:
+            case Simple() if launcher := control.undecided_launcher(statement):
+                control.run_with_each(launcher, statement)
             case Simple():
                 self._run_simple(statement, Expander(self, code))
             case Block():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -10,7 +11,10 @@ from typing import Literal
 from trainlint.model import Slurm
 from trainlint.sources.shell.chars import ABSENT, EMPTY, UNKNOWN, Chars, agreed
 from trainlint.sources.shell.flags import Flags
+from trainlint.sources.shell.limits import MAX_LAUNCHER_CHOICES
 from trainlint.sources.shell.syntax import Statement
+
+_LAUNCHER = re.compile(r"\s*(?:\S*/)?(?:python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun)(?:\s|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,8 @@ class Variable:
     items: Mapping[str, Chars] = field(default_factory=dict)
     exported: bool = False
     associative: bool = False
+    choices: tuple[Variable, ...] = ()
+    """What it holds on each of the paths that met, where those are different launch commands."""
 
     @property
     def known(self) -> bool:
@@ -128,4 +134,14 @@ def _agreed_variable(first: Variable, second: Variable) -> Variable:
         items = {str(index): value for index, value in enumerate(values)}
     if first.exported != second.exported:
         items["0"] = UNKNOWN
-    return Variable(items, first.exported or second.exported, first.associative or second.associative)
+    exported, associative = first.exported or second.exported, first.associative or second.associative
+    return Variable(items, exported, associative, _launchers(first, second))
+
+
+def _launchers(first: Variable, second: Variable) -> tuple[Variable, ...]:
+    by_text = {
+        " ".join(item.text for item in choice.items.values()): choice
+        for choice in (*(first.choices or [first]), *(second.choices or [second]))
+    }
+    is_choice = 1 < len(by_text) <= MAX_LAUNCHER_CHOICES and all(map(_LAUNCHER.match, by_text))
+    return tuple(by_text.values()) if is_choice else ()

@@ -122,6 +122,12 @@ class TrainingArguments(Arguments):
             return by_default(False, f"{name} is off by default")
         return super().default(name)
 
+    def as_dict(self) -> Dict:
+        """Scripts merge `vars(arguments)` into one namespace, and then branch on these."""
+        for name in ("bf16", "fp16", "gradient_checkpointing"):
+            self.ev.write(self, name, self.value(name))
+        return super().as_dict()
+
     def call___post_init__(self, call: Call) -> None:
         ev, job = self.ev, self.job
         for name in _MAPPINGS:
@@ -188,7 +194,7 @@ class TrainingArguments(Arguments):
         block, legacy = self.value("fsdp_config"), self["fsdp_transformer_layer_cls_to_wrap"]
         if legacy.truth() and is_none(block):
             block = Dict([("transformer_layer_cls_to_wrap", legacy)])
-        words = [constant(word) for word in self.ev.elements(own).items]
+        words = [word for item in self.ev.elements(own).items for word in str(constant(item)).split()]
         auto_wraps = inherited is not None or not words or "auto_wrap" in words
         settings = fsdp.Settings(job, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])

@@ -115,6 +115,10 @@ class Trainer(Modelled):
             self.ev.for_each(or_else(self["model"], UNKNOWN), lambda model: self._train(model, call))
         return SOMETHING
 
+    def call__inner_training_loop(self, call: Call) -> Value:
+        """What a subclass's copy of `train` ends in."""
+        return self.call_train(call)
+
     def _train(self, model: Value, call: Call) -> None:
         job, ev, args = self.job, self.ev, self.arguments
         job.note("driver", job.here("trainer", "the trainer", self.span))
@@ -303,6 +307,11 @@ def batch(job: Job, model: Value) -> Dict:
 @library.class_(r"^sentence_transformers\..*Trainer$")
 def _trainer(job: Job, name: str) -> Instance:
     return Trainer(job, name)
+
+
+@library.function("transformers:find_executable_batch_size")
+def _find_executable_batch_size(job: Job, call: Call, name: str) -> Value:
+    return call.get(0, "function", UNKNOWN)
 
 
 def vendored(name: str, members: set[str]) -> str | None:
