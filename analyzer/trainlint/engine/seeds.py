@@ -41,6 +41,7 @@ class RunFinder:
         named = [file for file in free if file.named]
         attachments = self._attachments(named)
         lone = self._evaluate([*self._named(named, attachments), *self._lone(free)])
+        lone = self._doubting_trainer(lone, launched)
         reached.update(path for run in lone if run.counts for path in run.files)
         left = [file for file in free if file.path not in reached]
         mentioned = self._evaluate([*self._mentioning_config(left), *self._without_script(left)])
@@ -108,6 +109,16 @@ class RunFinder:
         for file in free:
             if not file.named and (self._roles[file].trains or self._roles[file].config == "trainer"):
                 yield self._seed(Seed("file", file.path, file.root))
+
+    def _doubting_trainer(self, lone: list[CheckedRun], launched: list[CheckedRun]) -> list[CheckedRun]:
+        """A config for no known framework is taken for Trainer's, which is a guess where every script has a loop."""
+        runs = [run for run in (*launched, *lone) if run.counts]
+        drivers = {driver for run in runs if run.run.code for driver in run.run.driver.values}
+        if not drivers or "trainer" in drivers:
+            return lone
+        guessed = {run.seed: None for run in lone if not (run.run.code or run.run.framework)}
+        again = self._evaluate([replace(seed, inferred=True) for seed in guessed])
+        return [*(run for run in lone if run.seed not in guessed), *again]
 
     def _without_script(self, unreached: Iterable[File]) -> Iterator[Seed]:
         """Trainer's arguments that no script is known to read. That script may change them."""

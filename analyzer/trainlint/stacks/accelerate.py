@@ -9,6 +9,7 @@ from trainlint.script.containers import Dict
 from trainlint.script.objects import Instance, Record
 from trainlint.script.values import (
     FALSE,
+    MISSING,
     NONE,
     SOMETHING,
     TRUE,
@@ -30,7 +31,7 @@ from trainlint.stacks import fsdp, prepare_checks, zero
 from trainlint.stacks.deepspeed import start_engine
 from trainlint.stacks.job import Job, Modelled, library
 from trainlint.stacks.keywords import check_keywords
-from trainlint.stacks.logic import all_of, by_default, convert, negation, only_if, pick, test
+from trainlint.stacks.logic import all_of, by_default, convert, doubted, negation, only_if, pick, test
 from trainlint.stacks.step import backward, describe
 from trainlint.stacks.torch.distributed import Engine, is_distributed, use_ddp, world_size
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
@@ -40,6 +41,7 @@ from trainlint.stacks.torch.optim import Optimizer, Scaler, note_optimizer, raw_
 from trainlint.stacks.torch.tensors import NUMBER
 
 FULL_PRECISION = by_default(DType.fp32, "no mixed precision is chosen")
+EXPORTED_PRECISION = "the precision of the TrainingArguments built last"
 
 
 def distributed_type(job: Job) -> Value:
@@ -63,6 +65,22 @@ def as_precision(name: Value) -> Value:
 def launch_precision(job: Job) -> Value:
     chosen = or_else(job.ev.environment["ACCELERATE_MIXED_PRECISION"], job.setting("mixed_precision"))
     return each(chosen, lambda name: FULL_PRECISION if is_none(name) else as_precision(name))
+
+
+def _launcher_is_unseen(job: Job) -> bool:
+    return not (job.plan.launch or job.accelerate or (job.plan.file or "").endswith(".ipynb"))
+
+
+def _default_precision(job: Job) -> Value:
+    """That of an `Accelerator` which is given none. Its launcher is the usual place to choose one."""
+    launched = launch_precision(job)
+    if launched is FULL_PRECISION and _launcher_is_unseen(job):
+        launched = doubted(launched, "no launch command says whether precision is mixed")
+    if (exported := job.facts[EXPORTED_PRECISION]) is MISSING:
+        return launched
+    # Read in training_args.py: 4.34.1 to 4.57.6 set ACCELERATE_MIXED_PRECISION, and 5.0.0 does not.
+    chosen = each(exported, lambda dtype: launched if dtype is MISSING or constant(dtype) is DType.fp32 else dtype)
+    return pick(job.since("transformers", "5"), launched, chosen)
 
 
 def launch_deepspeed(job: Job, overrides: dict[str, Value] | None = None) -> Value:
@@ -224,7 +242,7 @@ class Accelerator(State):
     def call___init__(self, call: Call) -> None:
         job, asked = self.job, call.get(None, "mixed_precision")
         check_keywords(job, "accelerate.Accelerator", call)
-        precision = each(asked, lambda name: launch_precision(job) if is_none(name) else as_precision(name))
+        precision = each(asked, lambda name: _default_precision(job) if is_none(name) else as_precision(name))
         plugin = call.get(None, "deepspeed_plugin")
         config = each(
             plugin,
@@ -265,6 +283,8 @@ class Accelerator(State):
         def plugin(config: Value) -> Value:
             return plugin_of(self.job, config) if isinstance(config, zero.Config) else config
 
+        if is_none(self.strategy.deepspeed) and _launcher_is_unseen(self.job):
+            return doubted(NONE, "no launch command says whether DeepSpeed is used")
         return each(self.strategy.deepspeed, plugin)
 
     def get_scaler(self) -> Value:

@@ -66,7 +66,8 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
 
 def _starved(job: Job, fact: Fact[bool]) -> Fact[bool]:
     """Once the input is hooked, or where values are lost, a path that seems to lose the gradient is no evidence."""
-    is_gap = job.facts["input_hooked"].truth() or _UNFOLLOWED.search(fact.why_unknown)
+    is_hooked = job.facts["input_hooked"].truth() or job.facts["unseen_input_hooked"] is not MISSING
+    is_gap = is_hooked or _UNFOLLOWED.search(fact.why_unknown)
     return Fact.unknown(fact.why_unknown) if is_gap and not fact.known else job.evidenced(fact)
 
 

@@ -149,6 +149,7 @@ class TrainingArguments(Arguments):
             ev.write(self, "deepspeed", Const(job.plan.deepspeed))
         self.read_deepspeed()
         job.note("has_arguments", TRUE)
+        job.note(accelerate.EXPORTED_PRECISION, self.precision)
 
     def read_deepspeed(self) -> None:
         job = self.job

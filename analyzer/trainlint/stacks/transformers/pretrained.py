@@ -239,6 +239,12 @@ def run_missed_decoder(model: Module) -> None:
         bodies[0].call_forward(Call([], {"inputs_embeds": Tensor(model.job, UNKNOWN, UNKNOWN)}))
 
 
+@library.function("unknown.enable_input_require_grads")
+def _hook_unseen_model(job: Job, call: Call, name: str) -> Value:
+    job.note("unseen_input_hooked", TRUE)
+    return NONE
+
+
 @library.class_(rf"^{MODEL_CLASS}$")
 def _model_class(job: Job, name: str) -> Instance | None:
     return None if any(word in name for word in _NOT_MODELS) else Pretrained(job, name)
