@@ -15,6 +15,7 @@ GLOBAL_BATCH = "train_batch_size"
 MICRO_BATCH = "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
 ZERO = "zero_optimization"
+TRAINER_MISMATCH = "Please correct the following DeepSpeed config values that mismatch TrainingArguments values"
 MAX_ENTRIES = 5_000
 """YAML aliases can make a small file expand without bound."""
 

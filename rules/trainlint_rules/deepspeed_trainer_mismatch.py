@@ -5,6 +5,7 @@ from trainlint_rules._deepspeed import (
     ACCUMULATION,
     GLOBAL_BATCH,
     MICRO_BATCH,
+    TRAINER_MISMATCH,
     cite,
     combined,
     numeric,
@@ -13,7 +14,6 @@ from trainlint_rules._deepspeed import (
 )
 from trainlint_rules._step import HALF, rewrite, set_argument, will
 
-MISMATCH = "Please correct the following DeepSpeed config values that mismatch TrainingArguments values"
 SAME_VALUE = {
     MICRO_BATCH: "per_device_train_batch_size",
     ACCUMULATION: ACCUMULATION,
@@ -55,7 +55,7 @@ class DeepSpeedTrainerMismatch(Rule):
     code = "TL304"
     name = "deepspeed-trainer-mismatch"
     evidence = "cpu"
-    signatures = (Signature(MISMATCH),)
+    signatures = (Signature(TRAINER_MISMATCH),)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for config in run.deepspeed.configs:
@@ -85,7 +85,7 @@ class DeepSpeedTrainerMismatch(Rule):
                 conditions.severity,
                 f"the run {will(conditions)} stop at start-up: accelerate asks for {half}, and the trainer does not",
                 conditions.reasons,
-                symptom=f"ValueError: {MISMATCH}: - ds {half}.enabled=True vs hf {half}=False",
+                symptom=f"ValueError: {TRAINER_MISMATCH}: - ds {half}.enabled=True vs hf {half}=False",
                 unknowns=conditions.unknowns,
                 remedies=[remedy],
                 help=remedy.title,
@@ -119,7 +119,7 @@ class DeepSpeedTrainerMismatch(Rule):
             conditions.severity,
             f"the run {will(conditions)} stop at start-up: `{key}` is {value}, and the trainer's {argument} is {shown}",
             conditions.reasons,
-            symptom=f"ValueError: {MISMATCH}: - ds {key}={value} vs hf {argument}={shown}",
+            symptom=f"ValueError: {TRAINER_MISMATCH}: - ds {key}={value} vs hf {argument}={shown}",
             unknowns=conditions.unknowns,
             remedies=[
                 follow,

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, SetKey, Signature, Truth
+from trainlint_rules._deepspeed import TRAINER_MISMATCH
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import HALF, in_training, rewrite, set_argument, switch_precision, together, will
 
 BOTH_ARGUMENTS = "At most one of fp16 and bf16 can be True"
 BOTH_BLOCKS = "bfloat16 and fp16 modes cannot be simultaneously enabled"
-TRAINER_MISMATCH = "Please correct the following DeepSpeed config values that mismatch TrainingArguments values"
 OTHER = {"fp16": "bf16", "bf16": "fp16"}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from trainlint.editing import brackets, json_syntax, mappings, yaml_syntax
 from trainlint.editing.draft import Refused, Splice, line_before, line_end, line_start, next_line
 from trainlint.editing.spelling import as_boolean, as_json, merged_json, nested
+from trainlint.sources.text import shared_ends
 
 _GAP = r"(?:[ \t]|\\\r?\n)+"
 _QUOTED = r"""'[^']*'|"(?![\r\n])(?:[^"\\]|\\.)*\""""
@@ -129,14 +130,8 @@ def _merge_into_word(content: str, start: int, end: int, keys: Sequence[str], va
         raise Refused("the JSON is not spelt out")
     new = _quoted(merged_json(old[1:-1].replace('\\"', '"'), keys, value), '"')
     # Only what differs is rewritten, so that another key can be set in the same word.
-    same_start = _shared_length(old, new)
-    same_end = _shared_length(old[same_start:][::-1], new[same_start:][::-1])
+    same_start, same_end = shared_ends(old, new)
     return [Splice(start + same_start, end - same_end, new[same_start : len(new) - same_end])]
-
-
-def _shared_length(first: str, second: str) -> int:
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))
 
 
 def _word(value: object, old: str, in_quotes: bool) -> str:

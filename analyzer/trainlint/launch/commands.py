@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from trainlint.launch import grammars
 from trainlint.launch.accelerate_launcher import under_accelerate
-from trainlint.launch.context import CONFIG_SUFFIXES, Context
+from trainlint.launch.context import Context
 from trainlint.launch.deepspeed_launcher import under_deepspeed
 from trainlint.launch.tools import SUBCOMMANDS, TOOLS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
 from trainlint.model import Launch, Problem, Word
+from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.sources.shell.command import program_name
 from trainlint.sources.shell.flags import is_flag, split_flags
 

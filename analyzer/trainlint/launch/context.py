@@ -12,8 +12,6 @@ from trainlint.sources.shell.interpreter import is_inside
 from trainlint.sources.shell.written import parse_written
 from trainlint.sources.workspace import Workspace
 
-CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
-
 
 @dataclass
 class Context:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainlint.launch.accelerate_launcher import section_of, under_accelerate
-from trainlint.launch.context import CONFIG_SUFFIXES, Context, at_program, default
+from trainlint.launch.context import Context, at_program, default
 from trainlint.launch.grammars import ACCELERATE, ACCELERATE_TYPES, TORCHRUN
 from trainlint.launch.presets import TRL_PRESETS
 from trainlint.launch.torch_launchers import single_process, under_python, under_torchrun, with_ranks
 from trainlint.model import Fact, Launch, Node, Reason, Span, Tool, Truth, Word
-from trainlint.sources.documents import read_document
+from trainlint.sources.documents import CONFIG_SUFFIXES, read_document
 from trainlint.sources.shell.flags import Flags, Grammar, is_flag, split_flags
 
 SUBCOMMANDS: dict[Tool, tuple[str, ...]] = {

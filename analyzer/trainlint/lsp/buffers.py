@@ -16,7 +16,7 @@ from trainlint.sources.documents import read_document
 from trainlint.sources.notebook import read_notebook
 from trainlint.sources.python import read_module
 from trainlint.sources.shell import syntax
-from trainlint.sources.text import Text, decode
+from trainlint.sources.text import Text, decode, shared_ends
 from trainlint.sources.workspace import Unreadable, Workspace
 
 
@@ -50,8 +50,7 @@ class Held:
     def _unchanged(self) -> tuple[int, int]:
         """How many lines at the start, and how many at the end, are the same in both texts."""
         earlier, current = (text.content.split("\n") for text in (self.earlier, self.current))
-        above = _shared_start(earlier, current)
-        return above, _shared_start(earlier[above:][::-1], current[above:][::-1])
+        return shared_ends(earlier, current)
 
 
 class Buffers:
@@ -133,8 +132,3 @@ def _as_saved(text: Text, saved: bytes) -> bytes:
     except ValueError:
         pass
     return text.content.encode(errors="replace")
-
-
-def _shared_start(first: list[str], second: list[str]) -> int:
-    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))

@@ -11,6 +11,7 @@ from trainlint.sources.json_reader import read_json
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 Syntax: TypeAlias = Literal["json", "yaml"]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -84,6 +85,17 @@ def declared_encoding(data: bytes) -> str | None:
     """That of a `# coding:` comment on one of the first two lines."""
     cookie = _COOKIE.match(data[:4096])
     return cookie[1].decode() if cookie else None
+
+
+def shared_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
+    """How many characters or lines an edit left alone at the start, and how many more at the end."""
+    start = _shared_start(old, new)
+    return start, _shared_start(old[start:][::-1], new[start:][::-1])
+
+
+def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))
 
 
 def _swallows_ascii(content: str) -> bool:

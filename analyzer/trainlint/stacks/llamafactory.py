@@ -18,6 +18,7 @@ from trainlint.script.values import (
     is_none,
     reasons_of,
 )
+from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.stacks import accelerate, framework, fsdp, zero
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import (
@@ -32,7 +33,7 @@ from trainlint.stacks.logic import (
     test,
     truthy,
 )
-from trainlint.stacks.settings import CONFIG_SUFFIXES, Settings
+from trainlint.stacks.settings import Settings
 from trainlint.stacks.torch.distributed import is_distributed
 from trainlint.stacks.torch.dtypes import HALF, DType
 from trainlint.stacks.torch.modules import PART_FROZEN, Module

@@ -25,7 +25,7 @@ from trainlint.stacks.logic import all_of, by_default, negation, or_if_none, pic
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module, Wrapper, without_engine
-from trainlint.stacks.torch.optim import raw_owner, save_raw
+from trainlint.stacks.torch.optim import save_pretrained
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.pretrained import Pretrained
 
@@ -51,8 +51,7 @@ class PeftModel(Wrapper):
         pass
 
     def call_save_pretrained(self, call: Call) -> None:
-        weights = call.get(None, "state_dict")
-        save_raw(self.job, self if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+        save_pretrained(self, call)
 
     def is_instance(self, class_name: str) -> bool | None:
         return class_name.endswith((".Module", ".PeftModel")) or (None if ".Peft" in class_name else False)

@@ -26,6 +26,7 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
+from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.stacks import releases
 from trainlint.stacks.job import Job
 from trainlint.stacks.keywords import check_names
@@ -33,7 +34,6 @@ from trainlint.stacks.logic import by_default, doubted, test, truthy
 from trainlint.stacks.transformers.arguments import Arguments
 from trainlint.stacks.transformers.parser import typed
 
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 TITLES = {"llamafactory": "LLaMA-Factory", "axolotl": "Axolotl", "ms-swift": "ms-swift", "trl": "TRL"}
 _NESTING = re.compile(r"\.|__")
 _PLACEHOLDER = re.compile(r"\$\{|\{\{|^\$\w+$")

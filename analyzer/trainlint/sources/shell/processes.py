@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trainlint.model import Break, Span
+from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.sources.shell import slurm
 from trainlint.sources.shell.assignments import set_from_field
 from trainlint.sources.shell.builtins import change_folder
@@ -73,7 +74,6 @@ _WRAPPERS = {
 _INNER_COMMAND = r"(?:^|/)(?:python[\d.]*|(?:ba)?sh|torchrun|deepspeed|accelerate|singularity|apptainer)$|\.(?:py|sh)$"
 _SHELLS = ("bash", "sh", "zsh", "dash")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
-_CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 _CONFIG_NAME = r"""(?<=["'\s])[\w./-]+\.(?:json|ya?ml)\b"""
 # A job goes on only if these succeed, so `mkdir out && cd out` is followed.
 _EXPECTED_TO_SUCCEED = ("conda", "cp", "echo", "ln", "mkdir", "module", "mv", "printf", "pwd", "rm", "sleep", "ulimit")
@@ -206,7 +206,7 @@ class Process:
         elif name not in _ONLY_READ:
             # Any program may create the config that it is told the name of.
             named = [argument.replace(r"^[-\w]+=", Chars()) for argument in arguments]
-            paths = [(field, state.path(field)) for field in named if field.text.endswith(_CONFIG_SUFFIXES)]
+            paths = [(field, state.path(field)) for field in named if field.text.endswith(CONFIG_SUFFIXES)]
             self._mark_written(
                 [f for f, p in paths if p and p not in state.written and not self.shell.workspace.exists(p)]
             )

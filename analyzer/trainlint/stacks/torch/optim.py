@@ -157,6 +157,11 @@ def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
         job.record(Save(call.span, Fact(), "raw", function), call.span)
 
 
+def save_pretrained(model: Module, call: Call) -> None:
+    weights = call.get(None, "state_dict")
+    save_raw(model.job, model if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+
+
 def gather(job: Job) -> Value:
     _supersede_raw_saves(job)
     if job.facts["trains"] is not MISSING:

@@ -32,7 +32,7 @@ from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
 from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part
-from trainlint.stacks.torch.optim import raw_owner, save_raw
+from trainlint.stacks.torch.optim import save_pretrained, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.sketch import Architecture, depth_of
@@ -221,8 +221,7 @@ class Pretrained(StockPart):
         self.ev.write(self, OWN_ADAPTER, TRUE)
 
     def call_save_pretrained(self, call: Call) -> None:
-        weights = call.get(None, "state_dict")
-        save_raw(self.job, self if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+        save_pretrained(self, call)
 
     def call_push_to_hub(self, call: Call) -> None:
         save_raw(self.job, self, "push_to_hub", call)
