@@ -33,16 +33,17 @@ def finding_diagnostics(finding: Finding, places: Places) -> Iterator[tuple[str,
     link = rule_link(finding.code)
     notes = [f"note: {reason.text}" for reason in finding.related if reason.span is None]
     firsts = {span.path: (span, part) for span, part in reversed(cited)}
+    located = {span: places.location(span) for span, _ in cited}
     for path, (span, part) in firsts.items():
         # The advice comes early, since a pop-up shows only its first lines.
         lines = [finding.message, part and f"here: {part}", *reversed(closing_lines(finding)), *notes]
         related = [
-            types.DiagnosticRelatedInformation(places.location(other), _plain(text or "the line to change"))
+            types.DiagnosticRelatedInformation(located[other], _plain(text or "the line to change"))
             for other, text in cited
             if other != span
         ]
         diagnostic = types.Diagnostic(
-            range=places.location(span).range,
+            range=located[span].range,
             message="\n".join(map(_plain, filter(None, lines))),
             severity=_SEVERITIES[finding.severity],
             code=finding.code,
@@ -59,4 +60,4 @@ def notice(span: Span, message: str, severity: types.DiagnosticSeverity, places:
 
 
 def _plain(text: str) -> str:
-    return printable(without_cwd(text))
+    return printable(without_cwd(text) if os.sep in text else text)

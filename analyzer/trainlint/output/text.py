@@ -58,7 +58,7 @@ def relative(path: str, base: str | None = None) -> str:
 def without_cwd(text: str) -> str:
     """Shortens the paths within a message."""
     folder = os.path.join(os.getcwd(), "")
-    return text if folder == os.sep else re.sub(rf"(?<![\w./-]){re.escape(folder)}", "", text)
+    return re.sub(rf"(?<![\w./-]){re.escape(folder)}", "", text) if folder != os.sep and folder in text else text
 
 
 def place(span: Span | None, base: str | None = None, column: bool = True) -> str:

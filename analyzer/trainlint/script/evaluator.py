@@ -44,6 +44,7 @@ from trainlint.script.values import (
 MAX_STEPS = 400_000
 
 _MUTATES = re.compile(r"(merge|update|override|overwrite)\w*$")
+_BUILT_IN = (Const, Items, List, Dict)
 _PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
 
 
@@ -173,7 +174,7 @@ class Evaluator:
             return each(_usable(owner), lambda option: self.find_attribute(option, name))
         if isinstance(owner, External):
             return self.outside_name(f"{owner.name}.{name}")
-        if isinstance(owner, Const | Items | List | Dict):
+        if isinstance(owner, _BUILT_IN):
             return methods.attribute(self, owner, name)
         found = owner.attribute(self, name)
         return forced(found) if found else join((_unknown_like(owner), MISSING), doubt_of(owner))
@@ -193,7 +194,10 @@ class Evaluator:
     def outside_name(self, name: str) -> Value:
         if name in self.patches.slots:
             return present(self.patches[name])
-        return next(filter(None, (library.get(name) for library in self.libraries)), None) or External(name)
+        for library in self.libraries:
+            if value := library.get(name):
+                return value
+        return External(name)
 
     def knows(self, name: str) -> bool:
         return any(library.knows(name) for library in self.libraries)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from trainlint.model import Span
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 MAX_CALL_DEPTH = 48
 MAX_RECURSION = 3
+MAX_REMEMBERED_SIGNATURES = 1_024
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -96,17 +98,12 @@ class Function(Obj):
         start = self.closure.code.span(self.definition)
         return Span(start.path, start.line, start.column, start.line, start.column + len("def"), start.cell)
 
-    def parameters(self) -> dict[str, ast.expr | None]:
+    def parameters(self) -> Mapping[str, ast.expr | None]:
         """The named parameters with their defaults; none where the function does not parse."""
         try:
-            spec = self.node.args
+            return _parameters(self.node.args)
         except Unreadable:
             return {}
-        positional = [*spec.posonlyargs, *spec.args]
-        defaults = [*[None] * (len(positional) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
-        return {
-            parameter.arg: default for parameter, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True)
-        }
 
     def default(self, ev: Evaluator, name: str, node: ast.expr) -> Value:
         if name not in self._defaults:
@@ -144,7 +141,7 @@ class Function(Obj):
 
     def _bind(self, ev: Evaluator, spec: ast.arguments, call: Call, scope: Scope) -> None:
         count = len(spec.posonlyargs) + len(spec.args)
-        parameters = self.parameters()
+        parameters = _parameters(spec)
         for position, (name, default) in enumerate(parameters.items()):
             if position < min(count, len(call.args)):
                 scope.slots[name] = call.args[position]
@@ -161,6 +158,13 @@ class Function(Obj):
             if call.more_keywords:
                 rest.slots[OPEN] = Unknown("some arguments are computed at run time")
             scope.slots[spec.kwarg.arg] = rest
+
+
+@lru_cache(maxsize=MAX_REMEMBERED_SIGNATURES)
+def _parameters(spec: ast.arguments) -> Mapping[str, ast.expr | None]:
+    positional = [*spec.posonlyargs, *spec.args]
+    defaults = [*[None] * (len(positional) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
+    return {named.arg: default for named, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True)}
 
 
 @dataclass(slots=True, eq=False)

@@ -98,16 +98,22 @@ class TableLibrary(Generic[Context]):
     tables: list[Table[Context]] = field(default_factory=list)
 
     def call(self, name: str, call: Call) -> Value | None:
-        handler = next(filter(None, (table.function.find(name) for table in self.tables)), None)
-        return (handler(self.context, call, name) or NONE) if handler else None
+        for table in self.tables:
+            if handler := table.function.find(name):
+                return handler(self.context, call, name) or NONE
+        return None
 
     def get(self, name: str) -> Value | None:
-        handler = next(filter(None, (table.value.find(name) for table in self.tables)), None)
-        return handler(self.context, name) if handler else None
+        for table in self.tables:
+            if handler := table.value.find(name):
+                return handler(self.context, name)
+        return None
 
     def allocate(self, name: str) -> Instance | None:
-        handler = next(filter(None, (table.class_.find(name) for table in self.tables)), None)
-        return handler(self.context, name) if handler else None
+        for table in self.tables:
+            if handler := table.class_.find(name):
+                return handler(self.context, name)
+        return None
 
     def knows(self, name: str) -> bool:
         return any(names.find(name) for table in self.tables for names in (table.function, table.value, table.class_))

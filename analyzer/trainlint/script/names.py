@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from trainlint.script.containers import List
 from trainlint.script.functions import Frame, Scope
-from trainlint.script.objects import forced
+from trainlint.script.objects import Lazy, forced
 from trainlint.script.values import (
     ANY_ITEMS,
     MISSING,
     UNKNOWN,
+    Either,
     External,
     Items,
     Unknown,
@@ -24,13 +25,14 @@ if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
 _BUILTINS = {name: External(f"builtins.{name}") for name in dir(builtins)}
+_INDIRECT = (Either, Lazy)
 
 
 def lookup(ev: Evaluator, name: str, scope: Scope) -> Value:
     holder: Scope | None = scope
     while holder:
         if value := holder.slots.get(name):
-            return forced(present(value))
+            return forced(present(value)) if isinstance(value, _INDIRECT) else value
         holder = holder.parent
     if name in _BUILTINS:
         return _BUILTINS[name]

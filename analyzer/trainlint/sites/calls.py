@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from functools import lru_cache
 
 from trainlint.sites.resolve import Instance, Resolver
-from trainlint.sites.scopes import Function, Scope, last_name, word
-
-MAX_REMEMBERED_VALUES = 4_096
+from trainlint.sites.scopes import Function, Scope, last_name, last_names_in, word
 
 _IMPLICIT = ("self", "cls", "ctx")
+_MAY_MAKE_INSTANCE = (ast.Call, ast.IfExp)
 
 
 def explicit_parameters(function: Scope, call: ast.Call) -> list[str]:
@@ -45,7 +43,8 @@ def callers(function: Scope, resolver: Resolver) -> Iterator[tuple[ast.Call, Sco
     names = {function.name, *(b.name for b in function.file.bindings if b.value is function.node)} - {""}
     if cls and function.name in ("forward", "__call__"):
         function.file.load_matches(word(cls.name))
-        names |= {"apply", *(b.name for b in [*function.file.bindings] if b.value and cls.name in _mentioned(b.value))}
+        made = ((b.name, b.value) for b in function.file.bindings if isinstance(b.value, _MAY_MAKE_INSTANCE))
+        names |= {"apply", *(name for name, value in made if cls.name in last_names_in(value))}
     family = [base for base in resolver.lineage(cls) if isinstance(base, Scope)] if cls else []
     for file in dict.fromkeys(scope.file for scope in (function, *family)):
         for name in sorted(names):
@@ -64,15 +63,9 @@ def escapes(function: Scope) -> bool:
     if not function.name:
         return False
     function.file.load_matches(word(function.name) + r"(?!\s*\()")
-    installed = [binding.value for binding in function.file.bindings if binding.owner and binding.value]
+    installed = [binding.value for bindings in function.file.assigned.values() for binding in bindings if binding.value]
     values = [value.args[0] if isinstance(value, ast.Call) and value.args else value for value in installed]
     return any(isinstance(value, ast.Name) and value.id == function.name for value in values)
-
-
-@lru_cache(maxsize=MAX_REMEMBERED_VALUES)
-def _mentioned(value: ast.expr) -> frozenset[str]:
-    """Remembered, since each search for callers asks about every binding in the file."""
-    return frozenset(map(last_name, ast.walk(value)) if isinstance(value, ast.Call | ast.IfExp) else ())
 
 
 def _runs(call: ast.Call, scope: Scope, function: Scope, family: list[Scope], resolver: Resolver) -> bool:

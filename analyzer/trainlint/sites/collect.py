@@ -9,6 +9,9 @@ from typing import Any
 from trainlint.sites.scopes import END, Binding, Block, Function, Kind, Position, Scope, end_of, leaves, start_of
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_BINDS_NOTHING = (ast.BinOp, ast.Subscript, ast.Tuple, ast.keyword, ast.Compare, ast.UnaryOp, ast.Slice)
+"""The commonest such nodes, which are spared the tests."""
 _LEAVES = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.cmpop)
 
 
@@ -16,7 +19,9 @@ def collect(statements: Sequence[ast.stmt], scope: Scope) -> None:
     pending: list[tuple[ast.AST, Scope, Block]] = [(node, scope, Block()) for node in reversed(statements)]
     while pending:
         node, inner, block = pending.pop()
-        if not isinstance(node, _LEAVES):
+        if type(node) is ast.Attribute:
+            pending.append((node.value, inner, block))
+        elif not isinstance(node, _LEAVES):
             pending += reversed(_Visit(inner, block).children(node))
 
 
@@ -26,14 +31,15 @@ class _Visit:
         self.block = block
 
     def children(self, node: ast.AST) -> list[tuple[ast.AST, Scope, Block]]:
-        if isinstance(node, Function | ast.ClassDef):
+        if isinstance(node, _DEFINITIONS):
             return self._definition(node)
         if isinstance(node, _COMPREHENSIONS):
             own = Block((start_of(node), end_of(node)), ((end_of(node), END),))
             for loop in node.generators:
                 _Visit(self.scope, own)._assign(loop.target, "each", loop.iter, start_of(node))
             return [(child, self.scope, own) for child in ast.iter_child_nodes(node)]
-        self._record(node)
+        if type(node) not in _BINDS_NOTHING:
+            self._record(node)
         children = []
         for name, value in ast.iter_fields(node):
             if isinstance(value, ast.AST):
@@ -119,6 +125,8 @@ class _Visit:
         self.scope.file.bindings.append(binding)
         if binding.owner is None:
             self.scope.outer_names.get(name, self.scope).bindings.setdefault(name, []).append(binding)
+        else:
+            self.scope.file.assigned.setdefault(name, []).append(binding)
 
 
 def _parameters(arguments: ast.arguments) -> Iterable[tuple[ast.arg, ast.expr | None]]:

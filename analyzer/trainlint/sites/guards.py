@@ -49,6 +49,7 @@ class Guards:
         self._resolver = resolver
         self._checks = Checks(resolver)
         self._traced: dict[object, Guard | None] = {}
+        self._calls: dict[Scope, list[tuple[ast.Call, Scope]] | None] = {}
 
     def find(self, tensors: Sequence[ast.expr], scope: Scope) -> Reason | None:
         guards = [self._trace(tensor, _Place(scope)) for tensor in tensors]
@@ -103,17 +104,23 @@ class Guards:
         function = place.scope
         if place.call and place.caller:
             return _all(self._trace(node, place.caller) for node in arguments_for(name, function, place.call))
-        if place.depth >= MAX_CALL_DEPTH or name == "self" or escapes(function):
+        if place.depth >= MAX_CALL_DEPTH or name == "self" or (calls := self._all_calls(function)) is None:
             return None
         guards = [
             _all(
                 self._trace(node, _Place(scope, depth=place.depth + 1)) for node in arguments_for(name, function, call)
             )
-            for call, scope in callers(function, self._resolver)
+            for call, scope in calls
         ]
         if not guards:
             return self._inherited(function)
         return guards[0] if all(guards) else None
+
+    def _all_calls(self, function: Scope) -> list[tuple[ast.Call, Scope]] | None:
+        """None where some cannot be seen."""
+        if function not in self._calls:
+            self._calls[function] = None if escapes(function) else [*callers(function, self._resolver)]
+        return self._calls[function]
 
     def _inherited(self, method: Scope) -> Guard | None:
         """transformers' `...FlashAttention2.forward` casts, and then calls this method (4.35 to 4.42)."""

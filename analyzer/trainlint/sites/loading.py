@@ -22,6 +22,8 @@ class FileScopes:
         self.inner: dict[ast.AST, Scope] = {}
         self.calls: list[tuple[ast.Call, Scope]] = []
         self.bindings: list[Binding] = []
+        self.assigned: dict[str, list[Binding]] = {}
+        """The bindings that set an attribute, by its name."""
         self.branches: list[ast.If | ast.IfExp] = []
         self.top_level: list[ast.stmt] = []
         self.problems: list[Problem] = []
@@ -54,7 +56,7 @@ class FileScopes:
     def attributes(self, name: str) -> list[Binding]:
         """The assignments to an attribute of this name, on any object."""
         self.load_matches(rf"\.{re.escape(name)}[ \t]*(?:=(?!=)|:[^\n]*=)")
-        return [binding for binding in self.bindings if binding.owner and binding.name == name]
+        return [*self.assigned.get(name, ())]
 
     def _may_bind(self, cut: Cut, mention: re.Pattern[str], name: str) -> bool:
         code = self.module.masked[cut.start : cut.end]

@@ -222,17 +222,21 @@ class Resolver:
 
     def _import(self, imported: str, scope: Scope) -> list[Value]:
         parts = imported.lstrip(".").split(".")
-        folders = _ancestors(os.path.dirname(scope.file.module.path))
-        if level := len(imported) - len(imported.lstrip(".")):
-            start = folders[min(level, len(folders)) - 1]
-        else:
-            inside = [folder for folder in folders if folder == folders[0] or folder.startswith(self._root)]
-            places = () if parts[0] in LIBRARIES else (*inside, os.path.join(self._root, "src"))
-            start = next((place for place in places if self._exists(os.path.join(place, parts[0]))), "")
+        level = len(imported) - len(imported.lstrip("."))
+        start = self._import_root(parts[0], level, scope) if level or parts[0] not in LIBRARIES else ""
         if not start:
             owner, _, name = imported.rpartition(".")
             return self.attribute(External(owner), name, scope) if owner else [External(name)]
         return self._member(Package(os.path.join(start, *parts[:-1])), parts[-1])
+
+    def _import_root(self, package: str, level: int, scope: Scope) -> str:
+        """The project's folder from which an import starts; empty where the package is not the project's."""
+        folders = _ancestors(os.path.dirname(scope.file.module.path))
+        if level:
+            return folders[min(level, len(folders)) - 1]
+        inside = [folder for folder in folders if folder == folders[0] or folder.startswith(self._root)]
+        places = (*inside, os.path.join(self._root, "src"))
+        return next((place for place in places if self._exists(os.path.join(place, package))), "")
 
     def _exists(self, stem: str) -> bool:
         return self._workspace.is_file(stem + ".py") or self._workspace.is_dir(stem)

@@ -13,7 +13,7 @@ from trainlint.sites.guards import Guards
 from trainlint.sites.keywords import keywords_of
 from trainlint.sites.loading import FileScopes
 from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value
-from trainlint.sites.scopes import Binding, Scope, last_name, word
+from trainlint.sites.scopes import Binding, Scope, last_name, last_names_in, word
 from trainlint.sources.workspace import Unreadable, Workspace
 
 _TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|{targets.KERNEL_NAME}")
@@ -105,7 +105,8 @@ class _Scan:
         return isinstance(value, Package) or _is_target(value)
 
     def _may_lead_to_target(self, node: ast.expr) -> bool:
-        return any(name in self.aliases or _TARGET_NAME.fullmatch(name) for name in map(last_name, ast.walk(node)))
+        names = last_names_in(node)
+        return not self.aliases.isdisjoint(names) or any(map(_TARGET_NAME.fullmatch, names))
 
     def _add_site(self, call: ast.Call, scope: Scope) -> None:
         callees = [value for value in self._resolver.values(call.func, scope) if isinstance(value, External)]

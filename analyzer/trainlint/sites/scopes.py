@@ -6,6 +6,8 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from trainlint.model import Reason
@@ -20,6 +22,7 @@ Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Kind: TypeAlias = Literal["value", "item", "each", "import", "definition", "parameter", "opaque"]
 
 END: Position = (1 << 60, 0)
+MAX_REMEMBERED_EXPRESSIONS = 4_096
 
 
 def start_of(node: Any) -> Position:
@@ -35,7 +38,7 @@ def leaves(block: list[ast.stmt]) -> bool:
     return bool(block) and isinstance(block[-1], ast.Return | ast.Raise | ast.Continue)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Block:
     """Where a statement stands: an arm of a branch, a loop's body, a comprehension, or the scope itself."""
 
@@ -50,7 +53,7 @@ class Block:
         return not any(start < position <= end for start, end in self.unreachable)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Binding:
     """A name, or an attribute of `owner`, getting `value`, its item number `index`, or each of its items."""
 
@@ -100,7 +103,7 @@ class Scope:
         """This scope's own bindings of a name, in source order."""
         if self.cuts:
             self.file.load_name(self, name)
-        return sorted(self.bindings.get(name, ()), key=lambda binding: binding.since)
+        return sorted(self.bindings.get(name, ()), key=attrgetter("since"))
 
     def reaching(self, name: str, position: Position) -> list[Binding]:
         """The bindings that a name may have at a position, the latest first."""
@@ -135,6 +138,12 @@ def word(name: str) -> str:
 
 def names_in(node: ast.AST) -> Iterator[str]:
     return (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+
+
+@lru_cache(maxsize=MAX_REMEMBERED_EXPRESSIONS)
+def last_names_in(node: ast.expr) -> frozenset[str]:
+    """Remembered, since an edit leaves most of a file's parsed functions as they were."""
+    return frozenset(map(last_name, ast.walk(node)))
 
 
 def last_name(node: ast.AST) -> str:

@@ -100,7 +100,7 @@ class PythonModule:
         for _, group in groupby(cuts, _batch):
             first, *rest = group
             if first.kind == "other":
-                statements += self.parse(replace(first, end=rest[-1].end) if rest else first)
+                statements += self.parse(first._replace(end=rest[-1].end) if rest else first)
             else:
                 statements.append(Definition(self, first))
         return statements
@@ -124,7 +124,7 @@ class PythonModule:
         members = self.members(cut)
         if not members:
             return self.parse_definition(cut)
-        header = self.parse_definition(replace(cut, end=members[0].start), f"{members[0].indent}pass\n")
+        header = self.parse_definition(cut._replace(end=members[0].start), f"{members[0].indent}pass\n")
         # A copy, since the caller may fill in the body and the parse is remembered.
         return ast.copy_location(type(header)(**dict(ast.iter_fields(header))), header)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 _HEADER = re.compile(r"[ \t\f]*(?:async[ \t\\\n]+)?(def|class)[ \t\\\n]+([^\x00-/:-@\[-^`{-\x7f]+)")
 _INNER_DEFINITION = re.compile(r"\n[ \t]+(?:def|class) ")
@@ -16,8 +15,7 @@ _DECORATOR = re.compile(r"@[ \t]*([\w.]*)")
 _FIRST_LINE = re.compile(r"^(?:[ \t]*\f)*([ \t]*)[^ \t\f\n]", re.MULTILINE)
 
 
-@dataclass(frozen=True, slots=True)
-class Cut:
+class Cut(NamedTuple):
     """One logical line with its block, clauses and decorators, as offsets. It starts at the start of a line."""
 
     start: int
