@@ -1,14 +1,15 @@
 """From an edit to fresh diagnostics in a 1,500-line modeling file, through the real server.
 
 The goal is a p95 under 100 ms, about a third of what libcst takes to parse and walk the whole file. About half of
-the edits leave a line that does not parse and are cheap, so the p95 is the figure to go by. Processor time, which
-other work on the machine disturbs less, is given too where the system tells it.
+the edits leave a line that does not parse and are cheap, so the p95 is the figure to go by.
+
+The text is typed twice, into two servers. In the first, each key follows as soon as diagnostics arrive. In the second
+it waits for the whole check, which shows how long the runs take, and whether they corrected what was published first.
 
 python benchmarks/keystroke.py [--rounds N] [--file MODELING.py [--project FOLDER]]
 """
 
 import argparse
-import ctypes
 import json
 import re
 import shutil
@@ -19,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ import libcst
 CASE = Path(__file__).parents[1] / "tests/fixtures/cases/motivating/glm4-lora-zero3/broken"
 MODELING = "models/glm-4-9b-chat/modeling_chatglm.py"
 LINES = 1_500
+WALKS = 7
 TYPED = "scale = max(1.0, {number} / 2)"
 
 
@@ -36,8 +39,8 @@ class Editor:
     def __init__(self, folder: Path, file: Path) -> None:
         command = [sys.executable, "-m", "trainlint", "server"]
         self._server: Any = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self.clock = processor_clock(self._server.pid)
         self._uri, self._version = file.as_uri(), 0
+        self.corrected = 0
         self._send("initialize", {"capabilities": {}, "rootUri": folder.as_uri()}, id=1)
         self._send("initialized", {})
         document = {"uri": self._uri, "languageId": "python", "version": 0, "text": file.read_text()}
@@ -45,11 +48,19 @@ class Editor:
         self.codes = sorted({diagnostic["code"] for diagnostic in self._diagnostics()})
 
     def edit(self, text: str) -> None:
-        """Returns when the diagnostics for this very version arrive."""
+        """Returns when the first diagnostics for this very version arrive."""
         self._version += 1
         document = {"uri": self._uri, "version": self._version}
         self._send("textDocument/didChange", {"textDocument": document, "contentChanges": [{"text": text}]})
         self._diagnostics()
+
+    def edit_and_settle(self, text: str) -> None:
+        """The server answers a request only once the whole check is published."""
+        self.edit(text)
+        nowhere = {"textDocument": {"uri": f"{self._uri}.none"}, "position": {"line": 0, "character": 0}}
+        self._send("textDocument/hover", nowhere, id=f"hover {self._version}")
+        until_answer = takewhile(lambda message: "id" not in message, self._messages())
+        self.corrected += self._uri in [message["params"].get("uri") for message in until_answer]
 
     def close(self) -> None:
         self._server.communicate()
@@ -60,32 +71,27 @@ class Editor:
         self._server.stdin.flush()
 
     def _diagnostics(self) -> Any:
+        sent = (message.get("params", {}) for message in self._messages())
+        fresh = (params for params in sent if (params.get("uri"), params.get("version")) == (self._uri, self._version))
+        return next(fresh)["diagnostics"]
+
+    def _messages(self) -> Iterator[Any]:
         length = 0
         for line in self._server.stdout:
             if line.startswith(b"Content-Length:"):
                 length = int(line.split()[1])
             elif not line.strip():
-                params = json.loads(self._server.stdout.read(length)).get("params", {})
-                if "message" in params:
-                    sys.exit(params["message"])
-                if (params.get("uri"), params.get("version")) == (self._uri, self._version):
-                    return params["diagnostics"]
+                message = json.loads(self._server.stdout.read(length))
+                if complaint := message.get("params", {}).get("message"):
+                    sys.exit(complaint)
+                yield message
         sys.exit("the server stopped")
 
 
-def processor_clock(pid: int) -> Callable[[], float]:
-    """Stands still where one process cannot read another's."""
-    clock = ctypes.c_int()
-    if sys.platform != "linux" or ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        return lambda: 0.0
-    return partial(time.clock_gettime, clock.value)
-
-
-def timed(work: Callable[[], object], processor: Callable[[], float]) -> tuple[float, float]:
-    """Elapsed and processor time, in milliseconds."""
-    started, used = time.perf_counter(), processor()
+def milliseconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
     work()
-    return 1000 * (time.perf_counter() - started), 1000 * (processor() - used)
+    return 1000 * (time.perf_counter() - started)
 
 
 def padded(source: str) -> str:
@@ -110,21 +116,19 @@ def keystrokes(source: str, rounds: int) -> Iterator[str]:
 
 
 def measure(title: str, folder: Path, file: Path, rounds: int) -> None:
-    source, editor = file.read_text(), Editor(folder, file)
-    edits, walks = [], []
-    for index, text in enumerate(keystrokes(source, rounds)):
-        edits.append(timed(partial(editor.edit, text), editor.clock))
-        if index % len(TYPED) == 0:
-            walks.append(timed(lambda: libcst.parse_module(source).visit(libcst.CSTVisitor()), time.process_time))
-    editor.close()
-    shown = ", ".join(editor.codes) or "nothing"
-    print(f"{title}: {len(source.splitlines()):,} lines, {len(edits)} edits, showing {shown}")
-    for column, clock in enumerate(("elapsed", "processor")):
-        times = [edit[column] for edit in edits]
-        p95, walk = statistics.quantiles(times, n=20)[-1], statistics.median(walk[column] for walk in walks)
-        if p95:
-            ours = f"median {statistics.median(times):3.0f} ms   p95 {p95:3.0f} ms   slowest {max(times):3.0f} ms"
-            print(f"  {clock:9}   {ours}   libcst {walk:3.0f} ms   p95 / libcst {p95 / walk:.2f}")
+    source = file.read_text()
+    texts = list(keystrokes(source, rounds))
+    print(f"{title}: {len(source.splitlines()):,} lines, {len(texts)} edits")
+    for name, edit in (("diagnostics", Editor.edit), ("whole check", Editor.edit_and_settle)):
+        editor, times, walks = Editor(folder, file), [], []
+        for _ in range(WALKS):
+            walks.append(milliseconds(lambda: libcst.parse_module(source).visit(libcst.CSTVisitor())))
+        times += (milliseconds(partial(edit, editor, text)) for text in texts)
+        editor.close()
+        p95, walk = statistics.quantiles(times, n=20)[-1], statistics.median(walks)
+        ours = f"median {statistics.median(times):3.0f} ms   p95 {p95:3.0f} ms   slowest {max(times):3.0f} ms"
+        print(f"  {name}   {ours}   libcst {walk:3.0f} ms   p95 / libcst {p95 / walk:.2f}")
+    print(f"  showing {', '.join(editor.codes) or 'nothing'}; corrected by the whole check: {editor.corrected} edits")
 
 
 def main() -> None:

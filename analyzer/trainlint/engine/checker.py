@@ -110,6 +110,7 @@ class Checker:
         return Session(self.settings, self._memo, self._versions, self._gpu, self._rules)
 
     def _begin(self, paths: Sequence[str], command: Sequence[str], affected: Sequence[str] | None) -> Scope:
+        self._memo.drop_unused()
         self._memo.begin_check()
         self._unanalysed = None
         return find_scope(paths, command, affected, self.settings, self.workspace)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from trainlint.engine import codec
 from trainlint.engine.stamps import Stamper, digest, reads_of
 from trainlint.engine.workers import Workers
+from trainlint.script.interruption import stop_if_unwanted
 from trainlint.sources.workspace import Reads, Workspace
 
 T = TypeVar("T")
@@ -52,6 +53,9 @@ class Memo:
 
     def begin_check(self) -> None:
         self.stamper = Stamper(self.workspace)
+
+    def drop_unused(self) -> None:
+        """Once for each check that is carried through. One that is cut short does not get to all that it needs."""
         self._check += 1
         self._entries = {key: e for key, e in self._entries.items() if self._check - e.last_used <= CHECKS_KEPT}
 
@@ -85,6 +89,7 @@ class Memo:
         return saved
 
     def _record(self, compute: Callable[[], T]) -> tuple[T, Reads]:
+        stop_if_unwanted()
         with self.workspace.recording() as reads:
             return compute(), reads
 
@@ -94,6 +99,7 @@ class Memo:
         return entry
 
     def _valid(self, key: str) -> Entry[Any] | None:
+        stop_if_unwanted()
         entry = self._entries.get(key)
         if entry is None or not self.stamper.holds(entry.stamps):
             if key not in self.saved or not self.stamper.holds(self.saved[key][0]):

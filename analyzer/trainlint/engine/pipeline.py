@@ -25,6 +25,7 @@ from trainlint.model import (
     Problem,
     Rule,
     Run,
+    SourceFile,
     Span,
     Truth,
     Version,
@@ -164,11 +165,28 @@ class Pipeline:
         steps = [
             (
                 f"sites {file.path} {digest(file.root, self._versions, [run.token for run in importers[file.path]])}",
-                partial(self._check_file, file, [checked.run for checked in importers[file.path]]),
+                partial(self.check_file, file, [checked.run for checked in importers[file.path]]),
             )
             for file in files
         ]
         return [entry.value for entry in self.memo.get_all(steps, "Checking files", attrgetter("errors"))]
+
+    def check_file(self, file: File, runs: Sequence[Run]) -> Verdict:
+        try:
+            versions = (
+                runs[0].versions if runs else self.planner.versions(os.path.dirname(file.path), file.root, self.memo)
+            )
+            for version in self._versions:
+                versions = versions.replacing(version)
+            if file.kind == "config":
+                run = _of_config_alone(file.path, versions, self.workspace)
+                return self._apply(lambda rule: rule.check_run(run), Span(file.path), ())
+            source = replace(self._scan(file, bool(runs)), versions=versions)
+        except Exception as error:
+            return Verdict(errors=(("", _failure(file.path, error)),))
+        if not runs and file.path not in self.workspace.overlay:
+            self.workspace.forget(file.path)
+        return self._apply(lambda rule: rule.check_file(source, runs), Span(file.path), source.problems)
 
     def _role(self, file: File) -> Role:
         try:
@@ -194,22 +212,10 @@ class Pipeline:
         verdict = self._apply(lambda rule: rule.check_run(run), plan.entry, run.unchecked)
         return Evaluated(run, verdict, _meant_to_train(plan, self.workspace))
 
-    def _check_file(self, file: File, runs: Sequence[Run]) -> Verdict:
-        try:
-            versions = (
-                runs[0].versions if runs else self.planner.versions(os.path.dirname(file.path), file.root, self.memo)
-            )
-            for version in self._versions:
-                versions = versions.replacing(version)
-            if file.kind == "config":
-                run = _of_config_alone(file.path, versions, self.workspace)
-                return self._apply(lambda rule: rule.check_run(run), Span(file.path), ())
-            source = scan_file(file.path, self.workspace, versions, file.root)
-        except Exception as error:
-            return Verdict(errors=(("", _failure(file.path, error)),))
-        if not runs and file.path not in self.workspace.overlay:
-            self.workspace.forget(file.path)
-        return self._apply(lambda rule: rule.check_file(source, runs), Span(file.path), source.problems)
+    def _scan(self, file: File, is_in_run: bool) -> SourceFile:
+        """A file in a run is checked again whenever the run changes, though its sites may not have."""
+        scan = partial(scan_file, file.path, self.workspace, Versions(), file.root)
+        return self.memo.get(f"scan {file.path} {digest(file.root)}", scan).value if is_in_run else scan()
 
     def _apply(self, check: Callable[[Rule], Iterable[Finding]], entry: Span, problems: Sequence[Problem]) -> Verdict:
         findings: list[Finding] = []

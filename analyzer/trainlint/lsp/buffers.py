@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
-from trainlint.model import Problem, Span
+from trainlint.lsp.line_edit import LineEdit
+from trainlint.model import Problem
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.documents import read_document
 from trainlint.sources.notebook import read_notebook
 from trainlint.sources.python import read_module
 from trainlint.sources.shell import syntax
-from trainlint.sources.text import Text, decode, shared_ends
+from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
 
@@ -32,25 +32,8 @@ class Held:
     """The earlier text that stands in for a buffer which does not parse."""
 
     problem: Problem
-    earlier: Text
-    current: Text
-
-    def moved(self, span: Span) -> Span:
-        """Where a span of the earlier text is now. One in the edited lines stays within them."""
-        return replace(span, line=self._line(span.line), end_line=self._line(span.end_line))
-
-    def _line(self, line: int) -> int:
-        same_above, same_below = self._unchanged
-        before, now = len(self.earlier.line_starts), len(self.current.line_starts)
-        if line <= same_above:
-            return line
-        return line + now - before if line > before - same_below else min(line, max(now - same_below, same_above + 1))
-
-    @cached_property
-    def _unchanged(self) -> tuple[int, int]:
-        """How many lines at the start, and how many at the end, are the same in both texts."""
-        earlier, current = (text.content.split("\n") for text in (self.earlier, self.current))
-        return shared_ends(earlier, current)
+    edit: LineEdit
+    """From the earlier text to the buffer."""
 
 
 class Buffers:
@@ -83,7 +66,7 @@ class Buffers:
             table.pop(path, None)
 
     def _load(self, text: Text) -> None:
-        path, saved = text.path, _saved(text.path)
+        path, saved = text.path, saved_content(text.path)
         content = self.workspace.overlay[path] = _as_saved(text, saved)
         self.held.pop(path, None)
         problem = syntax_problem(path, self.workspace)
@@ -94,7 +77,7 @@ class Buffers:
             self._parsed[path] = saved
         if path in self._parsed:
             self.workspace.overlay[path] = self._parsed[path]
-            self.held[path] = Held(problem, decode(path, self._parsed[path]), text)
+            self.held[path] = Held(problem, LineEdit.between(decode(path, self._parsed[path]), text))
 
 
 def syntax_problem(path: str, workspace: Workspace) -> Problem | None:
@@ -116,7 +99,7 @@ def syntax_problem(path: str, workspace: Workspace) -> Problem | None:
     return None
 
 
-def _saved(path: str) -> bytes:
+def saved_content(path: str) -> bytes:
     try:
         return Workspace().read_bytes(path)
     except Unreadable:

@@ -12,16 +12,18 @@ from pygls.workspace import PositionCodec
 
 from trainlint.engine.report import finding_key
 from trainlint.engine.scope import is_within, matches
-from trainlint.engine.workers import Workers
 from trainlint.lsp.actions import Actions
 from trainlint.lsp.buffers import Buffer, Buffers
 from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics, notice
 from trainlint.lsp.hover import Hover
+from trainlint.lsp.line_edit import Overwritten
 from trainlint.lsp.options import Options
 from trainlint.lsp.places import Places
+from trainlint.lsp.preview import edited_files, is_worth_previewing, previewed
 from trainlint.lsp.project import Checked, Project
 from trainlint.model import Finding, Remedy, Span
 from trainlint.registry import load_errors
+from trainlint.script.interruption import Interrupted, interrupted_once, stop_if_unwanted
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.workspace import Workspace
 
@@ -45,10 +47,6 @@ class Outcome:
     """Faults that have no place in a file."""
 
 
-class _Abandoned(BaseException):
-    """No Exception, which the engine would take for a rule's failure."""
-
-
 class Linter:
     def __init__(self, codec: PositionCodec, versioned_edits: bool) -> None:
         self._workspace = Workspace()
@@ -56,20 +54,35 @@ class Linter:
         self._places = Places(self._buffers, codec)
         self._actions = Actions(self._buffers, self._places, versioned_edits)
         self._projects: dict[str, Project] = {}
-        self._is_stale: Callable[[], bool] | None = None
 
     def check(self, snapshot: Snapshot, rescan: bool, is_stale: Callable[[], bool] | None = None) -> Outcome | None:
         return self.unless_stale(lambda linter: linter._check(snapshot, rescan), is_stale)
 
     def unless_stale(self, work: Callable[[Linter], T], is_stale: Callable[[], bool] | None) -> T | None:
-        """`is_stale` is asked between runs and before each remedy. Once it is true the work is given up, with None."""
-        self._is_stale = is_stale
+        """`is_stale` is asked all through the work. Once it is true the work is given up, with None."""
         try:
-            return work(self)
-        except _Abandoned:
+            with interrupted_once(is_stale):
+                return work(self)
+        except Interrupted:
             return None
-        finally:
-            self._is_stale = None
+
+    def preview(self, snapshot: Snapshot) -> Outcome | None:
+        """What can be said of an edit at once. None where the check is quick anyway, or nothing can be said."""
+        self._buffers.update(snapshot.buffers)
+        projects = {project: project.checked for project in self._projects.values() if project.checked}
+        edited = {path for checked in projects.values() for path in edited_files(checked)}
+        if not edited:
+            return self._outcome(snapshot) if any(checked.is_preview for checked in projects.values()) else None
+        path = edited.pop()
+        if edited or not any(is_worth_previewing(checked, path) for checked in projects.values()):
+            return None
+        try:
+            previews = {project: previewed(checked, path) for project, checked in projects.items()}
+        except Overwritten:
+            return None
+        for project, preview in previews.items():
+            project.take_preview(preview)
+        return self._outcome(snapshot)
 
     def actions(self, path: str, selection: types.Range) -> list[types.CodeAction]:
         """For the findings that cite one of the selected lines."""
@@ -93,12 +106,16 @@ class Linter:
 
     def _check(self, snapshot: Snapshot, rescan: bool) -> Outcome:
         self._buffers.update(snapshot.buffers)
+        for project in self._projects.values() if rescan else ():
+            project.forget_disk()
         # An editor that is started outside any project offers its working directory, which may hold everything.
         folders = [top for top in snapshot.folders if top not in (os.path.dirname(top), os.path.expanduser("~"))]
-        projects = {top: self._checked(top, snapshot, rescan) for top in folders}
+        projects = {top: self._checked(top, snapshot) for top in folders}
         lone = [path for path in self._workspace.overlay if _stands_alone(path, projects)]
-        self._projects = projects | {path: self._checked(path, snapshot, rescan) for path in lone}
+        self._projects = projects | {path: self._checked(path, snapshot) for path in lone}
+        return self._outcome(snapshot)
 
+    def _outcome(self, snapshot: Snapshot) -> Outcome:
         by_path: dict[str, list[types.Diagnostic]] = {path: [] for path in snapshot.buffers}
         for path, diagnostic in self._diagnostics():
             by_path.setdefault(path, []).append(diagnostic)
@@ -108,26 +125,19 @@ class Linter:
         }
         return Outcome(diagnostics, tuple(self._complaints()))
 
-    def _checked(self, top: str, snapshot: Snapshot, rescan: bool) -> Project:
-        project = self._projects.get(top) or Project(top, self._workspace, Workers(progress=self._between_steps))
-        project.check(snapshot.options, rescan)
+    def _checked(self, top: str, snapshot: Snapshot) -> Project:
+        # Kept at once, so that its first check is not lost if that of a later project is cut short.
+        project = self._projects.setdefault(top, Project(top, self._workspace))
+        project.check(snapshot.options)
         return project
 
     def _remedies(self, finding: Finding, checked: Checked) -> list[Remedy]:
         """Editors ask for quick fixes after every edit, and each trial costs as much as a check."""
         held: list[Remedy] = []
         for remedy in finding.remedies:
-            self._give_up_if_stale()
+            stop_if_unwanted()
             held += checked.advisor.remedies(replace(finding, remedies=(remedy,)))
         return held
-
-    def _between_steps(self, _stage: str, done: int, total: int) -> None:
-        if done < total:
-            self._give_up_if_stale()
-
-    def _give_up_if_stale(self) -> None:
-        if self._is_stale and self._is_stale():
-            raise _Abandoned
 
     def _results(self) -> list[Checked]:
         return [project.checked for project in self._projects.values() if project.checked]

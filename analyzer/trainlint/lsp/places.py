@@ -46,7 +46,7 @@ class Places:
         """A span of the analysed text as one of the text that the editor shows."""
         span = in_file(self._buffers.workspace, span)
         held = self._buffers.held.get(span.path)
-        return held.moved(span) if held else span
+        return held.edit.nearest(span) if held else span
 
     def location(self, span: Span) -> types.Location:
         return types.Location(self.uri(span.path), self.marked(self.shown(span)))

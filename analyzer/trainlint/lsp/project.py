@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,9 +15,10 @@ from trainlint.engine.remedies import Advisor
 from trainlint.engine.reporting import Reporter
 from trainlint.engine.scope import Scope, find_scope
 from trainlint.engine.selection import require_rules
-from trainlint.engine.workers import Workers
+from trainlint.lsp.line_edit import Carrier
 from trainlint.lsp.options import Options
 from trainlint.registry import load_rules
+from trainlint.script.interruption import interrupted_once
 from trainlint.settings import Settings, UsageError
 from trainlint.sources.workspace import Workspace
 
@@ -25,10 +27,19 @@ from trainlint.sources.workspace import Workspace
 class Checked:
     settings: Settings
     pipeline: Pipeline
+    reporter: Reporter
     scope: Scope
+    contents: Mapping[str, bytes]
+    """The open files, as they were analysed."""
     analysis: Analysis
     report: Report
     """Its remedies are untried: a trial costs as much as the check, so it waits until the editor asks."""
+    carrier: Carrier | None = None
+    """In a preview, what brought the runs' results here from the last whole check."""
+
+    @property
+    def is_preview(self) -> bool:
+        return self.carrier is not None
 
     @cached_property
     def advisor(self) -> Advisor:
@@ -36,39 +47,57 @@ class Checked:
 
 
 class Project:
-    def __init__(self, top: str, workspace: Workspace, workers: Workers) -> None:
+    def __init__(self, top: str, workspace: Workspace) -> None:
         self.top = top
         self.checked: Checked | None = None
         self.fault: UsageError | None = None
         """What is wrong with the settings. The last ones that worked stay in force."""
-        self._workspace, self._workers = workspace, workers
+        self._workspace = workspace
+        self._scope: Scope | None = None
+        self._owes_check = True
 
-    def check(self, options: Options, rescan: bool) -> None:
-        """Without `rescan`, the folder is taken to hold the same files as before."""
-        self.fault = None
+    def forget_disk(self) -> None:
+        """Files may have come, gone or changed, and so may the options."""
+        self._scope, self._owes_check = None, True
+
+    def take_preview(self, preview: Checked) -> None:
+        self.checked, self._owes_check = preview, True
+
+    def check(self, options: Options) -> None:
+        if self.checked and not self._owes_check and self.checked.contents == self._workspace.overlay:
+            return
+        self._owes_check = True
         try:
-            self.checked = self._check(options.settings_for(self.top, self._workspace), rescan)
+            self.checked, self.fault = self._check(options.settings_for(self.top, self._workspace)), None
         except UsageError as error:
             self.fault = error
             if self.checked:
-                self.checked = self._check_despite_fault(self.checked, rescan)
+                self.checked = self._check_despite_fault(self.checked)
+        self._owes_check = False
 
-    def _check_despite_fault(self, last: Checked, rescan: bool) -> Checked | None:
+    def _check_despite_fault(self, last: Checked) -> Checked | None:
         try:
-            return self._check(last.settings, rescan)
+            return self._check(last.settings)
         except UsageError:
             return None
 
-    def _check(self, settings: Settings, rescan: bool) -> Checked:
+    def _check(self, settings: Settings) -> Checked:
         rules = require_rules(load_rules())
-        last = self.checked if self.checked and self.checked.settings == settings else None
-        pipeline = (
-            last.pipeline
-            if last
-            else Pipeline(Memo(self._workspace, self._workers), Planner(settings, {}, None), rules)
-        )
+        if self.checked and self.checked.settings == settings:
+            self._scope = self._scope or find_scope([self.top], (), None, settings, self._workspace)
+            return self._analysed(settings, self._scope, self.checked.pipeline)
+        scope = find_scope([self.top], (), None, settings, self._workspace)
+        # Typing must not keep a first check from ever finishing.
+        with interrupted_once(None):
+            pipeline = Pipeline(Memo(self._workspace), Planner(settings, {}, None), rules)
+            checked = self._analysed(settings, scope, pipeline)
+        self._scope = scope
+        return checked
+
+    def _analysed(self, settings: Settings, scope: Scope, pipeline: Pipeline) -> Checked:
         pipeline.memo.begin_check()
-        scope = last.scope if last and not rescan else find_scope([self.top], (), None, settings, self._workspace)
-        reporter = Reporter(settings, rules, scope.root, self._workspace)
+        reporter = Reporter(settings, pipeline.rules, scope.root, self._workspace)
         analysis = analyse(scope, settings, pipeline)
-        return Checked(settings, pipeline, scope, analysis, reporter.report(analysis))
+        pipeline.memo.drop_unused()
+        contents = dict(self._workspace.overlay)
+        return Checked(settings, pipeline, reporter, scope, contents, analysis, reporter.report(analysis))

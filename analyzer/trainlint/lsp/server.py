@@ -99,9 +99,10 @@ class Server(LanguageServer):
     async def _check(self, rescan: bool) -> None:
         uris = [folder.uri for folder in self.workspace.folders.values()] or [self.workspace.root_uri or ""]
         snapshot = Snapshot(dict(self.buffers), tuple(filter(None, map(path_of, uris))), self.options)
-        # A file that many runs read takes long to check, so the next edit cuts that short. A rescan may be the first
-        # check of a whole folder, and typing must not keep it from ever finishing.
-        is_stale = None if rescan else self._edited_since_now()
+        # A file that many runs read takes long to check, so the next edit cuts that short.
+        is_stale = self._edited_since_now()
+        if preview := await self._on_worker(lambda linter: linter.preview(snapshot)):
+            self._publish(preview, snapshot)
         if outcome := await self._on_worker(lambda linter: linter.check(snapshot, rescan, is_stale)):
             self._publish(outcome, snapshot)
 

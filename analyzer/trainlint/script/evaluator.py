@@ -13,6 +13,7 @@ from trainlint.script import expressions, statements
 from trainlint.script.containers import Dict, List, index_items, sample
 from trainlint.script.functions import Frame
 from trainlint.script.imports import Importer
+from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
 from trainlint.script.objects import Instance, Record, forced
 from trainlint.script.paths import Paths, Raised
@@ -106,6 +107,7 @@ class Evaluator:
             self.steps_left += reserve
 
     def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        stop_if_unwanted()
         for node in body:
             if handler := statements.HANDLERS.get(type(node)):
                 self.site = Site(frame.scope.code, node)

@@ -41,6 +41,9 @@ class Text:
         match = _LINE_END.search(self.content)
         return match.group() if match else "\n"
 
+    def lines(self) -> list[str]:
+        return _LINE_END.split(self.content) if "\r" in self.content else self.content.split("\n")
+
     def line(self, number: int) -> str:
         if not 1 <= number <= len(self.line_starts):
             return ""

@@ -28,6 +28,7 @@ from trainlint.model import (
     Save,
 )
 from trainlint.script.convert import to_fact
+from trainlint.script.evaluator import MAX_STEPS
 from trainlint.script.process import AbsentConfig, Rejection
 from trainlint.script.values import MISSING, NONE, OPEN, Unknown, constant, options, present
 from trainlint.stacks import zero
@@ -50,6 +51,7 @@ NOT_REACHED = "no training step was found"
 
 
 def assemble(job: Job) -> Run:
+    steps = MAX_STEPS - job.ev.steps_left
     _settle(job)
     plan, launch, ev = job.plan, job.plan.launch, job.ev
     return Run(
@@ -97,6 +99,7 @@ def assemble(job: Job) -> Run:
         code=tuple(ev.importer.files),
         complete=job.complete,
         stand_ins=tuple(stand_in.reason for stand_in, _ in job.records(StandIn)),
+        steps=steps,
     )
 
 
