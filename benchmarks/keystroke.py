@@ -6,7 +6,7 @@ the edits leave a line that does not parse and are cheap, so the p95 is the figu
 The text is typed twice, into two servers. In the first, each key follows as soon as diagnostics arrive. In the second
 it waits for the whole check, which shows how long the runs take, and whether they corrected what was published first.
 
-python benchmarks/keystroke.py [--rounds N] [--file MODELING.py [--project FOLDER]]
+python benchmarks/keystroke.py [--rounds N] [--no-wait] [--file MODELING.py [--project FOLDER]]
 """
 
 import argparse
@@ -115,11 +115,11 @@ def keystrokes(source: str, rounds: int) -> Iterator[str]:
             yield f"{source[: at.start()]}{at[1]}{line[:length]}\n{source[at.start() :]}"
 
 
-def measure(title: str, folder: Path, file: Path, rounds: int) -> None:
+def measure(title: str, folder: Path, file: Path, rounds: int, wait: bool) -> None:
     source = file.read_text()
     texts = list(keystrokes(source, rounds))
     print(f"{title}: {len(source.splitlines()):,} lines, {len(texts)} edits")
-    for name, edit in (("diagnostics", Editor.edit), ("whole check", Editor.edit_and_settle)):
+    for name, edit in [("diagnostics", Editor.edit), ("whole check", Editor.edit_and_settle)][: 1 + wait]:
         editor, times, walks = Editor(folder, file), [], []
         for _ in range(WALKS):
             walks.append(milliseconds(lambda: libcst.parse_module(source).visit(libcst.CSTVisitor())))
@@ -128,7 +128,8 @@ def measure(title: str, folder: Path, file: Path, rounds: int) -> None:
         p95, walk = statistics.quantiles(times, n=20)[-1], statistics.median(walks)
         ours = f"median {statistics.median(times):3.0f} ms   p95 {p95:3.0f} ms   slowest {max(times):3.0f} ms"
         print(f"  {name}   {ours}   libcst {walk:3.0f} ms   p95 / libcst {p95 / walk:.2f}")
-    print(f"  showing {', '.join(editor.codes) or 'nothing'}; corrected by the whole check: {editor.corrected} edits")
+    corrected = f"; the whole check corrected {editor.corrected} edits" if wait else ""
+    print(f"  showing {', '.join(editor.codes) or 'nothing'}{corrected}")
 
 
 def main() -> None:
@@ -136,19 +137,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10, help="how many lines to type")
     parser.add_argument("--file", type=Path, help="a modeling file to use instead of the bundled one")
     parser.add_argument("--project", type=Path, help="the folder that holds --file; nothing is written to it")
+    parser.add_argument("--no-wait", action="store_true", help="leave out the second pass, where the runs take long")
     arguments = parser.parse_args()
+    type_into = partial(measure, rounds=arguments.rounds, wait=not arguments.no_wait)
 
     with tempfile.TemporaryDirectory() as scratch:
         lone = Path(scratch, "lone", "modeling.py")
         lone.parent.mkdir()
         lone.write_text(arguments.file.read_text() if arguments.file else padded((CASE / MODELING).read_text()))
-        measure("a lone file", lone.parent, lone, arguments.rounds)
+        type_into("a lone file", lone.parent, lone)
         if not arguments.file:
             project = shutil.copytree(CASE, Path(scratch, "run"))
             shutil.copy(lone, project / MODELING)
-            measure("a file that a run reaches", project, project / MODELING, arguments.rounds)
+            type_into("a file that a run reaches", project, project / MODELING)
         elif arguments.project:
-            measure("in its project", arguments.project.resolve(), arguments.file.resolve(), arguments.rounds)
+            type_into("in its project", arguments.project.resolve(), arguments.file.resolve())
 
 
 if __name__ == "__main__":
