@@ -68,6 +68,7 @@ class PrecisionConflict(Rule):
 
     def _both_arguments(self, run: Run, suffix: str) -> Iterator[Finding]:
         conditions, names = in_training(run), [half + suffix for half in HALF]
+        _unless_alternatives(conditions, *(run.arguments[name] for name in names))
         for name in names:
             conditions.require(run.arguments[name], f"{name} is on", lambda value: value is True)
         remedies = [Remedy(f"turn `{name}` off", set_argument(run, name, False)) for name in names]
@@ -89,6 +90,7 @@ class PrecisionConflict(Rule):
     def _both_blocks(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
         conditions, deepspeed = in_training(run), run.versions["deepspeed"]
         unfilled = config.loader not in ("trainer", "accelerate") and not config.from_accelerate
+        _unless_alternatives(conditions, *(_enabled(config, half) for half in HALF))
         for half in HALF:
             enabled = _enabled(config, half)
             if unfilled and enabled.value in ("auto", "false", "False"):
@@ -106,6 +108,7 @@ class PrecisionConflict(Rule):
         if config.loader != "trainer":
             return iter(())
         conditions = _enables(run, config, other)
+        _unless_alternatives(conditions, _enabled(config, other), run.arguments[asked])
         conditions.require(run.arguments[asked], f"the trainer's {asked} is on", lambda value: value is True)
         if _enabled(config, asked).value is False:
             conditions.reasons += _enabled(config, asked).labelled(f"DeepSpeed's {asked} is off")
@@ -147,6 +150,12 @@ class PrecisionConflict(Rule):
 def _enabled(config: DeepSpeedConfig, half: str) -> Fact[object]:
     old_name = half == "bf16" and not config.root.get("bf16") and config.root.get("bfloat16")
     return config.root.fact("bfloat16" if old_name else half, "enabled", default=False)
+
+
+def _unless_alternatives(conditions: Conditions, one: Fact[object], other: Fact[object]) -> None:
+    """Two switches that may each be off too are nearly always the arms of one choice, such as by the GPU."""
+    if False in one.values and False in other.values:
+        conditions.add(Truth.NO)
 
 
 def _is_true(value: object) -> bool:

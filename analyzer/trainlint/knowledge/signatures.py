@@ -41,6 +41,7 @@ class Signature:
         entry = load(self.version.library)[key]
         self._timelines: dict[str, dict[str, Any]] = entry["parameters"]
         self._defaults: dict[str, Fact[object]] = {}
+        self._found: dict[str, list[tuple[_Release, dict[str, Any] | None]]] = {}
         self._releases = [
             shape and _Release(number, _base(shape["base"], base_version), shape["open"], tuple(shape["positional"]))
             for number, shape in zip(covered.releases, covered.values(entry["shape"]), strict=True)
@@ -52,8 +53,10 @@ class Signature:
 
     def _lookup(self, name: str) -> list[tuple[_Release, dict[str, Any] | None]]:
         """Each release that has the class, with its own parameter of that name, if any."""
-        parameters = self._covered.values(self._timelines.get(name, {}))
-        return [(one, parameter) for one, parameter in zip(self._releases, parameters, strict=True) if one]
+        if name not in self._found:
+            parameters = self._covered.values(self._timelines.get(name, {}))
+            self._found[name] = [(one, own) for one, own in zip(self._releases, parameters, strict=True) if one]
+        return self._found[name]
 
     def _bases(self, name: str) -> list[Signature]:
         """The bases that decide about `name`, in the releases that do not define it themselves."""

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 Slot = tuple[Obj, str]
 Arm = Callable[[], Value | None]
 
-_PURE = (ast.Name, ast.Attribute, ast.Constant, ast.Tuple, ast.List, ast.Set, ast.expr_context)
+_ATOMS = (ast.Name, ast.Constant)
+_DISPLAYS = (ast.Tuple, ast.List, ast.Set)
 
 
 def branch(ev: Evaluator, test: ast.expr, frame: Frame, then: Arm, otherwise: Arm, why: str) -> Value:
@@ -57,7 +58,13 @@ def _subject(test: ast.expr, frame: Frame) -> Slot | None:
     slot = _slot(subject, frame.scope)
     if not slot or not isinstance(slot[0][slot[1]], Either):
         return None
-    return slot if all(isinstance(node, _PURE) for other in others for node in ast.walk(other)) else None
+    return slot if all(map(_is_pure, others)) else None
+
+
+def _is_pure(node: ast.expr) -> bool:
+    if isinstance(node, _DISPLAYS):
+        return all(map(_is_pure, node.elts))
+    return _is_pure(node.value) if isinstance(node, ast.Attribute) else isinstance(node, _ATOMS)
 
 
 def _slot(node: ast.expr, scope: Scope | None) -> Slot | None:

@@ -10,6 +10,7 @@ from trainlint.model import Reason
 from trainlint.script import definitions, loops, narrowing
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Scope, Suspended, guessed_context
+from trainlint.script.handlers import caught_by, recovering
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
 from trainlint.script.operators import arithmetic, compare
@@ -135,9 +136,9 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
         ev.paths.branch(arms, "an exception is handled") if len(arms) > 1 else arms[0]()
 
     def attempt() -> None:
-        catches = any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers)
-        ev.handlers += catches
-        outer, ev.expected = ev.expected, ev.expected | _named_errors(node) if catches else ev.expected
+        caught = [caught_by(handler) for handler in recovering(node)]
+        ev.handlers += bool(caught)
+        outer, ev.expected = ev.expected, ev.expected.union(*caught)
         try:
             ev.execute(node.body, frame)
         except Raised:
@@ -147,7 +148,7 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
         else:
             failed = False
         finally:
-            ev.handlers -= catches
+            ev.handlers -= bool(caught)
             ev.expected = outer
         handle() if failed else ev.execute(node.orelse, frame)
 
@@ -172,11 +173,6 @@ def _clean_up(ev: Evaluator, frame: Frame, loops: int) -> None:
             ev.execute(body, frame)
     finally:
         frame.cleanups = pending
-
-
-def _named_errors(node: ast.Try) -> set[str]:
-    types = (handler.type for handler in node.handlers if handler.type)
-    return {part.id for caught in types for part in ast.walk(caught) if isinstance(part, ast.Name)}
 
 
 def _handle(ev: Evaluator, handler: ast.ExceptHandler, frame: Frame) -> None:

@@ -280,6 +280,10 @@ def join(values: Iterable[Value], why: str) -> Value:
                 kept += found  # they are distinct already
                 continue
         for option in found:
+            if len(kept) > MAX_ALTERNATIVES:
+                # The result is unknown by now, and comparing each value with all before it would be quadratic.
+                kept += [option] if option is MISSING and MISSING not in kept else []
+                continue
             for index, seen in enumerate(kept):
                 if merged := seen if seen is option else seen.joined(option):
                     kept[index] = merged

@@ -204,7 +204,9 @@ class Parser(Instance):
         accepted = tuple(
             flag for declared in self.declarations() for option in declared.options for flag in option.flags
         )
-        certain = not self.ev.handlers and not any(may_be_missing(value) for value in self.slots.values())
+        # argparse exits, which `except Exception` does not catch.
+        is_caught = self.ev.handlers and not self.ev.expected.isdisjoint({"SystemExit", "BaseException"})
+        certain = not is_caught and not any(may_be_missing(value) for value in self.slots.values())
         for spelt, span in command_line.refused(parsed):
             self.ev.emit(Rejection(spelt, span, self.name, self.span, accepted, certain))
 

@@ -1,0 +1,38 @@
+"""What the handlers of a `try` statement mean for a failure in its body."""
+
+from __future__ import annotations
+
+import ast
+
+_NO_FAULT_OF_THE_RUN = frozenset({"KeyboardInterrupt", "OutOfMemoryError"})
+_EXITS = frozenset({"sys.exit", "exit", "quit", "os._exit"})
+
+
+def recovering(node: ast.Try) -> list[ast.ExceptHandler]:
+    """Those after which the run may go on. One that only reports the failure and stops makes no difference."""
+    return [
+        handler
+        for handler in node.handlers
+        if not (caught_by(handler) <= _NO_FAULT_OF_THE_RUN or _gives_up(handler.body[-1]))
+    ]
+
+
+def caught_by(handler: ast.ExceptHandler) -> set[str]:
+    """The last names of the classes."""
+    if handler.type is None:
+        return {"BaseException"}
+    classes = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    return {getattr(named, "attr", None) or getattr(named, "id", "BaseException") for named in classes}
+
+
+def _gives_up(last: ast.stmt) -> bool:
+    if isinstance(last, ast.Expr) and isinstance(call := last.value, ast.Call):
+        # Status 0 may follow a fallback that did the work.
+        is_exit = isinstance(call.func, ast.Name | ast.Attribute) and ast.unparse(call.func) in _EXITS
+        return is_exit and any(map(_is_failure_status, call.args))
+    return isinstance(last, ast.Raise)
+
+
+def _is_failure_status(status: ast.expr) -> bool:
+    is_negative = isinstance(status, ast.UnaryOp) and isinstance(status.op, ast.USub)
+    return is_negative or isinstance(status, ast.JoinedStr) or (isinstance(status, ast.Constant) and bool(status.value))
