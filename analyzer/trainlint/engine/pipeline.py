@@ -77,7 +77,10 @@ class CheckedRun:
         """Whether it is a run at all, and not some other script."""
         if self.seed.asked_for or self.run.trains.holds >= Truth.MAYBE:
             return True
-        return self.run.launch is not None and bool(self.run.loads or self.run.rejected)
+        if self.run.launch is None:
+            # The file looks like a training script, and nothing has shown that it is not.
+            return self.run.out_of_steps
+        return bool(self.run.loads or self.run.rejected)
 
     @property
     def matters(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -40,7 +40,7 @@ class RunFinder:
         free = [file for file, role in self._roles.items() if file.path not in reached and not role.problem]
         named = [file for file in free if file.named]
         attachments = self._attachments(named)
-        lone = self._evaluate([*self._named(named, attachments), *self._lone(free)])
+        lone = self._evaluate([*self._named(named, attachments), *self._lone(free, _arguments(launched))])
         lone = self._doubting_trainer(lone, launched)
         reached.update(path for run in lone if run.counts for path in run.files)
         left = [file for file in free if file.path not in reached]
@@ -105,10 +105,12 @@ class RunFinder:
             seed = Seed("file", file.path, file.root, (), deepspeed, accelerate, config, code, asked_for=asked_for)
             yield self._seed(seed)
 
-    def _lone(self, free: Sequence[File]) -> Iterator[Seed]:
+    def _lone(self, free: Sequence[File], passed: Collection[str]) -> Iterator[Seed]:
+        """A config that is `passed` to a script, which was not seen to read it, lacks that launch's settings here."""
         for file in free:
-            if not file.named and (self._roles[file].trains or self._roles[file].config == "trainer"):
-                yield self._seed(Seed("file", file.path, file.root))
+            role = self._roles[file]
+            if not file.named and (role.trains or role.config == "trainer"):
+                yield self._seed(Seed("file", file.path, file.root, inferred=not role.trains and file.path in passed))
 
     def _doubting_trainer(self, lone: list[CheckedRun], launched: list[CheckedRun]) -> list[CheckedRun]:
         """A config for no known framework is taken for Trainer's, which is a guess where every script has a loop."""
@@ -187,6 +189,17 @@ def _declared_seed(run: DeclaredRun, root: str) -> Seed:
     if entry := run.script or run.config:
         return replace(seed, kind="file", path=entry, trainer_config=run.config if run.script else None)
     return seed
+
+
+def _arguments(runs: Iterable[CheckedRun]) -> set[str]:
+    """The words of the launch commands, taken as paths."""
+    launches = filter(None, (checked.run.launch for checked in runs))
+    return {
+        os.path.normpath(os.path.join(launch.cwd, word.text.rpartition("=")[2]))
+        for launch in launches
+        for word in launch.arguments
+        if word.text
+    }
 
 
 def _outermost(runs: Sequence[CheckedRun]) -> list[CheckedRun]:

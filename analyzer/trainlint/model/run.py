@@ -186,6 +186,7 @@ class Run:
     """Whether the whole step was followed, so that a call which it did not reach is avoided."""
     stand_ins: tuple[Reason, ...] = ()
     """Table entries that stood in for model code which is not on disk."""
+    out_of_steps: bool = False
     steps: int = field(default=0, compare=False)
     """How many expressions were evaluated, which tells how long it takes to do that again."""
 

@@ -80,11 +80,6 @@ class Importer:
                 return folder
         return None
 
-    def holds_copy(self, package: str) -> bool:
-        """Whether the project has its own copy of a library, which may differ from every release."""
-        process = self.ev.process
-        return any(process.workspace.is_file(f"{folder}/{package}/__init__.py") for folder in process.search_path)
-
     def resolve(self, dotted: str, site: Site | None = None) -> list[Value]:
         """The modules along a dotted name, outermost first."""
         parts = dotted.split(".")

@@ -99,6 +99,7 @@ def assemble(job: Job) -> Run:
         code=tuple(ev.importer.files),
         complete=job.complete,
         stand_ins=tuple(stand_in.reason for stand_in, _ in job.records(StandIn)),
+        out_of_steps=steps > MAX_STEPS,
         steps=steps,
     )
 

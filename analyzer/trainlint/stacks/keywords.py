@@ -11,6 +11,7 @@ from trainlint.script.objects import Instance
 from trainlint.script.process import Rejection
 from trainlint.script.values import MISSING, Call, may_be_missing
 from trainlint.sources.pins.declared import CHECKOUT
+from trainlint.stacks.copies import declares_argument, own_copy
 from trainlint.stacks.job import Job
 
 
@@ -18,11 +19,13 @@ def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection, 
     """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
     tables = [table for key in keys if (table := signature(key, job.ev.process.versions))]
     verdicts = [table.rejects(name) for table in tables]
-    copies = [table for table in tables if job.ev.importer.holds_copy(table.key.partition(".")[0])]
+    copies = {table: copy for table in tables if (copy := own_copy(job.ev.process, table.key.partition(".")[0]))}
     # A checkout of a library states its version. A copy inside another project may be any, and is there to be changed.
     if not all(table.version.source and table.version.source.text.startswith(CHECKOUT) for table in copies):
         return
     if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
+        return
+    if any(declares_argument(job.ev.process.workspace, copy, name) for copy in copies.values()):
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
     reasons = [Reason("this parser does not know it", rejection.parser_span)] if rejection.parser_span else []
@@ -60,7 +63,7 @@ def check_override(job: Job, owner: Instance, method: str, keyword: str, since: 
     """From the release `since`, Trainer passes `keyword` to a method that the project may have overridden."""
     function = owner.cls.member(method) if owner.cls else MISSING
     passes = job.since("transformers", since)
-    if not isinstance(function, Function) or not passes.truth() or job.ev.importer.holds_copy("transformers"):
+    if not isinstance(function, Function) or not passes.truth() or own_copy(job.ev.process, "transformers"):
         return
     if (parameters := function.parameters()) and keyword not in parameters and not function.node.args.kwarg:
         reason = job.ev.process.versions["transformers"].cited("passes it")

@@ -33,6 +33,8 @@ _EXPECTS_RANKS = re.compile(
     rb"\$\{?(LOCAL_RANK|RANK|WORLD_SIZE)\b|^[ \t]*(source|\.)[ \t]+[/~$](?!.*(activate|conda|rc\b|profile))",
     re.MULTILINE,
 )
+_EXIT_WITH_RESULT = re.compile(r"(?s)(?:(?:sys\.)?exit|raise SystemExit)\([\w.]*(?:main|run|train|cli)\w*\(.*\)\)")
+"""`sys.exit(main())` is the program's ordinary end."""
 
 LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
@@ -66,7 +68,9 @@ def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> Job:
         job.uncheck("evaluation stopped: the code is nested too deeply")
     except PathEnded as ended:
         site = ended.site if isinstance(ended, Raised) else None
-        if not job.facts["trains"].truth() and (job.loaded or job.facts["has_arguments"].truth()):
+        if site and _EXIT_WITH_RESULT.fullmatch(site.module.source(site.node)):
+            job.finished = True
+        elif not job.facts["trains"].truth() and (job.loaded or job.facts["has_arguments"].truth()):
             job.uncheck("with these settings the script stops here, before it trains", site.span if site else None)
     return job
 

@@ -2,7 +2,8 @@
 
 from trainlint.sources.pins.environment import site_packages
 from trainlint.sources.pins.frameworks import with_framework_ranges
+from trainlint.sources.pins.libraries import packages_of
 from trainlint.sources.pins.requirement import parse_target
 from trainlint.sources.pins.resolve import resolve_versions
 
-__all__ = ["parse_target", "resolve_versions", "site_packages", "with_framework_ranges"]
+__all__ = ["packages_of", "parse_target", "resolve_versions", "site_packages", "with_framework_ranges"]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from trainlint.model import Reason, Version
 from trainlint.sources.pins import manifests
 from trainlint.sources.pins.installs import parse_dockerfile
-from trainlint.sources.pins.libraries import LIBRARIES, normalise
+from trainlint.sources.pins.libraries import LIBRARIES, normalise, packages_of
 from trainlint.sources.pins.manifests import Manifest
 from trainlint.sources.pins.ranges import holds, spanning
 from trainlint.sources.pins.requirement import Pin
@@ -50,7 +50,6 @@ _SIDE_PURPOSE = re.compile(
 _MAIN_PURPOSE = re.compile(r"base|main|core|common|train|framework|runtime|requirements|deepspeed|torch|prod|default")
 _NUMBER = r"(\d{1,9}\.\d+[\w.+]*)"
 _OWN_VERSION = re.compile(rf"""^[ \t]*(?:__version__|VERSION|version) *= *["']{_NUMBER}["']|\A{_NUMBER}\s*\Z""", re.M)
-_PACKAGES = {"ms-swift": ("swift",), "llamafactory": ("llamafactory", "llmtuner"), "flash-attn": ("flash_attn",)}
 
 
 def folder_pins(workspace: Workspace, folder: str) -> dict[str, list[Pin]]:
@@ -127,7 +126,7 @@ def _manifest_files(workspace: Workspace, folder: str) -> Iterator[tuple[str, Pa
 
 def _own_version(workspace: Workspace, folder: str, library: str) -> Version | None:
     modules = ("version.py", "extras/env.py", "__init__.py")
-    packages = _PACKAGES.get(library, (library,))
+    packages = packages_of(library)
     sources = [f"{parent}{package}/{module}" for parent in ("src/", "") for package in packages for module in modules]
     for name in ("VERSION", "version.txt", *sources, "pyproject.toml", "setup.py"):
         path = os.path.normpath(os.path.join(folder, name))

@@ -37,6 +37,12 @@ _ALIASES = {
     "pytorch-gpu": "torch",
     "pytorch-lightning": "lightning",
 }
+_PACKAGES = {"ms-swift": ("swift",), "llamafactory": ("llamafactory", "llmtuner"), "flash-attn": ("flash_attn",)}
+
+
+def packages_of(library: str) -> tuple[str, ...]:
+    """The names that it is or was imported by."""
+    return _PACKAGES.get(library, (library,))
 
 
 def normalise(name: str) -> str:

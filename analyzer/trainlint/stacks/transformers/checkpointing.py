@@ -30,6 +30,7 @@ from trainlint.script.values import (
     present,
     reasons_of,
 )
+from trainlint.stacks.copies import own_copy
 from trainlint.stacks.job import Job
 from trainlint.stacks.logic import by_default, doubted, negation, pick, truthy
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
@@ -148,7 +149,7 @@ def _check_keywords(job: Job, call: Call) -> None:
         ("use_reentrant", "5.0", f'pass `{KWARGS}={{"use_reentrant": ...}}`'),
     ):
         refuses = negation(job.since("transformers", first_accepted))
-        if refuses.truth() and (span := call.keyword_span(name)) and not job.ev.importer.holds_copy("transformers"):
+        if refuses.truth() and (span := call.keyword_span(name)) and not own_copy(job.ev.process, "transformers"):
             receiver = "gradient_checkpointing_enable()"
             job.attempt(RejectedArgument(name, span, receiver, to_fact(refuses, bool), advice=advice), span)
 

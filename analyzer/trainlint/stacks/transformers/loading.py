@@ -27,6 +27,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks import zero
+from trainlint.stacks.copies import own_copy
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.logic import (
     all_of,
@@ -216,7 +217,7 @@ class _Load:
         may_be_custom = "auto_map" in self.config.slots or not (
             is_stock or is_none(self.call.get(None, "trust_remote_code"))
         )
-        if isinstance(identity.cls, Class) or may_be_custom or self.ev.importer.holds_copy("transformers"):
+        if isinstance(identity.cls, Class) or may_be_custom or own_copy(self.ev.process, "transformers"):
             return
         unwanted = {key: self.job.since("transformers", release) for key, release in _REMOVED_IN.items()}
         for key, release in _ADDED_IN.items():

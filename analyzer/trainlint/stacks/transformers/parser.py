@@ -32,6 +32,7 @@ from trainlint.script.values import (
     is_none,
     may_be_missing,
 )
+from trainlint.stacks.copies import own_copy
 from trainlint.stacks.job import Job, library
 from trainlint.stacks.keywords import check_names
 from trainlint.stacks.transformers.arguments import Arguments
@@ -155,7 +156,7 @@ class HfArgumentParser(Parser):
 
     @property
     def _takes_dashes(self) -> Value:
-        return UNKNOWN if self.ev.importer.holds_copy("transformers") else self.job.since("transformers", "4.46")
+        return UNKNOWN if own_copy(self.ev.process, "transformers") else self.job.since("transformers", "4.46")
 
     def needs_flags(self) -> bool:
         return True
