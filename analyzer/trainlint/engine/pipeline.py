@@ -40,6 +40,9 @@ from trainlint.stacks.recognise import may_train
 
 SAMPLED_LAUNCHES = 3
 """A helper script that shows no sign of training in this many launches is not followed through its others."""
+LONG_RUN_STEPS = 50_000
+SHORTENED_RUN_STEPS = 25_000
+"""For the other launches of a script that takes long without training. It covers start-up, and most training runs."""
 _TRAINING_WORDS = (b".backward(", b"Trainer(", b"deepspeed.initialize(")
 
 
@@ -93,6 +96,9 @@ class _Pending(NamedTuple):
     key: str
     plan: Plan
 
+    def shortened(self) -> _Pending:
+        return self._replace(key=f"{self.key} shortened", plan=replace(self.plan, step_limit=SHORTENED_RUN_STEPS))
+
 
 class Pipeline:
     def __init__(self, memo: Memo, planner: Planner, rules: Sequence[Rule], versions: Sequence[Version] = ()) -> None:
@@ -115,27 +121,31 @@ class Pipeline:
         return self.memo.get_all(steps, "Reading launch commands", attrgetter("error"))
 
     def runs(self, seeds: Sequence[Seed]) -> list[CheckedRun]:
-        """Most launches of a helper script, such as a data converter or a job submitter, are left out."""
+        """Most launches of a helper script, such as a data converter, are left out; of a slow evaluation, cut short."""
         pending = [
             _Pending(seed, planned, key, plan)
             for seed, planned in zip(seeds, self.plans(seeds), strict=True)
             for key, plan in planned.value.plans
         ]
-        by_script: dict[str, list[_Pending]] = {}
+        by_target: dict[object, list[_Pending]] = {}
         for item in pending:
             launch = item.plan.launch
-            if launch and launch.launcher == "python" and launch.script and not item.seed.asked_for:
-                by_script.setdefault(launch.script, []).append(item)
-        repeated = [items for items in by_script.values() if len(items) > SAMPLED_LAUNCHES]
+            if launch and (launch.script or launch.module) and not item.seed.asked_for:
+                by_target.setdefault((launch.script, launch.module, launch.launcher == "python"), []).append(item)
+        repeated = [items for items in by_target.values() if len(items) > SAMPLED_LAUNCHES]
         sampled = iter(self._checked([item for items in repeated for item in items[:SAMPLED_LAUNCHES]]))
-        skipped: set[int] = set()
+        instead: dict[int, _Pending | None] = {}
         for items in repeated:
-            if all(map(self._is_helper, list(islice(sampled, SAMPLED_LAUNCHES)))):
-                skipped.update(map(id, items[SAMPLED_LAUNCHES:]))
-        return self._checked([item for item in pending if id(item) not in skipped])
+            samples, others = list(islice(sampled, SAMPLED_LAUNCHES)), items[SAMPLED_LAUNCHES:]
+            if all(map(self._is_helper, samples)):
+                instead |= {id(item): None for item in others}
+            elif _slow_without_training([checked.run for checked in samples]):
+                instead |= {id(item): item.shortened() for item in others}
+        return self._checked([*filter(None, (instead.get(id(item), item) for item in pending))])
 
     def _is_helper(self, checked: CheckedRun) -> bool:
-        if checked.matters or checked.run.trains.holds is not Truth.NO:
+        launch = checked.run.launch
+        if checked.matters or checked.run.trains.holds is not Truth.NO or not (launch and launch.script):
             return False
         try:
             contents = [self.workspace.read_bytes(path) for path in checked.run.code]
@@ -228,6 +238,10 @@ class Pipeline:
             findings += (finding if finding.span else replace(finding, span=entry) for finding in found)
             errors += ((rule.code, f"{entry.path}:{entry.line}: {failure}") for failure in failures)
         return Verdict(tuple(findings), tuple(problems), tuple(errors))
+
+
+def _slow_without_training(runs: Sequence[Run]) -> bool:
+    return all(run.trains.holds < Truth.YES for run in runs) and any(run.steps > LONG_RUN_STEPS for run in runs)
 
 
 def _of_config_alone(path: str, versions: Versions, workspace: Workspace) -> Run:

@@ -54,7 +54,7 @@ class OutOfSteps(Exception):
 
 
 class Evaluator:
-    def __init__(self, process: Process, listener: Listener) -> None:
+    def __init__(self, process: Process, listener: Listener, step_limit: int | None = None) -> None:
         self.process = process
         self.emit = listener
         self.paths = Paths()
@@ -66,7 +66,7 @@ class Evaluator:
         self.argv = system.initial_argv(process.argv)
         self.environment = system.Environment(process.env)
         self.contexts = Obj()
-        self.steps_left = MAX_STEPS
+        self.steps_left = self.step_limit = step_limit or MAX_STEPS
         self.stack: list[ast.AST] = []
         self.site: Site | None = None
         """The statement or attribute being evaluated."""

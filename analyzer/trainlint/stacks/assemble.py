@@ -28,7 +28,6 @@ from trainlint.model import (
     Save,
 )
 from trainlint.script.convert import to_fact
-from trainlint.script.evaluator import MAX_STEPS
 from trainlint.script.process import AbsentConfig, Rejection
 from trainlint.script.values import MISSING, NONE, OPEN, Unknown, constant, options, present
 from trainlint.stacks import zero
@@ -51,7 +50,7 @@ NOT_REACHED = "no training step was found"
 
 
 def assemble(job: Job) -> Run:
-    steps = MAX_STEPS - job.ev.steps_left
+    steps = job.ev.step_limit - job.ev.steps_left
     _settle(job)
     plan, launch, ev = job.plan, job.plan.launch, job.ev
     return Run(
@@ -99,7 +98,7 @@ def assemble(job: Job) -> Run:
         code=tuple(ev.importer.files),
         complete=job.complete,
         stand_ins=tuple(stand_in.reason for stand_in, _ in job.records(StandIn)),
-        out_of_steps=steps > MAX_STEPS,
+        out_of_steps=steps > ev.step_limit,
         steps=steps,
     )
 

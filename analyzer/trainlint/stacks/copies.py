@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 from trainlint.script.process import Process
 from trainlint.sources.pins import packages_of
 from trainlint.sources.workspace import Unreadable, Workspace
 
-MAX_DEPTH = 3
-_HOLDS_ARGUMENTS = re.compile(r"hparams|args|argument|_config\.py$")
+MAX_DEPTH = 4
+_HOLDS_ARGUMENTS = re.compile(r"hparams|args|argument|config\.py$")
+_HOLDS_CHECKOUTS = re.compile(r"(?i)src|libs?|deps|ext(?:ernals?)?|vendor|(?:third|3rd)[-_]?party|submodules|packages")
 
 
 def own_copy(process: Process, library: str) -> str | None:
@@ -21,8 +23,24 @@ def own_copy(process: Process, library: str) -> str | None:
     return next((folder for folder in folders if process.workspace.is_file(f"{folder}/__init__.py")), None)
 
 
-def declares_argument(workspace: Workspace, copy: str, name: str) -> bool:
-    """Whether a dataclass among the copy's arguments has a field of this name."""
+def copy_declares(process: Process, library: str, name: str) -> bool:
+    """Whether a copy has an argument of this name. One that is not on the path may be installed with `pip -e`."""
+    workspace = process.workspace
+    copies = filter(None, (own_copy(process, library), *_checkouts(workspace, process.root, library)))
+    return any(_declares(workspace, copy, name) for copy in dict.fromkeys(copies))
+
+
+def _checkouts(workspace: Workspace, root: str, library: str) -> Iterator[str]:
+    """The packages in folders that are named after the library, such as `third_party/trl-0.20.0`."""
+    parents = [root, *(f"{root}/{name}" for name in workspace.list_dir(root) if _HOLDS_CHECKOUTS.fullmatch(name))]
+    for parent, package in product(parents, packages_of(library)):
+        for name in workspace.list_dir(parent):
+            if library in re.sub(r"[-_]", "", name).lower():
+                folders = (f"{parent}/{name}/{package}", f"{parent}/{name}/src/{package}")
+                yield from (folder for folder in folders if workspace.is_file(f"{folder}/__init__.py"))
+
+
+def _declares(workspace: Workspace, copy: str, name: str) -> bool:
     names = "|".join(map(re.escape, {name, name.removeprefix("no_")}))
     field = re.compile(rf"^[ \t]+(?:{names})[ \t]*:".encode(errors="replace"), re.MULTILINE)
     for path in _modules(workspace, copy, MAX_DEPTH):

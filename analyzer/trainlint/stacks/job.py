@@ -43,7 +43,7 @@ _TRAINS = re.compile(rb"backward\(|Trainer|deepspeed\.initialize|\.fit\(|autogra
 class Job:
     def __init__(self, plan: Plan, process: Process) -> None:
         self.plan = plan
-        self.ev = Evaluator(process, self.record)
+        self.ev = Evaluator(process, self.record, plan.step_limit)
         self.facts = Obj()
         """Keyed by the name of the `Run` field that each becomes."""
         self.facts.slots["flash_fp32"] = FALSE

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from trainlint.model import Launch, Plan, Reason, Truth, Versions, Word
 from trainlint.script.convert import from_fact, from_node
-from trainlint.script.evaluator import MAX_STEPS, OutOfSteps
+from trainlint.script.evaluator import OutOfSteps
 from trainlint.script.library import TableLibrary
 from trainlint.script.paths import PathEnded, Raised
 from trainlint.script.process import Process
@@ -63,7 +63,7 @@ def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> Job:
         _enter(job)
         job.finished = True
     except OutOfSteps:
-        job.uncheck(f"evaluation stopped at its limit of {MAX_STEPS:,} steps")
+        job.uncheck(f"evaluation stopped at its limit of {job.ev.step_limit:,} steps")
     except RecursionError:
         job.uncheck("evaluation stopped: the code is nested too deeply")
     except PathEnded as ended:
