@@ -10,6 +10,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
+from trainlint.engine import sampling
 from trainlint.engine.memo import Entry, Memo
 from trainlint.engine.plans import Planned, Planner, Seed
 from trainlint.engine.roles import Role, role_of
@@ -37,13 +38,6 @@ from trainlint.sources.documents import read_document
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run
 from trainlint.stacks.recognise import may_train
-
-SAMPLED_LAUNCHES = 3
-"""A helper script that shows no sign of training in this many launches is not followed through its others."""
-LONG_RUN_STEPS = 50_000
-SHORTENED_RUN_STEPS = 25_000
-"""For the other launches of a script that takes long without training. It covers start-up, and most training runs."""
-_TRAINING_WORDS = (b".backward(", b"Trainer(", b"deepspeed.initialize(")
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,8 @@ class _Pending(NamedTuple):
     plan: Plan
 
     def shortened(self) -> _Pending:
-        return self._replace(key=f"{self.key} shortened", plan=replace(self.plan, step_limit=SHORTENED_RUN_STEPS))
+        plan = replace(self.plan, step_limit=sampling.SHORTENED_RUN_STEPS)
+        return self._replace(key=f"{self.key} shortened", plan=plan)
 
 
 class Pipeline:
@@ -121,37 +116,22 @@ class Pipeline:
         return self.memo.get_all(steps, "Reading launch commands", attrgetter("error"))
 
     def runs(self, seeds: Sequence[Seed]) -> list[CheckedRun]:
-        """Most launches of a helper script, such as a data converter, are left out; of a slow evaluation, cut short."""
+        """Of a script that does not train, most launches may be left out or shortened."""
         pending = [
             _Pending(seed, planned, key, plan)
             for seed, planned in zip(seeds, self.plans(seeds), strict=True)
             for key, plan in planned.value.plans
         ]
-        by_target: dict[object, list[_Pending]] = {}
-        for item in pending:
-            launch = item.plan.launch
-            if launch and (launch.script or launch.module) and not item.seed.asked_for:
-                by_target.setdefault((launch.script, launch.module, launch.launcher == "python"), []).append(item)
-        repeated = [items for items in by_target.values() if len(items) > SAMPLED_LAUNCHES]
-        sampled = iter(self._checked([item for items in repeated for item in items[:SAMPLED_LAUNCHES]]))
+        groups = sampling.repeated((item.plan.launch, item) for item in pending if not item.seed.asked_for)
+        sampled = iter(self._checked([item for samples, _ in groups for item in samples]))
         instead: dict[int, _Pending | None] = {}
-        for items in repeated:
-            samples, others = list(islice(sampled, SAMPLED_LAUNCHES)), items[SAMPLED_LAUNCHES:]
-            if all(map(self._is_helper, samples)):
+        for samples, others in groups:
+            checked = list(islice(sampled, len(samples)))
+            if all(sampling.is_helper(sample, self.workspace) for sample in checked):
                 instead |= {id(item): None for item in others}
-            elif _slow_without_training([checked.run for checked in samples]):
+            elif sampling.is_slow_without_training(checked):
                 instead |= {id(item): item.shortened() for item in others}
         return self._checked([*filter(None, (instead.get(id(item), item) for item in pending))])
-
-    def _is_helper(self, checked: CheckedRun) -> bool:
-        launch = checked.run.launch
-        if checked.matters or checked.run.trains.holds is not Truth.NO or not (launch and launch.script):
-            return False
-        try:
-            contents = [self.workspace.read_bytes(path) for path in checked.run.code]
-        except Unreadable:
-            return False
-        return not any(word in content for content in contents for word in _TRAINING_WORDS)
 
     def _checked(self, pending: Sequence[_Pending]) -> list[CheckedRun]:
         steps = [(f"run {item.key} {self._versions}", partial(self._evaluate, item.plan)) for item in pending]
@@ -238,10 +218,6 @@ class Pipeline:
             findings += (finding if finding.span else replace(finding, span=entry) for finding in found)
             errors += ((rule.code, f"{entry.path}:{entry.line}: {failure}") for failure in failures)
         return Verdict(tuple(findings), tuple(problems), tuple(errors))
-
-
-def _slow_without_training(runs: Sequence[Run]) -> bool:
-    return all(run.trains.holds < Truth.YES for run in runs) and any(run.steps > LONG_RUN_STEPS for run in runs)
 
 
 def _of_config_alone(path: str, versions: Versions, workspace: Workspace) -> Run:

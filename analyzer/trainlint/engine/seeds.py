@@ -12,6 +12,7 @@ from trainlint.engine.pipeline import CheckedRun, Pipeline
 from trainlint.engine.plans import Seed
 from trainlint.engine.roles import Role
 from trainlint.engine.scope import File, Scope
+from trainlint.model import Truth
 from trainlint.settings import DeclaredRun, Settings
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.python import read_module
@@ -192,8 +193,13 @@ def _declared_seed(run: DeclaredRun, root: str) -> Seed:
 
 
 def _arguments(runs: Iterable[CheckedRun]) -> set[str]:
-    """The words of the launch commands, taken as paths."""
-    launches = filter(None, (checked.run.launch for checked in runs))
+    """The words of the commands that may start training, taken as paths."""
+    launches = (
+        launch
+        for checked in runs
+        if (launch := checked.run.launch) and not launch.tool
+        if launch.launcher != "python" or checked.run.trains.holds >= Truth.MAYBE
+    )
     return {
         os.path.normpath(os.path.join(launch.cwd, word.text.rpartition("=")[2]))
         for launch in launches
