@@ -7,7 +7,7 @@ import pytest
 from command_line import EXAMPLE, MODEL, check, run, spawn, start, without
 from projects import edited, write
 from trainlint import __version__
-from trainlint.engine import pipeline
+from trainlint.engine import pipeline, sampling
 
 UNLAUNCHED = without(EXAMPLE, "train.sh")
 PARSING = "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
@@ -198,7 +198,7 @@ def test_enable_call_and_config_alone_cite_each_other(tmp_path, code, arguments)
     assert ("ds.json", stage) in [(reason["path"], reason["line"]) for reason in finding["related"]]
 
 
-@pytest.mark.parametrize(("mode", "followed"), [("print('ready')", pipeline.SAMPLED_LAUNCHES), ("import train", 8)])
+@pytest.mark.parametrize(("mode", "followed"), [("print('ready')", sampling.SAMPLED_LAUNCHES), ("import train", 8)])
 def test_only_a_script_with_no_sign_of_training_is_sampled(tmp_path, monkeypatch, mode, followed):
     evaluated, evaluate = [], pipeline.evaluate_run
     monkeypatch.setattr(pipeline, "evaluate_run", lambda plan, files: evaluated.append(plan) or evaluate(plan, files))
