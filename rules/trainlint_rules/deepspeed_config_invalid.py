@@ -5,12 +5,12 @@ from trainlint.knowledge.tables import Coverage, coverage, load
 from trainlint.model import (
     Conditions,
     DeepSpeedConfig,
+    Erase,
     Finding,
     Node,
     Reason,
     Remedy,
     RemoveKey,
-    Replace,
     Rule,
     Run,
     SetKey,
@@ -121,7 +121,7 @@ class DeepSpeedConfigInvalid(Rule):
         if strict and (quirks := [quirk for quirk in config.quirks if quirk.kind in NOT_JSON]):
             conditions = _using(config, *(Reason(f"strict JSON refuses {NOT_JSON[q.kind]}", q.span) for q in quirks))
             removable = all(quirk.kind in ("comment", "trailing-comma") for quirk in quirks)
-            edits = tuple(Replace(quirk.span, "") for quirk in quirks if removable)
+            edits = tuple(Erase(quirk.span) for quirk in quirks if removable)
             what = f"the config is read as strict JSON, and has {NOT_JSON[quirks[0].kind]}"
             remedy = Remedy("remove the comments and trailing commas", edits, safe=True)
             yield self._stops(config, conditions, what, "json.decoder.JSONDecodeError", "make it plain JSON", [remedy])

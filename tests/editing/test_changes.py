@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from trainlint.editing import edited_contents, text_edits
-from trainlint.model import InsertLine, RemoveKey, Replace, SetKey, SetValue, SetVersion, Span, UseLfLineEnds
+from trainlint.model import Erase, InsertLine, RemoveKey, Replace, SetKey, SetValue, SetVersion, Span, UseLfLineEnds
 from trainlint.sources.text import Text
 from trainlint.sources.workspace import Workspace
 
@@ -230,6 +230,19 @@ def test_the_encoding_survives(encoding):
 
 def test_what_the_encoding_cannot_hold_is_refused():
     assert apply("/a.yaml", b"a: x # caf\xe9\n", [SetValue(Span("/a.yaml", 1, 4, 1, 5), "名")]) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ('{\r\n  «// one»\r\n  «# two»\r\n  "a": 1\r\n}', '{\r\n  "a": 1\r\n}'),
+        ('{\n  "a": 1«,»  «// last»\n}', '{\n  "a": 1\n}'),
+        ('{\n  «/* x */» "a": «/* y */» 1\n}', '{\n  "a": 1\n}'),
+        ('{\n\t«/* x\n y */» «/* z */» \n\n\t"a": 1\n}\n«// end»', '{\n\n\t"a": 1\n}\n'),
+    ],
+)
+def test_erasing_leaves_no_blanks_behind(before, after):
+    assert edit("a.json", before, Erase) == after
 
 
 def test_line_ends_and_versions():

@@ -9,19 +9,30 @@ from itertools import combinations
 from typing import Protocol
 
 from trainlint.editing import json_syntax, python_syntax, shell_syntax, yaml_syntax
-from trainlint.editing.draft import Draft, Refused, Splice, indentation, line_before
+from trainlint.editing.draft import Draft, Refused, Splice, erasure, indentation, line_before
 from trainlint.editing.edits import TextEdit, read_text
 from trainlint.editing.files import in_model_cache
-from trainlint.model import Change, InsertLine, RemoveKey, Replace, SetKey, SetValue, SetVersion, Span, UseLfLineEnds
+from trainlint.model import (
+    Change,
+    Erase,
+    InsertLine,
+    RemoveKey,
+    Replace,
+    SetKey,
+    SetValue,
+    SetVersion,
+    Span,
+    UseLfLineEnds,
+)
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.documents import parse_document
 from trainlint.sources.notebook import Notebook, read_notebook
 from trainlint.sources.workspace import Unreadable, Workspace
 
-TextChange = SetValue | SetKey | RemoveKey | InsertLine | Replace | UseLfLineEnds
+TextChange = SetValue | SetKey | RemoveKey | InsertLine | Replace | Erase | UseLfLineEnds
 
 # Keys are added before others are removed, so that a mapping is never empty in between.
-_ORDER = (SetValue, Replace, SetKey, RemoveKey, InsertLine, UseLfLineEnds)
+_ORDER = (SetValue, Replace, Erase, SetKey, RemoveKey, InsertLine, UseLfLineEnds)
 _SHELL_CELL = re.compile(r"\s*%%(?:bash|sh|script)\b")
 _SHELL_LINE = re.compile(r"(?:\A|[^\\]\n|\A\n)[ \t]*[!%](?:[^\n]*\\\n)*[^\n]*\Z")
 _REST_OF_COMMAND = re.compile(r"(?:[^\n]*\\\n)*[^\n]*")
@@ -102,7 +113,9 @@ def _make(change: TextChange, draft: Draft) -> None:
         draft.splice(start, end, change.text)
         return
     syntax = _syntax(span, content, start)
-    if isinstance(change, SetValue):
+    if isinstance(change, Erase):
+        draft.apply([erasure(content, start, end)])
+    elif isinstance(change, SetValue):
         draft.apply(syntax.set_value(content, start, end, change.value))
     elif isinstance(change, SetKey) and change.keys and start < end:
         draft.apply(syntax.set_key(content, start, end, change.keys, change.value))

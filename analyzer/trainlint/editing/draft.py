@@ -104,3 +104,12 @@ def line_before(content: str, offset: int) -> str:
 def indentation(content: str, offset: int) -> str:
     line = content[line_start(content, offset) : line_end(content, offset)]
     return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def erasure(content: str, start: int, end: int) -> Splice:
+    before, after = line_before(content, start), content[end : line_end(content, end)]
+    if kept := before.rstrip(" \t"):
+        return Splice(start - len(before) + len(kept), end)
+    if kept := after.lstrip(" \t"):
+        return Splice(start, end + len(after) - len(kept))
+    return Splice(start - len(before), next_line(content, end))

@@ -6,6 +6,7 @@ from trainlint.model.config import Document, Node, Quirk, QuirkKind, Scalar
 from trainlint.model.fact import Fact, Truth
 from trainlint.model.finding import (
     Change,
+    Erase,
     Finding,
     InsertLine,
     Remedy,
@@ -43,6 +44,7 @@ __all__ = [
     "Dtype",
     "EnableCall",
     "EnableSite",
+    "Erase",
     "Fact",
     "Finding",
     "FlashSite",

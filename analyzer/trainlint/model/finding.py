@@ -52,6 +52,13 @@ class Replace:
 
 
 @dataclass(frozen=True, slots=True)
+class Erase:
+    """Take out `span` with the blanks that set it off, and its line if nothing else is on it."""
+
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
 class UseLfLineEnds:
     path: str
 
@@ -64,7 +71,7 @@ class SetVersion:
     version: str
 
 
-Change: TypeAlias = SetValue | SetKey | RemoveKey | InsertLine | Replace | UseLfLineEnds | SetVersion
+Change: TypeAlias = SetValue | SetKey | RemoveKey | InsertLine | Replace | Erase | UseLfLineEnds | SetVersion
 
 
 @dataclass(frozen=True, slots=True)
