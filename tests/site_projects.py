@@ -1,5 +1,6 @@
 """Scans small projects that exist only in memory."""
 
+from dataclasses import replace
 from textwrap import dedent
 
 from trainlint.model import Versions
@@ -13,7 +14,7 @@ MAIN = f"{ROOT}/model.py"
 def scan(code, versions=None, **modules):
     """The sites of `code`. Each keyword is a module beside it."""
     files = {f"{ROOT}/{name}.py": dedent(text).encode() for name, text in {"model": code, **modules}.items()}
-    file = scan_file(MAIN, Workspace(files), versions or Versions(), ROOT)
+    file = replace(scan_file(MAIN, Workspace(files), ROOT), versions=versions or Versions())
     if file.checkpoints or file.flash_calls or file.enable_calls:
         assert may_have_sites(files[MAIN]), "the test on bytes would have skipped this file"
     return file

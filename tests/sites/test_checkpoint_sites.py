@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from site_projects import MAIN, ROOT, scan
-from trainlint.model import Span, Versions
+from trainlint.model import Span
 from trainlint.sites import may_have_sites, scan_file
 from trainlint.sources.workspace import Workspace
 
@@ -165,13 +165,13 @@ def test_a_notebook_site_names_its_cell():
     cells = [{"cell_type": "code", "source": source} for source in ("!ls\n" + IMPORT, "def (", "\ncheckpoint(f, x)")]
     content = json.dumps({"cells": cells}).encode()
     path = f"{ROOT}/a.ipynb"
-    file = scan_file(path, Workspace({path: content}), Versions(), ROOT)
+    file = scan_file(path, Workspace({path: content}), ROOT)
     assert may_have_sites(content)
     assert [site.span for site in file.checkpoints] == [Span(path, 2, 1, 2, 17, cell=3)]
 
 
 def test_an_absent_file_is_a_problem():
-    assert scan_file(MAIN, Workspace(), Versions(), ROOT).problems[0].reason == "no such file or directory"
+    assert scan_file(MAIN, Workspace(), ROOT).problems[0].reason == "no such file or directory"
 
 
 def test_an_endless_chain_of_aliases_is_a_problem():

@@ -207,7 +207,7 @@ class Pipeline:
 
     def _scan(self, file: File, is_in_run: bool) -> SourceFile:
         """A file in a run is checked again whenever the run changes, though its sites may not have."""
-        scan = partial(scan_file, file.path, self.workspace, Versions(), file.root)
+        scan = partial(scan_file, file.path, self.workspace, file.root)
         return self.memo.get(f"scan {file.path} {digest(file.root)}", scan).value if is_in_run else scan()
 
     def _apply(self, check: Callable[[Rule], Iterable[Finding]], entry: Span, problems: Sequence[Problem]) -> Verdict:

@@ -60,4 +60,5 @@ def notice(span: Span, message: str, severity: types.DiagnosticSeverity, places:
 
 
 def _plain(text: str) -> str:
+    # Most texts hold no path, and asking for the working directory is a system call on every keystroke.
     return printable(without_cwd(text) if os.sep in text else text)

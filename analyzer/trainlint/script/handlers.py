@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 
+from trainlint.sources.python import last_name
+
 _NO_FAULT_OF_THE_RUN = frozenset({"KeyboardInterrupt", "OutOfMemoryError"})
 _EXITS = frozenset({"sys.exit", "exit", "quit", "os._exit"})
 
@@ -22,7 +24,7 @@ def caught_by(handler: ast.ExceptHandler) -> set[str]:
     if handler.type is None:
         return {"BaseException"}
     classes = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    return {getattr(named, "attr", None) or getattr(named, "id", "BaseException") for named in classes}
+    return {last_name(named) or "BaseException" for named in classes}
 
 
 def _gives_up(last: ast.stmt) -> bool:

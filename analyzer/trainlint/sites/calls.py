@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from trainlint.sites.resolve import Instance, Resolver
-from trainlint.sites.scopes import Function, Scope, last_name, last_names_in, word
+from trainlint.sites.scopes import Function, Scope, last_names_in, word
+from trainlint.sources.python import last_name
 
 _IMPLICIT = ("self", "cls", "ctx")
 _MAY_MAKE_INSTANCE = (ast.Call, ast.IfExp)

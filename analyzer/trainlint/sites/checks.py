@@ -10,7 +10,8 @@ from trainlint.model import Reason
 from trainlint.sites.calls import arguments_for, helpers
 from trainlint.sites.dtypes import dtypes
 from trainlint.sites.resolve import Resolver
-from trainlint.sites.scopes import END, Position, Scope, end_of, last_name, leaves, start_of
+from trainlint.sites.scopes import END, Position, Scope, end_of, leaves, start_of
+from trainlint.sources.python import last_name
 
 MAX_DEPTH = 6
 

@@ -7,7 +7,8 @@ import re
 from dataclasses import dataclass
 
 from trainlint.sites.resolve import Expression, External, Resolver
-from trainlint.sites.scopes import Scope, last_name, start_of
+from trainlint.sites.scopes import Scope, start_of
+from trainlint.sources.python import last_name
 
 MAX_DEPTH = 8
 

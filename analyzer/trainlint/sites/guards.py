@@ -12,7 +12,8 @@ from trainlint.sites.calls import arguments_for, callers, escapes, explicit_para
 from trainlint.sites.checks import Checks
 from trainlint.sites.dtypes import Dtypes, alternatives, dtype_of, dtypes
 from trainlint.sites.resolve import External, Instance, Resolver
-from trainlint.sites.scopes import Binding, Scope, last_name, names_in, start_of
+from trainlint.sites.scopes import Binding, Scope, names_in, start_of
+from trainlint.sources.python import last_name
 
 MAX_CALL_DEPTH = 4
 

@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 from trainlint.model import Reason
 from trainlint.sites.loading import FileScopes
-from trainlint.sites.scopes import END, Binding, Function, Scope, last_name, start_of
+from trainlint.sites.scopes import END, Binding, Function, Scope, start_of
 from trainlint.sites.targets import LIBRARIES, is_target
-from trainlint.sources.python import read_module
+from trainlint.sources.python import last_name, read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_STEPS = 100_000

@@ -6,26 +6,27 @@ import ast
 import re
 from collections.abc import Iterator
 
-from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span, Versions
+from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span
 from trainlint.sites import targets
 from trainlint.sites.checkpoints import checkpoint_site, enable_site
 from trainlint.sites.guards import Guards
 from trainlint.sites.keywords import keywords_of
 from trainlint.sites.loading import FileScopes
 from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value
-from trainlint.sites.scopes import Binding, Scope, last_name, last_names_in, word
+from trainlint.sites.scopes import Binding, Scope, last_names_in, word
+from trainlint.sources.python import last_name
 from trainlint.sources.workspace import Unreadable, Workspace
 
 _TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|{targets.KERNEL_NAME}")
 _TOO_COMPLEX = "too tangled to find all its checkpoint and flash-attn calls"
 
 
-def scan_file(path: str, workspace: Workspace, versions: Versions, root: str) -> SourceFile:
+def scan_file(path: str, workspace: Workspace, root: str) -> SourceFile:
     resolver = Resolver(workspace, root)
     try:
         scan = _Scan(resolver.file(path), resolver)
     except Unreadable as error:
-        return SourceFile(path, problems=(error.problem,), versions=versions)
+        return SourceFile(path, problems=(error.problem,))
     problems = []
     try:
         scan.run()
@@ -40,7 +41,6 @@ def scan_file(path: str, workspace: Workspace, versions: Versions, root: str) ->
         tuple(sorted(scan.flash_calls, key=_order)),
         tuple(sorted(scan.enable_calls, key=_order)),
         tuple(problems),
-        versions,
     )
 
 

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from trainlint.model import Reason
+from trainlint.sources.python import last_name
 from trainlint.sources.python.outline import Cut
 
 if TYPE_CHECKING:
@@ -144,8 +145,3 @@ def names_in(node: ast.AST) -> Iterator[str]:
 def last_names_in(node: ast.expr) -> frozenset[str]:
     """Remembered, since an edit leaves most of a file's parsed functions as they were."""
     return frozenset(map(last_name, ast.walk(node)))
-
-
-def last_name(node: ast.AST) -> str:
-    """`c` for `a.b.c`, and for `c`."""
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""

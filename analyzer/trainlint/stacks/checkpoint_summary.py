@@ -87,7 +87,7 @@ def _unreached_enable_calls(job: Job, reached: list[EnableCall]) -> Iterator[Ena
         return
     named = [*plan.code, *([plan.file] if plan.file and plan.file.endswith((".py", ".ipynb")) else [])]
     for path in named:
-        for site in scan_file(path, job.ev.process.workspace, plan.versions, plan.root).enable_calls:
+        for site in scan_file(path, job.ev.process.workspace, plan.root).enable_calls:
             stated = site.use_reentrant.known and site.use_reentrant.value is not None
             mode = site.use_reentrant.map(bool) if stated else _default_mode(job, site.use_reentrant.known)
             yield EnableCall(site.span, Fact.maybe(True, "nothing in the files calls it"), mode, Fact.of(stated))

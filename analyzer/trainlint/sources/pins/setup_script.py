@@ -8,6 +8,7 @@ import warnings
 
 from trainlint.sources.pins.manifests import Manifest
 from trainlint.sources.pins.requirement import Pin, pip_pin, placed
+from trainlint.sources.python import last_name
 from trainlint.sources.text import Text, decode
 
 MAX_SETUP_BYTES = 256 * 1024
@@ -27,7 +28,9 @@ def parse_setup_script(path: str, content: bytes) -> Manifest:
         return Manifest()
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    options = {option.arg: option.value for call in calls if _callee(call) == "setup" for option in call.keywords}
+    options = {
+        option.arg: option.value for call in calls if last_name(call.func) == "setup" for option in call.keywords
+    }
     assigned = {_name(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
 
     def option(keyword: str) -> ast.expr | None:
@@ -39,7 +42,7 @@ def parse_setup_script(path: str, content: bytes) -> Manifest:
     for node in nodes:
         if isinstance(node, ast.List | ast.Tuple):
             pins += _pins(text, node.elts, conditional=node not in base)
-        elif isinstance(node, ast.Call) and _callee(node) == "append":
+        elif isinstance(node, ast.Call) and last_name(node.func) == "append":
             pins += _pins(text, node.args, conditional=True)
     name = option("name")
     return Manifest(tuple(pins), project=str(name.value) if isinstance(name, ast.Constant) else "")
@@ -47,10 +50,6 @@ def parse_setup_script(path: str, content: bytes) -> Manifest:
 
 def _name(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
-
-
-def _callee(call: ast.Call) -> str:
-    return call.func.attr if isinstance(call.func, ast.Attribute) else _name(call.func)
 
 
 def _pins(text: Text, elements: list[ast.expr], conditional: bool) -> list[Pin]:

@@ -93,7 +93,7 @@ class Identity:
         """The user named a modeling file together with the run, and it has one hard-coded mode."""
         plan, workspace = self.job.plan, self.job.ev.process.workspace
         unread = [path for path in plan.code if path not in self.job.ev.importer.files]
-        sites = [site for path in unread for site in scan_file(path, workspace, plan.versions, plan.root).checkpoints]
+        sites = [site for path in unread for site in scan_file(path, workspace, plan.root).checkpoints]
         if len({site.use_reentrant.values for site in sites}) != 1 or not sites[0].use_reentrant.known:
             return None
         stated = sites[0].use_reentrant
