@@ -36,6 +36,7 @@ class Signature:
 
     def __init__(self, key: str, covered: Coverage, base_version: Version) -> None:
         self.key = key
+        self.package = key.partition(".")[0]
         self.version = covered.version
         self._covered = covered
         entry = load(self.version.library)[key]

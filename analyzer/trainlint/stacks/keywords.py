@@ -19,13 +19,13 @@ def check_names(job: Job, keys: Sequence[str], name: str, rejection: Rejection, 
     """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
     tables = [table for key in keys if (table := signature(key, job.ev.process.versions))]
     verdicts = [table.rejects(name) for table in tables]
-    copies = [table for table in tables if own_copy(job.ev.process, table.key.partition(".")[0])]
+    copies = [table for table in tables if own_copy(job.ev.process, table.package)]
     # A checkout of a library states its version. A copy inside another project may be any, and is there to be changed.
     if not all(table.version.source and table.version.source.text.startswith(CHECKOUT) for table in copies):
         return
     if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
         return
-    if any(copy_declares(job.ev.process, table.key.partition(".")[0], name) for table in tables):
+    if any(copy_declares(job.ev.process, package, name) for package in sorted({table.package for table in tables})):
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
     reasons = [Reason("this parser does not know it", rejection.parser_span)] if rejection.parser_span else []

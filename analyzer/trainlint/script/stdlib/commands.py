@@ -34,6 +34,7 @@ from trainlint.script.values import (
     each,
     join,
 )
+from trainlint.sources.python import last_name
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
@@ -125,7 +126,7 @@ def _typer_info(ev: Evaluator, call: Call, name: str) -> Value:
 
 def _typer_parameter(name: str, default: Value, annotation: ast.expr | None) -> Parameter:
     nodes = list(ast.walk(annotation or ast.Pass()))
-    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    names = set(map(last_name, nodes))
     texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
     positional = "Argument" in names or (default is MISSING and "Option" not in names)
     info = default if isinstance(default, _TyperInfo) else None
