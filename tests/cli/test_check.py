@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, check, run, spawn, start, without
-from projects import edited, write
+from command_line import EXAMPLE, MODEL, REPOSITORY, check, run, spawn, start, without
+from projects import edited, read, write
 from trainlint import __version__
 from trainlint.engine import pipeline, sampling
 
@@ -291,3 +291,11 @@ def test_failed_analysis_is_reported_for_a_changed_config(tmp_path, monkeypatch)
     monkeypatch.setattr(pipeline, "evaluate_run", lambda plan, workspace: 1 / 0)
     result = check(write(tmp_path, EXAMPLE), "--affected", "ds_config.json")
     assert (result.status, "ZeroDivisionError" in result.err) == (2, True)
+
+
+def test_the_same_lines_are_cited_every_time(tmp_path):
+    """Adapters and `modules_to_save` are both trainable in fp16 here, so either could explain the finding."""
+    case = REPOSITORY / "tests/fixtures/cases/reported/llama-half-weights-with-amp/broken"
+    root = write(tmp_path, read(case))
+    [output] = {check(root, "--no-cache").out for _ in range(16)}
+    assert "these modules are trained whole" in output

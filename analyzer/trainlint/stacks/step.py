@@ -175,8 +175,8 @@ def _describe_trainable(job: Job, parameters: Sequence[Value], unseen: list[Unkn
     unseen = unseen if len(known) == len(parameters) else [UNKNOWN]
     # Of several models in a plain loop, an optimizer that is not followed may step any.
     is_guess = not job.optimizers and constant(job.facts["driver"]) == "torch" and len(job.built) > 1
-    # Most parameters share their values, so each pair is judged once.
-    pairs = {(parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized}
+    # Most parameters share their values, so each pair is judged once. A set would cite tied pairs in any order.
+    pairs = dict.fromkeys((parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized)
     ordered = sorted(pairs, key=lambda pair: str(constant(pair[0])) + str(pair[1].truth()))
     for half in (DType.fp16, DType.bf16):
         found = (all_of(test(dtype, partial(is_, half)), grad) for dtype, grad in ordered)
