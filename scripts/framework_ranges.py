@@ -12,10 +12,10 @@ from pathlib import Path
 
 from tables.download import fetch
 from tables.timeline import write_table
-from trainlint.sources.pins.frameworks import TABLE
 from trainlint.sources.pins.libraries import normalise
 from trainlint.sources.pins.requirement import pip_pin
 
+TABLE = Path(__file__).parents[1] / "analyzer" / "trainlint" / "knowledge" / "data" / "framework_ranges.json"
 OLDEST = {"axolotl": "0.6", "llmtuner": "0.1", "llamafactory": "0.8", "ms-swift": "2.0", "trl": "0.7"}
 # Axolotl's setup.py derives these from the torch that is installed, so its metadata describes the build machine.
 BUILD_DEPENDENT = {"axolotl": {"torch", "triton", "xformers"}}
@@ -62,7 +62,7 @@ def main() -> None:
         for archive in fetch(distribution, oldest, cache):
             entry = {"source": archive.path.name, "requires": requirements(framework, archive.path)}
             table.setdefault(framework, {})[archive.version] = entry
-    write_table(Path(TABLE), table, depth=2)
+    write_table(TABLE, table, depth=2)
 
 
 if __name__ == "__main__":

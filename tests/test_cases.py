@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import trainlint
-from projects import CASES
+from support.projects import CASES
 
 RANK = {"note": 0, "warning": 1, "error": 2}
 PROJECTS = sorted(twin for twin in CASES.glob("*/*/*") if twin.is_dir())

@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from projects import FIXTURES, lint
+from support.projects import FIXTURES, lint
 
 
 def projects():

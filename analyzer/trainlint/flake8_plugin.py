@@ -35,11 +35,11 @@ def _lint(path: str, content: bytes) -> tuple[Sequence[Finding], Sequence[str]]:
         return (), ()
     # Most files never get here, and flake8 should not pay for these imports at every start.
     from trainlint.engine.analysis import Analysis
-    from trainlint.engine.memo import Memo
+    from trainlint.engine.caching.memo import Memo
+    from trainlint.engine.discovery.plans import Planner
+    from trainlint.engine.discovery.scope import File
     from trainlint.engine.pipeline import Pipeline
-    from trainlint.engine.plans import Planner
-    from trainlint.engine.reporting import Reporter
-    from trainlint.engine.scope import File
+    from trainlint.engine.reporting.reporter import Reporter
     from trainlint.registry import load_rules
     from trainlint.settings import load_settings
     from trainlint.sources.discovery import project_root

@@ -14,7 +14,7 @@ from trainlint.model import Finding, Rule, Run
 
 ENTRY_POINT_GROUP = "trainlint.rules"
 _BUILT_IN = "trainlint_rules"
-RANK = {"note": 0, "warning": 1, "error": 2}
+SEVERITY_ORDER = {"note": 0, "warning": 1, "error": 2}
 
 
 def load_rules() -> list[Rule]:
@@ -46,7 +46,7 @@ def collect(rules: Sequence[Rule], check: Callable[[Rule], Iterable[Finding]]) -
     for rule in rules:
         try:
             for finding in check(rule):
-                if not isinstance(finding, Finding) or finding.severity not in RANK:
+                if not isinstance(finding, Finding) or finding.severity not in SEVERITY_ORDER:
                     raise TypeError(f"it gave a {type(finding).__name__} that is not a valid Finding")
                 findings.append(finding)
         except (Exception, SystemExit) as error:
@@ -76,7 +76,7 @@ def describe(error: BaseException) -> str:
 
 
 def _covers(specific: Finding, general: Finding) -> bool:
-    if specific is general or RANK[general.severity] > RANK[specific.severity]:
+    if specific is general or SEVERITY_ORDER[general.severity] > SEVERITY_ORDER[specific.severity]:
         return False
     if general.span is None:
         return True
@@ -154,7 +154,9 @@ def _rule_classes(target: object, errors: list[str]) -> Iterator[type[Rule]]:
 def _public_modules(package: ModuleType, errors: list[str]) -> Iterator[ModuleType]:
     import pkgutil
 
-    for found in pkgutil.iter_modules(getattr(package, "__path__", ()), f"{package.__name__}."):
+    # A plugin's subpackages may be its tests, so only ours are walked.
+    walk = pkgutil.walk_packages if package.__name__ == _BUILT_IN else pkgutil.iter_modules
+    for found in walk(getattr(package, "__path__", ()), f"{package.__name__}."):
         if found.name.rpartition(".")[2].startswith("_"):
             continue
         try:

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, REPOSITORY, check, run, spawn, start, without
-from projects import edited, read, write
+from support.command_line import EXAMPLE, MODEL, REPOSITORY, check, run, spawn, start, without
+from support.projects import edited, read, write
 from trainlint import __version__
 from trainlint.engine import pipeline, sampling
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-import cpu_stack
-from cpu_stack import BROKEN_DEEPSPEED, FIXED_DEEPSPEED
+from support import cpu_stack
+from support.cpu_stack import BROKEN_DEEPSPEED, FIXED_DEEPSPEED
 
 DOCTOR = [sys.executable, "-m", "trainlint", "doctor"]
 CASES = Path(__file__).parents[1] / "fixtures" / "cases"

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from config_values import KEYS, VALUES
+from support.config_values import KEYS, VALUES
 from trainlint.editing import edited_contents, text_edits
 from trainlint.model import RemoveKey, SetKey, SetValue
 from trainlint.sources.documents import read_document

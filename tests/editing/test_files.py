@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from projects import write
+from support.projects import write
 from trainlint import editing
 from trainlint.editing import TextEdit
 from trainlint.model import Replace, Span

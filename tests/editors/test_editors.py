@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import trainlint
-from command_line import EXAMPLE, REPOSITORY
-from editor import environment, tool
-from projects import edited, write
+from support.command_line import EXAMPLE, REPOSITORY
+from support.editor import environment, tool
+from support.projects import edited, write
 
 EDITORS = REPOSITORY / "editors"
 

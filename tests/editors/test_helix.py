@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from command_line import EXAMPLE, REPOSITORY
-from editor import environment, tool
-from projects import case, edited, read, write
+from support.command_line import EXAMPLE, REPOSITORY
+from support.editor import environment, tool
+from support.projects import case, edited, read, write
 
 PATIENCE_SECONDS = 120
 SCRIPT = edited(EXAMPLE, "train.py", "    model.gradient_", '    print("检查点 🚀"); model.gradient_')

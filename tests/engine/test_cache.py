@@ -7,10 +7,11 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from command_line import EXAMPLE, MODEL, check, spawn, start
-from projects import write
-from trainlint.engine import Checker, codec, stamps, workers
-from trainlint.engine.workers import Workers
+from support.command_line import EXAMPLE, MODEL, check, spawn, start
+from support.projects import write
+from trainlint.engine import Checker
+from trainlint.engine.caching import codec, stamps, workers
+from trainlint.engine.caching.workers import Workers
 from trainlint.model import Fact, Node, Reason, Rule, Span, Truth
 from trainlint.sources.workspace import Workspace
 

@@ -3,7 +3,7 @@
 import pytest
 
 import trainlint
-from projects import write
+from support.projects import write
 
 LOADS = "import sys, transformers as t\nmodel = t.AutoModel.from_pretrained('gpt2')\n"
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from command_line import EXAMPLE, spawn
-from projects import write
+from support.command_line import EXAMPLE, spawn
+from support.projects import write
 
 RULE = """
 from trainlint.model import Rule

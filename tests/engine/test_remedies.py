@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, check, run
-from projects import CASES, case, edited, read, write
+from support.command_line import EXAMPLE, MODEL, check, run
+from support.projects import CASES, case, edited, read, write
 from trainlint.editing import write_files
 from trainlint.engine import Checker
 from trainlint.model import Reason, Remedy, Replace, Rule, SetValue, SetVersion

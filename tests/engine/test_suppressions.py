@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, check, run
-from projects import edited, write
+from support.command_line import EXAMPLE, MODEL, check, run
+from support.projects import edited, write
 
 IMPORT = "from torch.utils.checkpoint import checkpoint\n"
 COMMENT = "# trainlint: ignore[TL102] known"

@@ -6,11 +6,19 @@ import sys
 
 import pytest
 
-import projects
-import real_runs
 import trainlint
-from proof_table import AUTO_THRESHOLD, DORA, FROZEN_EMBEDDING, PROOFS, SCALED_STEP, SCALER, SMALL_LORA, in_checkpoint
-from recipes import LORA, NON_REENTRANT, PLAIN_STEP, REENTRANT, ddp, engine, fsdp, loop, trainer, zero
+from support import projects, real_runs
+from support.proof_table import (
+    AUTO_THRESHOLD,
+    DORA,
+    FROZEN_EMBEDDING,
+    PROOFS,
+    SCALED_STEP,
+    SCALER,
+    SMALL_LORA,
+    in_checkpoint,
+)
+from support.recipes import LORA, NON_REENTRANT, PLAIN_STEP, REENTRANT, ddp, engine, fsdp, loop, trainer, zero
 
 GUARD = "import trainlint\nwatch = trainlint.guard(model)"
 CALLBACK = "callbacks=[trainlint.GuardCallback()]"

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 import pytest
 import yaml
 
-from command_line import EXAMPLE, MODEL, REPOSITORY, run
-from editor import environment, tool
-from projects import write
+from support.command_line import EXAMPLE, MODEL, REPOSITORY, run
+from support.editor import environment, tool
+from support.projects import write
 
 ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
 INSTALL, CHECK = ACTION["runs"]["steps"]

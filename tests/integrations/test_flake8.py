@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from command_line import EXAMPLE, MODEL
-from editor import environment
-from projects import write
+from support.command_line import EXAMPLE, MODEL
+from support.editor import environment
+from support.projects import write
 
 FLASH = "from flash_attn import flash_attn_func\n\n\ndef attend(q, k, v):\n    return flash_attn_func(q, k, v)\n"
 

@@ -2,9 +2,9 @@ import shutil
 import subprocess
 import sys
 
-from command_line import EXAMPLE, REPOSITORY
-from editor import environment, tool
-from projects import edited, write
+from support.command_line import EXAMPLE, REPOSITORY
+from support.editor import environment, tool
+from support.projects import edited, write
 
 
 def git(root, *arguments):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from jsonschema import Draft202012Validator
 
-import cpu_stack
+from support import cpu_stack
 from trainlint.knowledge.deepspeed_schema import fragments, schema
 from trainlint.knowledge.signatures import signature
 from trainlint.knowledge.tables import load

@@ -1,6 +1,6 @@
 import pytest
 
-from shell_project import find, launch_of, text_at, texts
+from support.shell_project import find, launch_of, text_at, texts
 from trainlint.launch import from_command, may_launch
 from trainlint.launch.paths import missing_file
 from trainlint.model import Fact

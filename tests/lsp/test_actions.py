@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from command_line import EXAMPLE, MODEL
-from editor import editing
-from projects import case, edited
+from support.command_line import EXAMPLE, MODEL
+from support.editor import editing
+from support.projects import case, edited
 
 pytestmark = pytest.mark.asyncio
 

@@ -7,9 +7,9 @@ import pytest
 from lsprotocol import types
 from pygls.uris import to_fs_path
 
-from command_line import EXAMPLE, MODEL, without
-from editor import editing
-from projects import case, edited, write
+from support.command_line import EXAMPLE, MODEL, without
+from support.editor import editing
+from support.projects import case, edited, write
 
 pytestmark = pytest.mark.asyncio
 

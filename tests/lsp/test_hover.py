@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
-import cpu_stack
-from command_line import EXAMPLE
-from editor import editing
-from projects import edited, write
+from support import cpu_stack
+from support.command_line import EXAMPLE
+from support.editor import editing
+from support.projects import edited, write
 from trainlint.engine import Checker
 from trainlint.lsp.auto import FORMULAS, filled
 

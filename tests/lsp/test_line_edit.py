@@ -1,6 +1,6 @@
 import pytest
 
-from projects import CASES
+from support.projects import CASES
 from trainlint.engine import Checker
 from trainlint.lsp.line_edit import Carrier, LineEdit, Overwritten
 from trainlint.model import Reason, Span

@@ -2,10 +2,10 @@ import pytest
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
-from command_line import EXAMPLE, MODEL
-from projects import write
+from support.command_line import EXAMPLE, MODEL
+from support.projects import write
 from trainlint.engine import pipeline
-from trainlint.engine.memo import CHECKS_KEPT
+from trainlint.engine.caching.memo import CHECKS_KEPT
 from trainlint.lsp.buffers import Buffer
 from trainlint.lsp.linter import Linter, Snapshot
 from trainlint.sources.text import Text

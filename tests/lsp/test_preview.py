@@ -1,9 +1,9 @@
 import pytest
 from pygls.workspace import PositionCodec
 
-from command_line import EXAMPLE, MODEL
-from editor import editing
-from projects import write
+from support.command_line import EXAMPLE, MODEL
+from support.editor import editing
+from support.projects import write
 from trainlint.lsp.buffers import Buffer
 from trainlint.lsp.linter import Linter, Snapshot
 from trainlint.sources.text import Text

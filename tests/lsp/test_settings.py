@@ -1,9 +1,9 @@
 import pytest
 from lsprotocol import types
 
-from command_line import EXAMPLE, MODEL
-from editor import editing
-from projects import write
+from support.command_line import EXAMPLE, MODEL
+from support.editor import editing
+from support.projects import write
 
 pytestmark = pytest.mark.asyncio
 

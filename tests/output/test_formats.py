@@ -4,8 +4,8 @@ from importlib import metadata
 import jsonschema
 import pytest
 
-from command_line import EXAMPLE, MODEL, check, run
-from projects import write
+from support.command_line import EXAMPLE, MODEL, check, run
+from support.projects import write
 from trainlint.engine import Report
 from trainlint.model import Finding, Problem, Reason, Span
 from trainlint.output import render

@@ -4,8 +4,8 @@ import sys
 import zipfile
 
 import trainlint
-from command_line import MODEL, REPOSITORY
-from projects import write
+from support.command_line import MODEL, REPOSITORY
+from support.projects import write
 
 
 def test_wheel_holds_every_source_and_data_file(tmp_path):

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, REPOSITORY, spawn
-from projects import write
+from support.command_line import EXAMPLE, MODEL, REPOSITORY, spawn
+from support.projects import write
 from trainlint.engine import Checker, pipeline
 from trainlint.model import Reason, Rule, Run, Span
 from trainlint.registry import apply_rules

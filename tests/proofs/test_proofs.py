@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-import projects
-import real_runs
-from proof_table import PROOFS
+from support import projects, real_runs
+from support.proof_table import PROOFS
 from trainlint.registry import load_rules
 
 RULES = {rule.code: rule for rule in load_rules()}

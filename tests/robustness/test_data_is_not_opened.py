@@ -2,8 +2,8 @@
 
 import builtins
 
-from command_line import EXAMPLE, check
-from projects import edited, write
+from support.command_line import EXAMPLE, check
+from support.projects import edited, write
 from trainlint.sources.discovery import SAMPLED_ENTRIES
 
 

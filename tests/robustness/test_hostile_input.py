@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, check, run, spawn
-from editor import editing
-from projects import edited, write
+from support.command_line import EXAMPLE, MODEL, check, run, spawn
+from support.editor import editing
+from support.projects import edited, write
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.workspace import MAX_FILE_BYTES
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from command_line import EXAMPLE, MODEL
-from editor import environment
-from projects import edited, write
+from support.command_line import EXAMPLE, MODEL
+from support.editor import environment
+from support.projects import edited, write
 
 MODULES = ("yaml", "libcst", "typer", "ruff", "packaging", "json", "dataclasses", "typing", "trainlint_rules")
 

@@ -9,15 +9,15 @@ import sys
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, spawn
-from projects import write
+from support.command_line import EXAMPLE, MODEL, spawn
+from support.projects import write
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs forked workers or /dev/full")
 CHECK = "from trainlint.cli import main; main(['check', '--no-cache'])"
 IMPATIENT = f"from trainlint.cli import terminal; terminal.QUIET_SECONDS = 0; {CHECK}"
 BUSY_WORKERS = """
 import os, time
-from trainlint.engine import workers
+from trainlint.engine.caching import workers
 
 workers.WARM_UP_SECONDS = workers.WORTH_FORKING_SECONDS = 0
 parent = os.getpid()

@@ -12,7 +12,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from projects import CASES, lint, read
+from support.projects import CASES, lint, read
 
 PROJECTS = sorted(twin for twin in CASES.glob("*/*/*") if twin.is_dir())
 

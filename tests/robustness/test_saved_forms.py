@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from command_line import EXAMPLE, MODEL, check, without
-from projects import case, edited, write
+from support.command_line import EXAMPLE, MODEL, check, without
+from support.projects import case, edited, write
 
 FACTORY = case("glm4-lora-zero3")
 YAML, JSON = "glm4_lora_sft_ds3.yaml", "ds_z3_config.json"

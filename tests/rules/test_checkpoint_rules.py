@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from projects import case, edited, lint, verdict
-from proof_table import DORA, FROZEN_EMBEDDING, FSDP_CHECKPOINTS, PENALTY_STEP, in_checkpoint
-from recipes import (
+from support.projects import case, edited, lint, verdict
+from support.proof_table import DORA, FROZEN_EMBEDDING, FSDP_CHECKPOINTS, PENALTY_STEP, in_checkpoint
+from support.recipes import (
     INPUT_GRADS,
     LORA,
     NON_REENTRANT,

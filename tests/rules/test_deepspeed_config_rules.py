@@ -2,8 +2,8 @@
 
 import pytest
 
-from projects import edited, verdict
-from sharded_projects import accelerate_yaml, accelerated, engine, only, requirements, table, trainer, zero
+from support.projects import edited, verdict
+from support.sharded_projects import accelerate_yaml, accelerated, engine, only, requirements, table, trainer, zero
 
 COMMENTED = '{\n  // per GPU\n  "train_micro_batch_size_per_gpu": 8,\n  "zero_optimization": {"stage": 2},\n}'
 REPEATED = '{"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": 1, "stage": 2}}'

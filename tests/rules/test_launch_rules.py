@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from shell_project import bash_arguments, find, launch_of, needs_bash, text_at
+from support.shell_project import bash_arguments, find, launch_of, needs_bash, text_at
 from trainlint.editing import edited_contents, text_edits
 from trainlint.model import Arguments, Fact, Reason, Refusal, RejectedArgument, Run, Span
 from trainlint.sources.workspace import Workspace
-from trainlint_rules.broken_continuation import BrokenContinuation
-from trainlint_rules.launch_topology import LaunchTopology
-from trainlint_rules.local_rank_argument import LocalRankArgument
+from trainlint_rules.launch.broken_continuation import BrokenContinuation
+from trainlint_rules.launch.launch_topology import LaunchTopology
+from trainlint_rules.launch.local_rank_argument import LocalRankArgument
 
 FILES = {
     "single.yaml": "distributed_type: NO\n",

@@ -2,9 +2,9 @@
 
 import pytest
 
-from projects import case, edited, lint, verdict
-from proof_table import AUTO_THRESHOLD, BF16_LOAD, DORA, SCALED_STEP, SCALER, SMALL_LORA, through_accelerate
-from recipes import LORA, engine, loop, trainer, zero
+from support.projects import case, edited, lint, verdict
+from support.proof_table import AUTO_THRESHOLD, BF16_LOAD, DORA, SCALED_STEP, SCALER, SMALL_LORA, through_accelerate
+from support.recipes import LORA, engine, loop, trainer, zero
 
 FP16_LOAD = "dtype=torch.float16"
 FLASH = 'attn_implementation="flash_attention_2"'

@@ -2,8 +2,8 @@
 
 import pytest
 
-from projects import edited, verdict
-from sharded_projects import LLAMA, OFFLOAD, accelerate_yaml, accelerated, engine, only, table, trainer, zero
+from support.projects import edited, verdict
+from support.sharded_projects import LLAMA, OFFLOAD, accelerate_yaml, accelerated, engine, only, table, trainer, zero
 
 ZERO3 = zero(stage=3)
 GATHERING = zero(stage=3, stage3_gather_16bit_weights_on_model_save=True)

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from site_projects import MAIN, scan
+from support.site_projects import MAIN, scan
 from trainlint.editing import edited_contents, text_edits
 from trainlint.model import (
     Checkpointing,
@@ -18,8 +18,8 @@ from trainlint.model import (
     Versions,
 )
 from trainlint.sources.workspace import Workspace
-from trainlint_rules.checkpoint_missing_reentrant import CheckpointMissingReentrant
-from trainlint_rules.flash_attn_unguarded_dtype import FlashAttnUnguardedDtype
+from trainlint_rules.checkpointing.checkpoint_missing_reentrant import CheckpointMissingReentrant
+from trainlint_rules.precision.flash_attn_unguarded_dtype import FlashAttnUnguardedDtype
 
 CHECKPOINT = "from torch.utils.checkpoint import checkpoint, checkpoint_sequential\n"
 FLASH = "from flash_attn import flash_attn_func, flash_attn_qkvpacked_func\ndef attend(q, k, v):\n    return "

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from projects import edited, verdict
-from sharded_projects import OFFLOAD, accelerate_yaml, accelerated, engine, only, table, trainer, zero
+from support.projects import edited, verdict
+from support.sharded_projects import OFFLOAD, accelerate_yaml, accelerated, engine, only, table, trainer, zero
 from trainlint.knowledge.bad_versions import bad_sets
 from trainlint.model import Truth, Version
-from trainlint_rules._triggers import TRIGGERS
+from trainlint_rules.launch._triggers import TRIGGERS
 
 AFFINITY = accelerate_yaml(top="enable_cpu_affinity: false", zero_stage=2)
 FLASH = "torch_dtype=torch.float16, attn_implementation='flash_attention_2'"

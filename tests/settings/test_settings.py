@@ -1,7 +1,7 @@
 import pytest
 
-from command_line import MODEL, check, run
-from projects import write
+from support.command_line import MODEL, check, run
+from support.projects import write
 
 FILES = {"a.py": MODEL, "vendor/b.py": MODEL}
 

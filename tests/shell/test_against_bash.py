@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from shell_project import bash_arguments, find, needs_bash, texts
+from support.shell_project import bash_arguments, find, needs_bash, texts
 
 pytestmark = needs_bash
 RUN = "python train.py"

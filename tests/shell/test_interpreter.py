@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from shell_project import find, launch_of, text_at, texts
+from support.shell_project import find, launch_of, text_at, texts
 
 UNKNOWNS = {
     "unset variable": ("RUN --a $X --b", ["--a", None, "--b"]),

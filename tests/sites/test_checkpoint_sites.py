@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from site_projects import MAIN, ROOT, scan
+from support.site_projects import MAIN, ROOT, scan
 from trainlint.model import Span
 from trainlint.sites import may_have_sites, scan_file
 from trainlint.sources.workspace import Workspace

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from site_projects import scan
+from support.site_projects import scan
 
 HEAD = "import torch\nfrom flash_attn import flash_attn_func\n"
 CALL = "flash_attn_func(q, k, v)"

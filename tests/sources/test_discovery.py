@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from projects import write
+from support.projects import write
 from trainlint.sources import discovery
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.discovery import discover, kind_of, project_root

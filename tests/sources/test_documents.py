@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from config_values import VALUES
+from support.config_values import VALUES
 from trainlint.sources import config_limits, yaml_reader
 from trainlint.sources.documents import parse_document, read_document, strict_problem
 from trainlint.sources.text import Text

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from python_trees import module_of
+from support.python_trees import module_of
 from trainlint.model import Span
 from trainlint.sources.notebook import read_notebook
 from trainlint.sources.workspace import Unreadable, Workspace

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from projects import write
+from support.projects import write
 from trainlint.model import Span, Versions
 from trainlint.sources.pins import parse_target, resolve_versions, site_packages, with_framework_ranges
 from trainlint.sources.workspace import Workspace

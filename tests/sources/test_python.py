@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from python_trees import expected_rows, module_of, rows
+from support.python_trees import expected_rows, module_of, rows
 from trainlint.sources.python import Definition
 from trainlint.sources.workspace import Unreadable
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
+from support.framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
 
 BASE = {"base_model": LLAMA, "micro_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
 TRAIN = "torchrun --nproc_per_node 2 -m axolotl.cli.train train.yaml"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from framework_runs import only_run, project, reported
-from projects import edited
+from support.framework_runs import only_run, project, reported
+from support.projects import edited
 
 LORA = "unet.requires_grad_(False); unet.to(dtype=torch.float16); unet.add_adapter(LoraConfig(r=4))"
 CHECKPOINTS = "unet.enable_gradient_checkpointing()"

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from framework_runs import BROKEN_ZERO3, LLAMA, only_run, project, reported
-from projects import edited
+from support.framework_runs import BROKEN_ZERO3, LLAMA, only_run, project, reported
+from support.projects import edited
 
 PINS = f"lightning==2.4.0 transformers==4.46.3 peft==0.13.2 {BROKEN_ZERO3}"
 LORA = "self.net = get_peft_model(self.net, LoraConfig())"

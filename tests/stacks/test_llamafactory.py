@@ -2,7 +2,7 @@
 
 import pytest
 
-from framework_runs import BROKEN_ZERO3, LLAMA, deepspeed_config, only_error, only_run, project, reported
+from support.framework_runs import BROKEN_ZERO3, LLAMA, deepspeed_config, only_error, only_run, project, reported
 
 BASE = {"model_name_or_path": LLAMA, "stage": "sft", "do_train": True, "dataset": "notes", "bf16": True}
 TRAIN = "FORCE_TORCHRUN=1 NPROC_PER_NODE=2 llamafactory-cli train train.yaml"

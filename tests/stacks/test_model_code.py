@@ -2,7 +2,7 @@
 
 import pytest
 
-from projects import case, edited, lint, write
+from support.projects import case, edited, lint, write
 
 FOLDER = "models/glm-4-9b-chat"
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from projects import lint
+from support.projects import lint
 
 OLD = "torch==2.5.1\ntransformers==4.46.1\npeft==0.12.0\naccelerate==1.0.1\ndeepspeed==0.15.4\nflash-attn==2.6.3\n"
 IMPORTS = """

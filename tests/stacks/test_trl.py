@@ -2,8 +2,8 @@
 
 import pytest
 
-from framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
-from projects import edited, write
+from support.framework_runs import BROKEN_ZERO3, LLAMA, only_error, only_run, project, reported
+from support.projects import edited, write
 from trainlint.engine import Checker
 from trainlint.settings import Settings
 

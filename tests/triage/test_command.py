@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import cpu_stack
+from support import cpu_stack
 
 PROJECT = Path(__file__).parents[1] / "fixtures" / "cases" / "motivating" / "axolotl-lora-zero3"
 LOG = """\

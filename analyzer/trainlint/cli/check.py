@@ -12,14 +12,14 @@ import typer
 from trainlint.cli import options
 from trainlint.cli.terminal import ProgressLine, emit, print_failures, print_report
 from trainlint.engine import Checker, Report
-from trainlint.engine.cache import cache_folder
-from trainlint.engine.workers import Workers, available_cores
+from trainlint.engine.caching.cache import cache_folder
+from trainlint.engine.caching.workers import Workers, available_cores
 from trainlint.model import Problem
 from trainlint.output.text import counted, printable, relative
 from trainlint.settings import UsageError
 
 if TYPE_CHECKING:
-    from trainlint.engine.fixing import Fixed
+    from trainlint.engine.remedies.fixing import Fixed
 
 DEFAULT_BASELINE = "trainlint-baseline.json"
 
@@ -128,7 +128,7 @@ def _amount(fixed: Fixed) -> str:
 
 
 def _write_baseline(report: Report, path: str) -> int:
-    from trainlint.engine.baseline import write_baseline
+    from trainlint.engine.reporting.baseline import write_baseline
 
     print_failures(report)
     if report.exit_status() == 2:

@@ -117,7 +117,7 @@ def _lint(stack: Stack, settings: Settings, paths: list[str], command: tuple[str
 
 def _heeding(settings: Settings, results: list[Result]) -> list[Result]:
     """The probe of a rule that is switched off still runs, and cannot stop the job."""
-    from trainlint.engine.selection import Selection
+    from trainlint.engine.reporting.selection import Selection
     from trainlint.registry import load_rules
 
     rules = load_rules()

@@ -8,7 +8,7 @@ import typer
 
 from trainlint.cli.terminal import emit, print_failures
 from trainlint.engine import Report
-from trainlint.engine.selection import require_rules, specificity, unknown_rule
+from trainlint.engine.reporting.selection import require_rules, specificity, unknown_rule
 from trainlint.output.rules import rule_list, rule_page
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import UsageError

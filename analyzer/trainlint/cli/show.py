@@ -10,7 +10,7 @@ import typer
 from trainlint.cli import options
 from trainlint.cli.terminal import ProgressLine, emit, print_failures, use_colour
 from trainlint.engine import Checker
-from trainlint.engine.workers import Workers, available_cores
+from trainlint.engine.caching.workers import Workers, available_cores
 from trainlint.output.runs import runs_json, runs_text
 from trainlint.output.text import Style
 

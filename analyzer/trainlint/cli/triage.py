@@ -11,7 +11,7 @@ import typer
 
 from trainlint.cli import options
 from trainlint.engine import Checker, Report
-from trainlint.engine.cache import cache_folder
+from trainlint.engine.caching.cache import cache_folder
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import UsageError
 

@@ -10,7 +10,7 @@ from trainlint.cli.terminal import emit, print_failures, print_report, use_colou
 from trainlint.engine import Report
 from trainlint.model import Finding, Reason, Span
 from trainlint.output.text import Style, counted, place, printable
-from trainlint.registry import RANK
+from trainlint.registry import SEVERITY_ORDER
 from trainlint.settings import OutputFormat
 from trainlint.triage.diagnosis import Diagnosis, Kind, Triage
 from trainlint.triage.ranks import spell_ranks
@@ -63,7 +63,7 @@ def _findings_of(diagnosis: Diagnosis, findings: Sequence[Finding]) -> list[Find
         return []
     own = [finding for finding in findings if finding.code == diagnosis.rule.code]
     found = own or [finding for finding in findings if finding.code in diagnosis.rule.supersedes]
-    return sorted(found, key=lambda finding: -RANK[finding.severity])
+    return sorted(found, key=lambda finding: -SEVERITY_ORDER[finding.severity])
 
 
 def _json(diagnosis: Diagnosis, findings: Sequence[Finding]) -> dict[str, object]:

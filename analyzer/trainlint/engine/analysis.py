@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from trainlint.engine.discovery.finder import RunFinder
+from trainlint.engine.discovery.plans import RunSource
+from trainlint.engine.discovery.roles import Role
+from trainlint.engine.discovery.scope import File, Scope, is_within, matches
 from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
-from trainlint.engine.plans import Seed
-from trainlint.engine.roles import Role
-from trainlint.engine.scope import File, Scope, is_within, matches
-from trainlint.engine.seeds import RunFinder
 from trainlint.launch import COMMAND_LINE
 from trainlint.model import Problem, Span
 from trainlint.settings import Settings
@@ -48,20 +48,20 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     alone = [file for file, role in own.items() if file.named and role.config == "deepspeed" and file.path not in used]
     files = [*_with_sites(own, runs, settings, pipeline), *alone]
     verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
-    needed = {path for run in runs for path in run.files if is_within(path, run.seed.root) or path in run.run.code}
+    needed = {path for run in runs for path in run.files if is_within(path, run.source.root) or path in run.run.code}
     read = {file.path for file in own}.union(filter(pipeline.workspace.is_file, needed))
     analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read)
 
-    seeds = [seed for seed in finder.seeds if changed is None or seed.path in changed]
+    sources = [source for source in finder.sources if changed is None or source.path in changed]
     others = [run for run in evaluated if not run.matters]
     if changed is not None:
         # A run whose analysis failed may have stopped before it got to a changed file.
-        others = [run for run in others if run.seed.path in changed or _analysis_failed(run)]
+        others = [run for run in others if run.source.path in changed or _analysis_failed(run)]
     _add_file_problems(analysis, scope, own, used)
     _add_syntax_problems(analysis, own, pipeline)
-    _add_seed_problems(analysis, scope, seeds, pipeline)
+    _add_source_problems(analysis, scope, sources, pipeline)
     _add_attachment_problems(analysis, settings, pipeline)
-    analysis.unchecked += (problem for run in others if run.seed.kind == "file" for problem in run.run.unreadable)
+    analysis.unchecked += (problem for run in others if run.source.kind == "file" for problem in run.run.unreadable)
     analysis.unchecked += (problem for verdict in analysis.verdicts for problem in verdict.problems)
     for verdict in (*analysis.verdicts, *(run.verdict for run in others)):
         analysis.errors += verdict.errors
@@ -70,7 +70,7 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
 
 def code_with_sites(runs: Sequence[CheckedRun], pipeline: Pipeline) -> list[File]:
     """Also the files with a checkpoint call that only evaluating the run could recognise."""
-    roots = {path: run.seed.root for run in runs if run.counts for path in run.run.code}
+    roots = {path: run.source.root for run in runs if run.counts for path in run.run.code}
     uses = (use for run in runs for use in run.run.checkpointing.uses)
     called = {use.span.path for use in uses if use.span and use.kind == "call"}
     files = [File(path, "notebook" if path.endswith(".ipynb") else "python", root) for path, root in roots.items()]
@@ -125,15 +125,17 @@ def _add_syntax_problems(analysis: Analysis, roles: Mapping[File, Role], pipelin
     (analysis.failures if len(problems) == len(code) else analysis.unchecked).extend(problems)
 
 
-def _add_seed_problems(analysis: Analysis, scope: Scope, seeds: Sequence[Seed], pipeline: Pipeline) -> None:
-    for seed, entry in zip(seeds, pipeline.plans(seeds), strict=True):
+def _add_source_problems(analysis: Analysis, scope: Scope, sources: Sequence[RunSource], pipeline: Pipeline) -> None:
+    for source, entry in zip(sources, pipeline.plans(sources), strict=True):
         planned = entry.value
         if planned.error:
             analysis.errors.append(("", planned.error))
-        asked_for = seed.kind == "command" or seed.path in scope.named_files
+        asked_for = source.kind == "command" or source.path in scope.named_files
         (analysis.failures if asked_for and not planned.plans else analysis.unchecked).extend(planned.problems)
-        if seed.kind == "command" and not (planned.plans or planned.problems or planned.error):
-            analysis.failures.append(Problem(Span(COMMAND_LINE), f"`{seed.command[0]}` launches no run that is known"))
+        if source.kind == "command" and not (planned.plans or planned.problems or planned.error):
+            analysis.failures.append(
+                Problem(Span(COMMAND_LINE), f"`{source.command[0]}` launches no run that is known")
+            )
 
 
 def _add_attachment_problems(analysis: Analysis, settings: Settings, pipeline: Pipeline) -> None:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from trainlint.engine import codec
-from trainlint.engine.cache import DiskCache
-from trainlint.engine.memo import Memo
-from trainlint.engine.report import Report
-from trainlint.engine.scope import Scope, find_scope
-from trainlint.engine.stamps import digest
-from trainlint.engine.workers import Workers
+from trainlint.engine.caching import codec
+from trainlint.engine.caching.cache import DiskCache
+from trainlint.engine.caching.memo import Memo
+from trainlint.engine.caching.stamps import digest
+from trainlint.engine.caching.workers import Workers
+from trainlint.engine.discovery.scope import Scope, find_scope
+from trainlint.engine.reporting.report import Report
 from trainlint.model import Fact, Finding, Gpu, Remedy, Rule, Run, Version
 from trainlint.registry import plugin_paths
 from trainlint.settings import Settings
 from trainlint.sources.workspace import Workspace
 
 if TYPE_CHECKING:
-    from trainlint.engine.fixing import Fixed
+    from trainlint.engine.remedies.fixing import Fixed
     from trainlint.engine.session import Session
 
 

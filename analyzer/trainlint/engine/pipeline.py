@@ -11,11 +11,11 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from trainlint.engine import sampling
-from trainlint.engine.memo import Entry, Memo
-from trainlint.engine.plans import Planned, Planner, Seed
-from trainlint.engine.roles import Role, role_of
-from trainlint.engine.scope import File
-from trainlint.engine.stamps import digest
+from trainlint.engine.caching.memo import Entry, Memo
+from trainlint.engine.caching.stamps import digest
+from trainlint.engine.discovery.plans import Planned, Planner, RunSource
+from trainlint.engine.discovery.roles import Role, role_of
+from trainlint.engine.discovery.scope import File
 from trainlint.engine.unreadable import settle_unreadable
 from trainlint.model import (
     DeepSpeed,
@@ -37,7 +37,7 @@ from trainlint.sites import scan_file
 from trainlint.sources.documents import read_document
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run
-from trainlint.stacks.recognise import may_train
+from trainlint.stacks.core.recognise import may_train
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class CheckedRun:
-    seed: Seed
+    source: RunSource
     run: Run
     verdict: Verdict
     meant_to_train: bool
@@ -72,7 +72,7 @@ class CheckedRun:
     @property
     def counts(self) -> bool:
         """Whether it is a run at all, and not some other script."""
-        if self.seed.asked_for or self.run.trains.holds >= Truth.MAYBE:
+        if self.source.asked_for or self.run.trains.holds >= Truth.MAYBE:
             return True
         if self.run.launch is None:
             # The file looks like a training script, and nothing has shown that it is not.
@@ -85,7 +85,7 @@ class CheckedRun:
 
 
 class _Pending(NamedTuple):
-    seed: Seed
+    source: RunSource
     planned: Entry[Planned]
     key: str
     plan: Plan
@@ -111,18 +111,18 @@ class Pipeline:
         steps = [(f"role {file.named} {file.path}", partial(self._role, file)) for file in files]
         return [entry.value for entry in self.memo.get_all(steps, "Reading files", attrgetter("error"))]
 
-    def plans(self, seeds: Iterable[Seed]) -> list[Entry[Planned]]:
-        steps = [(f"plans {digest(seed)}", partial(self._plan, seed)) for seed in seeds]
+    def plans(self, sources: Iterable[RunSource]) -> list[Entry[Planned]]:
+        steps = [(f"plans {digest(source)}", partial(self._plan, source)) for source in sources]
         return self.memo.get_all(steps, "Reading launch commands", attrgetter("error"))
 
-    def runs(self, seeds: Sequence[Seed]) -> list[CheckedRun]:
+    def runs(self, sources: Sequence[RunSource]) -> list[CheckedRun]:
         """Of a script that does not train, most launches may be left out or shortened."""
         pending = [
-            _Pending(seed, planned, key, plan)
-            for seed, planned in zip(seeds, self.plans(seeds), strict=True)
+            _Pending(source, planned, key, plan)
+            for source, planned in zip(sources, self.plans(sources), strict=True)
             for key, plan in planned.value.plans
         ]
-        groups = sampling.repeated((item.plan.launch, item) for item in pending if not item.seed.asked_for)
+        groups = sampling.repeated((item.plan.launch, item) for item in pending if not item.source.asked_for)
         sampled = iter(self._checked([item for samples, _ in groups for item in samples]))
         instead: dict[int, _Pending | None] = {}
         for samples, others in groups:
@@ -138,15 +138,15 @@ class Pipeline:
         entries = self.memo.get_all(steps, "Checking runs", attrgetter("verdict.errors"))
         return [
             CheckedRun(
-                seed,
+                source,
                 entry.value.run,
-                _without_errors(entry.value.verdict) if seed.inferred else entry.value.verdict,
+                _without_errors(entry.value.verdict) if source.inferred else entry.value.verdict,
                 entry.value.meant_to_train,
                 entry.token,
                 frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
                 frozenset(planned.reads.probed | entry.reads.probed),
             )
-            for (seed, planned, _, _), entry in zip(pending, entries, strict=True)
+            for (source, planned, _, _), entry in zip(pending, entries, strict=True)
         ]
 
     def files(self, files: Sequence[File], runs: Sequence[CheckedRun]) -> list[Verdict]:
@@ -187,11 +187,11 @@ class Pipeline:
         except Exception as error:
             return Role(error=_failure(file.path, error))
 
-    def _plan(self, seed: Seed) -> Planned:
+    def _plan(self, source: RunSource) -> Planned:
         try:
-            return self.planner.plan(seed, self.memo)
+            return self.planner.plan(source, self.memo)
         except Exception as error:
-            return Planned(error=_failure(seed.path, error))
+            return Planned(error=_failure(source.path, error))
 
     def _evaluate(self, plan: Plan) -> Evaluated:
         for version in self._versions:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from trainlint.engine.analysis import analyse
-from trainlint.engine.memo import Memo
+from trainlint.engine.caching.memo import Memo
+from trainlint.engine.discovery.plans import Planner
+from trainlint.engine.discovery.scope import Scope
 from trainlint.engine.pipeline import Pipeline
-from trainlint.engine.plans import Planner
-from trainlint.engine.remedies import Advisor
-from trainlint.engine.report import Report, finding_key
-from trainlint.engine.reporting import Reporter
-from trainlint.engine.scope import Scope
-from trainlint.engine.selection import require_rules
+from trainlint.engine.remedies.advisor import Advisor
+from trainlint.engine.reporting.report import Report, finding_key
+from trainlint.engine.reporting.reporter import Reporter
+from trainlint.engine.reporting.selection import require_rules
 from trainlint.model import Fact, Finding, Gpu, Remedy, Rule, Run, Version
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import Settings
 
 if TYPE_CHECKING:
-    from trainlint.engine.fixing import Fixed
+    from trainlint.engine.remedies.fixing import Fixed
 
 
 class Session:
@@ -60,6 +60,6 @@ class Session:
         return self._advisor.remedies(proposed) if self._advisor and proposed else ()
 
     def fix(self, scope: Scope, unsafe: bool) -> Fixed:
-        from trainlint.engine.fixing import fix
+        from trainlint.engine.remedies.fixing import fix
 
         return fix(scope, self._settings, self._pipeline, unsafe)

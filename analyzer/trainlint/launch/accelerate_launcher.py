@@ -11,9 +11,9 @@ from trainlint.launch.grammars import ACCELERATE_KEYS, ACCELERATE_PREFIXES, ACCE
 from trainlint.launch.paths import missing_file
 from trainlint.launch.torch_launchers import single_process
 from trainlint.model import Fact, Launch, Node, Problem, Reason, Scalar, Word
+from trainlint.shell.flags import Flags
+from trainlint.shell.slurm import share
 from trainlint.sources.documents import read_document
-from trainlint.sources.shell.flags import Flags
-from trainlint.sources.shell.slurm import share
 
 
 def under_accelerate(context: Context, flags: Flags, preset: Node | None = None) -> Launch:

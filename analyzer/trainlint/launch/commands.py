@@ -14,9 +14,9 @@ from trainlint.launch.deepspeed_launcher import under_deepspeed
 from trainlint.launch.tools import SUBCOMMANDS, TOOLS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
 from trainlint.model import Launch, Problem, Word
+from trainlint.shell.command import program_name
+from trainlint.shell.flags import is_flag, split_flags
 from trainlint.sources.documents import CONFIG_SUFFIXES
-from trainlint.sources.shell.command import program_name
-from trainlint.sources.shell.flags import is_flag, split_flags
 
 _PYTHON = re.compile(r"python(?:3(?:\.\d+)?)?")
 _SCRIPT = r"\.py$|^-m$|^--module$"

@@ -6,10 +6,10 @@ import os
 from dataclasses import dataclass, field
 
 from trainlint.model import Fact, Launch, Problem, Reason, Word
-from trainlint.sources.shell.command import Command
-from trainlint.sources.shell.flags import number_of
-from trainlint.sources.shell.interpreter import is_inside
-from trainlint.sources.shell.written import parse_written
+from trainlint.shell.command import Command
+from trainlint.shell.flags import number_of
+from trainlint.shell.interpreter import is_inside
+from trainlint.shell.written import parse_written
 from trainlint.sources.workspace import Workspace
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from trainlint.launch.context import Context, at_program
 from trainlint.launch.torch_launchers import with_ranks
 from trainlint.model import Fact, Launch, Reason, Word
-from trainlint.sources.shell.flags import Flags
-from trainlint.sources.shell.interpreter import read_code
+from trainlint.shell.flags import Flags
+from trainlint.shell.interpreter import read_code
 from trainlint.sources.workspace import Unreadable
 
 _HOST = re.compile(r"^[ \t]*([^\s#]+)[ \t]+slots=([0-9]{1,6})", re.MULTILINE)

@@ -1,6 +1,6 @@
 """Each launcher's own flags. All of them stop reading flags at the script's name."""
 
-from trainlint.sources.shell.flags import Grammar
+from trainlint.shell.flags import Grammar
 
 # CPython 3.10 to 3.13, `python --help`.
 PYTHON = Grammar(switches="b B bb d E i I O OO P q s S u v x", valued="W X c m")

@@ -11,14 +11,14 @@ from dataclasses import replace
 from trainlint.launch.commands import read_launch
 from trainlint.launch.context import Context
 from trainlint.model import Launch, Problem, Span
+from trainlint.shell.cells import run_cells
+from trainlint.shell.chars import Chars
+from trainlint.shell.interpreter import Interpreter, read_code
+from trainlint.shell.makefile import Makefile
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.notebook import read_notebook
-from trainlint.sources.shell.cells import run_cells
-from trainlint.sources.shell.chars import Chars
-from trainlint.sources.shell.interpreter import Interpreter, read_code
 from trainlint.sources.shell.lexer import ASSIGNMENT
-from trainlint.sources.shell.makefile import Makefile
 from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_LAUNCHES_PER_COMMAND = 32

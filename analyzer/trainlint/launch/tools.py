@@ -11,8 +11,8 @@ from trainlint.launch.grammars import ACCELERATE, ACCELERATE_TYPES, TORCHRUN
 from trainlint.launch.presets import TRL_PRESETS
 from trainlint.launch.torch_launchers import single_process, under_python, under_torchrun, with_ranks
 from trainlint.model import Fact, Launch, Node, Reason, Span, Tool, Truth, Word
+from trainlint.shell.flags import Flags, Grammar, is_flag, split_flags
 from trainlint.sources.documents import CONFIG_SUFFIXES, read_document
-from trainlint.sources.shell.flags import Flags, Grammar, is_flag, split_flags
 
 SUBCOMMANDS: dict[Tool, tuple[str, ...]] = {
     "llamafactory": ("train",),

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from trainlint.launch.context import Context, at_program, default
 from trainlint.model import Fact, Launch, Launcher, Reason
-from trainlint.sources.shell.flags import Flags, number_of
-from trainlint.sources.shell.slurm import multiply
+from trainlint.shell.flags import Flags, number_of
+from trainlint.shell.slurm import multiply
 
 
 def under_python(context: Context) -> Launch:

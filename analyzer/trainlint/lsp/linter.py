@@ -10,8 +10,8 @@ from typing import TypeVar
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
-from trainlint.engine.report import finding_key
-from trainlint.engine.scope import is_within, matches
+from trainlint.engine.discovery.scope import is_within, matches
+from trainlint.engine.reporting.report import finding_key
 from trainlint.lsp.actions import Actions
 from trainlint.lsp.buffers import Buffer, Buffers
 from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics, notice

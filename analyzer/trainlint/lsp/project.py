@@ -8,13 +8,13 @@ from functools import cached_property
 
 from trainlint.engine import Report
 from trainlint.engine.analysis import Analysis, analyse
-from trainlint.engine.memo import Memo
+from trainlint.engine.caching.memo import Memo
+from trainlint.engine.discovery.plans import Planner
+from trainlint.engine.discovery.scope import Scope, find_scope
 from trainlint.engine.pipeline import Pipeline
-from trainlint.engine.plans import Planner
-from trainlint.engine.remedies import Advisor
-from trainlint.engine.reporting import Reporter
-from trainlint.engine.scope import Scope, find_scope
-from trainlint.engine.selection import require_rules
+from trainlint.engine.remedies.advisor import Advisor
+from trainlint.engine.reporting.reporter import Reporter
+from trainlint.engine.reporting.selection import require_rules
 from trainlint.lsp.line_edit import Carrier
 from trainlint.lsp.options import Options
 from trainlint.registry import load_rules

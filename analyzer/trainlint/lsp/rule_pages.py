@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
-from trainlint.engine.cache import cache_folder
+from trainlint.engine.caching.cache import cache_folder
 from trainlint.output.rules import rule_page
 from trainlint.registry import load_rules
 

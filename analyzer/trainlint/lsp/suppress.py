@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trainlint.engine.lines import text_at
-from trainlint.engine.suppressions import Suppressions
+from trainlint.engine.reporting.suppressions import Suppressions
 from trainlint.lsp.buffers import syntax_problem
 from trainlint.model import Finding, Replace, Span
 from trainlint.sources.discovery import kind_of

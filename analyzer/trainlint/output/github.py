@@ -10,7 +10,7 @@ from trainlint.model import Finding, Span
 from trainlint.output.human import summary
 from trainlint.output.repository import Repository
 from trainlint.output.text import printable, problem_line, without_cwd
-from trainlint.registry import RANK
+from trainlint.registry import SEVERITY_ORDER
 from trainlint.sources.workspace import Workspace
 
 MAX_MESSAGE = 4096
@@ -41,7 +41,7 @@ def render_summary(report: Report, workspace: Workspace) -> str:
 
 
 def _errors_first(report: Report) -> list[Finding]:
-    return sorted(report.findings, key=lambda finding: -RANK[finding.severity])
+    return sorted(report.findings, key=lambda finding: -SEVERITY_ORDER[finding.severity])
 
 
 def _annotation(finding: Finding, repository: Repository) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from trainlint.engine.discovery.scope import is_within
 from trainlint.engine.lines import in_file
-from trainlint.engine.scope import is_within
 from trainlint.model import Finding, Reason, Span
 from trainlint.output.text import place, relative
 from trainlint.sources.ignores import folders_up

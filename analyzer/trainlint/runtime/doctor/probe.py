@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trainlint.model import Severity, Span
-from trainlint.registry import RANK
+from trainlint.registry import SEVERITY_ORDER
 from trainlint.runtime.doctor.worker import Status
 
 
@@ -44,4 +44,4 @@ class Result:
     """In a job of several ranks, those that got this result."""
 
     def fails(self, fail_on: Severity) -> bool:
-        return self.status == "failed" and RANK[self.severity] >= RANK[fail_on]
+        return self.status == "failed" and SEVERITY_ORDER[self.severity] >= SEVERITY_ORDER[fail_on]

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import os
 from dataclasses import replace
 from functools import cache
 
+from trainlint.knowledge.tables import load
 from trainlint.model import Reason, Version, Versions
 from trainlint.sources.pins.ranges import narrowed, spanning, spelt
 from trainlint.sources.pins.requirement import pip_pin
-
-TABLE = os.path.join(os.path.dirname(__file__), "framework_ranges.json")
 
 
 def with_framework_ranges(versions: Versions, framework: str) -> Versions:
@@ -26,8 +23,7 @@ def with_framework_ranges(versions: Versions, framework: str) -> Versions:
 
 @cache
 def _requirements(framework: str, version: str) -> tuple[Version, ...]:
-    with open(TABLE, encoding="utf-8") as file:
-        requirements = json.load(file).get(framework, {}).get(version, {}).get("requires", ())
+    requirements = load("framework_ranges").get(framework, {}).get(version, {}).get("requires", ())
     by_library: dict[str, list[Version]] = {}
     for pin in filter(None, map(pip_pin, requirements)):
         by_library.setdefault(pin.version.library, []).append(pin.version)

@@ -1,1 +1,1 @@
-"""An abstract interpreter for shell scripts, SLURM scripts and Makefiles. It never executes anything."""
+"""The shell's words and statements."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Value
-from trainlint.stacks.job import Job, library
+from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.torch.tensors import Tensor
 
 _NOT_OF_TENSORS = frozenset({"get", "pop", "keys", "values", "dataset", "sampler", "batch_size", "batch_sampler"})

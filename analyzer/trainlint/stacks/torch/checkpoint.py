@@ -26,8 +26,8 @@ from trainlint.script.values import (
     join,
     options,
 )
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, any_of, by_default, doubted, labelled_if, negation, pick, truthy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, labelled_if, negation, pick, truthy
 from trainlint.stacks.torch.dtypes import NO_GRAD
 from trainlint.stacks.torch.modules import Module, Wrapper
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, tensors_in

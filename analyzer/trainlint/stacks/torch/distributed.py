@@ -30,8 +30,8 @@ from trainlint.script.values import (
     is_none,
     options,
 )
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, by_default, citing, pick, test, truthy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import all_of, by_default, citing, pick, test, truthy
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, DType
 from trainlint.stacks.torch.modules import AROUND, Module, Wrapper
 from trainlint.stacks.torch.tensors import Tensor, dtype_of

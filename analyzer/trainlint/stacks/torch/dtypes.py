@@ -6,7 +6,7 @@ from enum import Enum
 
 from trainlint.model import Dtype, Reason
 from trainlint.script.values import Const, Either, Hidden, Unknown, Value, constant, doubt_of, each, reasons_of
-from trainlint.stacks.job import Job, library
+from trainlint.stacks.core.job import Job, library
 
 AUTOCAST = Hidden("autocast's dtype, or None")
 SCRIPTED = Hidden("the TorchScript function being run")

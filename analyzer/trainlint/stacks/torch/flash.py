@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from trainlint.model import Span
 from trainlint.script.values import Call, Unknown, Value
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import any_of, test
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import any_of, test
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import dtype_of, result_of

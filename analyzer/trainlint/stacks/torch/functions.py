@@ -29,8 +29,8 @@ from trainlint.script.values import (
     join,
     or_else,
 )
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import citing, negation, pick, truthy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import citing, negation, pick, truthy
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     FLOAT32,

@@ -19,8 +19,8 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import pick, truthy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import pick, truthy
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.functions import chosen_dtype
 from trainlint.stacks.torch.modules import Module

@@ -31,8 +31,8 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.logic import any_of, citing, doubted, truthy
+from trainlint.stacks.core.job import Job, Modelled, library
+from trainlint.stacks.core.logic import any_of, citing, doubted, truthy
 from trainlint.stacks.torch.dtypes import FLOAT
 from trainlint.stacks.torch.tensors import NUMBER, Buffer, Parameter, Tensor, cast_target, dtype_of, note_cast
 

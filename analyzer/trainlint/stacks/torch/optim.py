@@ -22,11 +22,11 @@ from trainlint.script.values import (
     is_none,
     present,
 )
-from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.logic import citing, doubted, truthy
-from trainlint.stacks.step import backward
+from trainlint.stacks.core.job import Job, Modelled, library
+from trainlint.stacks.core.logic import citing, doubted, truthy
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
+from trainlint.stacks.torch.step import backward
 from trainlint.stacks.torch.tensors import Tensor
 
 GATHERED = Hidden("inside GatheredParameters")

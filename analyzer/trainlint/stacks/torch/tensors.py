@@ -29,8 +29,8 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks.job import Job
-from trainlint.stacks.logic import any_of, citing, doubted, pick, truthy
+from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.logic import any_of, citing, doubted, pick, truthy
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     COMPUTE,
@@ -230,7 +230,7 @@ class Tensor(Obj):
             self.require_grad(call.get(0, "requires_grad", TRUE))
             return self
         if name == "backward":
-            from trainlint.stacks.step import backward
+            from trainlint.stacks.torch.step import backward
 
             return backward(self.job, self, call)
         return apply_function(self.job, name, call.with_args([self, *call.args]))

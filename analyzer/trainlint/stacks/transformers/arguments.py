@@ -30,11 +30,12 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks import accelerate, fsdp, zero
-from trainlint.stacks.deepspeed import view_of
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.keywords import check_keywords
-from trainlint.stacks.logic import by_default, convert, doubted, labelled_if, pick
+from trainlint.stacks.accelerate import distribution, fsdp
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.keywords import check_keywords
+from trainlint.stacks.core.logic import by_default, convert, doubted, labelled_if, pick
+from trainlint.stacks.deepspeed import zero
+from trainlint.stacks.deepspeed.engine import view_of
 from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.dtypes import DType
 
@@ -49,7 +50,7 @@ _COMPARED_WHEN_BUILT = (
 _MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config", "model_init_kwargs")
 
 
-class Arguments(accelerate.State):
+class Arguments(distribution.State):
     """A library's dataclass. Fields that were not given take their defaults from the tables."""
 
     def __init__(self, job: Job, base: str) -> None:
@@ -149,13 +150,13 @@ class TrainingArguments(Arguments):
             ev.write(self, "deepspeed", Const(job.plan.deepspeed))
         self.read_deepspeed()
         job.note("has_arguments", TRUE)
-        job.note(accelerate.EXPORTED_PRECISION, self.precision)
+        job.note(distribution.EXPORTED_PRECISION, self.precision)
 
     def read_deepspeed(self) -> None:
         job = self.job
         self.source = self.value("deepspeed") if "deepspeed" not in self.slots else self["deepspeed"]
         own = zero.read(job, self.source, "json")
-        config = each(own, lambda option: accelerate.deepspeed_of_launch(job) if is_none(option) else option)
+        config = each(own, lambda option: distribution.deepspeed_of_launch(job) if is_none(option) else option)
         self.config = zero.amended(config, wanted=self.precision, filled=True)
         if not is_none(self.config):
             job.note(zero.KNOWN_TO_TRANSFORMERS, self.config)
@@ -171,7 +172,9 @@ class TrainingArguments(Arguments):
     @property
     def precision(self) -> Value:
         bf16, fp16 = (or_else(self["as built", name], self.value(name)) for name in ("bf16", "fp16"))
-        otherwise = labelled_if(DType.bf16, bf16, self.precision_without_flags or accelerate.launch_precision(self.job))
+        otherwise = labelled_if(
+            DType.bf16, bf16, self.precision_without_flags or distribution.launch_precision(self.job)
+        )
         return labelled_if(DType.fp16, fp16, otherwise)
 
     def as_checked(self) -> Value:
@@ -186,7 +189,7 @@ class TrainingArguments(Arguments):
     @property
     def fsdp(self) -> Value:
         job, own = self.job, self.value("fsdp")
-        launcher = accelerate.fsdp_of_launch(job)
+        launcher = distribution.fsdp_of_launch(job)
         version = pick(
             job.since("transformers", "5.10"), job.default(2, "transformers"), job.default(1, "transformers")
         )
@@ -222,7 +225,7 @@ class TrainingArguments(Arguments):
     get_should_log = get_should_save
 
     def get_distributed_state(self) -> Value:
-        return accelerate.State(self.job)
+        return distribution.State(self.job)
 
     def get_hf_deepspeed_config(self) -> Value:
         return each(
@@ -232,7 +235,7 @@ class TrainingArguments(Arguments):
     def get_deepspeed_plugin(self) -> Value:
         return each(
             self.config,
-            lambda config: accelerate.plugin_of(self.job, config) if isinstance(config, zero.Config) else config,
+            lambda config: distribution.plugin_of(self.job, config) if isinstance(config, zero.Config) else config,
         )
 
 

@@ -1,13 +1,12 @@
-"""What a model's name tells, for models that are not on disk. The rows are in data/."""
+"""What a model's name tells, for models that are not on disk. The rows are in knowledge/data/."""
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
+
+from trainlint.knowledge.tables import load
 
 
 @dataclass(frozen=True)
@@ -18,22 +17,15 @@ class Entry:
     hidden_size: int | None = None
 
 
-@cache
-def _table(name: str) -> dict[str, Any]:
-    with open(os.path.join(os.path.dirname(__file__), "..", "data", f"{name}.json"), encoding="utf-8") as file:
-        table: dict[str, Any] = json.load(file)
-    return table
-
-
 def layout(model_type: str | None) -> dict[str, Any] | None:
     """The names of an architecture's modules."""
-    return next((row for row in _table("layouts")["layouts"] if model_type in row["types"]), None)
+    return next((row for row in load("layouts")["layouts"] if model_type in row["types"]), None)
 
 
 def find(kind: str, model_name: str) -> Entry | None:
     """The first "stock", "custom" or "saved" row that the name matches."""
     owner, _, name = model_name.lower().rstrip("/").rpartition("/")
-    for row in _table("models")[kind]:
+    for row in load("models")[kind]:
         if re.search(row["name"], name) and not re.search(row.get("except", "$^"), name):
             certain = owner in row.get("owners", ())
             size = re.search(r"-(\d+(?:\.\d+)?)b\b", name)

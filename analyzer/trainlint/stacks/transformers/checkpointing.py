@@ -30,9 +30,9 @@ from trainlint.script.values import (
     present,
     reasons_of,
 )
-from trainlint.stacks.copies import own_copy
-from trainlint.stacks.job import Job
-from trainlint.stacks.logic import by_default, doubted, negation, pick, truthy
+from trainlint.stacks.core.copies import own_copy
+from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.logic import by_default, doubted, negation, pick, truthy
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
 from trainlint.stacks.torch.modules import Module, unwrapped
 

@@ -31,8 +31,8 @@ from trainlint.script.values import (
     or_else,
 )
 from trainlint.sources.documents import read_document
-from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.logic import by_default, labelled_if
+from trainlint.stacks.core.job import Job, Modelled, library
+from trainlint.stacks.core.logic import by_default, labelled_if
 from trainlint.stacks.torch.dtypes import as_dtype
 from trainlint.stacks.transformers import hub
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from trainlint.script.values import Value, constant
 from trainlint.sources.workspace import Unreadable
-from trainlint.stacks.job import Job
+from trainlint.stacks.core.job import Job
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SAME_PUBLISHER = ("THUDM", "zai-org", "ZhipuAI")

@@ -21,8 +21,8 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sites import scan_file
-from trainlint.stacks.job import Job
-from trainlint.stacks.logic import convert, doubted
+from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.logic import convert, doubted
 from trainlint.stacks.torch.checkpoint import Mode
 from trainlint.stacks.transformers import catalogue
 from trainlint.stacks.transformers.config import ModelConfig, remote_class

@@ -26,10 +26,9 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks import zero
-from trainlint.stacks.copies import own_copy
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import (
+from trainlint.stacks.core.copies import own_copy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import (
     all_of,
     by_default,
     citing,
@@ -42,11 +41,12 @@ from trainlint.stacks.logic import (
     test,
     truthy,
 )
-from trainlint.stacks.step import ORIGIN
+from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.torch.dtypes import FLOAT32, LOADING, NEW_PARAMETERS, DType, as_dtype
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import PARTITIONING, Embedding, Linear, heads_of
 from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.step import ORIGIN
 from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers import catalogue, checkpointing
 from trainlint.stacks.transformers.config import (

@@ -7,7 +7,7 @@ from trainlint.script.containers import Dict
 from trainlint.script.convert import from_node
 from trainlint.script.stdlib.files import with_exponents
 from trainlint.script.values import FALSE, UNKNOWN, Call, Unknown
-from trainlint.stacks.job import Job
+from trainlint.stacks.core.job import Job
 from trainlint.stacks.transformers.arguments import TrainingArguments
 from trainlint.stacks.transformers.trainer import Trainer
 

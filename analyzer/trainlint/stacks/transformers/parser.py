@@ -32,9 +32,9 @@ from trainlint.script.values import (
     is_none,
     may_be_missing,
 )
-from trainlint.stacks.copies import own_copy
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.keywords import check_names
+from trainlint.stacks.core.copies import own_copy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.keywords import check_names
 from trainlint.stacks.transformers.arguments import Arguments
 
 _TRUE_WORDS, _FALSE_WORDS = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")

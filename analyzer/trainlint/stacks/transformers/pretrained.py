@@ -25,9 +25,9 @@ from trainlint.script.values import (
     join,
     present,
 )
-from trainlint.stacks.adapters import add_adapter
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, any_of, doubted, test
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import all_of, any_of, doubted, test
+from trainlint.stacks.peft.adapters import add_adapter
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head

@@ -9,7 +9,7 @@ from typing import Any
 from trainlint.model import Reason
 from trainlint.script.values import UNKNOWN, Value, constant
 from trainlint.sources.workspace import Unreadable
-from trainlint.stacks.job import Job
+from trainlint.stacks.core.job import Job
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, LayerNorm, Linear, RmsNorm
 

@@ -23,8 +23,8 @@ from trainlint.script.values import (
     options,
     present,
 )
-from trainlint.stacks.job import Job, library
-from trainlint.stacks.logic import all_of, any_of, citing, negation, test, truthy
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import all_of, any_of, citing, negation, test, truthy
 from trainlint.stacks.torch.checkpoint import WRAPPED, Mode, run_wrapped
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.flash import reach_kernel

@@ -31,14 +31,14 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks import accelerate
-from trainlint.stacks.job import Job, Modelled, library
-from trainlint.stacks.keywords import check_keywords, check_override
-from trainlint.stacks.logic import all_of, any_of, by_default, citing, negation, pick, truthy
-from trainlint.stacks.step import backward
+from trainlint.stacks.accelerate import distribution
+from trainlint.stacks.core.job import Job, Modelled, library
+from trainlint.stacks.core.keywords import check_keywords, check_override
+from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.step import backward
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
@@ -148,8 +148,10 @@ class Trainer(Modelled):
         static_graph = or_else(args["ddp_static_graph"], FALSE)
         if any(map(self.overrides, ("_wrap_model", "create_accelerator_and_postprocess", "_inner_training_loop"))):
             find_unused = UNKNOWN
-        strategy = accelerate.Strategy("trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph)
-        engine = accelerate.distribute(job, model, strategy)
+        strategy = distribution.Strategy(
+            "trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph
+        )
+        engine = distribution.distribute(job, model, strategy)
         ev.call_method(engine, "train", Call())
         self._tell_callbacks(model, ("on_train_begin", "on_epoch_begin", "on_step_begin"))
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
@@ -272,8 +274,8 @@ class Trainer(Modelled):
         return truthy(self.arguments.fsdp)
 
     def get_accelerator(self) -> Value:
-        accelerator, args = accelerate.Accelerator(self.job), self.arguments
-        accelerator.strategy = accelerate.Strategy("trainer", args.precision, args.deepspeed, args.fsdp)
+        accelerator, args = distribution.Accelerator(self.job), self.arguments
+        accelerator.strategy = distribution.Strategy("trainer", args.precision, args.deepspeed, args.fsdp)
         return accelerator
 
 

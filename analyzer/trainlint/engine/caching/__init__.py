@@ -1,0 +1,1 @@
+"""Doing each step once: within a check, between checks, and across cores."""

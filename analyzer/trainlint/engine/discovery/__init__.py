@@ -1,0 +1,1 @@
+"""Which files a check covers, and which runs they hold."""

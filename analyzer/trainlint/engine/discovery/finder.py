@@ -1,0 +1,223 @@
+"""Decides which runs a scope holds: those launched or declared, files named together, and what nothing reaches."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+from trainlint.engine.discovery.plans import RunSource
+from trainlint.engine.discovery.roles import Role
+from trainlint.engine.discovery.scope import File, Scope
+from trainlint.engine.pipeline import CheckedRun, Pipeline
+from trainlint.model import Truth
+from trainlint.settings import DeclaredRun, Settings
+from trainlint.sources.ignores import folders_up
+from trainlint.sources.python import read_module
+from trainlint.sources.workspace import Unreadable
+
+MAX_NEARBY_CONFIGS = 20
+_CONFIG_FOLDER = re.compile(r"conf|deepspeed|^ds(?:$|[-_])|zero", re.IGNORECASE)
+_JSON_NAME = re.compile(r"""["']([^"'\n]{1,300}\.json)["']""")
+_PYTHON = ("python", "notebook")
+
+
+class RunFinder:
+    def __init__(self, scope: Scope, roles: Mapping[File, Role], settings: Settings, pipeline: Pipeline) -> None:
+        self._scope, self._roles, self._settings, self._pipeline = scope, roles, settings, pipeline
+        self._deepspeed_below: dict[str, list[str]] = {}
+        for file in self._configs("deepspeed", roles):
+            for folder in folders_up(os.path.dirname(file.path), file.root):
+                self._deepspeed_below.setdefault(folder, []).append(file.path)
+        self.sources: list[RunSource] = []
+        """Every source that was planned, also those that gave no run."""
+
+    def find(self) -> list[CheckedRun]:
+        """Scripts that turn out not to train are included: see `CheckedRun.counts`."""
+        launched = self._evaluate([*self._declared(), *self._launches()])
+        reached = {path for run in launched if run.counts for path in run.files}
+        free = [file for file, role in self._roles.items() if file.path not in reached and not role.problem]
+        named = [file for file in free if file.named]
+        attachments = self._attachments(named)
+        lone = self._evaluate([*self._named(named, attachments), *self._lone(free, _arguments(launched))])
+        lone = self._doubting_trainer(lone, launched)
+        reached.update(path for run in lone if run.counts for path in run.files)
+        left = [file for file in free if file.path not in reached]
+        mentioned = self._evaluate([*self._mentioning_config(left), *self._without_script(left)])
+        return [*self._attached_where_unknown(launched, attachments), *_outermost(lone), *mentioned]
+
+    def _evaluate(self, sources: list[RunSource]) -> list[CheckedRun]:
+        self.sources += sources
+        return self._pipeline.runs(sources)
+
+    def _source(self, source: RunSource) -> RunSource:
+        """Adds what the options attach to every run. A file that is not there is reported once, by the analysis."""
+        attached = (source.deepspeed or self._settings.deepspeed, source.accelerate or self._settings.accelerate_config)
+        deepspeed, accelerate = (path if path and self._pipeline.workspace.is_file(path) else None for path in attached)
+        nearby = () if deepspeed or accelerate else self._nearby(source)
+        return replace(source, deepspeed=deepspeed, accelerate=accelerate, nearby_deepspeed=nearby)
+
+    def _declared(self) -> list[RunSource]:
+        sources = [self._source(_declared_source(run, self._scope.root)) for run in self._settings.runs]
+        in_scope = {run.source for run in self._pipeline.runs(sources) if any(map(self._scope.holds, run.files))}
+        sources = [source for source in sources if source in in_scope or self._scope.holds(source.path)]
+        if self._scope.command:
+            source = RunSource("command", self._scope.cwd, self._scope.root, self._scope.command, asked_for=True)
+            sources.append(self._source(source))
+        return sources
+
+    def _launches(self) -> list[RunSource]:
+        """A script that another one runs or sources is seen through that one, with the arguments that it gives."""
+        files = [file for file, role in self._roles.items() if role.launches]
+        sources = [self._source(RunSource("launches", file.path, file.root)) for file in files]
+        inner = {
+            source.path: {plan.entry.path for _, plan in planned.value.plans} - {source.path}
+            for source, planned in zip(sources, self._pipeline.plans(sources), strict=True)
+        }
+        called = {path for outer, paths in inner.items() for path in paths if outer not in inner.get(path, ())}
+        return [source for file, source in zip(files, sources, strict=True) if file.named or file.path not in called]
+
+    def _attachments(self, named: Sequence[File]) -> list[tuple[str | None, str | None]]:
+        """Each pair of a named DeepSpeed config and a named accelerate config."""
+        deepspeed: list[str | None] = [file.path for file in self._configs("deepspeed", named)]
+        accelerate: list[str | None] = [file.path for file in self._configs("accelerate", named)]
+        return list(product(deepspeed or [None], accelerate or [None]))
+
+    def _named(
+        self, named: Sequence[File], attachments: Sequence[tuple[str | None, str | None]]
+    ) -> Iterator[RunSource]:
+        settings = self._settings
+        attached = attachments != [(None, None)] or bool(settings.deepspeed or settings.accelerate_config)
+        python = [file for file in named if file.kind in _PYTHON]
+        trainers, arguments = self._configs("trainer", named), self._configs("arguments", named)
+        scripts = [file for file in python if self._roles[file].trains]
+        if not scripts and not trainers and (attached or arguments):
+            scripts = python
+        entries: list[tuple[File, str | None]] = [(file, None) for file in scripts or trainers]
+        if len(scripts) == 1 and (trainers or arguments):
+            entries = [(scripts[0], config.path) for config in (*trainers, *arguments)]
+        elif scripts:
+            entries += [(file, None) for file in trainers]
+        # Many files named at once, as a glob gives them, are no sign that they belong together.
+        together = attached or len(scripts) <= 1
+        for (file, config), (deepspeed, accelerate) in product(entries, attachments):
+            code = tuple(other.path for other in python if together and other not in scripts)
+            asked_for = attached or config is not None
+            source = RunSource(
+                "file", file.path, file.root, (), deepspeed, accelerate, config, code, asked_for=asked_for
+            )
+            yield self._source(source)
+
+    def _lone(self, free: Sequence[File], passed: Collection[str]) -> Iterator[RunSource]:
+        """A config that is `passed` to a script, which was not seen to read it, lacks that launch's settings here."""
+        for file in free:
+            role = self._roles[file]
+            if not file.named and (role.trains or role.config == "trainer"):
+                yield self._source(
+                    RunSource("file", file.path, file.root, inferred=not role.trains and file.path in passed)
+                )
+
+    def _doubting_trainer(self, lone: list[CheckedRun], launched: list[CheckedRun]) -> list[CheckedRun]:
+        """A config for no known framework is taken for Trainer's, which is a guess where every script has a loop."""
+        runs = [run for run in (*launched, *lone) if run.counts]
+        drivers = {driver for run in runs if run.run.code for driver in run.run.driver.values}
+        if not drivers or "trainer" in drivers:
+            return lone
+        guessed = {run.source: None for run in lone if not (run.run.code or run.run.framework)}
+        again = self._evaluate([replace(source, inferred=True) for source in guessed])
+        return [*(run for run in lone if run.source not in guessed), *again]
+
+    def _without_script(self, unreached: Iterable[File]) -> Iterator[RunSource]:
+        """Trainer's arguments that no script is known to read. That script may change them."""
+        for file in unreached:
+            if self._roles[file].for_trainer:
+                yield self._source(RunSource("file", file.path, file.root, inferred=True))
+
+    def _mentioning_config(self, unreached: Iterable[File]) -> Iterator[RunSource]:
+        """Code that no run reaches, and that both enables checkpointing and names one of the DeepSpeed configs."""
+        for file in unreached:
+            configs = self._deepspeed_below.get(file.root)
+            if configs and self._roles[file].enables_checkpointing:
+                try:
+                    code = read_module(self._pipeline.workspace, file.path).text.content
+                except Unreadable:
+                    continue
+                folders = list(folders_up(os.path.dirname(file.path), file.root))
+                paths = {
+                    os.path.normpath(os.path.join(at, name)) for name in _JSON_NAME.findall(code) for at in folders
+                }
+                if len(named := paths.intersection(configs)) == 1:
+                    yield RunSource("file", file.path, file.root, deepspeed=named.pop(), asked_for=True, inferred=True)
+
+    def _attached_where_unknown(
+        self, launched: list[CheckedRun], attachments: Sequence[tuple[str | None, str | None]]
+    ) -> list[CheckedRun]:
+        """A config named beside a launch script fills a gap, and never displaces the script's own."""
+        named = {file.path for file in self._roles if file.named}
+        sources = {run.source: None for run in launched if run.counts and run.source.path in named}
+        for run in launched:
+            if run.counts and run.run.sharding.known:
+                sources.pop(run.source, None)
+        if not sources or attachments == [(None, None)]:
+            return launched
+        completed = [
+            self._source(replace(source, deepspeed=deepspeed, accelerate=accelerate))
+            for source, (deepspeed, accelerate) in product(sources, attachments)
+        ]
+        return [*(run for run in launched if run.source not in sources), *self._evaluate(completed)]
+
+    def _nearby(self, source: RunSource) -> tuple[str, ...]:
+        """The DeepSpeed configs under the nearest folder, from the run's own upwards, that has any."""
+        start = source.path if source.kind == "command" else os.path.dirname(source.path)
+        found = next(filter(None, map(self._deepspeed_below.get, folders_up(start, source.root))), None)
+        if found is None and not self._scope.holds(start):
+            found = self._deepspeed_beside(start, source.root)
+        return tuple(found or ())[:MAX_NEARBY_CONFIGS]
+
+    def _deepspeed_beside(self, folder: str, root: str) -> list[str]:
+        """The folder is not being checked, so only the likely places are looked at."""
+        list_dir = self._pipeline.workspace.list_dir
+        folders = [folder, *(os.path.join(folder, name) for name in list_dir(folder) if _CONFIG_FOLDER.search(name))]
+        paths = [os.path.join(place, name) for place in folders for name in list_dir(place) if name.endswith(".json")]
+        files = [File(path, "config", root) for path in paths[: 5 * MAX_NEARBY_CONFIGS]]
+        roles = self._pipeline.roles(files)
+        return [file.path for file, role in zip(files, roles, strict=True) if role.config == "deepspeed"]
+
+    def _configs(self, kind: str, files: Iterable[File]) -> list[File]:
+        return [file for file in files if self._roles[file].config == kind]
+
+
+def _declared_source(run: DeclaredRun, root: str) -> RunSource:
+    source = RunSource(
+        "command", run.cwd, root, run.command, run.deepspeed, run.accelerate_config, gpu=run.gpu, asked_for=True
+    )
+    if entry := run.script or run.config:
+        return replace(source, kind="file", path=entry, trainer_config=run.config if run.script else None)
+    return source
+
+
+def _arguments(runs: Iterable[CheckedRun]) -> set[str]:
+    """The words of the commands that may start training, taken as paths."""
+    launches = (
+        launch
+        for checked in runs
+        if (launch := checked.run.launch) and not launch.tool
+        if launch.launcher != "python" or checked.run.trains.holds >= Truth.MAYBE
+    )
+    return {
+        os.path.normpath(os.path.join(launch.cwd, word.text.rpartition("=")[2]))
+        for launch in launches
+        for word in launch.arguments
+        if word.text
+    }
+
+
+def _outermost(runs: Sequence[CheckedRun]) -> list[CheckedRun]:
+    """Leaves out a script that another run imports, and a config that another run reads."""
+    readers: dict[str, list[CheckedRun]] = {run.source.path: [] for run in runs}
+    for run in runs:
+        for path in readers.keys() & run.files if run.counts else ():
+            readers[path].append(run)
+    return [run for run in runs if all(reader.source.path in run.files for reader in readers[run.source.path])]

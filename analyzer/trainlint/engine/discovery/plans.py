@@ -1,0 +1,145 @@
+"""From where a run comes from, to all that is known of it before evaluation."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from trainlint.engine.caching.memo import Memo
+from trainlint.engine.caching.stamps import digest
+from trainlint.knowledge.gpus import find_gpu, gpu_of
+from trainlint.launch import find_launches, from_command
+from trainlint.model import Fact, Gpu, Launch, Node, Plan, Problem, Reason, Span, Version, Versions
+from trainlint.settings import Settings
+from trainlint.sources.documents import read_document
+from trainlint.sources.pins import parse_target, resolve_versions, site_packages
+
+
+@dataclass(frozen=True)
+class RunSource:
+    """Where one or more runs come from."""
+
+    kind: Literal["launches", "command", "file"]
+    path: str
+    """A file with launch commands, a command's working directory, or a script or trainer config."""
+    root: str
+    command: tuple[str, ...] = ()
+    deepspeed: str | None = None
+    accelerate: str | None = None
+    trainer_config: str | None = None
+    code: tuple[str, ...] = ()
+    nearby_deepspeed: tuple[str, ...] = ()
+    gpu: str | None = None
+    asked_for: bool = False
+    """The user said that this is a run, so it counts even if no training is seen."""
+    inferred: bool = False
+    """The link between script and config is only a mention, or the script is unknown: too little for an error."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    plans: tuple[tuple[str, Plan], ...] = ()
+    """Each with a digest of itself."""
+    problems: tuple[Problem, ...] = ()
+    error: str = ""
+
+
+class Planner:
+    """`versions` and `gpu` are known for certain, and beat the files and the settings."""
+
+    def __init__(self, settings: Settings, versions: Mapping[str, Version], gpu: Fact[Gpu] | None) -> None:
+        self._settings = settings
+        self._targets = {version.library: version for version in map(self._target, settings.target)} | dict(versions)
+        self._gpu = gpu
+        names = filter(None, (settings.gpu, *(run.gpu for run in settings.runs)))
+        self._cards = {name: self._card(name) for name in names}
+
+    def require_environment(self, memo: Memo) -> None:
+        python = self._settings.python
+        if python and not site_packages(memo.workspace, python):
+            raise self._settings.error(python, f"{python} is not a Python interpreter or environment")
+
+    def versions(self, folder: str, root: str, memo: Memo, notebook: str | None = None) -> Versions:
+        def resolve() -> Versions:
+            return resolve_versions(memo.workspace, folder, root, self._targets, self._settings.python, notebook)
+
+        return memo.get(f"versions {folder} {root} {notebook}", resolve).value
+
+    def plan(self, source: RunSource, memo: Memo) -> Planned:
+        if source.kind == "file":
+            plans, problems = [self._plan(source, None, memo)], []
+        else:
+            if source.kind == "command":
+                found = from_command(source.command, source.path, memo.workspace, source.root)
+            else:
+                found = find_launches(source.path, memo.workspace, source.root)
+            plans, problems = [self._plan(source, launch, memo) for launch in found.launches], list(found.problems)
+        return Planned(tuple((digest(plan), plan) for plan in plans), tuple(problems))
+
+    def _plan(self, source: RunSource, launch: Launch | None, memo: Memo) -> Plan:
+        accelerate = read_document(memo.workspace, source.accelerate).root if source.accelerate else None
+        notebook = source.path if source.path.endswith(".ipynb") else None
+        return Plan(
+            entry=launch.span if launch else Span(source.path),
+            root=source.root,
+            launch=_with_accelerate(launch, accelerate),
+            file=None if launch else source.path,
+            deepspeed=source.deepspeed,
+            accelerate=None if launch else accelerate,
+            trainer_config=source.trainer_config,
+            code=source.code,
+            nearby_deepspeed=source.nearby_deepspeed,
+            versions=self.versions(_entry_folder(source, launch), source.root, memo, notebook),
+            gpu=self._gpu_fact(source, launch),
+        )
+
+    def _gpu_fact(self, source: RunSource, launch: Launch | None) -> Fact[Gpu]:
+        if self._gpu is not None:
+            return self._gpu
+        if name := source.gpu or self._settings.gpu:
+            return self._cards[name]
+        return gpu_of(launch.slurm) if launch and launch.slurm else Fact.unknown("no card is named; see --gpu")
+
+    def _card(self, name: str) -> Fact[Gpu]:
+        card = find_gpu(name)
+        if card is None:
+            raise self._settings.error(name, f"unknown GPU `{name}`; name a card such as a100, or a capability: sm_80")
+        place = self._settings.places.get(name)
+        return Fact.of(card, Reason(f"the card is {card.name}" + ("" if place else " (--gpu)"), place))
+
+    def _target(self, text: str) -> Version:
+        try:
+            version = parse_target(text)
+        except ValueError as error:
+            raise self._settings.error(text, str(error)) from None
+        place = self._settings.places.get(text)
+        return replace(version, source=Reason("the `target` setting", place)) if place else version
+
+
+def _entry_folder(source: RunSource, launch: Launch | None) -> str:
+    """The pins that count are those nearest above the script, or above the launch where that is elsewhere."""
+    if launch and launch.script and launch.script.startswith(os.path.join(source.root, "")):
+        return os.path.dirname(launch.script)
+    return source.path if source.kind == "command" else os.path.dirname(source.path)
+
+
+def _with_accelerate(launch: Launch | None, attached: Node | None) -> Launch | None:
+    """An attached config stands in for the one that `accelerate launch` could not read; its flags still win."""
+    if launch is None or attached is None or launch.launcher != "accelerate" or launch.accelerate_file:
+        return launch
+    merged = _merged(attached, launch.accelerate) if launch.accelerate else attached
+    launch = replace(launch, accelerate=merged, accelerate_file=attached, unchecked=())
+    kind, count = merged.fact("distributed_type"), merged.fact("num_processes")
+    if kind.value in (None, False, "NO"):
+        return launch
+    processes = count.map(lambda value: int(str(value))) if str(count.value).isdecimal() else launch.processes
+    return replace(launch, processes=processes, distributed=kind.map(bool))
+
+
+def _merged(under: Node, over: Node) -> Node:
+    if not isinstance(over.value, dict) or not isinstance(under.value, dict):
+        return over
+    above = {key: _merged(under.value[key], node) if key in under.value else node for key, node in over.value.items()}
+    return replace(under, value={**under.value, **above})

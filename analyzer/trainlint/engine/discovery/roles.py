@@ -1,0 +1,72 @@
+"""A first, cheap look at each file, to tell what it may be for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trainlint.launch import may_launch
+from trainlint.model import Problem
+from trainlint.sites import may_have_sites
+from trainlint.sources.documents import read_document
+from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
+from trainlint.sources.python import read_module
+from trainlint.sources.workspace import MAX_FILE_BYTES, Unreadable, Workspace
+from trainlint.stacks.core import recognise
+
+
+@dataclass(frozen=True)
+class Role:
+    launches: bool = False
+    trains: bool = False
+    sites: bool = False
+    enables_checkpointing: bool = False
+    config: Literal["trainer", "deepspeed", "accelerate", "arguments"] | None = None
+    """"arguments" is any other mapping that the user named."""
+    for_trainer: bool = False
+    """The mapping holds the arguments of transformers' Trainer."""
+    problem: Problem | None = None
+    skipped: Problem | None = None
+    """The first cell of a notebook that does not parse. The others are still checked."""
+    error: str = ""
+
+
+def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
+    """A named file is read in full, so that the user hears if it does not parse."""
+    try:
+        content = workspace.read_bytes(path, MAX_NOTEBOOK_BYTES if kind == "notebook" else MAX_FILE_BYTES)
+        if kind == "config":
+            return _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
+        if kind not in ("python", "notebook"):
+            return Role(launches=named or may_launch(content))
+        problem = read_module(workspace, path).syntax_problem() if named else None
+        return Role(
+            launches=kind == "notebook" and may_launch(content),
+            trains=recognise.may_train(content),
+            sites=may_have_sites(content),
+            enables_checkpointing=b".gradient_checkpointing_enable(" in content,
+            problem=problem if kind == "python" else None,
+            skipped=problem if kind == "notebook" else None,
+        )
+    except Unreadable as error:
+        return Role(problem=error.problem)
+
+
+def _config_role(path: str, named: bool, workspace: Workspace) -> Role:
+    document = read_document(workspace, path)
+    if document.root is None:
+        return Role(problem=document.problem)
+    if recognise.trainer_framework(document.root):
+        return Role(config="trainer")
+    if recognise.is_accelerate_config(document.root):
+        return Role(config="accelerate")
+    if recognise.is_deepspeed_config(document.root):
+        return Role(config="deepspeed")
+    if recognise.is_trainer_arguments(document.root):
+        return Role(config="arguments", for_trainer=True)
+    keys = document.root.entries.keys()
+    if not named or not keys or keys & {"model_type", "architectures"}:
+        return Role()
+    # Named beside a script, a config with no ZeRO block or batch size is still DeepSpeed's.
+    is_deepspeed = any(document.root.get(block, "enabled") for block in ("fp16", "bf16"))
+    return Role(config="deepspeed" if is_deepspeed else "arguments")

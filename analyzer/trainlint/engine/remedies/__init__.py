@@ -1,0 +1,1 @@
+"""Trying the rules' remedies, and applying those that hold."""

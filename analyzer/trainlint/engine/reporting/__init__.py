@@ -1,0 +1,1 @@
+"""From the rules' findings to a report."""

@@ -1,0 +1,40 @@
+"""The result of a check."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from trainlint.model import Finding, Problem, Severity, Span
+from trainlint.registry import SEVERITY_ORDER
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: tuple[Finding, ...] = ()
+    """In order of place. Their remedies are those that were tried and held."""
+    runs: tuple[Span, ...] = ()
+    """Each run's launch command, or the file that it starts from."""
+    files: int = 0
+    """How many files were read."""
+    unchecked: tuple[Problem, ...] = ()
+    failures: tuple[Problem, ...] = ()
+    """Paths that the user named and that could not be checked."""
+    internal_errors: tuple[str, ...] = ()
+    suppressed: int = 0
+    baselined: int = 0
+
+    def count(self, severity: Severity) -> int:
+        return sum(finding.severity == severity for finding in self.findings)
+
+    def exit_status(self, fail_on: Severity = "error") -> int:
+        if self.failures or self.internal_errors:
+            return 2
+        return int(any(SEVERITY_ORDER[finding.severity] >= SEVERITY_ORDER[fail_on] for finding in self.findings))
+
+
+def finding_key(finding: Finding) -> tuple[object, ...]:
+    """Equal for findings with one cause. A whole file or the command line is too wide a place to tell by."""
+    span = finding.span
+    precise = span is not None and os.path.isabs(span.path) and span != Span(span.path)
+    return finding.code, span, "" if precise else finding.message

@@ -1,0 +1,40 @@
+"""A program that a script starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainlint.model import Break, Slurm, Span, Word
+from trainlint.shell.chars import Chars
+from trainlint.shell.flags import Flags
+
+
+@dataclass(frozen=True)
+class Command:
+    """Wrappers such as `nohup` and `srun` are already taken off."""
+
+    fields: tuple[Chars, ...]
+    span: Span
+    cwd: str
+    cwd_known: bool
+    environment: Mapping[str, Chars]
+    written: Mapping[str, Chars]
+    """The files that the script has written so far."""
+    breaks: tuple[Break, ...]
+    slurm: Slurm | None
+    mpirun: Flags | None
+
+    @cached_property
+    def words(self) -> tuple[Word, ...]:
+        return tuple(field.word() for field in self.fields)
+
+    @cached_property
+    def env(self) -> dict[str, Word]:
+        return {name: value.word() for name, value in self.environment.items()}
+
+
+def program_name(field: Chars) -> str:
+    """The last part of a program's path, which is known even in `$CONDA_PREFIX/bin/python`."""
+    return field.text.rpartition("/")[2]

@@ -1,0 +1,229 @@
+"""Starting another program: wrappers are taken off, child shells are followed, and files written are noted."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from trainlint.model import Break, Span
+from trainlint.shell import slurm
+from trainlint.shell.assignments import set_from_field
+from trainlint.shell.builtins import change_folder
+from trainlint.shell.chars import UNKNOWN, Chars
+from trainlint.shell.command import Command, program_name
+from trainlint.shell.flags import Flags, Grammar, split_flags
+from trainlint.shell.programs import PROGRAMS
+from trainlint.shell.state import Variable
+from trainlint.sources.documents import CONFIG_SUFFIXES
+from trainlint.sources.shell.lexer import ASSIGNMENT
+from trainlint.sources.shell.limits import check_nesting
+
+if TYPE_CHECKING:
+    from trainlint.shell.interpreter import Interpreter
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    grammar: Grammar
+    operands: int = 0
+    """How many words stand between its flags and the command, such as a container image."""
+
+
+_CONDA = _Wrapper(Grammar("no_capture_output live_stream debug_wrapper_scripts dev v"))
+_CONTAINER = _Wrapper(
+    Grammar("nv nvccli rocm cleanenv contain containall no_home fakeroot writable writable_tmpfs userns e c C f w"), 1
+)
+_MPI = _Wrapper(
+    Grammar(
+        "allow_run_as_root oversubscribe tag_output report_bindings display_map verbose l",
+        "np npernode ppn host hostfile machinefile bind_to map_by x",
+        {"n": "np", "c": "np", "N": "npernode", "ppn": "npernode", "H": "host"},
+    )
+)
+_WRAPPERS = {
+    "apptainer exec": _CONTAINER,
+    "command": _Wrapper(Grammar("p")),
+    "conda run": _CONDA,
+    "env": _Wrapper(Grammar("i ignore_environment", aliases={"u": "unset", "C": "chdir"})),
+    "exec": _Wrapper(Grammar("c l")),
+    "mamba run": _CONDA,
+    "micromamba run": _CONDA,
+    "mpiexec": _MPI,
+    "mpirun": _MPI,
+    "nice": _Wrapper(Grammar()),
+    "nohup": _Wrapper(Grammar()),
+    "numactl": _Wrapper(Grammar("l localalloc")),
+    "pdm run": _Wrapper(Grammar()),
+    "pipenv run": _Wrapper(Grammar()),
+    "pixi run": _Wrapper(Grammar("frozen locked")),
+    "poetry run": _Wrapper(Grammar()),
+    "setsid": _Wrapper(Grammar("f w fork wait")),
+    "singularity exec": _CONTAINER,
+    "srun": _Wrapper(slurm.GRAMMAR),
+    "stdbuf": _Wrapper(Grammar()),
+    "taskset": _Wrapper(Grammar("c a cpu_list"), 1),
+    "time": _Wrapper(Grammar("p v")),
+    "timeout": _Wrapper(Grammar("foreground preserve_status v"), 1),
+    "uv run": _Wrapper(
+        Grammar("active all_extras all_groups frozen isolated locked no_dev no_project no_sync offline q m module")
+    ),
+}
+_INNER_COMMAND = r"(?:^|/)(?:python[\d.]*|(?:ba)?sh|torchrun|deepspeed|accelerate|singularity|apptainer)$|\.(?:py|sh)$"
+_SHELLS = ("bash", "sh", "zsh", "dash")
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+_CONFIG_NAME = r"""(?<=["'\s])[\w./-]+\.(?:json|ya?ml)\b"""
+# A job goes on only if these succeed, so `mkdir out && cd out` is followed.
+_EXPECTED_TO_SUCCEED = ("conda", "cp", "echo", "ln", "mkdir", "module", "mv", "printf", "pwd", "rm", "sleep", "ulimit")
+_ONLY_READ = ("cat", "diff", "ls", "rm", "stat")
+
+
+@dataclass(frozen=True)
+class Process:
+    """One program about to start, in a state of its own."""
+
+    shell: Interpreter
+    span: Span
+    breaks: tuple[Break, ...] = ()
+
+    def start(self, fields: list[Chars]) -> bool | None:
+        depth = 0
+        while fields and (inner := self._unwrap(fields)) is not None:
+            fields, depth = inner, depth + 1
+            check_nesting(depth)
+        if not fields:
+            return None
+        name, arguments, state = program_name(fields[0]), fields[1:], self.shell.state
+        if name in _SHELLS:
+            self._start_shell(arguments)
+        elif name == "sbatch":
+            self._submit(arguments)
+        elif name.endswith(_SCRIPT_SUFFIXES):
+            self.shell.run_script(fields[0], arguments)
+        elif [field.text for field in fields] == ["git", "rev-parse", "--show-toplevel"]:
+            is_repository = self.shell.workspace.exists(os.path.join(self.shell.root, ".git"))
+            state.print(Chars.of(self.shell.root if is_repository else None))
+        elif name in PROGRAMS:
+            state.print(PROGRAMS[name](arguments, state))
+        else:
+            self._record(fields)
+            self._note_files(name, arguments)
+        return True if name in _EXPECTED_TO_SUCCEED else None
+
+    def _unwrap(self, fields: list[Chars]) -> list[Chars] | None:
+        """The command inside a wrapper; None if this is no wrapper."""
+        name = program_name(fields[0])
+        if name not in _WRAPPERS and len(fields) > 1:
+            name = f"{name} {fields[1].text}"
+        if name not in _WRAPPERS:
+            return None
+        wrapper, rest = _WRAPPERS[name], fields[len(name.split()) :]
+        rest = _without_pairs(rest) if wrapper is _MPI else rest
+        flags = split_flags([field.word() for field in rest], wrapper.grammar, _INNER_COMMAND)
+        operands = 0 if flags.opaque else wrapper.operands
+        inner, state = rest[flags.end + operands :], self.shell.state
+        if name == "srun":
+            slurm.start_step(state, flags, fields[0].word().span or self.span)
+        elif wrapper is _MPI:
+            state.mpirun = flags
+        elif name == "env":
+            inner = self._set_environment(flags, inner)
+        elif name == "uv run" and flags.options.keys() & {"m", "module"}:
+            inner = [Chars.of("python"), Chars.of("-m"), *inner]
+        for option in flags.options.keys() & {"chdir", "directory", "cwd", "pwd"}:
+            change_folder(self.shell, [Chars.of(flags.options[option].text)])
+        return inner
+
+    def _set_environment(self, flags: Flags, fields: list[Chars]) -> list[Chars]:
+        state = self.shell.state
+        if flags.options.keys() & {"i", "ignore_environment"}:
+            state.variables = {}
+        if "unset" in flags.options:
+            state.variables[flags.options["unset"].text or ""] = Variable()
+        while fields and ASSIGNMENT.match(fields[0].text):
+            set_from_field(state, fields[0])
+            fields = fields[1:]
+        return fields
+
+    def _start_shell(self, arguments: list[Chars]) -> None:
+        inline = False
+        while arguments and re.match(r"[-+]", flag := arguments[0].text):
+            inline = inline or re.fullmatch(r"-[a-z]*c[a-z]*", flag) is not None
+            arguments = arguments[2 if re.fullmatch(r"[-+][a-z]*o", flag) else 1 :]
+        if not arguments:
+            self.shell.run_child(self.shell.state.stdin.as_code(), UNKNOWN, [])
+        elif inline:
+            self.shell.run_child(arguments[0].as_code(), (*arguments, UNKNOWN)[1], arguments[2:])
+        else:
+            self.shell.run_script(arguments[0], arguments[1:])
+
+    def _submit(self, arguments: list[Chars]) -> None:
+        arguments = [argument for argument in arguments if argument.text != "--wait"]
+        flags = split_flags([field.word() for field in arguments], slurm.GRAMMAR, r"\.(?:sh|slurm|sbatch)$")
+        exports = [argument.slice(len("--export=")) for argument in arguments if argument.text.startswith("--export=")]
+        for field in Chars.join(exports, ",").find_all(r"\w+=[^,]*"):
+            set_from_field(self.shell.state, field)
+        rest = arguments[flags.end :]
+        if rest:
+            self.shell.run_script(rest[0], rest[1:], flags)
+        else:
+            wrapped = flags.options.get("wrap")
+            code = Chars.of(wrapped.text) if wrapped else self.shell.state.stdin
+            self.shell.run_child(code.as_code(), UNKNOWN, [], flags)
+
+    def _record(self, fields: list[Chars]) -> None:
+        state = self.shell.state
+        self.shell.commands.append(
+            Command(
+                tuple(fields),
+                self.span,
+                state.cwd,
+                state.cwd_known,
+                state.environment,
+                dict(state.written),
+                self.breaks,
+                state.slurm,
+                state.mpirun,
+            )
+        )
+
+    def _note_files(self, name: str, arguments: list[Chars]) -> None:
+        state = self.shell.state
+        operands = [argument for argument in arguments if not argument.text.startswith("-")]
+        if name == "cat" and len(operands) == len(arguments):
+            state.print(Chars.join(self.shell.content(operand) for operand in operands) if operands else state.stdin)
+            return
+        state.print(state.stdin if name == "tee" else UNKNOWN)
+        in_place = name in ("sed", "perl", "yq") and any(re.match(r"-[a-zA-Z]*i|--in", a.text) for a in arguments)
+        if name in ("cp", "mv", "ln", "rsync", "install"):
+            self._mark_written(self._destinations(operands))
+        elif name == "tee" or in_place:
+            self._mark_written(operands)
+        elif name.startswith("python") and (not arguments or arguments[0].text in ("-c", "-")):  # Inline code.
+            self._mark_written(Chars.join([*arguments, state.stdin], " ").find_all(_CONFIG_NAME))
+        elif name not in _ONLY_READ:
+            # Any program may create the config that it is told the name of.
+            named = [argument.replace(r"^[-\w]+=", Chars()) for argument in arguments]
+            paths = [(field, state.path(field)) for field in named if field.text.endswith(CONFIG_SUFFIXES)]
+            self._mark_written(
+                [f for f, p in paths if p and p not in state.written and not self.shell.workspace.exists(p)]
+            )
+
+    def _destinations(self, operands: list[Chars]) -> list[Chars]:
+        target = self.shell.state.path(operands[-1]) if operands else None
+        if target and self.shell.workspace.is_dir(target):
+            return [Chars.of(os.path.join(target, program_name(source))) for source in operands[:-1]]
+        return operands[-1:]
+
+    def _mark_written(self, names: Sequence[Chars]) -> None:
+        state = self.shell.state
+        state.written.update({path: UNKNOWN for name in names if (path := state.path(name))})
+
+
+def _without_pairs(fields: list[Chars]) -> list[Chars]:
+    """Drop mpirun's flags that take two values."""
+    starts = [i for i, field in enumerate(fields) if field.text in ("--mca", "-mca", "--gmca", "-genv", "-env")]
+    dropped = {start + offset for start in starts for offset in range(3)}
+    return [field for index, field in enumerate(fields) if index not in dropped]

@@ -1,0 +1,1 @@
+"""accelerate: what its launcher's settings become."""

@@ -1,0 +1,1 @@
+"""What every library's model shares: the state of a run, and logic on its facts."""

@@ -1,0 +1,179 @@
+"""DeepSpeed configs: reading one, and what it says about the stage and the precision."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from trainlint.model import DeepSpeedConfig, Fact, Loader, Quirk, Reason
+from trainlint.script.containers import Dict, get_or_none
+from trainlint.script.convert import from_node, to_node
+from trainlint.script.process import AbsentConfig
+from trainlint.script.stdlib.files import absolute, parse_json_text
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    NONE,
+    TRUE,
+    UNKNOWN,
+    Const,
+    Either,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    each,
+    is_none,
+    options,
+    reasons_of,
+)
+from trainlint.sources.documents import read_document
+from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.logic import by_default, citing, doubted, pick, test, truthy
+from trainlint.stacks.torch.dtypes import DType
+
+KNOWN_TO_TRANSFORMERS = "the DeepSpeed config that transformers consults while loading"
+
+
+@dataclass(frozen=True, eq=False)
+class Config(Value):
+    settings: Value
+    named: tuple[Reason, ...] = ()
+    parser: Literal["json", "hjson"] | None = None
+    quirks: tuple[Quirk, ...] = ()
+    generated: bool = False
+    from_accelerate: bool = False
+    doubt: str = ""
+    """Why it may not be the run's config at all."""
+    wanted: Value = NONE
+    """The precision that "auto" stands for."""
+    filled: bool = False
+    """Whether a loader has filled in the "auto" values before a model is loaded."""
+    initialises: Value = TRUE
+    """Whether models are built under `zero.Init` at stage 3."""
+
+    def get(self, *keys: str) -> Value:
+        value = self.settings
+        for key in keys:
+            value = get_or_none(value, key)
+        return value
+
+    @property
+    def sharding(self) -> Value:
+        def name(stage: Value) -> Value:
+            if is_none(stage):
+                return Const("zero0", (*self.named, Reason("the config sets no ZeRO stage")))
+            number = str(constant(stage)).removesuffix(".0")
+            if not isinstance(stage, Const) or number not in ("0", "1", "2", "3"):
+                return Unknown(doubt_of(stage))
+            return Const(f"zero{number}", (*stage.reasons[:2], *self.named), stage.literal)
+
+        legacy = constant(self.get("zero_optimization")) is True
+        found = Const("zero1", self.named) if legacy else each(self.get("zero_optimization", "stage"), name)
+        return doubted(found, self.doubt) if self.doubt else found
+
+    @property
+    def precision(self) -> Value:
+        result: Value = by_default(DType.fp32, "the DeepSpeed config enables neither fp16 nor bf16")
+        for dtype, block in ((DType.fp16, "fp16"), (DType.bf16, "bfloat16"), (DType.bf16, "bf16")):
+            enabled = each(self.get(block, "enabled"), partial(self._enabled, dtype))
+            result = pick(enabled, Const(dtype, reasons_of(enabled)), result)
+        return result
+
+    def _enabled(self, dtype: DType, value: Value) -> Value:
+        if constant(value) != "auto":
+            return truthy(value)
+        return citing(test(self.wanted, lambda wanted: wanted is dtype), *reasons_of(value))
+
+
+def read(job: Job, source: Value, parser: Literal["json", "hjson"]) -> Value:
+    """The `Config` that a path, dict or JSON string gives; None stays None, unless the user attached a config."""
+    if job.plan.deepspeed:
+        return _from_file(job, Const(job.plan.deepspeed), parser)
+    if isinstance(source, Either | Unknown) and not job.plan.launch and (nearby := _nearby(job)):
+        return nearby
+
+    def one(option: Value) -> Value:
+        if option.truth() is False:
+            return NONE
+        if not isinstance(option, Const):
+            span = option.span if isinstance(option, Dict) else None
+            return Config(option, (Reason("the DeepSpeed config", span),) if span else ())
+        if str(option.value).lstrip().startswith("{"):
+            return Config(parse_json_text(option), option.reasons)
+        return _from_file(job, option, parser)
+
+    if isinstance(source, Unknown) and not source.exists:
+        return source
+    return each(source, lambda option: option if isinstance(option, Unknown) and not option.exists else one(option))
+
+
+def _from_file(job: Job, path: Const, parser: Literal["json", "hjson"]) -> Config:
+    ev, file = job.ev, absolute(job.ev, path)
+    named = tuple(Reason("this DeepSpeed config is chosen", reason.span) for reason in path.reasons[:2] if reason.span)
+    if file in ev.process.written:
+        return Config(ev.process.written[file], named)
+    if file is None or not ev.process.workspace.exists(file):
+        if file:
+            job.attempt(AbsentConfig(file, "DeepSpeed config", path), file)
+        return Config(Unknown(f"the DeepSpeed config {path.value} is not on disk"), named)
+    document = read_document(ev.process.workspace, file, "json")
+    if document.problem:
+        ev.unreadable(document.problem)
+    settings = from_node(document.root) if document.root else Unknown(f"{os.path.basename(file)} does not parse")
+    return Config(settings, named, parser, document.quirks)
+
+
+def _nearby(job: Job) -> Config | None:
+    """The closest stage 3 config in the project, for a script that takes its config from a flag."""
+    entry = job.plan.entry.path
+    for path in sorted(job.plan.nearby_deepspeed, key=lambda path: -len(os.path.commonpath([path, entry]))):
+        root = read_document(job.ev.process.workspace, path, "json").root
+        if root and root.fact("zero_optimization", "stage").value == 3:
+            return Config(from_node(root), doubt="nothing says which DeepSpeed config the script is given")
+    return None
+
+
+def amended(config: Value, **changes: Any) -> Value:
+    return each(config, lambda option: replace(option, **changes) if isinstance(option, Config) else option)
+
+
+def hand_to(job: Job, config: Config, loader: Loader) -> None:
+    """Note that a loader gets this config as it now stands."""
+    if config.doubt:
+        return
+    if isinstance(config.settings, Unknown):
+        job.uncheck(
+            f"the DeepSpeed config was not checked: {config.settings.why}", next((r.span for r in config.named), None)
+        )
+    used = Fact.of(True, *config.named)
+    root = to_node(config.settings)
+    job.attempt(
+        DeepSpeedConfig(root, loader, used, config.parser, config.quirks, config.generated, config.from_accelerate),
+        loader,
+    )
+
+
+def known_to_transformers(job: Job) -> Value:
+    """`is_deepspeed_zero3_enabled()`."""
+
+    def at_stage_3(config: Value) -> Value:
+        if not isinstance(config, Config):
+            return FALSE if config.truth() is False else Unknown(doubt_of(config))
+        return pick(config.initialises, test(config.sharding, lambda sharding: sharding == "zero3"), FALSE)
+
+    return each(job.facts[KNOWN_TO_TRANSFORMERS], at_stage_3)
+
+
+def partition_on_load(job: Job, partitions: Value) -> Value:
+    """The dtype of the shards that `from_pretrained` makes."""
+    configs = [option for option in options(job.facts[KNOWN_TO_TRANSFORMERS]) if isinstance(option, Config)]
+    if not configs or partitions.truth() is False:
+        return MISSING
+    if not configs[0].filled and partitions.truth():
+        hand_to(job, configs[0], "zero.Init")
+    dtype = configs[0].precision if len(configs) == 1 else UNKNOWN
+    job.note("shard_dtype", dtype)
+    return dtype

@@ -1,0 +1,1 @@
+"""The trainers that are built on the libraries beside this folder."""

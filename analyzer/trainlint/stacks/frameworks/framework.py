@@ -1,0 +1,115 @@
+"""The steps that the config-driven frameworks share: load a model, add an adapter, and run a Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from trainlint.model import Fact, Reason
+from trainlint.script.convert import from_fact
+from trainlint.script.values import (
+    NONE,
+    UNKNOWN,
+    Call,
+    Const,
+    External,
+    Unknown,
+    Value,
+    each,
+    is_none,
+    join,
+    reasons_of,
+)
+from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.logic import by_default, doubted, pick, test
+from trainlint.stacks.deepspeed import zero
+from trainlint.stacks.peft.wrapping import adapter_config, get_peft_model
+from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.tensors import Parameter
+from trainlint.stacks.transformers.config import Quantization
+from trainlint.stacks.transformers.loading import from_pretrained
+from trainlint.stacks.transformers.pretrained import Pretrained
+from trainlint.stacks.transformers.trainer import Trainer
+
+
+def load_model(job: Job, call: Call) -> Value:
+    return from_pretrained(job, External("transformers.AutoModelForCausalLM"), call)
+
+
+def quantization(job: Job, method: Value, storage: Value = NONE) -> Value:
+    """The `quantization_config` for "4bit", "8bit", another method's name, or None."""
+
+    def config(option: Value) -> Value:
+        if not isinstance(option, Const) or option.value is None:
+            return option
+        built = Quantization(job)
+        built.method, built.slots["bnb_4bit_quant_storage"] = option, storage
+        return built
+
+    return each(method, config)
+
+
+def add_lora(job: Job, model: Value, setting: Value, widens: Value = NONE, **options: Value) -> Value:
+    """`setting` is the one that chose the adapter. `widens` is peft's `autocast_adapter_dtype`, where it is given."""
+    config = adapter_config(job, "peft.LoraConfig")
+    config.slots.update(options)
+    config.reasons = tuple(
+        Reason("LoRA freezes the other weights", reason.span) if reason.span else reason
+        for reason in reasons_of(setting)
+    )
+    return get_peft_model(job, Call([model, config], {} if is_none(widens) else {"autocast_adapter_dtype": widens}))
+
+
+def cast(model: Value, dtype: Callable[[Parameter], Value | None]) -> None:
+    """Cast each parameter for which `dtype` gives one."""
+    for parameter in model.parameters() if isinstance(model, Module) else ():
+        if chosen := dtype(parameter):
+            parameter.cast(chosen)
+
+
+def freeze_part(model: Value, setting: Value) -> None:
+    """A setting freezes weights by name, and which of the sketch's those are is not known."""
+    for parameter in model.parameters() if isinstance(model, Module) else ():
+        frozen = Const(False, tuple(Reason("this freezes some weights", reason.span) for reason in reasons_of(setting)))
+        parameter.slots["requires_grad"] = join((frozen, parameter.grad), "it depends on the weights' names")
+
+
+def hook_input(job: Job, model: Value, title: str) -> None:
+    cause = by_default(True, f"{title} makes the blocks' inputs need a gradient")
+    job.ev.for_each(model, lambda option: option.hook_input(cause) if isinstance(option, Pretrained) else None)
+
+
+def forget_processes(job: Job, why: str = "Ray starts the workers") -> None:
+    """Something other than the launch command decides how many processes train."""
+    if launch := job.plan.launch:
+        count: Fact[int] = Fact.unknown(why)
+        launch = replace(launch, distributed=Fact.unknown(why), processes=count, local_processes=count)
+        job.plan = replace(job.plan, launch=launch)
+
+
+def gpus_each(job: Job, predicate: Callable[[float], object]) -> Value:
+    """A test of the GPUs for each process. The other launchers choose the visible GPUs anew."""
+    launch = job.plan.launch
+    processes = launch and (1 if launch.distributed.value is False else launch.local_processes.value)
+    if not launch or not processes or launch.launcher not in ("python", "torchrun"):
+        return UNKNOWN
+    return test(from_fact(launch.visible_gpus), lambda count: predicate(count / processes))
+
+
+def run_trainer(job: Job, model: Value, args: Value, trainer: Trainer | None = None) -> None:
+    trainer = trainer or Trainer(job, "transformers.Trainer")
+    trainer.slots.update(model=model, args=args)
+    trainer.call_train(Call())
+
+
+def replicates_by_default(job: Job) -> None:
+    """For a framework that starts one process on each GPU: with no other strategy in view, that is DDP or none."""
+    if isinstance(sharding := job.facts["sharding"], Unknown) and not job.state(zero.KNOWN_TO_TRANSFORMERS).truth():
+        usual = join((by_default("ddp", "it starts one process on each GPU"), Const("none")), sharding.why)
+        job.note("sharding", doubted(usual, sharding.why))
+
+
+def groups_its_own_parameters(job: Job, when: Value) -> None:
+    """Trainer's own group of undecayed weights, which may be empty, is then not used."""
+    key = "model.trains_undecayed"
+    job.note(key, pick(when, Unknown("the framework groups the parameters itself"), job.state(key, UNKNOWN)))

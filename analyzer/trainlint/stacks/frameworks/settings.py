@@ -1,0 +1,208 @@
+"""A framework's settings: its config file, with the command's flags or `key=value` words on top."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from trainlint.knowledge.signatures import signature
+from trainlint.knowledge.tables import load
+from trainlint.model import Reason, Span
+from trainlint.script.containers import Dict, List, get_or_none
+from trainlint.script.process import Rejection
+from trainlint.script.stdlib import command_line
+from trainlint.script.stdlib.files import read_settings
+from trainlint.script.values import (
+    FALSE,
+    OPEN,
+    Call,
+    Const,
+    Items,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    is_none,
+    may_be_missing,
+    or_else,
+    reasons_of,
+)
+from trainlint.sources.documents import CONFIG_SUFFIXES
+from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.keywords import check_names
+from trainlint.stacks.core.logic import by_default, doubted, test, truthy
+from trainlint.stacks.frameworks import releases
+from trainlint.stacks.transformers.arguments import Arguments
+from trainlint.stacks.transformers.parser import typed
+
+TITLES = {"llamafactory": "LLaMA-Factory", "axolotl": "Axolotl", "ms-swift": "ms-swift", "trl": "TRL"}
+_NESTING = re.compile(r"\.|__")
+_PLACEHOLDER = re.compile(r"\$\{|\{\{|^\$\w+$")
+_TEMPLATED = Unknown("the config is a template that is filled in later")
+_OFF = ("false", "no", "0", "none", "")
+
+
+class Settings:
+    """`tables` are the keys of the argument tables that list its names. `given` replaces the command line."""
+
+    def __init__(self, job: Job, library: str, tables: Sequence[str] = (), given: Value | None = None) -> None:
+        self.job, self.library, self.title, self.tables = job, library, TITLES[library], tables
+        job.use_framework(library.removeprefix("ms-"), library)
+        found = (signature(key, job.ev.process.versions) for key in tables)
+        self.names = {name for table in found if table for name in table.names}
+        self.values = Dict()
+        self.flags: dict[str, Const] = {}
+        """The word that spelt each setting that came from the command."""
+        self.overrides: list[Const] = []
+        """The settings' words that follow a config file."""
+        self.leading_config: Value = FALSE
+        """The config file, where no `--config` comes before it."""
+        self.place: Span | None = job.plan.launch.span if job.plan.launch else None
+        self.doubt = ""
+        """Why there may be more settings than these."""
+        if given is not None:
+            self._adopt(given)
+        elif not job.plan.launch and str(job.plan.file).endswith(CONFIG_SUFFIXES):
+            self._adopt(read_settings(job.ev, Const(job.plan.file)))
+        else:
+            self._take(command_line.words(job.ev))
+
+    def _adopt(self, loaded: Value) -> None:
+        if isinstance(loaded, Dict):
+            self.values, self.place = loaded.copy(self.job.ev), loaded.span
+            self.values.key_spans = loaded.key_spans
+            self.values.slots.update((key, _TEMPLATED) for key, value in loaded.entries() if _is_placeholder(value))
+            self.doubt = doubt_of(loaded.store[OPEN]) if loaded.open else self.doubt
+        else:
+            self.doubt = doubt_of(loaded)
+            self.job.uncheck(f"the {self.title} config was not checked: {self.doubt}")
+
+    def _take(self, given: Items) -> None:
+        self.doubt = command_line.NO_LAUNCH if given.rough else ""
+        words = list(given.items)
+        config = _config_position(words, anywhere=self.library == "axolotl")
+        if config is not None:
+            path = words.pop(config)
+            self.leading_config = FALSE if config or command_line.is_flag(path) else path
+            path = command_line.split_assignment(path)[1] or path
+            is_remote = "://" in constant(path)
+            self._adopt(Unknown("it is fetched from a URL") if is_remote else read_settings(self.job.ev, path))
+        following = words[config:] if config is not None else []
+        final = self.library == "ms-swift" and self.does("the config beats the flags").truth()
+        fixed = dict(self.values.slots) if final else {}
+        while words:
+            word = words.pop(0)
+            flag, assigned = command_line.split_assignment(word)
+            if not isinstance(word, Const):
+                self.doubt = doubt_of(word)
+            elif command_line.is_flag(word) or assigned:
+                taken = [assigned] if assigned else []
+                while not assigned and words and not command_line.is_flag(words[0]):
+                    taken.append(words.pop(0))
+                if flag.strip("-") not in ("", "config"):
+                    self._set(word, flag, [command_line.literal(item) for item in taken])
+                    self.overrides += [word] if word in following else []
+        self.values.slots.update(fixed)
+
+    def _set(self, word: Const, flag: str, taken: list[Value]) -> None:
+        name = flag.lstrip("-").replace("-", "_")
+        value = List(Items(tuple(taken))) if len(taken) > 1 else taken[0] if taken else Const(True, word.reasons)
+        if len(taken) > 1 and isinstance(taken[-1], Unknown):
+            value, self.doubt = taken[0], doubt_of(taken[-1])
+        if name.startswith("no_") and not taken and name not in self.names:
+            name, value = name.removeprefix("no_"), Const(False, word.reasons)
+        *parents, last = _NESTING.split(self._in_full(name) if flag.startswith("-") else name)
+        holder = self.values
+        for parent in parents:
+            inner = holder[parent]
+            inner = holder.slots[parent] = inner if isinstance(inner, Dict) else Dict()
+            holder = inner
+        holder.slots[last] = value
+        self.flags[parents[0] if parents else last] = word
+
+    def _in_full(self, name: str) -> str:
+        """argparse takes a prefix of one flag for that flag."""
+        longer = [full for full in self.names if full.startswith(name)]
+        return longer[0] if len(longer) == 1 else name
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values.slots and not is_none(self.values[name])
+
+    def get(self, name: str, default: object = None) -> Value:
+        """A setting, or one inside another by a dotted name. An empty one counts as unset."""
+        outer, _, inner = name.partition(".")
+        if inner:
+            found = get_or_none(self.get(outer), inner)
+            return get_or_none(self.get(outer), f"fsdp_{inner}") if outer == "fsdp_config" and is_none(found) else found
+        default = load("frameworks")[self.library].get("defaults", {}).get(name, default)
+        fallback = default if isinstance(default, Value) else by_default(default, f"{self.title}'s default")
+        fallback = doubted(fallback, self.doubt) if self.doubt else fallback
+        return or_else(self.values[name], fallback) if name in self else fallback
+
+    def first(self, *names: str, default: object = None) -> Value:
+        return self.get(next((name for name in names if name in self), names[0]), default)
+
+    def on(self, name: str) -> Value:
+        value = self.get(name)
+        return test(value, lambda text: text.lower() not in _OFF) if isinstance(constant(value), str) else truthy(value)
+
+    def cited(self, name: str) -> Value:
+        """`on`, with a line to cite even where the value is a list or a mapping."""
+        value = self.on(name)
+        if not value.truth() or reasons_of(value):
+            return value
+        span = command_line.span_of(self.flags[name]) if name in self.flags else self.values.key_span(name)
+        return Const(True, (Reason(f"`{name}` is set here", span),))
+
+    def does(self, change: str, variant: str = "") -> Value:
+        return releases.does(self.job, self.library, change, variant)
+
+    def check_refusals(self, conditions: Mapping[str, Value]) -> None:
+        """The table's rows name one of the run's `conditions` with an `@`."""
+
+        def lookup(name: str) -> Value:
+            if name.startswith("@"):
+                return conditions[name[1:]]
+            value = self.get(name)
+            if isinstance(value, Dict | List):
+                return self.cited(name)
+            return self.on(name) if str(constant(value)).lower() in _OFF and not is_none(value) else value
+
+        releases.check_refusals(self.job, self.library, self.title, lookup)
+
+    def reject_unknown(self, allowed: Collection[str] = (), config_keys: bool = True) -> None:
+        for key, value in self.values.entries():
+            name, word = str(key), self.flags.get(str(key))
+            if name in allowed or may_be_missing(value) or not (word or config_keys):
+                continue
+            spelt = command_line.split_assignment(word)[0] if word else name
+            span = command_line.span_of(word) if word else self.values.key_span(key)
+            check_names(self.job, self.tables, name, Rejection(spelt, span, self.title, None, (), True))
+
+    def fill(self, args: Arguments, inherit: bool = True, **given: Value) -> None:
+        """Build a library's arguments. With `inherit`, the settings that they also have pass straight through."""
+        table = args.table
+        passed = {name: self.values[name] for name in table.names if name in self} if table and inherit else {}
+        # YAML reads `1e-4` as text.
+        fields = {name: typed(table.kind(name), value) if table else value for name, value in (passed | given).items()}
+        args.construct(Call([], fields, None, False, bool(self.doubt)))
+        args.place = self.place
+
+
+def _is_placeholder(value: Value) -> bool:
+    return isinstance(text := constant(value), str) and _PLACEHOLDER.search(text) is not None
+
+
+def _takes_a_value(word: Value) -> bool:
+    return command_line.is_flag(word) and not re.match("--no-|[^=]*=", constant(word))
+
+
+def _config_position(words: list[Value], anywhere: bool) -> int | None:
+    """After `--config`, or first. Elsewhere it could be one of a flag's several values, such as a second data set."""
+    for index, word in enumerate(words):
+        flag, assigned = command_line.split_assignment(word)
+        before = words[index - 1] if index else None
+        placed = before is None or constant(before) == "--config" or (anywhere and not _takes_a_value(before))
+        if str(constant(word)).endswith(CONFIG_SUFFIXES) and (flag == "--config" if assigned else placed):
+            return index
+    return None

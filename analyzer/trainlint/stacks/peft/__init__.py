@@ -1,0 +1,1 @@
+"""peft: adapters, and the models that it wraps."""

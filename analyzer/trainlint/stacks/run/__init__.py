@@ -1,0 +1,1 @@
+"""From a plan to a `Run`: starts the program, and sums up what it did."""

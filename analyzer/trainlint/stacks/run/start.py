@@ -1,0 +1,196 @@
+"""Sets a run going: gives the program its arguments and environment, and follows it to its end."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+
+from trainlint.model import Launch, Plan, Reason, Truth, Versions, Word
+from trainlint.script.convert import from_fact, from_node
+from trainlint.script.evaluator import OutOfSteps
+from trainlint.script.library import TableLibrary
+from trainlint.script.paths import PathEnded, Raised
+from trainlint.script.process import Process
+from trainlint.script.stdlib.command_line import Argument
+from trainlint.script.values import MISSING, Const, Unknown, Value
+from trainlint.sources.documents import read_document
+from trainlint.sources.ignores import folders_up
+from trainlint.sources.workspace import Unreadable, Workspace
+from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.logic import convert
+from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
+from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
+from trainlint.stacks.torch import batches, flash  # noqa: F401
+from trainlint.stacks.transformers import lone_config
+from trainlint.stacks.transformers.trainer import vendored
+
+RECURSION_LIMIT = 8000
+"""Each call that is evaluated takes a few dozen of Python's own frames."""
+
+_EXPECTS_RANKS = re.compile(
+    rb"\$\{?(LOCAL_RANK|RANK|WORLD_SIZE)\b|^[ \t]*(source|\.)[ \t]+[/~$](?!.*(activate|conda|rc\b|profile))",
+    re.MULTILINE,
+)
+_EXIT_WITH_RESULT = re.compile(r"(?s)(?:(?:sys\.)?exit|raise SystemExit)\([\w.]*(?:main|run|train|cli)\w*\(.*\)\)")
+"""`sys.exit(main())` is the program's ordinary end."""
+
+LIBRARIES = frozenset(
+    {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
+    | {"pytorch_lightning", "llamafactory", "llmtuner", "axolotl", "swift", "datasets", "bitsandbytes", "yaml"}
+)
+FRAMEWORKS: dict[str, Callable[[Job], None]] = {
+    "llamafactory": llamafactory.train,
+    "axolotl": axolotl.train,
+    "swift": swift.train,
+    "trl": trl.train,
+}
+
+
+def start(plan: Plan, workspace: Workspace) -> Job:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
+    job = _follow(plan, workspace, may_skim=plan.launch is not None and not plan.deepspeed)
+    # Training code may be imported only after the model is loaded.
+    return _follow(plan, workspace, may_skim=False) if job.skimmed and not job.skims() else job
+
+
+def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> Job:
+    job = Job(plan, _process(plan, workspace))
+    job.may_skim = may_skim
+    job.ev.libraries.append(TableLibrary(job, [library]))
+    try:
+        _enter(job)
+        job.finished = True
+    except OutOfSteps:
+        job.uncheck(f"evaluation stopped at its limit of {job.ev.step_limit:,} steps")
+    except RecursionError:
+        job.uncheck("evaluation stopped: the code is nested too deeply")
+    except PathEnded as ended:
+        site = ended.site if isinstance(ended, Raised) else None
+        if site and _EXIT_WITH_RESULT.fullmatch(site.module.source(site.node)):
+            job.finished = True
+        elif not job.facts["trains"].truth() and (job.loaded or job.facts["has_arguments"].truth()):
+            job.uncheck("with these settings the script stops here, before it trains", site.span if site else None)
+    return job
+
+
+def _enter(job: Job) -> None:
+    plan, ev = job.plan, job.ev
+    launch, workspace = plan.launch, ev.process.workspace
+    if launch and launch.tool:
+        return FRAMEWORKS[launch.tool](job)
+    script = launch.script or _module_file(job, launch.module) if launch else plan.file
+    if script is None:
+        return job.uncheck("what this command starts is not in the project")
+    if launch or script.endswith((".py", ".ipynb")):
+        ev.importer.run_main(script)
+    elif (root := read_document(workspace, script).root) and (framework := trainer_framework(root)):
+        FRAMEWORKS[framework](job)
+    elif root and is_trainer_arguments(root):
+        lone_config.train(job, root)
+    return None
+
+
+def _module_file(job: Job, module: str | None) -> str | None:
+    folder = job.ev.importer.locate(module) if module else None
+    if module is None or folder is None:
+        return None
+    stem = os.path.join(folder, *module.split("."))
+    return next(filter(job.ev.process.workspace.is_file, (f"{stem}.py", os.path.join(stem, "__main__.py"))), None)
+
+
+def _process(plan: Plan, workspace: Workspace) -> Process:
+    launch = plan.launch
+    entry = (launch.script if launch else plan.file) or plan.entry.path
+    cwd = launch.cwd if launch else _working_directory(plan, workspace, entry)
+    named = launch.env.get("PYTHONPATH") if launch else None
+    extra = (named.text or named.prefix).split(":") if named else []
+    # A project is often installed, so its packages are importable from every folder above the script.
+    above = [path for folder in folders_up(os.path.dirname(entry), plan.root) for path in (folder, f"{folder}/src")]
+    search_path = [*above[:1], *(os.path.normpath(os.path.join(cwd, path)) for path in extra if path), cwd, *above]
+    written = launch.written if launch else {}
+    return Process(
+        workspace,
+        cwd,
+        plan.root,
+        plan.versions,
+        _argv(plan),
+        _environment(launch, workspace),
+        [path for path in dict.fromkeys(search_path) if workspace.is_dir(path)],
+        LIBRARIES,
+        flags_expected=bool(plan.deepspeed or plan.nearby_deepspeed),
+        vendored=vendored,
+        written={
+            path: from_node(node) if node else Unknown("the launch script writes it") for path, node in written.items()
+        },
+    )
+
+
+def _working_directory(plan: Plan, workspace: Workspace, entry: str) -> str:
+    """The nearest folder above a lone config from which its paths resolve."""
+    folder = os.path.dirname(entry)
+    root = None if entry.endswith((".py", ".ipynb")) else read_document(workspace, entry).root
+    named = [root.fact(key).value for key in ("deepspeed", "model_name_or_path", "base_model")] if root else []
+    paths = [path for path in named if isinstance(path, str) and not os.path.isabs(path)]
+    above = list(folders_up(folder, plan.root))
+    for probe in (*paths, *(path.partition("/")[0] for path in paths[:1])):
+        if found := next((at for at in above if workspace.exists(os.path.join(at, probe))), None):
+            return found
+    return folder
+
+
+def _argv(plan: Plan) -> list[Value] | None:
+    launch = plan.launch
+    if not launch:
+        if plan.trainer_config:
+            return [Const(plan.file), Const(plan.trainer_config)]
+        return None
+    rank = [Argument(f"{_rank_flag(launch, plan.versions)}=0", (Reason("the launcher passes this", launch.span),))]
+    words = [_word(word) for word in launch.arguments]
+    lost = [Unknown("the command is cut short")] if any(cut.lost for cut in launch.breaks) else []
+    # An unknown word may be the value of a switch, so a flag that nothing takes stands between them.
+    return [
+        Const(launch.script or launch.module),
+        *(rank if launch.rank_flag else ()),
+        *words,
+        *([Const("--"), *lost] if lost else []),
+    ]
+
+
+def _rank_flag(launch: Launch, versions: Versions) -> str:
+    if launch.launcher == "torch.distributed.launch" and versions["torch"].at_least("2.0") is not Truth.YES:
+        return "--local_rank"
+    return launch.rank_flag or ""
+
+
+def _word(word: Word) -> Value:
+    assigned = _word(word.assigned) if word.assigned else None
+    if word.text is None and not (assigned and "=" in word.prefix):
+        return Unknown("it comes from a shell variable that is not set in the files", exists=True)
+    reasons = (Reason("passed here", word.span), *word.via) if word.span else ()
+    return Argument(word.prefix if word.text is None else word.text, reasons, word.literal, word.span, assigned)
+
+
+def _environment(launch: Launch | None, workspace: Workspace) -> dict[str, Value]:
+    """The variables of rank 0."""
+    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    unknown = Unknown("it depends on how the script is launched")
+    ranks: dict[str, Value]
+    if launch is None or not launch.distributed.known:
+        ranks = dict.fromkeys(names, unknown)
+    elif launch.distributed.value:
+        sizes = (convert(from_fact(count), str) for count in (launch.processes, launch.local_processes))
+        ranks = dict(zip(names, (Const("0"), Const("0"), *sizes), strict=True))
+    else:
+        ranks = dict.fromkeys(names, unknown if _may_inherit_ranks(launch, workspace) else MISSING)
+    variables = {name: _word(word) for name, word in launch.env.items()} if launch else {}
+    return {**ranks, **variables}
+
+
+def _may_inherit_ranks(launch: Launch, workspace: Workspace) -> bool:
+    """Some schedulers set the rank variables themselves."""
+    try:
+        return _EXPECTS_RANKS.search(workspace.read_bytes(launch.span.path)) is not None
+    except Unreadable:
+        return False

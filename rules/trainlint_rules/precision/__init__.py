@@ -1,0 +1,1 @@
+"""TL2: dtypes, flash attention and cards."""

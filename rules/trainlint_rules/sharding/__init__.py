@@ -1,0 +1,1 @@
+"""TL3: DeepSpeed and FSDP."""

@@ -1,0 +1,45 @@
+"""Writes small projects and lints them, for tests that start from files."""
+
+import textwrap
+from pathlib import Path
+
+import trainlint
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+CASES = FIXTURES / "cases"
+
+
+def write(root, files):
+    """Write `{relative path: text or bytes}` under `root`. Text is dedented."""
+    for name, content in files.items():
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+    return Path(root)
+
+
+def read(root):
+    """A project on disk, as `write` takes it."""
+    return {str(path.relative_to(root)): path.read_bytes().decode() for path in root.rglob("*") if path.is_file()}
+
+
+def case(name, twin="broken"):
+    (folder,) = CASES.glob(f"*/{name}/{twin}")
+    return read(folder)
+
+
+def edited(files, name, old, new):
+    """A copy of the project with one replacement, which must apply."""
+    assert old in files[name], f"{old!r} is not in {name}"
+    return {**files, name: files[name].replace(old, new)}
+
+
+def lint(root, files):
+    """The findings for a project."""
+    return list(trainlint.check([str(write(root, files))]).findings)
+
+
+def verdict(root, files, code):
+    """The highest severity that the rule reports for the project, or None."""
+    found = {finding.severity for finding in lint(root, files) if finding.code == code}
+    return next((severity for severity in ("error", "warning", "note") if severity in found), None)

@@ -1,0 +1,231 @@
+"""For each error that a CPU can show: a broken project and its fixed twin."""
+
+from dataclasses import dataclass
+
+from support.projects import edited
+from support.recipes import (
+    INPUT_GRADS,
+    LORA,
+    NON_REENTRANT,
+    PROCESS_GROUP,
+    REENTRANT,
+    TORCHRUN,
+    ddp,
+    engine,
+    fsdp,
+    loop,
+    trainer,
+    zero,
+)
+
+
+@dataclass
+class Proof:
+    code: str
+    about: str
+    broken: dict
+    fixed: dict
+    silent: bool = False
+    """The broken project runs to its end, and leaves weights untrained."""
+    has_fix: bool = False
+    """`--fix --unsafe-fixes` must also give a project that trains."""
+
+    @property
+    def name(self):
+        return f"{self.code}-{self.about}"
+
+
+DORA = LORA.replace("r=16", "r=16, use_dora=True")
+SMALL_LORA = LORA.replace("r=16", "r=4")
+FROZEN_EMBEDDING = "model.model.embed_tokens.requires_grad_(False)"
+BF16_LOAD = "dtype=torch.bfloat16"
+AUTO_THRESHOLD = {"stage3_param_persistence_threshold": "auto"}
+FSDP_CHECKPOINTS = {"activation_checkpointing": True}
+OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
+SCALED_STEP = """\
+with torch.autocast("cpu", dtype=torch.float16):
+    loss = model(x)
+scaler.scale(loss).backward()
+scaler.step(optimizer)
+scaler.update()
+optimizer.zero_grad()"""
+SCALER = 'scaler = torch.amp.GradScaler("cpu", init_scale=8.0)'
+PENALTY_STEP = """\
+x.requires_grad_(True)
+loss = model(x)
+(slope,) = torch.autograd.grad(loss, x, create_graph=True)
+(loss + slope.pow(2).sum()).backward()
+optimizer.step()
+optimizer.zero_grad()"""
+PARSER = "import argparse\nimport deepspeed\nparser = argparse.ArgumentParser()\n{}parser.parse_args()"
+RELOAD = """\
+if args.process_index == 0:
+    from transformers import AutoConfig, LlamaForCausalLM
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    unset_hf_deepspeed_config()
+    LlamaForCausalLM(AutoConfig.from_pretrained("base")).load_state_dict({})"""
+ACCELERATE_YAML = """\
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_processes: 2
+deepspeed_config:
+  deepspeed_config_file: ds.json
+"""
+
+
+def in_checkpoint(arguments):
+    return f"checkpoint(self.block, {arguments})"
+
+
+def through_accelerate(more_yaml=""):
+    files = {"accelerate.yaml": ACCELERATE_YAML + more_yaml}
+    project = zero(stage=2, launcher="accelerate launch --config_file accelerate.yaml", files=files)
+    return edited(project, "run.sh", "--deepspeed ds.json", "")
+
+
+PROOFS = [
+    Proof("TL001", "syntax", loop("if True print(model)"), loop("print(model)")),
+    Proof(
+        "TL102",
+        "lora",
+        zero(INPUT_GRADS, LORA, flags=NON_REENTRANT),
+        zero(INPUT_GRADS, LORA, flags=REENTRANT),
+        has_fix=True,
+    ),
+    Proof(
+        "TL102",
+        "upgrade",
+        zero(LORA, flags=NON_REENTRANT),
+        zero(LORA, flags=NON_REENTRANT, pins={"deepspeed": "0.19.3"}),
+        has_fix=True,
+    ),
+    Proof(
+        "TL104",
+        "dora-recompute",
+        fsdp(DORA, flags=f"--bf16 {NON_REENTRANT}"),
+        fsdp(LORA, flags=f"--bf16 {NON_REENTRANT}"),
+        has_fix=True,
+    ),
+    Proof(
+        "TL104",
+        "dora-optimizer",
+        fsdp(DORA, flags="--bf16 --optim adamw_torch"),
+        fsdp(LORA, flags="--bf16 --optim adamw_torch"),
+    ),
+    Proof(
+        "TL105",
+        "crash",
+        trainer(LORA, flags="--gradient_checkpointing"),
+        trainer(INPUT_GRADS, LORA, flags="--gradient_checkpointing"),
+        has_fix=True,
+    ),
+    Proof(
+        "TL105",
+        "silent",
+        trainer(FROZEN_EMBEDDING, flags=REENTRANT),
+        trainer(FROZEN_EMBEDDING, flags=NON_REENTRANT),
+        silent=True,
+        has_fix=True,
+    ),
+    Proof(
+        "TL106",
+        "trainer-default",
+        trainer(INPUT_GRADS, LORA, flags=REENTRANT, launcher=TORCHRUN),
+        trainer(INPUT_GRADS, LORA, flags=f"{REENTRANT} --ddp_find_unused_parameters false", launcher=TORCHRUN),
+        has_fix=True,
+    ),
+    Proof(
+        "TL106",
+        "static-graph",
+        ddp(block=in_checkpoint("x, use_reentrant=True"), options="find_unused_parameters=True"),
+        ddp(block=in_checkpoint("x, use_reentrant=True"), options="find_unused_parameters=True, static_graph=True"),
+    ),
+    Proof(
+        "TL107",
+        "keyword",
+        loop(block=in_checkpoint("x, scale=0.5, use_reentrant=True")),
+        loop(block=in_checkpoint("x, 0.5, use_reentrant=True")),
+        has_fix=True,
+    ),
+    Proof(
+        "TL107",
+        "autograd-grad",
+        loop(block=in_checkpoint("x, use_reentrant=True"), step=PENALTY_STEP),
+        loop(block=in_checkpoint("x, use_reentrant=False"), step=PENALTY_STEP),
+    ),
+    Proof(
+        "TL108",
+        "both",
+        fsdp(load="use_cache=False", flags="--gradient_checkpointing", config=FSDP_CHECKPOINTS),
+        fsdp(load="use_cache=False", config=FSDP_CHECKPOINTS),
+    ),
+    Proof("TL109", "fsdp", fsdp(config=FSDP_CHECKPOINTS), fsdp(load="use_cache=False", config=FSDP_CHECKPOINTS)),
+    Proof(
+        "TL203",
+        "fp32-adapters",
+        zero(SMALL_LORA, load=BF16_LOAD, flags="--bf16", sharding=AUTO_THRESHOLD),
+        zero(SMALL_LORA, load=BF16_LOAD, flags="--bf16", sharding=AUTO_THRESHOLD, pins={"deepspeed": "0.19.3"}),
+        has_fix=True,
+    ),
+    Proof("TL204", "half", loop("model.half()", SCALER, step=SCALED_STEP), loop(SCALER, step=SCALED_STEP)),
+    Proof("TL206", "arguments", trainer(flags="--fp16 --bf16"), trainer(flags="--bf16")),
+    Proof(
+        "TL206",
+        "config",
+        engine(config={"fp16": {"enabled": True}, "bf16": {"enabled": True}}),
+        engine(config={"fp16": {"enabled": False}, "bf16": {"enabled": False}}),
+    ),
+    Proof(
+        "TL206",
+        "arguments-against-config",
+        zero(stage=2, flags="--bf16", config={"fp16": {"enabled": True}, "bf16": {"enabled": False}}),
+        zero(stage=2, flags="--bf16"),
+        has_fix=True,
+    ),
+    Proof("TL301", "typo", edited(zero(stage=2), "run.sh", "ds.json", "dz.json"), zero(stage=2)),
+    Proof(
+        "TL302", "key", zero(stage=2, sharding={"overlap_com": False}), zero(stage=2, sharding={"overlap_comm": False})
+    ),
+    Proof("TL303", "stage-twice", through_accelerate("  zero_stage: 2\n"), through_accelerate()),
+    Proof(
+        "TL304",
+        "clipping",
+        zero(stage=2, config={"gradient_clipping": 0.5}),
+        zero(stage=2, config={"gradient_clipping": "auto"}),
+    ),
+    Proof(
+        "TL305",
+        "global-batch",
+        engine(config={"train_batch_size": 8, "gradient_accumulation_steps": 1}),
+        engine(config={"train_batch_size": 4, "gradient_accumulation_steps": 1}),
+    ),
+    Proof("TL306", "batch", engine(config={"train_micro_batch_size_per_gpu": "auto"}), engine()),
+    Proof("TL307", "device-map", zero(load='device_map="auto"'), zero()),
+    Proof(
+        "TL309",
+        "state-dict",
+        zero(
+            after='torch.save(model.state_dict(), f"{args.process_index}.pt")\n' + RELOAD.format('torch.load("0.pt")')
+        ),
+        zero(
+            sharding={"stage3_gather_16bit_weights_on_model_save": True},
+            after='from safetensors.torch import load_file\ntrainer.save_model("out")\n'
+            + RELOAD.format('load_file("out/model.safetensors")'),
+        ),
+    ),
+    Proof(
+        "TL310", "torch-adam", engine(config=OFFLOAD), engine(config={**OFFLOAD, "zero_force_ds_cpu_optimizer": False})
+    ),
+    Proof("TL311", "other-model", fsdp(config={"transformer_layer_cls_to_wrap": ["MistralDecoderLayer"]}), fsdp()),
+    Proof("TL401", "no-launcher", ddp(before=PROCESS_GROUP, launcher="python"), ddp()),
+    Proof(
+        "TL402",
+        "argparse",
+        engine(before=PARSER.format(""), launcher="deepspeed --num_gpus 2"),
+        engine(before=PARSER.format('parser.add_argument("--local_rank")\n'), launcher="deepspeed --num_gpus 2"),
+    ),
+    Proof("TL403", "space", edited(trainer(), "run.sh", "\\\n", "\\ \n"), trainer()),
+    Proof("TL404", "renamed", trainer(flags="--evaluation_strategy no"), trainer(flags="--eval_strategy no")),
+    Proof("TL405", "empty-group", zero(LORA, stage=2, config={"scheduler": None}), zero(LORA, stage=2)),
+]
