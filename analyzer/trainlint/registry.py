@@ -13,6 +13,7 @@ from types import ModuleType
 from trainlint.model import Finding, Rule, Run
 
 ENTRY_POINT_GROUP = "trainlint.rules"
+ERROR_LOG = "TRAINLINT_ERROR_LOG"
 _BUILT_IN = "trainlint_rules"
 SEVERITY_ORDER = {"note": 0, "warning": 1, "error": 2}
 
@@ -67,9 +68,13 @@ def is_superseded(finding: Finding, others: Iterable[Finding], rules: Sequence[R
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line, with the place where it was raised."""
+    """An internal error on one line, with the place where it was raised. Its frames go to the file in ERROR_LOG."""
     import traceback
 
+    if log := os.environ.get(ERROR_LOG):
+        # Without the message, which may quote the user's files.
+        with suppress(OSError), open(log, "a", encoding="utf-8") as file:
+            print(*traceback.format_tb(error.__traceback__), type(error).__name__, sep="", file=file)
     frames = list(traceback.walk_tb(error.__traceback__))
     place = f" ({os.path.basename(frames[-1][0].f_code.co_filename)}:{frames[-1][1]})" if frames else ""
     return " ".join(f"{type(error).__name__}: {error}".split()) + place

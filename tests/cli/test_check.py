@@ -287,6 +287,7 @@ def test_interrupt_is_quiet(tmp_path):
     assert (process.communicate(timeout=60)[1], process.returncode) == ("", 130)
 
 
+@pytest.mark.internal_error
 def test_failed_analysis_is_reported_for_a_changed_config(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "evaluate_run", lambda plan, workspace: 1 / 0)
     result = check(write(tmp_path, EXAMPLE), "--affected", "ds_config.json")

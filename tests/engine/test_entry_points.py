@@ -28,6 +28,7 @@ def plugin(version, target):
 @pytest.mark.parametrize(
     ("target", "zipped"), [("acme", False), ("acme : Faulty [extra]", False), ("acme:Faulty", True)]
 )
+@pytest.mark.internal_error
 def test_third_party_rule_that_raises(tmp_path, target, zipped):
     site, shadowed = write(tmp_path / "site", plugin(2, target)), write(tmp_path / "old", plugin(1, "absent"))
     path = os.pathsep.join([shutil.make_archive(site, "zip", site) if zipped else str(site), str(shadowed)])

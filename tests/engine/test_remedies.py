@@ -92,6 +92,7 @@ def test_a_file_that_is_saved_during_the_trials_is_not_overwritten(tmp_path):
         checker.fix([str(write(tmp_path, EXAMPLE))], unsafe=True)
 
 
+@pytest.mark.internal_error
 def test_nothing_is_fixed_when_a_run_could_not_be_analysed(tmp_path, monkeypatch):
     paths = [str(write(tmp_path, {**EXAMPLE, "m.py": MODEL}))]
     assert Checker().fix(paths).count == 1

@@ -81,6 +81,7 @@ async def test_the_home_folder_is_not_searched(tmp_path):
         assert editor.codes() == {"model.py": ["TL101"]}
 
 
+@pytest.mark.internal_error
 async def test_a_rule_that_prints_and_raises_is_reported_once_and_hides_nothing(tmp_path):
     plugin = write(tmp_path / "plugin", FAULTY_PLUGIN)
     async with editing(tmp_path / "project", {"model.py": MODEL}, PYTHONPATH=plugin) as editor:

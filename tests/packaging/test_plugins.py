@@ -33,6 +33,7 @@ def site(tmp_path):
     return tmp_path / "site"
 
 
+@pytest.mark.internal_error
 def test_installed_plugin(tmp_path, site):
     project = write(tmp_path / "project", EXAMPLE)
 
@@ -60,6 +61,7 @@ def test_no_rules_is_no_pass(tmp_path):
         Checker(rules=[]).check([str(tmp_path)])
 
 
+@pytest.mark.internal_error
 def test_evaluator_that_raises_hides_no_other_finding(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "evaluate_run", lambda plan, workspace: 1 / 0)
     report = Checker().check([str(write(tmp_path, {**EXAMPLE, "m.py": MODEL}))])

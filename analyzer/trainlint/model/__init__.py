@@ -19,11 +19,12 @@ from trainlint.model.finding import (
     UseLfLineEnds,
 )
 from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Plan, Slurm, Tool, Word
+from trainlint.model.reach import Reach
 from trainlint.model.rule import Rule, Signature
 from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
 from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
 from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile
-from trainlint.model.span import Problem, Reason, Span
+from trainlint.model.span import Cause, Problem, Reason, Span
 from trainlint.model.versions import Version, Versions
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Arguments",
     "Break",
     "Cast",
+    "Cause",
     "Change",
     "CheckpointSite",
     "CheckpointUse",
@@ -65,6 +67,7 @@ __all__ = [
     "Problem",
     "Quirk",
     "QuirkKind",
+    "Reach",
     "Reason",
     "Refusal",
     "RejectedArgument",

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from trainlint.model.conditions import Conditions
+from trainlint.model.fact import Truth
 from trainlint.model.finding import Finding, Remedy, Severity
 from trainlint.model.run import Run
 from trainlint.model.sites import SourceFile
@@ -50,6 +52,32 @@ class Rule:
     @property
     def explanation(self) -> str:
         return inspect.cleandoc(type(self).__doc__ or "")
+
+    def report(
+        self,
+        conditions: Conditions,
+        subject: str,
+        outcome: str,
+        *,
+        also: Iterable[Reason] = (),
+        symptom: str = "",
+        remedies: Iterable[Remedy] = (),
+        help: str = "",
+    ) -> Iterator[Finding]:
+        """The finding "`subject` will `outcome`", unless the conditions rule it out.
+
+        Where one of them is in doubt it says "may", is a warning, and names the doubt. `also` cites more lines.
+        """
+        if not conditions.ruled_out:
+            yield self.finding(
+                conditions.severity,
+                f"{subject} {'will' if conditions.truth is Truth.YES else 'may'} {outcome}",
+                [*conditions.reasons, *also],
+                symptom=symptom,
+                unknowns=conditions.unknowns,
+                remedies=remedies,
+                help=help,
+            )
 
     def finding(
         self,

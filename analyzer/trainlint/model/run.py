@@ -14,6 +14,7 @@ from trainlint.model.config import Node
 from trainlint.model.fact import Fact
 from trainlint.model.finding import Change
 from trainlint.model.launch import Gpu, Launch, MissingFile
+from trainlint.model.reach import Reach
 from trainlint.model.sharding import Ddp, DeepSpeed, Dtype, Fsdp, Sharding
 from trainlint.model.span import Problem, Reason, Span
 from trainlint.model.versions import Versions
@@ -186,6 +187,8 @@ class Run:
     """Whether the whole step was followed, so that a call which it did not reach is avoided."""
     stand_ins: tuple[Reason, ...] = ()
     """Table entries that stood in for model code which is not on disk."""
+    reach: Reach | None = None
+    """None for a live run, which is watched and not followed."""
     out_of_steps: bool = False
     steps: int = field(default=0, compare=False)
     """How many expressions were evaluated, which tells how long it takes to do that again."""

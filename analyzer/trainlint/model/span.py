@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -30,9 +31,25 @@ class Reason:
     is_pin: bool = False
 
 
+class Cause(Enum):
+    """Why something is not known. Code tests the cause; people read the text beside it."""
+
+    NOT_FOLLOWED = "not-followed"
+    """The files do not say, or say it in a way that trainlint does not follow."""
+    LIBRARY = "library"
+    """A library that trainlint has no model of."""
+    RELEASE = "release"
+    """A library's version is not pinned, or lies beyond the tables."""
+    MODEL = "model"
+    """The model's config or code is not on disk."""
+    LIMIT = "limit"
+    """One of trainlint's own limits. The input itself may be fine."""
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
     """Something that could not be read or checked, and why."""
 
     span: Span
     reason: str
+    cause: Cause = Cause.NOT_FOLLOWED

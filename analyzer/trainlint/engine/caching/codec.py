@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import marshal
 import sys
+from enum import Enum, EnumMeta
 from functools import cache
 from typing import Any
-
-from trainlint.model import Truth
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _CONTAINERS: dict[str, Any] = {"list": list, "set": set, "frozenset": frozenset}
@@ -37,8 +36,8 @@ def _flatten(value: Any, seen: dict[int, Any]) -> Any:
             flat = [_flatten(item, seen) for item in value]
         elif kind is dict:
             flat = ("dict", *(_flatten(item, seen) for pair in value.items() for item in pair))
-        elif kind is Truth:
-            flat = ("truth", int(value))
+        elif isinstance(value, Enum):
+            flat = (_tag(kind), value.value)
         elif kind in _CONTAINERS.values():
             flat = (kind.__name__, *(_flatten(item, seen) for item in value))
         else:
@@ -60,21 +59,25 @@ def _build(flat: Any, seen: dict[int, Any]) -> Any:
 def _tagged(tag: str, items: list[Any]) -> object:
     if tag == "dict":
         return dict(zip(items[::2], items[1::2], strict=True))
-    if tag == "truth":
-        return Truth(items[0])
     return _CONTAINERS[tag](items) if tag in _CONTAINERS else _class(tag)(*items)
 
 
 @cache
 def _layout(kind: type) -> tuple[str, tuple[str, ...]]:
+    return _tag(kind), tuple(field.name for field in dataclasses.fields(kind))
+
+
+def _tag(kind: type) -> str:
     tag = f"{kind.__module__}:{kind.__qualname__}"
-    return tag, tuple(field.name for field in dataclasses.fields(_class(tag)))
+    _class(tag)
+    return tag
 
 
 @cache
 def _class(tag: str) -> Any:
     module, _, name = tag.partition(":")
     found = getattr(sys.modules.get(module), name, None)
-    if not module.startswith(("trainlint.model.", "trainlint.engine.")) or not dataclasses.is_dataclass(found):
-        raise TypeError(f"{tag} is not one of our dataclasses")
+    is_data = dataclasses.is_dataclass(found) or isinstance(found, EnumMeta)
+    if not module.startswith(("trainlint.model.", "trainlint.engine.")) or not is_data:
+        raise TypeError(f"{tag} is not one of our dataclasses or enums")
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from trainlint.model import Finding, Problem, Severity, Span
+from trainlint.model import Finding, Problem, Reach, Severity, Span
 from trainlint.registry import SEVERITY_ORDER
 
 
@@ -23,6 +23,8 @@ class Report:
     internal_errors: tuple[str, ...] = ()
     suppressed: int = 0
     baselined: int = 0
+    reach: tuple[Reach, ...] = ()
+    """How far each of `runs` was followed."""
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)

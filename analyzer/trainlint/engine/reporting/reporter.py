@@ -9,7 +9,7 @@ from trainlint.engine.reporting.baseline import read_baseline, with_fingerprints
 from trainlint.engine.reporting.report import Report, finding_key
 from trainlint.engine.reporting.selection import Selection
 from trainlint.engine.reporting.suppressions import Suppressions
-from trainlint.model import Finding, Rule, Span
+from trainlint.model import Finding, Reach, Rule, Span
 from trainlint.registry import SEVERITY_ORDER, is_superseded, supersede
 from trainlint.settings import Settings
 from trainlint.sources.workspace import Workspace
@@ -37,9 +37,12 @@ class Reporter:
         errors = [message for code, message in analysis.errors if not code or code in self._selection.codes]
         failed = {problem.span for problem in analysis.failures}
         unchecked = {problem for problem in analysis.unchecked if problem.span not in failed}
+        runs = [checked for checked in analysis.runs if checked.counts]
+        entries = [checked.run.entry or Span(checked.source.path) for checked in runs]
         return Report(
             findings=tuple(new),
-            runs=tuple(checked.run.entry or Span(checked.source.path) for checked in analysis.runs if checked.counts),
+            runs=tuple(entries),
+            reach=tuple(checked.run.reach or Reach(entry) for checked, entry in zip(runs, entries, strict=True)),
             files=len(analysis.read),
             unchecked=tuple(sorted(unchecked, key=lambda problem: (problem.span, problem.reason))),
             failures=tuple(dict.fromkeys(analysis.failures)),

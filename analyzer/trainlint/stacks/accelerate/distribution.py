@@ -28,9 +28,9 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.accelerate import fsdp, prepare_checks
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, negation, only_if, pick, test
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
 from trainlint.stacks.torch.distributed import Engine, is_distributed, use_ddp, world_size
@@ -45,58 +45,58 @@ FULL_PRECISION = by_default(DType.fp32, "no mixed precision is chosen")
 EXPORTED_PRECISION = "the precision of the TrainingArguments built last"
 
 
-def distributed_type(job: Job) -> Value:
+def distributed_type(state: RunState) -> Value:
     """ "NO", "MULTI_GPU", "DEEPSPEED" or "FSDP", as the launch sets it."""
-    by_launcher = convert(is_distributed(job), lambda distributed: "MULTI_GPU" if distributed else "NO")
+    by_launcher = convert(is_distributed(state), lambda distributed: "MULTI_GPU" if distributed else "NO")
     for variable, kind in (("ACCELERATE_USE_DEEPSPEED", "DEEPSPEED"), ("ACCELERATE_USE_FSDP", "FSDP")):
-        if str(constant(job.ev.environment[variable])).lower() == "true":
-            return Const(kind, reasons_of(job.ev.environment[variable]))
+        if str(constant(state.ev.environment[variable])).lower() == "true":
+            return Const(kind, reasons_of(state.ev.environment[variable]))
 
     def settle(kind: Value) -> Value:
         plain = constant(kind)
         return kind if plain in ("DEEPSPEED", "FSDP") or isinstance(kind, Unknown) else by_launcher
 
-    return each(job.setting("distributed_type"), settle)
+    return each(state.setting("distributed_type"), settle)
 
 
 def as_precision(name: Value) -> Value:
     return convert(name, lambda text: named(str(text)) or DType.fp32)
 
 
-def launch_precision(job: Job) -> Value:
-    chosen = or_else(job.ev.environment["ACCELERATE_MIXED_PRECISION"], job.setting("mixed_precision"))
+def launch_precision(state: RunState) -> Value:
+    chosen = or_else(state.ev.environment["ACCELERATE_MIXED_PRECISION"], state.setting("mixed_precision"))
     return each(chosen, lambda name: FULL_PRECISION if is_none(name) else as_precision(name))
 
 
-def _launcher_is_unseen(job: Job) -> bool:
-    return not (job.plan.launch or job.accelerate or (job.plan.file or "").endswith(".ipynb"))
+def _launcher_is_unseen(state: RunState) -> bool:
+    return not (state.plan.launch or state.accelerate or (state.plan.file or "").endswith(".ipynb"))
 
 
-def _default_precision(job: Job) -> Value:
+def _default_precision(state: RunState) -> Value:
     """That of an `Accelerator` which is given none. Its launcher is the usual place to choose one."""
-    launched = launch_precision(job)
-    if launched is FULL_PRECISION and _launcher_is_unseen(job):
+    launched = launch_precision(state)
+    if launched is FULL_PRECISION and _launcher_is_unseen(state):
         launched = doubted(launched, "no launch command says whether precision is mixed")
-    if (exported := job.facts[EXPORTED_PRECISION]) is MISSING:
+    if (exported := state.facts[EXPORTED_PRECISION]) is MISSING:
         return launched
     # Read in training_args.py: 4.34.1 to 4.57.6 set ACCELERATE_MIXED_PRECISION, and 5.0.0 does not.
     chosen = each(exported, lambda dtype: launched if dtype is MISSING or constant(dtype) is DType.fp32 else dtype)
-    return pick(job.since("transformers", "5"), launched, chosen)
+    return pick(state.since("transformers", "5"), launched, chosen)
 
 
-def launch_deepspeed(job: Job, overrides: dict[str, Value] | None = None) -> Value:
+def launch_deepspeed(state: RunState, overrides: dict[str, Value] | None = None) -> Value:
     """The config that accelerate's own DeepSpeed settings, or a plugin's arguments, stand for."""
 
     def setting(name: str, default: object = None) -> Value:
         given = (overrides or {}).get(name, NONE)
-        found = job.setting("deepspeed_config", name) if is_none(given) else given
+        found = state.setting("deepspeed_config", name) if is_none(given) else given
         # A flag on the command is taken to stand, though a default config outside the project could replace it.
-        return by_default(default, "accelerate's default") if is_none(found) or _unread(job, found, name) else found
+        return by_default(default, "accelerate's default") if is_none(found) or _unread(state, found, name) else found
 
     file = setting("deepspeed_config_file")
     stage = setting("zero_stage", 2)
     if file.truth() is not False and constant(file) != "none":
-        config = zero.read(job, file, "json")
+        config = zero.read(state, file, "json")
     else:
         offloads = [(f"offload_{what}", setting(f"offload_{what}_device", "none")) for what in ("optimizer", "param")]
         block = Dict([("stage", stage), *((key, Dict([("device", device)])) for key, device in offloads)])
@@ -109,8 +109,8 @@ def launch_deepspeed(job: Job, overrides: dict[str, Value] | None = None) -> Val
             zero_optimization=block, **{half: Dict([("enabled", Const("auto"))]) for half in ("fp16", "bf16")}
         )
         config = (
-            zero.read(job, Const(job.plan.deepspeed), "json")
-            if job.plan.deepspeed
+            zero.read(state, Const(state.plan.deepspeed), "json")
+            if state.plan.deepspeed
             else zero.Config(settings, generated=True)
         )
     flag = setting("zero3_init_flag")
@@ -119,8 +119,8 @@ def launch_deepspeed(job: Job, overrides: dict[str, Value] | None = None) -> Val
     return zero.amended(config, from_accelerate=True, filled=True, initialises=initialises)
 
 
-def _unread(job: Job, found: Value, name: str) -> bool:
-    block = job.accelerate.get("deepspeed_config") if job.accelerate else None
+def _unread(state: RunState, found: Value, name: str) -> bool:
+    block = state.accelerate.get("deepspeed_config") if state.accelerate else None
     by_flags = block is not None and block.entries.keys() & {"zero_stage", "deepspeed_config_file"}
     return isinstance(found, Unknown) and bool(by_flags) and block is not None and name not in block.entries
 
@@ -139,74 +139,74 @@ class Strategy:
     reasons: tuple[Reason, ...] = field(default=())
 
 
-def distribute(job: Job, model: Value, strategy: Strategy) -> Value:
+def distribute(state: RunState, model: Value, strategy: Strategy) -> Value:
     """Wrap the model as the strategy says, and note the facts that follow."""
 
     def with_deepspeed(config: Value) -> Value:
         if isinstance(config, zero.Config):
-            zero.hand_to(job, config, strategy.loader)
+            zero.hand_to(state, config, strategy.loader)
             precision = each(strategy.precision, lambda asked: asked if constant(asked) in HALF else config.precision)
-            return start_engine(job, model, config, precision)
-        return job.ev.for_each(strategy.fsdp, lambda settings: with_fsdp(settings, config))
+            return start_engine(state, model, config, precision)
+        return state.ev.for_each(strategy.fsdp, lambda settings: with_fsdp(settings, config))
 
     def with_fsdp(settings: Value, config: Value) -> Value:
-        engine = Engine(job, "accelerate.Prepared")
+        engine = Engine(state, "accelerate.Prepared")
         engine.autocast = convert(strategy.precision, lambda dtype: dtype if dtype in HALF else None)
-        job.note("precision", strategy.precision)
+        state.note("precision", strategy.precision)
         if isinstance(settings, fsdp.Settings):
-            engine.compute = fsdp.shard(job, model, settings, strategy)
+            engine.compute = fsdp.shard(state, model, settings, strategy)
         elif isinstance(config, Unknown) or isinstance(settings, Unknown):
-            _distribute_somehow(job, strategy, Unknown(doubt_of(config, settings)))
+            _distribute_somehow(state, strategy, Unknown(doubt_of(config, settings)))
             engine.autocast = engine.compute = UNKNOWN
         else:
-            _replicate(job, strategy)
-        describe(job, model)
+            _replicate(state, strategy)
+        describe(state, model)
         return engine.wrap_in_place(model)
 
-    return job.ev.for_each(strategy.deepspeed, with_deepspeed)
+    return state.ev.for_each(strategy.deepspeed, with_deepspeed)
 
 
-def _distribute_somehow(job: Job, strategy: Strategy, unknown: Unknown) -> None:
+def _distribute_somehow(state: RunState, strategy: Strategy, unknown: Unknown) -> None:
     def sharded() -> None:
-        job.note("sharding", unknown)
-        job.note("grad_scaler", FALSE)
-        use_ddp(job, FALSE)
+        state.note("sharding", unknown)
+        state.note("grad_scaler", FALSE)
+        use_ddp(state, FALSE)
 
-    launch = job.plan.launch
+    launch = state.plan.launch
     if launch and launch.launcher == "accelerate" and "config_file" not in launch.options:
         # Most default configs are plain, which is evidence enough for a warning.
-        job.ev.paths.branch([lambda: _replicate(job, strategy), sharded], unknown.why)
+        state.ev.paths.branch([lambda: _replicate(state, strategy), sharded], unknown.why)
     else:
         sharded()
-        job.note("grad_scaler", only_if(test(strategy.precision, lambda dtype: dtype is DType.fp16), UNKNOWN, FALSE))
+        state.note("grad_scaler", only_if(test(strategy.precision, lambda dtype: dtype is DType.fp16), UNKNOWN, FALSE))
 
 
-def _replicate(job: Job, strategy: Strategy) -> None:
-    job.note("sharding", convert(is_distributed(job), lambda distributed: "ddp" if distributed else "none"))
-    job.note("grad_scaler", test(strategy.precision, lambda dtype: dtype is DType.fp16))
-    use_ddp(job, strategy.find_unused, strategy.static_graph)
+def _replicate(state: RunState, strategy: Strategy) -> None:
+    state.note("sharding", convert(is_distributed(state), lambda distributed: "ddp" if distributed else "none"))
+    state.note("grad_scaler", test(strategy.precision, lambda dtype: dtype is DType.fp16))
+    use_ddp(state, strategy.find_unused, strategy.static_graph)
 
 
-def chosen_by_launch(job: Job, kind: str, make: Value) -> Value:
+def chosen_by_launch(state: RunState, kind: str, make: Value) -> Value:
     """`make` where the launch selects this distributed type, None where it selects another."""
-    selected = distributed_type(job)
+    selected = distributed_type(state)
     # With no launch command, a script is judged by its own settings.
-    if not job.plan.launch and not job.accelerate:
+    if not state.plan.launch and not state.accelerate:
         return NONE
-    if isinstance(selected, Unknown) and not job.accelerate:
+    if isinstance(selected, Unknown) and not state.accelerate:
         return NONE
     return each(
         selected, lambda option: option if isinstance(option, Unknown) else make if constant(option) == kind else NONE
     )
 
 
-def deepspeed_of_launch(job: Job) -> Value:
-    selected = constant(distributed_type(job)) == "DEEPSPEED"
-    return chosen_by_launch(job, "DEEPSPEED", launch_deepspeed(job) if selected else UNKNOWN)
+def deepspeed_of_launch(state: RunState) -> Value:
+    selected = constant(distributed_type(state)) == "DEEPSPEED"
+    return chosen_by_launch(state, "DEEPSPEED", launch_deepspeed(state) if selected else UNKNOWN)
 
 
-def fsdp_of_launch(job: Job) -> Value:
-    return chosen_by_launch(job, "FSDP", fsdp.Settings.of_launch(job))
+def fsdp_of_launch(state: RunState) -> Value:
+    return chosen_by_launch(state, "FSDP", fsdp.Settings.of_launch(state))
 
 
 class State(Modelled):
@@ -223,36 +223,37 @@ class State(Modelled):
     get_local_process_index = get_process_index
 
     def get_num_processes(self) -> Value:
-        return world_size(self.job)
+        return world_size(self.state)
 
     def get_device(self) -> Value:
         return NUMBER
 
     def get_distributed_type(self) -> Value:
-        return distributed_type(self.job)
+        return distributed_type(self.state)
 
     def fallback(self, name: str) -> Value:
         return UNKNOWN
 
 
 class Accelerator(State):
-    def __init__(self, job: Job, base: str = "") -> None:
-        super().__init__(job, base)
+    def __init__(self, state: RunState, base: str = "") -> None:
+        super().__init__(state, base)
         self.strategy = Strategy("accelerate", UNKNOWN, UNKNOWN)
 
     def call___init__(self, call: Call) -> None:
-        job, asked = self.job, call.get(None, "mixed_precision")
-        check_keywords(job, "accelerate.Accelerator", call)
-        precision = each(asked, lambda name: _default_precision(job) if is_none(name) else as_precision(name))
+        state, asked = self.state, call.get(None, "mixed_precision")
+        check_keywords(state, "accelerate.Accelerator", call)
+        precision = each(asked, lambda name: _default_precision(state) if is_none(name) else as_precision(name))
         plugin = call.get(None, "deepspeed_plugin")
         config = each(
             plugin,
-            lambda p: deepspeed_of_launch(job) if is_none(p) else p["config"] if isinstance(p, Record) else UNKNOWN,
+            lambda p: deepspeed_of_launch(state) if is_none(p) else p["config"] if isinstance(p, Record) else UNKNOWN,
         )
-        if job.plan.deepspeed:
-            config = launch_deepspeed(job)
+        if state.plan.deepspeed:
+            config = launch_deepspeed(state)
         sharded = each(
-            call.get(None, "fsdp_plugin"), lambda p: fsdp_of_launch(job) if is_none(p) else fsdp.Settings(job, UNKNOWN)
+            call.get(None, "fsdp_plugin"),
+            lambda p: fsdp_of_launch(state) if is_none(p) else fsdp.Settings(state, UNKNOWN),
         )
         self.strategy = Strategy("accelerate", precision, zero.amended(config, wanted=precision), sharded)
         for handler in self.ev.elements(call.get(None, "kwargs_handlers", Items())).items:
@@ -262,13 +263,13 @@ class Accelerator(State):
                 self.strategy.find_unused = or_else(handler["find_unused_parameters"], FALSE)
                 self.strategy.static_graph = or_else(handler["static_graph"], FALSE)
         if not is_none(config):
-            job.note(zero.KNOWN_TO_TRANSFORMERS, self.strategy.deepspeed)
-        if job.facts["has_arguments"].truth() and not call.args and not call.keywords:
-            job.note(("feature", "late-accelerator"), job.here(True, "a bare Accelerator is built", call.span))
+            state.note(zero.KNOWN_TO_TRANSFORMERS, self.strategy.deepspeed)
+        if state.facts["has_arguments"].truth() and not call.args and not call.keywords:
+            state.note(("feature", "late-accelerator"), state.here(True, "a bare Accelerator is built", call.span))
         accumulation = call.get(None, "gradient_accumulation_steps", by_default(1, "accelerate's default"))
-        job.note(
+        state.note(
             ("argument", "gradient_accumulation_steps"),
-            job.state(("argument", "gradient_accumulation_steps"), accumulation),
+            state.fact(("argument", "gradient_accumulation_steps"), accumulation),
         )
 
     def get_state(self) -> Value:
@@ -278,21 +279,21 @@ class Accelerator(State):
         return convert(self.strategy.precision, lambda dtype: dtype.name if dtype in HALF else "no")
 
     def get_distributed_type(self) -> Value:
-        return Const("DEEPSPEED") if isinstance(self.strategy.deepspeed, zero.Config) else distributed_type(self.job)
+        return Const("DEEPSPEED") if isinstance(self.strategy.deepspeed, zero.Config) else distributed_type(self.state)
 
     def get_deepspeed_plugin(self) -> Value:
         def plugin(config: Value) -> Value:
-            return plugin_of(self.job, config) if isinstance(config, zero.Config) else config
+            return plugin_of(self.state, config) if isinstance(config, zero.Config) else config
 
-        if is_none(self.strategy.deepspeed) and _launcher_is_unseen(self.job):
+        if is_none(self.strategy.deepspeed) and _launcher_is_unseen(self.state):
             return doubted(NONE, "no launch command says whether DeepSpeed is used")
         return each(self.strategy.deepspeed, plugin)
 
     def get_scaler(self) -> Value:
-        return pick(test(self.strategy.precision, lambda dtype: dtype is DType.fp16), Scaler(self.job), NONE)
+        return pick(test(self.strategy.precision, lambda dtype: dtype is DType.fp16), Scaler(self.state), NONE)
 
     def get_fsdp_plugin(self) -> Value:
-        return each(self.strategy.fsdp, lambda s: fsdp.Plugin(self.job) if isinstance(s, fsdp.Settings) else s)
+        return each(self.strategy.fsdp, lambda s: fsdp.Plugin(self.state) if isinstance(s, fsdp.Settings) else s)
 
     def get_sync_gradients(self) -> Value:
         return TRUE
@@ -304,30 +305,32 @@ class Accelerator(State):
     call_prepare_model = call_prepare
 
     def _prepare(self, item: Value, call: Call) -> Value:
-        job = self.job
+        state = self.state
         is_model = any(isinstance(option, Module) for option in options(item))
         unknown_model = item is call.args[0] and isinstance(item, Unknown) and len(call.args) > 1
-        if is_model and job.facts["driver"].truth():
-            engine = Engine(job, "accelerate.Prepared")
+        if is_model and state.facts["driver"].truth():
+            engine = Engine(state, "accelerate.Prepared")
             is_plain = is_none(self.strategy.deepspeed) and is_none(self.strategy.fsdp)
             engine.autocast = self._autocast if is_plain else UNKNOWN
             return engine.wrap_in_place(item)
-        if not (is_model or unknown_model) or job.facts["driver"].truth():
+        if not (is_model or unknown_model) or state.facts["driver"].truth():
             return item
-        job.note("driver", job.here("accelerate", "accelerate prepares the model", call.span))
-        note_optimizer(job, next((a for a in call.args if any(isinstance(o, Optimizer) for o in options(a))), UNKNOWN))
+        state.note("driver", state.here("accelerate", "accelerate prepares the model", call.span))
+        note_optimizer(
+            state, next((a for a in call.args if any(isinstance(o, Optimizer) for o in options(a))), UNKNOWN)
+        )
         if isinstance(self.strategy.deepspeed, zero.Config):
-            prepare_checks.check(job, self.strategy.deepspeed, call)
-        return distribute(job, item, self.strategy)
+            prepare_checks.check(state, self.strategy.deepspeed, call)
+        return distribute(state, item, self.strategy)
 
     def call_save(self, call: Call) -> None:
-        save_raw(self.job, raw_owner(call.get(0, "obj")), "accelerator.save", call)
+        save_raw(self.state, raw_owner(call.get(0, "obj")), "accelerator.save", call)
 
     def call_backward(self, call: Call) -> Value:
-        return backward(self.job, call.get(0, "loss"), call)
+        return backward(self.state, call.get(0, "loss"), call)
 
     def call_accumulate(self, call: Call) -> Value:
-        self.job.note(("feature", "accumulate"), self.job.here(True, "gradients are accumulated", call.span))
+        self.state.note(("feature", "accumulate"), self.state.here(True, "gradients are accumulated", call.span))
         return SOMETHING
 
     @property
@@ -342,14 +345,14 @@ class Accelerator(State):
         return without_engine(call.get(0, "model"))
 
     def call_save_model(self, call: Call) -> Value:
-        return save_by_config(self.job, "accelerator.save_model", call)
+        return save_by_config(self.state, "accelerator.save_model", call)
 
     def call_get_state_dict(self, call: Call) -> Value:
-        return save_by_config(self.job, "get_state_dict", call)
+        return save_by_config(self.state, "get_state_dict", call)
 
 
-def plugin_of(job: Job, config: Value) -> Record:
-    plugin = Record(job.ev, "accelerate.DeepSpeedPlugin")
+def plugin_of(state: RunState, config: Value) -> Record:
+    plugin = Record(state.ev, "accelerate.DeepSpeedPlugin")
     plugin.complete = False
     plugin.slots["config"] = config
     if isinstance(config, zero.Config):
@@ -358,36 +361,37 @@ def plugin_of(job: Job, config: Value) -> Record:
 
 
 @library.function("accelerate:DeepSpeedPlugin")
-def _deepspeed_plugin(job: Job, call: Call, name: str) -> Value:
+def _deepspeed_plugin(state: RunState, call: Call, name: str) -> Value:
     return plugin_of(
-        job, launch_deepspeed(job, {**call.keywords, "deepspeed_config_file": call.get(0, "hf_ds_config")})
+        state, launch_deepspeed(state, {**call.keywords, "deepspeed_config_file": call.get(0, "hf_ds_config")})
     )
 
 
 @library.class_("accelerate:Accelerator")
-def _accelerator(job: Job, name: str) -> Instance:
-    return Accelerator(job, name)
+def _accelerator(state: RunState, name: str) -> Instance:
+    return Accelerator(state, name)
 
 
 @library.function("accelerate:PartialState")
-def _state(job: Job, call: Call, name: str) -> Value:
-    return State(job, name)
+def _state(state: RunState, call: Call, name: str) -> Value:
+    return State(state, name)
 
 
 @library.function("accelerate:AcceleratorState")
-def _shared_state(job: Job, call: Call, name: str) -> Value:
-    state = State(job, name)
-    state.slots["deepspeed_plugin"] = each(
-        job.state(zero.KNOWN_TO_TRANSFORMERS, NONE), lambda c: plugin_of(job, c) if isinstance(c, zero.Config) else c
+def _shared_state(state: RunState, call: Call, name: str) -> Value:
+    shared = State(state, name)
+    shared.slots["deepspeed_plugin"] = each(
+        state.fact(zero.KNOWN_TO_TRANSFORMERS, NONE),
+        lambda c: plugin_of(state, c) if isinstance(c, zero.Config) else c,
     )
-    return state
+    return shared
 
 
 @library.class_(r"^accelerate\.(.*\.)?\w+Kwargs$")
-def _handler(job: Job, name: str) -> Instance:
-    return Record(job.ev, name)
+def _handler(state: RunState, name: str) -> Instance:
+    return Record(state.ev, name)
 
 
 @library.value(r"^accelerate\.(.*\.)?DistributedType\.\w+$")
-def _distributed_type(job: Job, name: str) -> Value:
+def _distributed_type(state: RunState, name: str) -> Value:
     return Const(name.rpartition(".")[2])

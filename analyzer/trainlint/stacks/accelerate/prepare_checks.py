@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from trainlint.model import Fact, Reason, Refusal
 from trainlint.script.values import FALSE, TRUE, Call, Const, Value, is_none
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import all_of, negation, test
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.optim import Optimizer, Scheduler
@@ -35,18 +35,18 @@ _NO_SCHEDULER = Refusal(
 )
 
 
-def check(job: Job, config: zero.Config, call: Call) -> None:
+def check(state: RunState, config: zero.Config, call: Call) -> None:
     if config.doubt:
         return
-    prepared = job.here(True, "accelerate prepares the run here", call.span)
+    prepared = state.here(True, "accelerate prepares the run here", call.span)
     if not call.more_args and all(isinstance(item, Module | Optimizer | Scheduler) for item in call.args):
-        job.refuse(_NO_LOADER, all_of(prepared, test(config.get(_MICRO_BATCH), lambda size: size == "auto")))
+        state.refuse(_NO_LOADER, all_of(prepared, test(config.get(_MICRO_BATCH), lambda size: size == "auto")))
     configured = _has_block(config, "scheduler")
     for scheduler in (item for item in call.args if isinstance(item, Scheduler)):
         if not scheduler.base.endswith("DummyScheduler"):
-            job.refuse(_TWO_SCHEDULERS, all_of(configured, scheduler.built, prepared))
+            state.refuse(_TWO_SCHEDULERS, all_of(configured, scheduler.built, prepared))
         elif not scheduler.has_callable:
-            job.refuse(_NO_SCHEDULER, all_of(scheduler.built, negation(configured), prepared))
+            state.refuse(_NO_SCHEDULER, all_of(scheduler.built, negation(configured), prepared))
 
 
 def _has_block(config: zero.Config, name: str) -> Value:

@@ -24,8 +24,8 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.logic import all_of, convert, truthy
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.torch.distributed import Engine, forget_ranks, world_size
 from trainlint.stacks.torch.dtypes import HALF
@@ -38,16 +38,16 @@ from trainlint.stacks.torch.tensors import NUMBER
 
 class DeepSpeedEngine(Engine):
     def call_backward(self, call: Call) -> Value:
-        return backward(self.job, call.get(0, "loss"), call)
+        return backward(self.state, call.get(0, "loss"), call)
 
     def call_step(self, call: Call) -> None:
         pass
 
     def call_save_16bit_model(self, call: Call) -> Value:
-        return save_by_config(self.job, "save_16bit_model", call)
+        return save_by_config(self.state, "save_16bit_model", call)
 
     def call__consolidated_16bit_state_dict(self, call: Call) -> Value:
-        self.job.note(GATHERED_BY_HAND, TRUE)
+        self.state.note(GATHERED_BY_HAND, TRUE)
         return SOMETHING
 
     call__zero3_consolidated_16bit_state_dict = call__consolidated_16bit_state_dict
@@ -61,77 +61,77 @@ class DeepSpeedEngine(Engine):
     get_global_rank = get_local_rank
 
     def get_world_size(self) -> Value:
-        return world_size(self.job)
+        return world_size(self.state)
 
 
-def start_engine(job: Job, model: Value, config: zero.Config, precision: Value | None = None) -> DeepSpeedEngine:
+def start_engine(state: RunState, model: Value, config: zero.Config, precision: Value | None = None) -> DeepSpeedEngine:
     """Note what DeepSpeed does to a run, whoever starts it."""
     precision = precision or config.precision
-    job.note("sharding", config.sharding)
-    job.note("precision", precision)
-    job.note("grad_scaler", FALSE)
-    if job.ev.environment["RANK"] is NONE:
-        job.note(("feature", "deepspeed-without-ranks"), TRUE)
-    forget_ranks(job)
-    engine = DeepSpeedEngine(job, "deepspeed.DeepSpeedEngine")
+    state.note("sharding", config.sharding)
+    state.note("precision", precision)
+    state.note("grad_scaler", FALSE)
+    if state.ev.environment["RANK"] is NONE:
+        state.note(("feature", "deepspeed-without-ranks"), TRUE)
+    forget_ranks(state)
+    engine = DeepSpeedEngine(state, "deepspeed.DeepSpeedEngine")
     engine.compute = convert(precision, lambda dtype: dtype if dtype in HALF else None)
     if any(config.get(block, "enabled").truth() for block in ("torch_autocast", "amp")):
         engine.autocast = Unknown("the DeepSpeed config turns autocast on")
     engine.wrap_in_place(model)
-    describe(job, model)
+    describe(state, model)
     return engine
 
 
 @library.function("deepspeed.initialize")
-def _initialize(job: Job, call: Call, name: str) -> Value:
-    ev, args = job.ev, call.get(0, "args")
+def _initialize(state: RunState, call: Call, name: str) -> Value:
+    ev, args = state.ev, call.get(0, "args")
     direct = call.get(None, "config_params" if "config_params" in call.keywords else "config")
     from_args = each(args, lambda a: NONE if is_none(a) else or_else(ev.find_attribute(a, "deepspeed_config"), NONE))
     error = "AssertionError: Not sure how to proceed, we were given deepspeed configs in the deepspeed arguments"
     both = Refusal(
         "conflict", "deepspeed.initialize gets a config both directly and in `args`", Fact(), error, "pass only one"
     )
-    job.refuse(
-        both, all_of(truthy(from_args), job.here(True, "a config is passed here too", call.span), truthy(direct))
+    state.refuse(
+        both, all_of(truthy(from_args), state.here(True, "a config is passed here too", call.span), truthy(direct))
     )
     if any(not is_none(call.keywords.get(key, NONE)) for key in ("mpu", "mesh_param")):
-        job.note(("feature", "model-parallel"), TRUE)
+        state.note(("feature", "model-parallel"), TRUE)
     model = call.get(1, "model")
 
     def start(config: Value) -> Value:
         if not isinstance(config, zero.Config):
             config = zero.Config(UNKNOWN)
-        zero.hand_to(job, config, "deepspeed")
-        job.note("driver", job.here("deepspeed", "DeepSpeed is started here", call.span))
-        note_optimizer(job, call.get(2, "optimizer"))
-        return start_engine(job, model, config)
+        zero.hand_to(state, config, "deepspeed")
+        state.note("driver", state.here("deepspeed", "DeepSpeed is started here", call.span))
+        note_optimizer(state, call.get(2, "optimizer"))
+        return start_engine(state, model, config)
 
     source = each(direct, lambda value: from_args if is_none(value) else value)
-    if lent := _lent_config(job, source):
-        engine: Value = DeepSpeedEngine(job, "deepspeed.DeepSpeedEngine").wrap(model)
-        if not lent.from_accelerate and job.facts["driver"] is MISSING:
-            job.note("driver", Unknown("DeepSpeed is started with a config that transformers has filled in"))
-            job.note("sharding", lent.sharding)
+    if lent := _lent_config(state, source):
+        engine: Value = DeepSpeedEngine(state, "deepspeed.DeepSpeedEngine").wrap(model)
+        if not lent.from_accelerate and state.facts["driver"] is MISSING:
+            state.note("driver", Unknown("DeepSpeed is started with a config that transformers has filled in"))
+            state.note("sharding", lent.sharding)
     else:
-        engine = ev.for_each(zero.read(job, source, "hjson"), start)
+        engine = ev.for_each(zero.read(state, source, "hjson"), start)
     return Items((engine, SOMETHING, UNKNOWN, UNKNOWN))
 
 
-def _lent_config(job: Job, source: Value) -> zero.Config | None:
+def _lent_config(state: RunState, source: Value) -> zero.Config | None:
     """The trainer's own config, or a copy, as given to a reference model's engine. Its "auto" values are filled in."""
     places = [given.place for given in options(source) if isinstance(given, Dict)]
-    configs = (config for config in options(job.facts[zero.KNOWN_TO_TRANSFORMERS]) if isinstance(config, zero.Config))
+    configs = (config for config in options(state.facts[zero.KNOWN_TO_TRANSFORMERS]) if isinstance(config, zero.Config))
     return next((c for c in configs if c.filled and isinstance(c.settings, Dict) and c.settings.place in places), None)
 
 
 @library.function("deepspeed:PipelineModule")
-def _pipeline(job: Job, call: Call, name: str) -> Value:
-    job.note(("feature", "model-parallel"), TRUE)
+def _pipeline(state: RunState, call: Call, name: str) -> Value:
+    state.note(("feature", "model-parallel"), TRUE)
     return SOMETHING
 
 
 @library.function("deepspeed.add_config_arguments")
-def _add_arguments(job: Job, call: Call, name: str) -> Value:
+def _add_arguments(state: RunState, call: Call, name: str) -> Value:
     if isinstance(parser := call.get(0, "parser"), Parser):
         for switch in ("deepspeed", "deepscale", "deepspeed_mpi"):
             parser.declare(Declared((Option((f"--{switch}",), switch, 0, TRUE),), FALSE))
@@ -141,33 +141,33 @@ def _add_arguments(job: Job, call: Call, name: str) -> Value:
 
 
 @library.function("deepspeed.init_distributed")
-def _init_distributed(job: Job, call: Call, name: str) -> None:
-    job.note("process-group", TRUE)
-    forget_ranks(job)  # it fills them in from MPI
+def _init_distributed(state: RunState, call: Call, name: str) -> None:
+    state.note("process-group", TRUE)
+    forget_ranks(state)  # it fills them in from MPI
 
 
 @library.function("deepspeed:GatheredParameters")
-def _gathered(job: Job, call: Call, name: str) -> Value:
-    return gather(job)
+def _gathered(state: RunState, call: Call, name: str) -> Value:
+    return gather(state)
 
 
 @library.function(r"^deepspeed\..*(from_zero_checkpoint|convert_zero_checkpoint\w+)$")
-def _from_zero_checkpoint(job: Job, call: Call, name: str) -> Value:
-    job.note(GATHERED_BY_HAND, TRUE)
+def _from_zero_checkpoint(state: RunState, call: Call, name: str) -> Value:
+    state.note(GATHERED_BY_HAND, TRUE)
     return SOMETHING
 
 
 @library.function("deepspeed:zero.Init")
-def _zero_init(job: Job, call: Call, name: str) -> Value:
+def _zero_init(state: RunState, call: Call, name: str) -> Value:
     source = call.get(None, "config_dict_or_path" if "config_dict_or_path" in call.keywords else "config")
-    enabled, config = call.get(None, "enabled", TRUE), NONE if is_none(source) else zero.read(job, source, "hjson")
+    enabled, config = call.get(None, "enabled", TRUE), NONE if is_none(source) else zero.read(state, source, "hjson")
     if not enabled.truth():
         return SOMETHING
     if isinstance(config, zero.Config):
-        zero.hand_to(job, config, "zero.Init")
+        zero.hand_to(state, config, "zero.Init")
     stated = call.get(None, "dtype")
     dtype = stated if not is_none(stated) else config.precision if isinstance(config, zero.Config) else UNKNOWN
-    job.note("shard_dtype", dtype)
+    state.note("shard_dtype", dtype)
     return Setting(PARTITIONING, dtype)
 
 
@@ -175,32 +175,32 @@ class HfDeepSpeedConfig(Modelled):
     """Tells transformers of a config ahead of a load, and fills in nothing."""
 
     def call___init__(self, call: Call) -> None:
-        config = zero.read(self.job, call.get(0, "config_file_or_dict"), "json")
+        config = zero.read(self.state, call.get(0, "config_file_or_dict"), "json")
         # The Trainer's subclass is filled in by a later call that is not followed.
-        self.job.note(zero.KNOWN_TO_TRANSFORMERS, zero.amended(config, filled="Trainer" in self.base))
+        self.state.note(zero.KNOWN_TO_TRANSFORMERS, zero.amended(config, filled="Trainer" in self.base))
         if isinstance(config, zero.Config):
             self.slots["config"] = config.settings
 
     def call_is_zero3(self, call: Call) -> Value:
-        return zero.known_to_transformers(self.job)
+        return zero.known_to_transformers(self.state)
 
 
-def view_of(job: Job, config: zero.Config) -> HfDeepSpeedConfig:
-    view = HfDeepSpeedConfig(job, "transformers.HfTrainerDeepSpeedConfig")
+def view_of(state: RunState, config: zero.Config) -> HfDeepSpeedConfig:
+    view = HfDeepSpeedConfig(state, "transformers.HfTrainerDeepSpeedConfig")
     view.slots["config"] = config.settings
     return view
 
 
 @library.class_("transformers:HfDeepSpeedConfig", "transformers:HfTrainerDeepSpeedConfig")
-def _hf_config(job: Job, name: str) -> Instance:
-    return HfDeepSpeedConfig(job, name)
+def _hf_config(state: RunState, name: str) -> Instance:
+    return HfDeepSpeedConfig(state, name)
 
 
 @library.function("transformers:is_deepspeed_zero3_enabled")
-def _is_zero3(job: Job, call: Call, name: str) -> Value:
-    return zero.known_to_transformers(job)
+def _is_zero3(state: RunState, call: Call, name: str) -> Value:
+    return zero.known_to_transformers(state)
 
 
 @library.function("transformers:unset_hf_deepspeed_config", "transformers:set_hf_deepspeed_config")
-def _reset(job: Job, call: Call, name: str) -> None:
-    job.note(zero.KNOWN_TO_TRANSFORMERS, NONE if "unset" in name else UNKNOWN)
+def _reset(state: RunState, call: Call, name: str) -> None:
+    state.note(zero.KNOWN_TO_TRANSFORMERS, NONE if "unset" in name else UNKNOWN)

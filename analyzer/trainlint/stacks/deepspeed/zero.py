@@ -30,8 +30,8 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sources.documents import read_document
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import by_default, citing, doubted, pick, test, truthy
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import DType
 
 KNOWN_TO_TRANSFORMERS = "the DeepSpeed config that transformers consults while loading"
@@ -88,11 +88,11 @@ class Config(Value):
         return citing(test(self.wanted, lambda wanted: wanted is dtype), *reasons_of(value))
 
 
-def read(job: Job, source: Value, parser: Literal["json", "hjson"]) -> Value:
+def read(state: RunState, source: Value, parser: Literal["json", "hjson"]) -> Value:
     """The `Config` that a path, dict or JSON string gives; None stays None, unless the user attached a config."""
-    if job.plan.deepspeed:
-        return _from_file(job, Const(job.plan.deepspeed), parser)
-    if isinstance(source, Either | Unknown) and not job.plan.launch and (nearby := _nearby(job)):
+    if state.plan.deepspeed:
+        return _from_file(state, Const(state.plan.deepspeed), parser)
+    if isinstance(source, Either | Unknown) and not state.plan.launch and (nearby := _nearby(state)):
         return nearby
 
     def one(option: Value) -> Value:
@@ -103,21 +103,21 @@ def read(job: Job, source: Value, parser: Literal["json", "hjson"]) -> Value:
             return Config(option, (Reason("the DeepSpeed config", span),) if span else ())
         if str(option.value).lstrip().startswith("{"):
             return Config(parse_json_text(option), option.reasons)
-        return _from_file(job, option, parser)
+        return _from_file(state, option, parser)
 
     if isinstance(source, Unknown) and not source.exists:
         return source
     return each(source, lambda option: option if isinstance(option, Unknown) and not option.exists else one(option))
 
 
-def _from_file(job: Job, path: Const, parser: Literal["json", "hjson"]) -> Config:
-    ev, file = job.ev, absolute(job.ev, path)
+def _from_file(state: RunState, path: Const, parser: Literal["json", "hjson"]) -> Config:
+    ev, file = state.ev, absolute(state.ev, path)
     named = tuple(Reason("this DeepSpeed config is chosen", reason.span) for reason in path.reasons[:2] if reason.span)
     if file in ev.process.written:
         return Config(ev.process.written[file], named)
     if file is None or not ev.process.workspace.exists(file):
         if file:
-            job.attempt(AbsentConfig(file, "DeepSpeed config", path), file)
+            state.attempt(AbsentConfig(file, "DeepSpeed config", path), file)
         return Config(Unknown(f"the DeepSpeed config {path.value} is not on disk"), named)
     document = read_document(ev.process.workspace, file, "json")
     if document.problem:
@@ -126,11 +126,11 @@ def _from_file(job: Job, path: Const, parser: Literal["json", "hjson"]) -> Confi
     return Config(settings, named, parser, document.quirks)
 
 
-def _nearby(job: Job) -> Config | None:
+def _nearby(state: RunState) -> Config | None:
     """The closest stage 3 config in the project, for a script that takes its config from a flag."""
-    entry = job.plan.entry.path
-    for path in sorted(job.plan.nearby_deepspeed, key=lambda path: -len(os.path.commonpath([path, entry]))):
-        root = read_document(job.ev.process.workspace, path, "json").root
+    entry = state.plan.entry.path
+    for path in sorted(state.plan.nearby_deepspeed, key=lambda path: -len(os.path.commonpath([path, entry]))):
+        root = read_document(state.ev.process.workspace, path, "json").root
         if root and root.fact("zero_optimization", "stage").value == 3:
             return Config(from_node(root), doubt="nothing says which DeepSpeed config the script is given")
     return None
@@ -140,23 +140,23 @@ def amended(config: Value, **changes: Any) -> Value:
     return each(config, lambda option: replace(option, **changes) if isinstance(option, Config) else option)
 
 
-def hand_to(job: Job, config: Config, loader: Loader) -> None:
+def hand_to(state: RunState, config: Config, loader: Loader) -> None:
     """Note that a loader gets this config as it now stands."""
     if config.doubt:
         return
     if isinstance(config.settings, Unknown):
-        job.uncheck(
+        state.uncheck(
             f"the DeepSpeed config was not checked: {config.settings.why}", next((r.span for r in config.named), None)
         )
     used = Fact.of(True, *config.named)
     root = to_node(config.settings)
-    job.attempt(
+    state.attempt(
         DeepSpeedConfig(root, loader, used, config.parser, config.quirks, config.generated, config.from_accelerate),
         loader,
     )
 
 
-def known_to_transformers(job: Job) -> Value:
+def known_to_transformers(state: RunState) -> Value:
     """`is_deepspeed_zero3_enabled()`."""
 
     def at_stage_3(config: Value) -> Value:
@@ -164,16 +164,16 @@ def known_to_transformers(job: Job) -> Value:
             return FALSE if config.truth() is False else Unknown(doubt_of(config))
         return pick(config.initialises, test(config.sharding, lambda sharding: sharding == "zero3"), FALSE)
 
-    return each(job.facts[KNOWN_TO_TRANSFORMERS], at_stage_3)
+    return each(state.facts[KNOWN_TO_TRANSFORMERS], at_stage_3)
 
 
-def partition_on_load(job: Job, partitions: Value) -> Value:
+def partition_on_load(state: RunState, partitions: Value) -> Value:
     """The dtype of the shards that `from_pretrained` makes."""
-    configs = [option for option in options(job.facts[KNOWN_TO_TRANSFORMERS]) if isinstance(option, Config)]
+    configs = [option for option in options(state.facts[KNOWN_TO_TRANSFORMERS]) if isinstance(option, Config)]
     if not configs or partitions.truth() is False:
         return MISSING
     if not configs[0].filled and partitions.truth():
-        hand_to(job, configs[0], "zero.Init")
+        hand_to(state, configs[0], "zero.Init")
     dtype = configs[0].precision if len(configs) == 1 else UNKNOWN
-    job.note("shard_dtype", dtype)
+    state.note("shard_dtype", dtype)
     return dtype

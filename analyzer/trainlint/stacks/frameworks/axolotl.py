@@ -23,7 +23,6 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import (
     all_of,
     any_of,
@@ -37,6 +36,7 @@ from trainlint.stacks.core.logic import (
     test,
     truthy,
 )
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.frameworks import framework
 from trainlint.stacks.frameworks.settings import Settings
 from trainlint.stacks.frameworks.trl_trainers import TrlTrainer
@@ -63,54 +63,54 @@ _TRL_METHODS = {
 _GEMMA_4 = re.compile(r"gemma-?4(?!b)", re.IGNORECASE)
 
 
-def train(job: Job) -> None:
-    settings = Settings(job, "axolotl")
+def train(state: RunState) -> None:
+    settings = Settings(state, "axolotl")
     if "sweep" in settings:
-        return job.uncheck("a sweep changes the settings for each of its runs")
+        return state.uncheck("a sweep changes the settings for each of its runs")
     if settings.on("use_ray").truth():
-        framework.forget_processes(job)
+        framework.forget_processes(state)
     if settings.does("overrides the launcher's precision").truth():
-        job.ev.write(job.ev.environment, "ACCELERATE_MIXED_PRECISION", by_default("no", f"{TITLE}'s own setting"))
-    with _without_default_config(job):
+        state.ev.write(state.ev.environment, "ACCELERATE_MIXED_PRECISION", by_default("no", f"{TITLE}'s own setting"))
+    with _without_default_config(state):
         return _train(settings)
 
 
 @contextmanager
-def _without_default_config(job: Job) -> Iterator[None]:
+def _without_default_config(state: RunState) -> Iterator[None]:
     """Axolotl needs no accelerate config, so one that is not in the files only casts doubt on the strategy."""
-    launcher, chosen = job.accelerate, job.setting("distributed_type")
+    launcher, chosen = state.accelerate, state.setting("distributed_type")
     if isinstance(chosen, Unknown):
         variable = "ACCELERATE_MIXED_PRECISION"
-        job.ev.write(
-            job.ev.environment, variable, or_else(job.ev.environment[variable], job.setting("mixed_precision"))
+        state.ev.write(
+            state.ev.environment, variable, or_else(state.ev.environment[variable], state.setting("mixed_precision"))
         )
-        job.accelerate = None
+        state.accelerate = None
     try:
         yield
     finally:
-        job.accelerate = launcher
+        state.accelerate = launcher
     if isinstance(chosen, Unknown):
         for fact in ("grad_scaler", "sharding"):
-            if constant(job.facts[fact]) in (True, "ddp", "none"):
-                job.note(fact, doubted(job.facts[fact], "accelerate's default config may choose DeepSpeed or FSDP"))
+            if constant(state.facts[fact]) in (True, "ddp", "none"):
+                state.note(fact, doubted(state.facts[fact], "accelerate's default config may choose DeepSpeed or FSDP"))
 
 
 def _train(settings: Settings) -> None:
-    job = settings.job
-    job.note(("feature", "patched-no-sync"), settings.does("patches no_sync"))
+    state = settings.state
+    state.note(("feature", "patched-no-sync"), settings.does("patches no_sync"))
     method = _TRL_METHODS.get(constant(settings.get("rl")))
     args = _arguments(settings, method)
     _check(settings)
     model = _load(settings, args)
-    framework.hook_input(job, model, TITLE)
+    framework.hook_input(state, model, TITLE)
     if settings.on("unfrozen_parameters").truth():
         framework.freeze_part(model, settings.cited("unfrozen_parameters"))
     adapter, widens = settings.get("adapter"), settings.get("peft_autocast_adapter_dtype")
     options = {"r": settings.get("lora_r", UNKNOWN), "use_dora": settings.on("peft_use_dora")}
-    tuned = job.ev.when(adapter, lambda: framework.add_lora(job, model, adapter, widens, **options), lambda: model)
-    framework.run_trainer(job, tuned, args, TrlTrainer(job, f"trl.{method}Trainer") if method else None)
-    framework.replicates_by_default(job)
-    framework.groups_its_own_parameters(job, any_of(map(settings.on, _OWN_GROUPS)))
+    tuned = state.ev.when(adapter, lambda: framework.add_lora(state, model, adapter, widens, **options), lambda: model)
+    framework.run_trainer(state, tuned, args, TrlTrainer(state, f"trl.{method}Trainer") if method else None)
+    framework.replicates_by_default(state)
+    framework.groups_its_own_parameters(state, any_of(map(settings.on, _OWN_GROUPS)))
 
 
 def _check(settings: Settings) -> None:
@@ -118,7 +118,7 @@ def _check(settings: Settings) -> None:
     settings.check_refusals(
         {
             "fsdp2": is_fsdp2,
-            "several_processes": test(world_size(settings.job), lambda count: count > 1),
+            "several_processes": test(world_size(settings.state), lambda count: count > 1),
             "quantized": any_of(map(settings.on, ("load_in_4bit", "load_in_8bit"))),
         }
     )
@@ -160,7 +160,7 @@ def _arguments(settings: Settings, method: str | None) -> TrainingArguments:
         "gradient_checkpointing": pick(_offloads(settings), FALSE, settings.on("gradient_checkpointing")),
         checkpointing.KWARGS: _checkpointing_kwargs(settings),
     }
-    args = TrainingArguments(settings.job, "trl.GRPOConfig" if method == "GRPO" else "transformers.TrainingArguments")
+    args = TrainingArguments(settings.state, "trl.GRPOConfig" if method == "GRPO" else "transformers.TrainingArguments")
     settings.fill(args, False, **fields)
     return args
 
@@ -184,8 +184,8 @@ def _precision(settings: Settings) -> dict[str, Value]:
 
 def _card_has_bf16(settings: Settings) -> Value:
     """What `bf16: auto` comes to."""
-    job, gpu = settings.job, settings.job.plan.gpu.value
-    emulates = job.since("torch", FIRST_TORCH_TO_EMULATE_BF16)
+    state, gpu = settings.state, settings.state.plan.gpu.value
+    emulates = state.since("torch", FIRST_TORCH_TO_EMULATE_BF16)
     if emulates.truth() or settings.does("needs a torch that emulates bf16").truth():
         return by_default(True, "this torch offers bf16 on every card")
     if gpu and gpu.capability:
@@ -232,7 +232,7 @@ def _checkpointing_kwargs(settings: Settings) -> Value:
     given = settings.get(checkpointing.KWARGS)
     # Unknown keys do not raise, so a mode that is written outside the kwargs is lost in silence.
     for written in (get_or_none(given, "use_reentrant"), settings.get("use_reentrant")):
-        checkpointing.remember_choice(settings.job, written)
+        checkpointing.remember_choice(settings.state, written)
     if _is_gemma_4(settings):
         return Dict([("use_reentrant", by_default(False, f"{TITLE}'s choice for Gemma 4"))])
     if constant(settings.get("ebft.mode")) == "strided" and constant(_attention(settings)) == "flex_attention":
@@ -265,7 +265,7 @@ def _weights_dtype(settings: Settings, args: TrainingArguments) -> Value:
 
 
 def _load(settings: Settings, args: TrainingArguments) -> Value:
-    job, name = settings.job, settings.get("base_model", UNKNOWN)
+    state, name = settings.state, settings.get("base_model", UNKNOWN)
     method: Value = NONE
     for key, label in (("gptq", "gptq"), ("load_in_4bit", "4bit"), ("load_in_8bit", "8bit")):
         method = labelled_if(label, settings.on(key), method)
@@ -277,10 +277,10 @@ def _load(settings: Settings, args: TrainingArguments) -> Value:
     changes = settings.first("model_config", "overrides_of_model_config")
     entries = {str(key): value for key, value in changes.entries()} if isinstance(changes, Dict) else {}
     call.keywords.update(
-        config=load_config(job, Call([name], {**entries, "use_cache": FALSE})),
+        config=load_config(state, Call([name], {**entries, "use_cache": FALSE})),
         torch_dtype=_weights_dtype(settings, args),
         attn_implementation=_attention(settings),
-        quantization_config=framework.quantization(job, method, Const(DType.bf16)),
+        quantization_config=framework.quantization(state, method, Const(DType.bf16)),
         trust_remote_code=settings.on("trust_remote_code"),
     )
-    return framework.load_model(job, call)
+    return framework.load_model(state, call)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from trainlint.script.containers import List
 from trainlint.script.values import FALSE, SOMETHING, UNKNOWN, Call, Value, each, is_none, options
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import negation, only_if
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.frameworks import framework, releases
 from trainlint.stacks.peft.wrapping import add_adapter
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
@@ -21,21 +21,21 @@ class DiffusionModel(StockPart):
         for module in self.modules():
             if isinstance(module, Embedding):
                 self.ev.write(module, OUTPUT_NEEDS_GRAD, grad_of(call.get(0, "sample", UNKNOWN)))
-        return output_of(self.job, sample=run_body(self, self.architecture, Call()))
+        return output_of(self.state, sample=run_body(self, self.architecture, Call()))
 
     def call_enable_gradient_checkpointing(self, call: Call) -> None:
-        job = self.job
-        newer = releases.does(job, "diffusers", "non-reentrant")
-        mode = only_if(negation(newer), job.default(True, "diffusers"), job.default(False, "diffusers"))
+        state = self.state
+        newer = releases.does(state, "diffusers", "non-reentrant")
+        mode = only_if(negation(newer), state.default(True, "diffusers"), state.default(False, "diffusers"))
         mode = mode if is_none(call.get(0, "gradient_checkpointing_func")) else UNKNOWN
-        switch = job.here(True, "checkpointing is enabled here", call.span)
+        switch = state.here(True, "checkpointing is enabled here", call.span)
         self.ev.write(self, "gradient_checkpointing", switch)
-        self.ev.write(self, "_gradient_checkpointing_func", Checkpointer(job, Mode(mode), switch))
+        self.ev.write(self, "_gradient_checkpointing_func", Checkpointer(state, Mode(mode), switch))
 
     def call_add_adapter(self, call: Call) -> None:
         # The adapters keep the dtype of the layers that they are added to.
         add_adapter(
-            self.job, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": FALSE}, call.site)
+            self.state, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": FALSE}, call.site)
         )
 
 
@@ -45,22 +45,22 @@ _MODELS = (
 
 
 @library.function(rf"^diffusers\.(.*\.)?({_MODELS})\.from_pretrained$")
-def _from_pretrained(job: Job, call: Call, name: str) -> Value:
-    model = DiffusionModel(job, name.rpartition(".")[0])
+def _from_pretrained(state: RunState, call: Call, name: str) -> Value:
+    model = DiffusionModel(state, name.rpartition(".")[0])
     model.named = False
     asked = call.get(None, "dtype" if "dtype" in call.keywords else "torch_dtype")
     dtype = each(asked, lambda given: FLOAT32 if is_none(given) else given)
-    with job.ev.within(NEW_PARAMETERS, dtype):
+    with state.ev.within(NEW_PARAMETERS, dtype):
         build_body(model, model.architecture, 2)
     model.slots["config"] = SOMETHING
-    job.loaded.append(model)
+    state.loaded.append(model)
     return model
 
 
 @library.function("diffusers:cast_training_params")
-def _cast_trainable(job: Job, call: Call, name: str) -> None:
+def _cast_trainable(state: RunState, call: Call, name: str) -> None:
     given = call.get(0, "model")
-    dtype = call.get(1, "dtype", job.here(DType.fp32, "cast here", call.span))
-    for model in job.ev.elements(given).items if isinstance(given, List) else (given,):
+    dtype = call.get(1, "dtype", state.here(DType.fp32, "cast here", call.span))
+    for model in state.ev.elements(given).items if isinstance(given, List) else (given,):
         for option in options(model):
             framework.cast(option, lambda weight: None if weight.grad.truth() is False else dtype)

@@ -26,8 +26,8 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, labelled_if, negation, pick, test, truthy
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
 from trainlint.stacks.frameworks import framework, releases
@@ -52,7 +52,7 @@ _CONFIG = Hidden("the strategy's `zero.Config`")
 
 class LightningModule(Module):
     def call_manual_backward(self, call: Call) -> Value:
-        return backward(self.job, call.get(0, "loss"), call)
+        return backward(self.state, call.get(0, "loss"), call)
 
     def call_log(self, call: Call) -> None:
         pass
@@ -75,7 +75,7 @@ class Driver(Modelled):
         return each(self.given.get(None, name), lambda value: default if is_none(value) else value)
 
     def _strategy(self, given: Value) -> Value:
-        return _build_strategy(self.job, given.value, given, {}) if isinstance(given, Const) else given
+        return _build_strategy(self.state, given.value, given, {}) if isinstance(given, Const) else given
 
     def get_world_size(self) -> Value:
         gpus, nodes = self.given.keywords.get("gpus", NONE), constant(self._argument("num_nodes"))
@@ -118,62 +118,62 @@ class Driver(Modelled):
 
     def _start(self, model: Value) -> Engine:
         """Note what the strategy does to the run. The engine holds the dtypes that the forward pass runs in."""
-        job = self.job
-        job.note("driver", job.here("lightning", "Lightning runs the training", self.given.span))
+        state = self.state
+        state.note("driver", state.here("lightning", "Lightning runs the training", self.given.span))
         for name in _DEFAULTS:
-            job.note(("argument", name), self._argument(name))
-        job.note(("argument", "accelerator"), self.given.get(None, "accelerator", UNKNOWN))
-        job.note("processes", self.get_world_size())
-        job.note("precision", self.precision)
+            state.note(("argument", name), self._argument(name))
+        state.note(("argument", "accelerator"), self.given.get(None, "accelerator", UNKNOWN))
+        state.note("processes", self.get_world_size())
+        state.note("precision", self.precision)
         self.ev.for_each(self["strategy"], lambda strategy: self._distribute(model, strategy))
-        half = convert(job.facts["precision"], lambda dtype: dtype if dtype in HALF else None)
-        casts = test(job.facts["sharding"], lambda sharding: sharding.startswith("zero"))
-        engine = Engine(job, "lightning.Prepared")
+        half = convert(state.facts["precision"], lambda dtype: dtype if dtype in HALF else None)
+        casts = test(state.facts["sharding"], lambda sharding: sharding.startswith("zero"))
+        engine = Engine(state, "lightning.Prepared")
         engine.autocast = pick(casts, NONE, pick(self.mixed, half, NONE))
         engine.compute = pick(all_of(casts, half), half, self.ev.contexts[COMPUTE])
         return engine
 
     def _distribute(self, model: Value, strategy: Value) -> None:
-        job, options = self.job, strategy if isinstance(strategy, Record) else Record(self.ev)
+        state, options = self.state, strategy if isinstance(strategy, Record) else Record(self.ev)
         name, chosen = str(constant(options[_KIND])), reasons_of(options[_CHOSEN])
         if isinstance(config := options[_CONFIG], zero.Config):
             return self._start_deepspeed(model, config)
         kind = next((kind for prefix, kind in _SHARDING.items() if name.startswith(prefix)), None)
-        by_count = convert(job.facts["processes"], lambda count: "ddp" if count > 1 else "none")
-        job.note("sharding", Const(kind, chosen) if kind else by_count if name == "auto" else UNKNOWN)
+        by_count = convert(state.facts["processes"], lambda count: "ddp" if count > 1 else "none")
+        state.note("sharding", Const(kind, chosen) if kind else by_count if name == "auto" else UNKNOWN)
         scales = all_of(test(self.precision, lambda dtype: dtype is DType.fp16), self.mixed)
-        job.note("grad_scaler", FALSE if kind == "fsdp1" else scales)
+        state.note("grad_scaler", FALSE if kind == "fsdp1" else scales)
         stated = name.partition("find_unused_parameters_")[2]
         find_unused = Const(stated == "true", chosen) if stated else self._finds_unused()
-        use_ddp(job, or_else(options["find_unused_parameters"], find_unused), or_else(options["static_graph"], FALSE))
+        use_ddp(state, or_else(options["find_unused_parameters"], find_unused), or_else(options["static_graph"], FALSE))
         if any(options[key].truth() for key in ("activation_checkpointing", "activation_checkpointing_policy")):
             switch = doubted(Const(True, chosen), "which modules the strategy checkpoints is not followed")
-            wrap_layers(job, model, Mode(by_default(False, "FSDP's checkpointing is non-reentrant")), switch)
-        return describe(job, model)
+            wrap_layers(state, model, Mode(by_default(False, "FSDP's checkpointing is non-reentrant")), switch)
+        return describe(state, model)
 
     def _finds_unused(self) -> Value:
         return FALSE
 
     def _start_deepspeed(self, model: Value, config: zero.Config) -> None:
-        zero.hand_to(self.job, config, "lightning")
+        zero.hand_to(self.state, config, "lightning")
         # It adds a precision block only where the config has none.
         precision = each(config.precision, lambda own: self.precision if constant(own) is DType.fp32 else own)
-        start_engine(self.job, model, config, precision)
+        start_engine(self.state, model, config, precision)
         # Lightning starts its own processes, and gives them their ranks.
-        self.job.note(("feature", "deepspeed-without-ranks"), FALSE)
+        self.state.note(("feature", "deepspeed-without-ranks"), FALSE)
 
 
 class LightningTrainer(Driver):
     def call_fit(self, call: Call) -> None:
-        job, ev, model = self.job, self.ev, call.get(0, "model")
+        state, ev, model = self.state, self.ev, call.get(0, "model")
         if isinstance(model, Module):
             ev.write(model, "trainer", self)
         self._hook(model, "setup", Const("fit"))
         self._hook(model, "configure_model")
         self._convert(model)
-        note_optimizer(job, self._first_optimizer(self._hook(model, "configure_optimizers")))
+        note_optimizer(state, self._first_optimizer(self._hook(model, "configure_optimizers")))
         # From 2.2 a pretrained model that is left in evaluation mode stays so, and does not checkpoint.
-        switches = releases.does(job, "lightning", "puts the model in training mode")
+        switches = releases.does(state, "lightning", "puts the model in training mode")
         ev.when(switches, lambda: ev.call_method(model, "train", Call()))
         engine = self._start(model)
         for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
@@ -192,11 +192,11 @@ class LightningTrainer(Driver):
         return or_else(returned["optimizer"], UNKNOWN) if isinstance(returned, Dict) else returned
 
     def _finds_unused(self) -> Value:
-        return releases.does(self.job, "lightning", "finds unused parameters by default")
+        return releases.does(self.state, "lightning", "finds unused parameters by default")
 
     def _start_deepspeed(self, model: Value, config: zero.Config) -> None:
         if not config.generated:
-            releases.check_refusals(self.job, "lightning", "Lightning", config.get)
+            releases.check_refusals(self.state, "lightning", "Lightning", config.get)
         super()._start_deepspeed(model, config)
 
     def _step(self, model: Value, call: Call) -> None:
@@ -204,7 +204,7 @@ class LightningTrainer(Driver):
             loss = self.ev.call_method(model, "training_step", Call([SOMETHING, Const(0)]))
         except PathEnded:
             loss = UNKNOWN
-        backward(self.job, loss["loss"] if isinstance(loss, Dict) else loss, Call(site=call.site))
+        backward(self.state, loss["loss"] if isinstance(loss, Dict) else loss, Call(site=call.site))
 
 
 class Fabric(Driver):
@@ -223,7 +223,7 @@ class Fabric(Driver):
     def call_setup(self, call: Call) -> Value:
         if len(call.args) < 2 and not call.more_args:
             return self.call_setup_module(call)
-        note_optimizer(self.job, call.get(1))
+        note_optimizer(self.state, call.get(1))
         scheduler = [call.keywords["scheduler"]] if "scheduler" in call.keywords else []
         return Items((self.call_setup_module(call), *call.args[1:], *scheduler), call.more_args)
 
@@ -233,30 +233,30 @@ class Fabric(Driver):
         return self._start(model).wrap(model)
 
     def call_setup_optimizers(self, call: Call) -> Value:
-        note_optimizer(self.job, call.get(0))
+        note_optimizer(self.state, call.get(0))
         return call.args[0] if len(call.args) == 1 else Items(tuple(call.args), call.more_args)
 
     def call_backward(self, call: Call) -> Value:
-        return backward(self.job, call.get(0, "tensor"), call)
+        return backward(self.state, call.get(0, "tensor"), call)
 
 
-def _build_strategy(job: Job, name: str, chosen: Value, options: dict[str, Value]) -> Record:
-    strategy = Record(job.ev, f"lightning.{name}")
+def _build_strategy(state: RunState, name: str, chosen: Value, options: dict[str, Value]) -> Record:
+    strategy = Record(state.ev, f"lightning.{name}")
     strategy.complete = False
     strategy.slots.update(options)
     strategy.slots.update({_KIND: Const(name), _CHOSEN: chosen})
     if preset := _DEEPSPEED.fullmatch(str(name)):
         stage = options.get("stage", Const(int(preset[1] or 2), reasons_of(chosen)))
         offloads = options.get("offload_optimizer", Const(bool(preset[2]), reasons_of(chosen)))
-        strategy.slots[_CONFIG] = config = _deepspeed_config(job, strategy, stage, offloads)
+        strategy.slots[_CONFIG] = config = _deepspeed_config(state, strategy, stage, offloads)
         strategy.slots["config"] = config.settings
     return strategy
 
 
-def _deepspeed_config(job: Job, options: Record, stage: Value, offloads: Value) -> zero.Config:
-    by_variable = or_else(job.ev.environment["PL_DEEPSPEED_CONFIG_PATH"], NONE)
+def _deepspeed_config(state: RunState, options: Record, stage: Value, offloads: Value) -> zero.Config:
+    by_variable = or_else(state.ev.environment["PL_DEEPSPEED_CONFIG_PATH"], NONE)
     source = or_else(options["config"], by_variable if isinstance(by_variable, Const) else NONE)
-    own = zero.read(job, source, "json")
+    own = zero.read(state, source, "json")
     if not is_none(own):
         return own if isinstance(own, zero.Config) else zero.Config(UNKNOWN)
     device = labelled_if("cpu", truthy(offloads), Const("none"))
@@ -266,44 +266,44 @@ def _deepspeed_config(job: Job, options: Record, stage: Value, offloads: Value) 
 
 
 @library.class_(f"{_PACKAGE}LightningModule$")
-def _module(job: Job, name: str) -> Instance:
-    return LightningModule(job, name)
+def _module(state: RunState, name: str) -> Instance:
+    return LightningModule(state, name)
 
 
 @library.class_(f"{_PACKAGE}Trainer$")
-def _trainer(job: Job, name: str) -> Instance:
-    return LightningTrainer(job, name)
+def _trainer(state: RunState, name: str) -> Instance:
+    return LightningTrainer(state, name)
 
 
 @library.function(rf"{_PACKAGE}Trainer\.add_argparse_args$")
-def _add_flags(job: Job, call: Call, name: str) -> Value:
+def _add_flags(state: RunState, call: Call, name: str) -> Value:
     """Before 2.0 the trainer could declare its arguments as flags. Those that decide nothing here stay undeclared."""
     parser = call.get(0, "parent_parser")
     number = Native(lambda word: literal(word.get(0)))
     for flag, default in _FLAGS.items():
         options: dict[str, Value] = {"default": by_default(default, "Lightning's default")}
         options |= {"type": number} if flag in ("num_nodes", "precision", "gpus") else {}
-        job.ev.call_method(parser, "add_argument", Call([Const(f"--{flag}")], options, call.site))
-    parser.escape(job.ev)
+        state.ev.call_method(parser, "add_argument", Call([Const(f"--{flag}")], options, call.site))
+    parser.escape(state.ev)
     return parser
 
 
 @library.function(rf"{_PACKAGE}Trainer\.from_argparse_args$")
-def _from_flags(job: Job, call: Call, name: str) -> Value:
+def _from_flags(state: RunState, call: Call, name: str) -> Value:
     flags = call.get(0, "args")
-    given = {key: or_else(job.ev.find_attribute(flags, key), NONE) for key in _FLAGS}
+    given = {key: or_else(state.ev.find_attribute(flags, key), NONE) for key in _FLAGS}
     keywords = Call([], given | call.keywords, call.site, False, call.more_keywords)
-    return LightningTrainer(job, name.rpartition(".")[0]).construct(keywords)
+    return LightningTrainer(state, name.rpartition(".")[0]).construct(keywords)
 
 
 @library.class_(f"{_PACKAGE}Fabric$")
-def _fabric(job: Job, name: str) -> Instance:
-    return Fabric(job, name)
+def _fabric(state: RunState, name: str) -> Instance:
+    return Fabric(state, name)
 
 
 @library.function(rf"{_PACKAGE}\w+Strategy$")
-def _strategy(job: Job, call: Call, name: str) -> Value:
+def _strategy(state: RunState, call: Call, name: str) -> Value:
     if call.more_keywords:
         return UNKNOWN
     kind = name.rpartition(".")[2].removesuffix("Strategy").lower()
-    return _build_strategy(job, kind, job.here(True, "the strategy is chosen here", call.span), call.keywords)
+    return _build_strategy(state, kind, state.here(True, "the strategy is chosen here", call.span), call.keywords)

@@ -14,35 +14,35 @@ from typing import Any
 from trainlint.knowledge.tables import load
 from trainlint.model import Fact, Refusal, Truth
 from trainlint.script.values import TRUE, Const, Value, each, is_none, options
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import all_of, any_of, doubted, negation, test, truthy
+from trainlint.stacks.core.state import RunState
 
 Row = dict[str, Any]
 
 
-def does(job: Job, library: str, change: str, variant: str = "") -> Value:
+def does(state: RunState, library: str, change: str, variant: str = "") -> Value:
     """Whether the run's release of the library behaves in this way."""
     rows = (row for row in load("frameworks")[library]["changes"][change] if variant in row.get("for", ("",)))
-    return any_of(all_of(*_bounds(job, library, row, job.since)) for row in rows)
+    return any_of(all_of(*_bounds(state, library, row, state.since)) for row in rows)
 
 
-def check_refusals(job: Job, library: str, title: str, lookup: Callable[[str], Value]) -> None:
+def check_refusals(state: RunState, library: str, title: str, lookup: Callable[[str], Value]) -> None:
     """Record each refusal that may apply. `lookup` gives the settings and conditions that the rows name."""
     last = load("frameworks")[library]["read"][1]
-    is_newer = job.ev.process.versions[library].at_most(last) is Truth.NO
+    is_newer = state.ev.process.versions[library].at_most(last) is Truth.NO
     unread = doubted(TRUE, f"{title} is newer than {last}, the last release that was read") if is_newer else TRUE
     for row in load("frameworks")[library]["refusals"]:
         entries = (_holds(lookup(name), wanted) for name, wanted in row["when"].items())
-        bounds = _bounds(job, library, row, job.since if row.get("pinned") else job.at_least)
+        bounds = _bounds(state, library, row, state.since if row.get("pinned") else state.at_least)
         applies = all_of(*entries, *bounds, unread)
         if any(option.truth() for option in options(applies)):
             what = f"{title} refuses {row['what']}" if row["error"] else f"{title} {row['what']}"
-            job.refuse(Refusal(row["topic"], what, Fact(), row["error"], row["advice"]), applies)
+            state.refuse(Refusal(row["topic"], what, Fact(), row["error"], row["advice"]), applies)
 
 
-def _bounds(job: Job, library: str, row: Row, reaches: Callable[[str, str], Value]) -> list[Value]:
+def _bounds(state: RunState, library: str, row: Row, reaches: Callable[[str, str], Value]) -> list[Value]:
     lower = [reaches(library, row["since"])] if "since" in row else []
-    return lower + ([negation(job.since(library, row["before"]))] if "before" in row else [])
+    return lower + ([negation(state.since(library, row["before"]))] if "before" in row else [])
 
 
 def _holds(value: Value, wanted: bool | list[object] | dict[str, list[object]]) -> Value:

@@ -28,9 +28,9 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sources.documents import CONFIG_SUFFIXES
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.keywords import check_names
 from trainlint.stacks.core.logic import by_default, doubted, test, truthy
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.frameworks import releases
 from trainlint.stacks.transformers.arguments import Arguments
 from trainlint.stacks.transformers.parser import typed
@@ -45,10 +45,10 @@ _OFF = ("false", "no", "0", "none", "")
 class Settings:
     """`tables` are the keys of the argument tables that list its names. `given` replaces the command line."""
 
-    def __init__(self, job: Job, library: str, tables: Sequence[str] = (), given: Value | None = None) -> None:
-        self.job, self.library, self.title, self.tables = job, library, TITLES[library], tables
-        job.use_framework(library.removeprefix("ms-"), library)
-        found = (signature(key, job.ev.process.versions) for key in tables)
+    def __init__(self, state: RunState, library: str, tables: Sequence[str] = (), given: Value | None = None) -> None:
+        self.state, self.library, self.title, self.tables = state, library, TITLES[library], tables
+        state.use_framework(library.removeprefix("ms-"), library)
+        found = (signature(key, state.ev.process.versions) for key in tables)
         self.names = {name for table in found if table for name in table.names}
         self.values = Dict()
         self.flags: dict[str, Const] = {}
@@ -57,25 +57,25 @@ class Settings:
         """The settings' words that follow a config file."""
         self.leading_config: Value = FALSE
         """The config file, where no `--config` comes before it."""
-        self.place: Span | None = job.plan.launch.span if job.plan.launch else None
+        self.place: Span | None = state.plan.launch.span if state.plan.launch else None
         self.doubt = ""
         """Why there may be more settings than these."""
         if given is not None:
             self._adopt(given)
-        elif not job.plan.launch and str(job.plan.file).endswith(CONFIG_SUFFIXES):
-            self._adopt(read_settings(job.ev, Const(job.plan.file)))
+        elif not state.plan.launch and str(state.plan.file).endswith(CONFIG_SUFFIXES):
+            self._adopt(read_settings(state.ev, Const(state.plan.file)))
         else:
-            self._take(command_line.words(job.ev))
+            self._take(command_line.words(state.ev))
 
     def _adopt(self, loaded: Value) -> None:
         if isinstance(loaded, Dict):
-            self.values, self.place = loaded.copy(self.job.ev), loaded.span
+            self.values, self.place = loaded.copy(self.state.ev), loaded.span
             self.values.key_spans = loaded.key_spans
             self.values.slots.update((key, _TEMPLATED) for key, value in loaded.entries() if _is_placeholder(value))
             self.doubt = doubt_of(loaded.store[OPEN]) if loaded.open else self.doubt
         else:
             self.doubt = doubt_of(loaded)
-            self.job.uncheck(f"the {self.title} config was not checked: {self.doubt}")
+            self.state.uncheck(f"the {self.title} config was not checked: {self.doubt}")
 
     def _take(self, given: Items) -> None:
         self.doubt = command_line.NO_LAUNCH if given.rough else ""
@@ -86,7 +86,7 @@ class Settings:
             self.leading_config = FALSE if config or command_line.is_flag(path) else path
             path = command_line.split_assignment(path)[1] or path
             is_remote = "://" in constant(path)
-            self._adopt(Unknown("it is fetched from a URL") if is_remote else read_settings(self.job.ev, path))
+            self._adopt(Unknown("it is fetched from a URL") if is_remote else read_settings(self.state.ev, path))
         following = words[config:] if config is not None else []
         final = self.library == "ms-swift" and self.does("the config beats the flags").truth()
         fixed = dict(self.values.slots) if final else {}
@@ -155,7 +155,7 @@ class Settings:
         return Const(True, (Reason(f"`{name}` is set here", span),))
 
     def does(self, change: str, variant: str = "") -> Value:
-        return releases.does(self.job, self.library, change, variant)
+        return releases.does(self.state, self.library, change, variant)
 
     def check_refusals(self, conditions: Mapping[str, Value]) -> None:
         """The table's rows name one of the run's `conditions` with an `@`."""
@@ -168,7 +168,7 @@ class Settings:
                 return self.cited(name)
             return self.on(name) if str(constant(value)).lower() in _OFF and not is_none(value) else value
 
-        releases.check_refusals(self.job, self.library, self.title, lookup)
+        releases.check_refusals(self.state, self.library, self.title, lookup)
 
     def reject_unknown(self, allowed: Collection[str] = (), config_keys: bool = True) -> None:
         for key, value in self.values.entries():
@@ -177,7 +177,7 @@ class Settings:
                 continue
             spelt = command_line.split_assignment(word)[0] if word else name
             span = command_line.span_of(word) if word else self.values.key_span(key)
-            check_names(self.job, self.tables, name, Rejection(spelt, span, self.title, None, (), True))
+            check_names(self.state, self.tables, name, Rejection(spelt, span, self.title, None, (), True))
 
     def fill(self, args: Arguments, inherit: bool = True, **given: Value) -> None:
         """Build a library's arguments. With `inherit`, the settings that they also have pass straight through."""

@@ -28,7 +28,6 @@ from trainlint.script.values import (
     is_none,
     reasons_of,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import (
     all_of,
     any_of,
@@ -43,6 +42,7 @@ from trainlint.stacks.core.logic import (
     test,
     truthy,
 )
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework
 from trainlint.stacks.frameworks.settings import Settings
@@ -83,29 +83,31 @@ class PythonArguments(Record):
 
 
 @library.class_(r"^swift\.(.*\.)?(Sft|Train|RLHF|Pt|Pretrain)Arguments$")
-def _python_arguments(job: Job, name: str) -> Instance:
-    return PythonArguments(job.ev, name)
+def _python_arguments(state: RunState, name: str) -> Instance:
+    return PythonArguments(state.ev, name)
 
 
 @library.function("swift:sft_main", "swift:pt_main", "swift:pretrain_main", "swift:rlhf_main")
-def _main(job: Job, call: Call, name: str) -> None:
+def _main(state: RunState, call: Call, name: str) -> None:
     command = name.rpartition(".")[2].removesuffix("_main").replace("pretrain", "pt")
 
     def run(given: Value) -> None:
-        train(job, command, given.settings if isinstance(given, PythonArguments) else None if is_none(given) else given)
+        train(
+            state, command, given.settings if isinstance(given, PythonArguments) else None if is_none(given) else given
+        )
 
-    job.ev.for_each(call.get(0, "args"), run)
+    state.ev.for_each(call.get(0, "args"), run)
 
 
-def train(job: Job, command: str | None = None, given: Value | None = None) -> None:
-    command = command or (job.plan.launch.subcommand if job.plan.launch else None)
-    settings = Settings(job, LIBRARY, [f"swift.{command}"] if command else [], given)
+def train(state: RunState, command: str | None = None, given: Value | None = None) -> None:
+    command = command or (state.plan.launch.subcommand if state.plan.launch else None)
+    settings = Settings(state, LIBRARY, [f"swift.{command}"] if command else [], given)
     settings.values.slots.pop("ENV", None)
     if command and not settings.on("ignore_args_error").truth():
         settings.reject_unknown()
     _narrow_release(settings)
     if settings.on("use_ray").truth():
-        framework.forget_processes(job)
+        framework.forget_processes(state)
     _check(settings)
     name = settings.first("model", "model_id_or_path", "model_type", default=UNKNOWN)
     dtype = _dtype(settings, name)
@@ -114,22 +116,22 @@ def train(job: Job, command: str | None = None, given: Value | None = None) -> N
     tuner = settings.first("tuner_type", "train_type", "sft_type", default=usual)
     is_full = test(tuner, lambda kind: kind == "full")
     model = _load(settings, name, _loaded_dtype(settings, dtype, args), is_full)
-    framework.hook_input(job, model, LIBRARY)
-    tuned = job.ev.when(is_full, lambda: _freeze_part(settings, model), lambda: _add_adapter(settings, model, tuner))
+    framework.hook_input(state, model, LIBRARY)
+    tuned = state.ev.when(is_full, lambda: _freeze_part(settings, model), lambda: _add_adapter(settings, model, tuner))
     if not settings.does("version 2").truth():
-        job.note(FORCED_MODE, _mode(settings, args))
-    framework.run_trainer(job, tuned, args)
+        state.note(FORCED_MODE, _mode(settings, args))
+    framework.run_trainer(state, tuned, args)
     own_groups = any_of((settings.does("has no empty parameter group"), *map(settings.on, _OWN_OPTIMIZERS)))
-    framework.groups_its_own_parameters(job, own_groups)
+    framework.groups_its_own_parameters(state, own_groups)
 
 
 def _check(settings: Settings) -> None:
-    job = settings.job
-    shares = constant(job.ev.environment["SWIFT_SINGLE_DEVICE_MODE"]) == "1"
+    state = settings.state
+    shares = constant(state.ev.environment["SWIFT_SINGLE_DEVICE_MODE"]) == "1"
     settings.check_refusals(
         {
-            "several_gpus_each": FALSE if shares else framework.gpus_each(job, lambda share: share >= 2),
-            "gpus_left_over": FALSE if shares else framework.gpus_each(job, lambda share: share > 1 and share % 1),
+            "several_gpus_each": FALSE if shares else framework.gpus_each(state, lambda share: share >= 2),
+            "gpus_left_over": FALSE if shares else framework.gpus_each(state, lambda share: share > 1 and share % 1),
             "generations_left_over": _generations_left_over(settings),
             "yaml_comes_first": test(settings.leading_config, lambda path: path and not path.endswith(".json")),
         }
@@ -140,7 +142,7 @@ def _generations_left_over(settings: Settings) -> Value:
     """Whether GRPO's groups fail to fill a generation batch. Before 3.4 that batch is smaller, and divides this one."""
     one_step = Const(1) if settings.does("accumulates one step for GRPO").truth() else UNKNOWN
     steps = settings.first("steps_per_generation", "gradient_accumulation_steps", default=one_step)
-    factors = [settings.get("per_device_train_batch_size", 1), steps, world_size(settings.job)]
+    factors = [settings.get("per_device_train_batch_size", 1), steps, world_size(settings.state)]
     factors = [settings.get("generation_batch_size")] if "generation_batch_size" in settings else factors
     generations = settings.get("num_generations", 8)
     count, *sizes = numbers = [constant(value) for value in (generations, *factors)]
@@ -148,7 +150,7 @@ def _generations_left_over(settings: Settings) -> Value:
         return UNKNOWN
     sums = Reason(f"the generation batch is {prod(sizes)}, and each prompt has {count} generations")
     fails = Const(prod(sizes) % count != 0, (*reasons_of(generations)[:1], sums, *reasons_of(*factors)))
-    launch = settings.job.plan.launch
+    launch = settings.state.plan.launch
     by_hand = launch and launch.nodes.value != 1 and not launch.slurm and "generation_batch_size" not in settings
     return doubted(fails, "the other nodes may start another number of processes") if by_hand else fails
 
@@ -161,7 +163,7 @@ def _freeze_part(settings: Settings, model: Value) -> Value:
 
 def _narrow_release(settings: Settings) -> None:
     """Where nothing pins ms-swift, a flag that only some releases take tells which it is."""
-    process = settings.job.ev.process
+    process = settings.state.ev.process
     flags = load("frameworks")[LIBRARY]["flags"]
     flag = next((flag for flag in flags if flag in settings), None)
     if flag and not (process.versions[LIBRARY].low or process.versions[LIBRARY].high):
@@ -190,7 +192,7 @@ def _loaded_dtype(settings: Settings, dtype: Value, args: TrainingArguments) -> 
 
 
 def _saved_dtype(settings: Settings, name: Value) -> Value:
-    saved = load_config(settings.job, Call([name])).setting("torch_dtype")
+    saved = load_config(settings.state, Call([name])).setting("torch_dtype")
     for row in load("frameworks")[LIBRARY]["saved dtypes"]:
         if is_none(saved) and re.fullmatch(row["model"], str(constant(name)).lower()):
             saved = as_dtype(Const(row["dtype"]))
@@ -222,9 +224,11 @@ def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
 
 
 def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
-    job, named = settings.job, settings.get("deepspeed")
-    table = signature(next(iter(settings.tables), "swift.sft"), job.ev.process.versions)
-    is_preset = settings.does("deepspeed preset", str(constant(named))).truth() is not False and not job.plan.deepspeed
+    state, named = settings.state, settings.get("deepspeed")
+    table = signature(next(iter(settings.tables), "swift.sft"), state.ev.process.versions)
+    is_preset = (
+        settings.does("deepspeed preset", str(constant(named))).truth() is not False and not state.plan.deepspeed
+    )
     fields = {
         **{name: settings.get(name, UNKNOWN) for name in _COMPUTED},
         **{name: settings.get(name, from_fact(table.default(name)) if table else UNKNOWN) for name in _OWN_DEFAULTS},
@@ -237,7 +241,7 @@ def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
     if settings.does("version 2").truth() and checkpointing.KWARGS not in settings:
         # Its patch only changes torch's default, by the kind of model, and some transformers releases override that.
         fields[checkpointing.KWARGS] = UNKNOWN
-    args = TrainingArguments(job)
+    args = TrainingArguments(state)
     if all(fields[half].truth() is None for half in ("bf16", "fp16")):
         args.precision_without_flags = Unknown(doubt_of(dtype))  # one of the two is on
     settings.fill(args, True, **fields | _fsdp(settings))
@@ -273,7 +277,7 @@ def _fsdp(settings: Settings) -> dict[str, Value]:
     if constant(named) == "fsdp2":
         named = from_plain(_FSDP2_PRESET, reasons_of(named))
     elif str(constant(named)).endswith(".json"):
-        named = read_settings(settings.job.ev, named, "json", "FSDP config")
+        named = read_settings(settings.state.ev, named, "json", "FSDP config")
     elif not isinstance(named, Dict):
         return {}
     block = get_or_none(named, "fsdp_config")
@@ -298,19 +302,19 @@ def _load(settings: Settings, name: Value, dtype: Value, is_full: Value) -> Valu
         "attn_implementation": convert(
             settings.first("attn_impl", "use_flash_attn"), lambda kind: _ATTENTION.get(kind, kind)
         ),
-        "quantization_config": framework.quantization(settings.job, method, settings.get("bnb_4bit_quant_storage")),
+        "quantization_config": framework.quantization(settings.state, method, settings.get("bnb_4bit_quant_storage")),
         "device_map": settings.get("device_map"),
         "trust_remote_code": TRUE,
         "use_cache": FALSE,
     }
-    return framework.load_model(settings.job, Call([name], keywords))
+    return framework.load_model(settings.state, Call([name], keywords))
 
 
 def _add_adapter(settings: Settings, model: Value, tuner: Value) -> Value:
     options = {"r": settings.get("lora_rank"), "use_dora": settings.on("use_dora")}
     # Whether peft undoes `lora_dtype` depends on both releases, and the other tuners are not peft's LoRA.
     is_plain = constant(tuner) == "lora" and not any(name in settings for name in ("lora_dtype", "use_swift_lora"))
-    tuned = framework.add_lora(settings.job, model, tuner, NONE if is_plain else UNKNOWN, **options)
+    tuned = framework.add_lora(settings.state, model, tuner, NONE if is_plain else UNKNOWN, **options)
     master = by_default(DType.fp32, f"{LIBRARY} makes trainable fp16 weights float32")
 
     def widen(dtype: Value) -> Value:
@@ -322,11 +326,11 @@ def _add_adapter(settings: Settings, model: Value, tuner: Value) -> Value:
 
 def _mode(settings: Settings, args: TrainingArguments) -> Mode:
     """From version 3 it patches torch's checkpoint, so that this mode beats even a model's own literal."""
-    job = settings.job
-    plain_ddp = all_of(is_distributed(job), negation(args.deepspeed), negation(args.fsdp))
+    state = settings.state
+    plain_ddp = all_of(is_distributed(state), negation(args.deepspeed), negation(args.fsdp))
     newer = settings.does("non-reentrant under DDP")
     reentrant = pick(plain_ddp, only_if(negation(newer), TRUE, FALSE), TRUE)
-    default = each(reentrant, lambda mode: job.default(mode.value, LIBRARY) if isinstance(mode, Const) else mode)
+    default = each(reentrant, lambda mode: state.default(mode.value, LIBRARY) if isinstance(mode, Const) else mode)
     given = get_or_none(args.value(checkpointing.KWARGS), "use_reentrant")
     mode = each(given, lambda value: default if is_none(value) else truthy(value))
     return Mode(mode, not is_none(given), settings.place, (checkpointing.KWARGS, "use_reentrant"))

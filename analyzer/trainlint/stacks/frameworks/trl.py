@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from trainlint.model import Launch, Node, Reason
 from trainlint.script.values import FALSE, NONE, UNKNOWN, Call, Const, External, Value, reasons_of
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import all_of, pick
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.frameworks import framework, trl_trainers
 from trainlint.stacks.frameworks.settings import Settings
 from trainlint.stacks.transformers.arguments import Arguments, TrainingArguments
@@ -26,50 +26,52 @@ _OWN_NAMES = frozenset(
 _MAPPED = Reason("before 1.8, TRL's script passes a `device_map` for quantized weights")
 
 
-def train(job: Job) -> None:
+def train(state: RunState) -> None:
     """`trl sft` and its kin, or a lone recipe, which some project's own script may read."""
-    launch = job.plan.launch
+    launch = state.plan.launch
     command = (launch.subcommand or "") if launch else ""
     method = "Reward" if command == "reward" else command.upper()
     tables = [f"trl.{method}Config", "trl.ModelConfig", "trl.ScriptArguments"] if method else []
-    settings = Settings(job, "trl", tables)
+    settings = Settings(state, "trl", tables)
     # The scripts themselves, when they are started directly, pass over what they do not know.
     if launch and not launch.target and settings.does("command rejects flags").truth() is not False:
         keys_too = settings.does("command rejects config keys").truth() is not False
         settings.reject_unknown(_SCRIPT_NAMES | _for_launcher(settings), keys_too)
     if launch and not launch.target and settings.does("command drops the launcher's flags", method).truth():
         _drop_launcher_flags(settings, launch)
-    if not launch and not job.ev.process.versions["trl"].source and not any(name in settings for name in _OWN_NAMES):
+    if not launch and not state.ev.process.versions["trl"].source and not any(name in settings for name in _OWN_NAMES):
         return _train_plainly(settings)
     method = method or _guess_method(settings)
-    args, model_args = TrainingArguments(job, f"trl.{method}Config"), Arguments(job, "trl.ModelConfig")
+    args, model_args = TrainingArguments(state, f"trl.{method}Config"), Arguments(state, "trl.ModelConfig")
     settings.fill(args)
     settings.fill(model_args)
-    adapter = trl_trainers.peft_config(job, Call([model_args]))
+    adapter = trl_trainers.peft_config(state, Call([model_args]))
     keywords = {"model": _load(settings, model_args, method), "args": args, "peft_config": adapter}
-    job.ev.call_method(job.ev.call(External(f"trl.{method}Trainer"), Call([], keywords)), "train", Call())
+    state.ev.call_method(state.ev.call(External(f"trl.{method}Trainer"), Call([], keywords)), "train", Call())
     return None
 
 
 def _drop_launcher_flags(settings: Settings, launch: Launch) -> None:
     """accelerate then runs with its default config, whatever the command says."""
-    job, file = settings.job, launch.accelerate_file
+    state, file = settings.state, launch.accelerate_file
     spans = [*(word.span for word in launch.options.values()), *([file.span] if file else [])]
     settings.check_refusals(
         {"launcher_flags": Const(bool(spans), tuple(Reason("it is ignored", at) for at in spans[:1]))}
     )
-    job.accelerate = Node({}, open=True)
-    job.plan = replace(job.plan, launch=replace(launch, options={}, accelerate=job.accelerate, accelerate_file=None))
-    framework.forget_processes(job, "accelerate's default config decides")
+    state.accelerate = Node({}, open=True)
+    state.plan = replace(
+        state.plan, launch=replace(launch, options={}, accelerate=state.accelerate, accelerate_file=None)
+    )
+    framework.forget_processes(state, "accelerate's default config decides")
 
 
 def _train_plainly(settings: Settings) -> None:
     """Nothing says that TRL reads this recipe, so none of its defaults apply."""
-    job, args = settings.job, TrainingArguments(settings.job)
-    job.framework = None
+    state, args = settings.state, TrainingArguments(settings.state)
+    state.framework = None
     settings.fill(args)
     # What the script that reads it does to the model is not known.
-    framework.run_trainer(job, UNKNOWN, args)
+    framework.run_trainer(state, UNKNOWN, args)
 
 
 def _for_launcher(settings: Settings) -> set[str]:
@@ -89,20 +91,20 @@ def _guess_method(settings: Settings) -> str:
 
 
 def _load(settings: Settings, model_args: Arguments, method: str) -> Value:
-    job, name = settings.job, settings.get("model_name_or_path", UNKNOWN)
-    if job.plan.launch and settings.does("command loads the model as it is told", method).truth() is False:
+    state, name = settings.state, settings.get("model_name_or_path", UNKNOWN)
+    if state.plan.launch and settings.does("command loads the model as it is told", method).truth() is False:
         return name
-    by_command = job.plan.launch and "model_init_kwargs" not in settings
-    usual = pick(job.since("trl", "0.23"), model_args.value("dtype"), model_args.value("torch_dtype"))
-    quantization = trl_trainers.quantization_config(job, Call([model_args]))
+    by_command = state.plan.launch and "model_init_kwargs" not in settings
+    usual = pick(state.since("trl", "0.23"), model_args.value("dtype"), model_args.value("torch_dtype"))
+    quantization = trl_trainers.quantization_config(state, Call([model_args]))
     bits = settings.first("load_in_4bit", "load_in_8bit")
     maps = all_of(bits, quantization, settings.does("command maps quantized weights to a device", method))
     keywords = {
         "torch_dtype": settings.first("dtype", "torch_dtype", default=usual if by_command else UNKNOWN),
-        "device_map": pick(maps, Const("one GPU", (*reasons_of(bits), _MAPPED)), NONE) if job.plan.launch else NONE,
+        "device_map": pick(maps, Const("one GPU", (*reasons_of(bits), _MAPPED)), NONE) if state.plan.launch else NONE,
         "attn_implementation": settings.get("attn_implementation"),
         "trust_remote_code": settings.on("trust_remote_code"),
         "quantization_config": quantization,
         "use_cache": FALSE,
     }
-    return framework.load_model(job, Call([name], keywords))
+    return framework.load_model(state, Call([name], keywords))

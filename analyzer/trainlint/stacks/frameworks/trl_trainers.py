@@ -19,9 +19,9 @@ from trainlint.script.values import (
     is_none,
     reasons_of,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, doubted, labelled_if, negation, only_if, pick, test, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework, releases
 from trainlint.stacks.peft.wrapping import PeftModel, adapter_config, get_peft_model, prepare_for_kbit
@@ -49,10 +49,10 @@ def _method_of(class_name: str) -> str:
 
 class TrlTrainer(Trainer):
     def does(self, change: str) -> Value:
-        return releases.does(self.job, "trl", change, _method_of(self.base))
+        return releases.does(self.state, "trl", change, _method_of(self.base))
 
     def default_arguments(self) -> Value:
-        return TrainingArguments(self.job, f"trl.{_method_of(self.base)}Config").construct(Call())
+        return TrainingArguments(self.state, f"trl.{_method_of(self.base)}Config").construct(Call())
 
     def prepare_model(self, model: Value) -> Value:
         ev = self.ev
@@ -73,15 +73,15 @@ class TrlTrainer(Trainer):
         if not isinstance(inner, Pretrained):
             return
         quantized = test(inner.quantization, lambda name: name in ("4bit", "8bit"))
-        always = negation(releases.does(self.job, "trl", "casts adapters only under bf16"))
+        always = negation(releases.does(self.state, "trl", "casts adapters only under bf16"))
         asked = any_of((always, truthy(self.arguments.value("bf16"))))
         casts = all_of(quantized, self.does("casts a quantized model's adapters to bf16"), asked)
-        bf16 = self.job.here(DType.bf16, "the trainer casts a quantized model's adapters to bf16", self.span, casts)
+        bf16 = self.state.here(DType.bf16, "the trainer casts a quantized model's adapters to bf16", self.span, casts)
         framework.cast(model, lambda weight: only_if(casts, bf16, weight["dtype"]) if weight.grad.truth() else None)
 
     def _hook(self, model: Value, when: Value) -> None:
         if isinstance(model, PeftModel) or _method_of(self.base) in _HOOK_ANY_MODEL:
-            self.ev.when(when, lambda: framework.hook_input(self.job, unwrapped(model), "TRL"))
+            self.ev.when(when, lambda: framework.hook_input(self.state, unwrapped(model), "TRL"))
 
     def _load(self, name: Value) -> Value:
         call = Call([name], site=self.given.site)
@@ -92,43 +92,43 @@ class TrlTrainer(Trainer):
             call.keywords["quantization_config"] = self.given.keywords["quantization_config"]
         if not call.keywords.keys() & {"dtype", "torch_dtype"} and not call.more_keywords:
             earlier = only_if(self.does("loads the saved dtype"), Const("auto"), NONE)
-            call.keywords["dtype"] = pick(self.does("loads float32"), self.job.default(DType.fp32, "trl"), earlier)
-        return framework.load_model(self.job, call)
+            call.keywords["dtype"] = pick(self.does("loads float32"), self.state.default(DType.fp32, "trl"), earlier)
+        return framework.load_model(self.state, call)
 
     def _add_adapter(self, model: Value, config: Value) -> Value:
-        job, site = self.job, self.given.site
+        state, site = self.state, self.given.site
         method = model.quantization if isinstance(model, Pretrained) else Const("none")
-        quantized, zero3 = test(method, lambda name: name in ("4bit", "8bit")), zero.known_to_transformers(job)
+        quantized, zero3 = test(method, lambda name: name in ("4bit", "8bit")), zero.known_to_transformers(state)
         sharded = any_of((zero3, truthy(self.arguments.fsdp)))
         prepares = all_of(quantized, self.does("prepares for k-bit training"), negation(sharded))
         self.ev.when(
-            prepares, lambda: prepare_for_kbit(job, Call([model], {"use_gradient_checkpointing": FALSE}, site))
+            prepares, lambda: prepare_for_kbit(state, Call([model], {"use_gradient_checkpointing": FALSE}, site))
         )
         # The real call is told whether to checkpoint, and then hooks the input. The trainer settles the mode later.
         hooks = all_of(prepares, truthy(self.arguments.value("gradient_checkpointing")))
-        self.ev.when(hooks, lambda: framework.hook_input(job, model, "TRL"))
+        self.ev.when(hooks, lambda: framework.hook_input(state, model, "TRL"))
         stay_half = all_of(zero3, self.does("keeps adapters in half precision under ZeRO-3"))
         widens = pick(quantized, UNKNOWN, negation(stay_half))
-        wrapped = get_peft_model(job, Call([model, config], {"autocast_adapter_dtype": widens}, site))
-        job.ev.for_each(wrapped, _forget_adapter_call)
+        wrapped = get_peft_model(state, Call([model, config], {"autocast_adapter_dtype": widens}, site))
+        state.ev.for_each(wrapped, _forget_adapter_call)
         if quantized.truth():
             # It casts norms, embeddings and adapters again, each release in its own way.
             framework.cast(wrapped, lambda _: UNKNOWN)
         return wrapped
 
     def checkpointing_kwargs(self, args: TrainingArguments) -> Value:
-        job, given = self.job, super().checkpointing_kwargs(args)
+        state, given = self.state, super().checkpointing_kwargs(args)
         stated = get_or_none(given, "use_reentrant")
-        checkpointing.remember_choice(job, stated)
+        checkpointing.remember_choice(state, stated)
         # On transformers 5 it leaves the kwargs as they are, and any without the key mean reentrant.
-        if is_none(stated) and (is_none(given) or not job.since("transformers", "5.0").truth()):
-            newer = releases.does(job, "trl", "non-reentrant by default")
-            given = pick(newer, Dict([("use_reentrant", job.default(False, "trl"))]), given)
+        if is_none(stated) and (is_none(given) or not state.since("transformers", "5.0").truth()):
+            newer = releases.does(state, "trl", "non-reentrant by default")
+            given = pick(newer, Dict([("use_reentrant", state.default(False, "trl"))]), given)
         is_peft = each(self["model"], lambda m: Const(isinstance(m, PeftModel)) if isinstance(m, Module) else UNKNOWN)
-        fixed = all_of(releases.does(job, "trl", "trusts a fixed DeepSpeed"), job.since("deepspeed", "0.19.3"))
+        fixed = all_of(releases.does(state, "trl", "trusts a fixed DeepSpeed"), state.since("deepspeed", "0.19.3"))
         release = self.does("forces reentrant for peft under ZeRO-3")
-        forced = all_of(is_peft, zero.known_to_transformers(job), release, negation(fixed))
-        reentrant = job.default(True, "trl", "reentrant for peft under ZeRO-3, by default")
+        forced = all_of(is_peft, zero.known_to_transformers(state), release, negation(fixed))
+        reentrant = state.default(True, "trl", "reentrant for peft under ZeRO-3, by default")
         return pick(forced, Dict([("use_reentrant", reentrant)]), given)
 
 
@@ -136,22 +136,22 @@ class OwnLoopTrainer(Trainer):
     """PPO, and the early RLOO: they take Trainer's arguments, but build an `Accelerator` and a loop of their own."""
 
     def call___init__(self, call: Call) -> None:
-        check_keywords(self.job, self.key, call)
+        check_keywords(self.state, self.key, call)
         self.span = call.span
         self.slots.update(args=call.get(0, "config" if "config" in call.keywords else "args"), model=UNKNOWN)
 
     def call_train(self, call: Call) -> Value:
-        job = self.job
-        job.note("driver", job.here("accelerate", "the trainer's own loop", self.span))
-        job.note("trainer", job.here(self.base.rpartition(".")[2], "the trainer", self.span))
-        job.note("arguments", Const(self.arguments.copy()))
-        job.note("checkpointing.asked", UNKNOWN)
+        state = self.state
+        state.note("driver", state.here("accelerate", "the trainer's own loop", self.span))
+        state.note("trainer", state.here(self.base.rpartition(".")[2], "the trainer", self.span))
+        state.note("arguments", Const(self.arguments.copy()))
+        state.note("checkpointing.asked", UNKNOWN)
         # Only the arguments' own config is certainly the one that its `Accelerator` meets.
         if isinstance(config := self.arguments.deepspeed, zero.Config):
             why = "the trainer's own loop is not followed"
-            job.note("sharding", doubted(config.sharding, why) if config.from_accelerate else config.sharding)
-        job.uncheck("this trainer's own training loop is not followed", self.span)
-        return backward(job, UNKNOWN, Call(site=call.site))
+            state.note("sharding", doubted(config.sharding, why) if config.from_accelerate else config.sharding)
+        state.uncheck("this trainer's own training loop is not followed", self.span)
+        return backward(state, UNKNOWN, Call(site=call.site))
 
 
 def _forget_adapter_call(model: Value) -> None:
@@ -160,50 +160,50 @@ def _forget_adapter_call(model: Value) -> None:
         facts.slots["adapter_call"] = NONE
 
 
-def _predates_trainer(job: Job, name: str) -> bool:
+def _predates_trainer(state: RunState, name: str) -> bool:
     """The first PPO classes have nothing to do with transformers' Trainer."""
-    return _method_of(name) == "PPO" and not releases.does(job, "trl", "has its own loop", "PPO").truth()
+    return _method_of(name) == "PPO" and not releases.does(state, "trl", "has its own loop", "PPO").truth()
 
 
 @library.class_(rf"^trl\.(.*\.)?({_METHODS})Trainer$")
-def _trainer(job: Job, name: str) -> Instance | None:
-    own_loop = releases.does(job, "trl", "has its own loop", _method_of(name)).truth()
-    return None if _predates_trainer(job, name) else (OwnLoopTrainer if own_loop else TrlTrainer)(job, name)
+def _trainer(state: RunState, name: str) -> Instance | None:
+    own_loop = releases.does(state, "trl", "has its own loop", _method_of(name)).truth()
+    return None if _predates_trainer(state, name) else (OwnLoopTrainer if own_loop else TrlTrainer)(state, name)
 
 
 @library.class_(rf"^trl\.(.*\.)?({_METHODS})Config$")
-def _config(job: Job, name: str) -> Instance | None:
-    return None if _predates_trainer(job, name) else TrainingArguments(job, name)
+def _config(state: RunState, name: str) -> Instance | None:
+    return None if _predates_trainer(state, name) else TrainingArguments(state, name)
 
 
 @library.class_("trl:ModelConfig", "trl:ScriptArguments")
-def _plain_arguments(job: Job, name: str) -> Instance:
-    return Arguments(job, name)
+def _plain_arguments(state: RunState, name: str) -> Instance:
+    return Arguments(state, name)
 
 
 @library.function("trl:get_peft_config")
-def peft_config(job: Job, call: Call, name: str = "") -> Value:
-    ev, args = job.ev, call.get(0, "model_args")
+def peft_config(state: RunState, call: Call, name: str = "") -> Value:
+    ev, args = state.ev, call.get(0, "model_args")
     wanted = ev.attribute(args, "use_peft")
-    config = adapter_config(job, "peft.LoraConfig")
+    config = adapter_config(state, "peft.LoraConfig")
     config.reasons = reasons_of(wanted)
     config.slots.update((option, ev.attribute(args, field)) for option, field in _LORA_FIELDS.items())
     return pick(wanted, config, NONE)
 
 
 @library.function("trl:get_quantization_config")
-def quantization_config(job: Job, call: Call, name: str = "") -> Value:
+def quantization_config(state: RunState, call: Call, name: str = "") -> Value:
     method: Value = NONE
     for bits in ("8bit", "4bit"):
-        method = labelled_if(bits, job.ev.attribute(call.get(0, "model_args"), f"load_in_{bits}"), method)
-    return framework.quantization(job, method, UNKNOWN)
+        method = labelled_if(bits, state.ev.attribute(call.get(0, "model_args"), f"load_in_{bits}"), method)
+    return framework.quantization(state, method, UNKNOWN)
 
 
 @library.function("trl:get_kbit_device_map")
-def _device_map(job: Job, call: Call, name: str) -> Value:
+def _device_map(state: RunState, call: Call, name: str) -> Value:
     return Dict([("", Const(0))], call.site)
 
 
 @library.function("trl:setup_chat_format", "trl:clone_chat_template")
-def _chat_format(job: Job, call: Call, name: str) -> Value:
+def _chat_format(state: RunState, call: Call, name: str) -> Value:
     return Items((call.get(0, "model"), SOMETHING, *([SOMETHING] if "clone" in name else [])))

@@ -24,9 +24,9 @@ from trainlint.script.values import (
     is_none,
     or_else,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, doubted, labelled_if, pick, test, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.layers import DORA, Embedding, Layer, Linear, heads_of
 from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
@@ -41,13 +41,13 @@ _EMBEDDING_NAME = re.compile(r"embed|wte")
 
 class AdapterConfig(Record):
     complete = False
-    job: Job
+    state: RunState
     reasons: tuple[Reason, ...] = ()
 
     def call___init__(self, call: Call) -> None:
         super().call___init__(call)
         self.reasons = self.ev.because("the adapter is configured here", call.span)
-        check_keywords(self.job, f"peft.{self.class_name}", call)
+        check_keywords(self.state, f"peft.{self.class_name}", call)
 
     def option(self, name: str, default: Value = NONE) -> Value:
         return or_else(self.as_dict().lookup(name), default)
@@ -61,31 +61,31 @@ class AdapterConfig(Record):
 
 
 @library.class_(r"^peft\.(.*\.)?(?!Peft|LoftQ|Eva|Auto|BitsAndBytes|Generation|GPTQ)[A-Z]\w*Config$")
-def adapter_config(job: Job, name: str) -> AdapterConfig:
-    config = AdapterConfig(job.ev, name)
-    config.job = job
+def adapter_config(state: RunState, name: str) -> AdapterConfig:
+    config = AdapterConfig(state.ev, name)
+    config.state = state
     return config
 
 
 @library.function("peft:get_peft_config")
-def _config_from_dict(job: Job, call: Call, name: str) -> Value:
+def _config_from_dict(state: RunState, call: Call, name: str) -> Value:
     given = Call(site=call.site)
-    spread_keywords(job.ev, given, call.get(0, "config_dict"))
+    spread_keywords(state.ev, given, call.get(0, "config_dict"))
     kind = constant(given.keywords.get("peft_type", UNKNOWN))
     classes = [cls for cls, peft_type in _TYPES.items() if peft_type == kind]
-    return adapter_config(job, f"peft.{classes[0]}").construct(given) if classes else SOMETHING
+    return adapter_config(state, f"peft.{classes[0]}").construct(given) if classes else SOMETHING
 
 
-def add_adapter(job: Job, model: Module, config: Value, call: Call) -> None:
-    ev = job.ev
+def add_adapter(state: RunState, model: Module, config: Value, call: Call) -> None:
+    ev = state.ev
     if not isinstance(config, AdapterConfig):
-        config = adapter_config(job, _UNKNOWN_CONFIG)
+        config = adapter_config(state, _UNKNOWN_CONFIG)
     cause = (*(ev.because("the adapter freezes the other weights", call.span) if call.span else ()), *config.reasons)
     frozen = Const(False, cause[:3])
     for parameter in model.parameters():
         ev.write(parameter, "requires_grad", frozen)
-    _inject(job, model, config, call)
-    _unfreeze(job, model, config)
+    _inject(state, model, config, call)
+    _unfreeze(state, model, config)
     facts = Record(ev)
     rank = config.option("r", by_default(8, "LoRA's default rank"))
     facts.slots.update(adapter=_kind(config, cause), adapter_rank=rank, adapter_call=Const(call.span))
@@ -100,33 +100,33 @@ def _kind(config: AdapterConfig, cause: tuple[Reason, ...]) -> Value:
     return citing(labelled_if("dora", config.option("use_dora", FALSE), Const("lora")), *cause)
 
 
-def _inject(job: Job, model: Module, config: AdapterConfig, call: Call) -> None:
+def _inject(state: RunState, model: Module, config: AdapterConfig, call: Call) -> None:
     # 0.11.2.dev0 already behaves as 0.12.0 does.
-    upcast = all_of(job.since("peft", "0.11.2"), truthy(call.get(None, "autocast_adapter_dtype", TRUE)))
+    upcast = all_of(state.since("peft", "0.11.2"), truthy(call.get(None, "autocast_adapter_dtype", TRUE)))
     widened = Const(DType.fp32, (Reason("peft makes the adapters float32", call.span), *config.reasons[:1]))
     dora, trainable = truthy(config.option("use_dora", FALSE)), truthy(config.option("trainable", TRUE))
     for layer in _targets(model, config):
         weight = layer["weight"]
         if not isinstance(weight, Parameter):
             continue
-        adapter = Parameter(job, widened if weight.quantized else pick(upcast, widened, weight["dtype"]), "adapter")
+        adapter = Parameter(state, widened if weight.quantized else pick(upcast, widened, weight["dtype"]), "adapter")
         adapter.slots["requires_grad"] = trainable
-        job.ev.write(layer, "lora_A.default", _holding(job, adapter))
-        job.ev.write(layer, DORA, dora)
+        state.ev.write(layer, "lora_A.default", _holding(state, adapter))
+        state.ev.write(layer, DORA, dora)
 
 
-def _holding(job: Job, weight: Value) -> Layer:
+def _holding(state: RunState, weight: Value) -> Layer:
     """A module of peft's making, so that a script can find it by name."""
-    layer = Layer(job, "torch.nn.Linear")
+    layer = Layer(state, "torch.nn.Linear")
     layer.slots["weight"] = weight
     return layer
 
 
-def _names(job: Job, listed: Value) -> list[str] | None:
+def _names(state: RunState, listed: Value) -> list[str] | None:
     """The strings of a list that is fully known."""
     if is_none(listed):
         return []
-    contents = job.ev.elements(listed) if isinstance(listed, List | Items) else Items(rough=True)
+    contents = state.ev.elements(listed) if isinstance(listed, List | Items) else Items(rough=True)
     names = [constant(item) for item in contents.items]
     return names if contents.exact and all(isinstance(name, str) for name in names) else None
 
@@ -146,7 +146,7 @@ def _targets(model: Module, config: AdapterConfig) -> list[Module]:
     """The layers that get an adapter. Where the list cannot be matched, every linear layer but the head does."""
     if "Prompt" in config.base or "Prefix" in config.base:
         return []
-    names = _names(model.job, config.option("target_modules")) or []
+    names = _names(model.state, config.option("target_modules")) or []
     listed = [module for name in names for module in _matching(model, name)]
     heads = heads_of(model)
     if any(isinstance(module, Linear) and module not in heads for module in listed):
@@ -165,27 +165,27 @@ def _embedding_targeted(config: AdapterConfig) -> Value:
     return each(config.option("target_modules"), targeted)
 
 
-def _unfreeze(job: Job, model: Module, config: AdapterConfig) -> None:
+def _unfreeze(state: RunState, model: Module, config: AdapterConfig) -> None:
     """`modules_to_save`, a classifier's head and `bias` stay trainable."""
-    names = _names(job, config.option("modules_to_save"))
+    names = _names(state, config.option("modules_to_save"))
     matches = [_matching(model, name) for name in names or ()]
     classifies = str(constant(config.option("task_type"))).endswith("_CLS")
     heads = [head for head in heads_of(model) if classifies and head.role == "classifier"]
     trainable = Const(True, tuple(Reason("these modules are trained whole", r.span) for r in config.reasons[:1]))
     for module in [*heads, *(module for found in matches for module in found)]:
         for parameter in module.parameters():
-            job.ev.write(parameter, "requires_grad", trainable)
+            state.ev.write(parameter, "requires_grad", trainable)
         if isinstance(module["weight"], Parameter):
-            job.ev.write(module, "modules_to_save.default", _holding(job, module["weight"]))
+            state.ev.write(module, "modules_to_save.default", _holding(state, module["weight"]))
     biases = test(config.option("bias", Const("none")), lambda bias: bias != "none")
     unseen = names is None or not all(matches) or not config.is_lora
-    job.note("model.trains_bias", any_of((biases, UNKNOWN if unseen or classifies else FALSE)))
+    state.note("model.trains_bias", any_of((biases, UNKNOWN if unseen or classifies else FALSE)))
     if (targets := _embedding_targeted(config)).truth() is not False:
         for module in model.modules():
             if isinstance(module, Embedding):
-                job.ev.write(module, OUTPUT_NEEDS_GRAD, any_of((module[OUTPUT_NEEDS_GRAD], targets)))
+                state.ev.write(module, OUTPUT_NEEDS_GRAD, any_of((module[OUTPUT_NEEDS_GRAD], targets)))
     if unseen or biases.truth() is not False or not is_none(config.option("trainable_token_indices")):
         doubt = Unknown("the adapter may train something ahead of the blocks")
         for module in model.modules():
             if isinstance(module, Embedding):
-                job.ev.write(module, OUTPUT_NEEDS_GRAD, any_of((module[OUTPUT_NEEDS_GRAD], doubt)))
+                state.ev.write(module, OUTPUT_NEEDS_GRAD, any_of((module[OUTPUT_NEEDS_GRAD], doubt)))

@@ -19,8 +19,8 @@ from trainlint.script.values import (
     is_none,
     options,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import all_of, by_default, negation, or_if_none, pick, test, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.peft.adapters import adapter_config, add_adapter
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
@@ -33,7 +33,7 @@ __all__ = ["PeftModel", "adapter_config", "add_adapter", "get_peft_model", "prep
 
 
 @library.value(r"^peft\.(.*\.)?(TaskType|PeftType)\.\w+$")
-def _task_type(job: Job, name: str) -> Value:
+def _task_type(state: RunState, name: str) -> Value:
     return Const(name.rpartition(".")[2])
 
 
@@ -44,7 +44,7 @@ class PeftModel(Wrapper):
         return self.ev.attribute(self.inner, "model")
 
     def call_merge_and_unload(self, call: Call) -> Value:
-        is_export = self.job.facts["trains"].truth()
+        is_export = self.state.facts["trains"].truth()
         return self.call_get_base_model(call) if is_export else Unknown("the adapter is merged in", exists=True)
 
     def call_print_trainable_parameters(self, call: Call) -> None:
@@ -62,54 +62,54 @@ class _Tuner(Wrapper):
 
 
 @library.function("peft:get_peft_model")
-def get_peft_model(job: Job, call: Call, name: str = "") -> Value:
+def get_peft_model(state: RunState, call: Call, name: str = "") -> Value:
     def wrap(model: Value) -> Value:
-        wrapper = PeftModel(job, "peft.PeftModel").wrap(_Tuner(job, "peft.LoraModel").wrap(model))
+        wrapper = PeftModel(state, "peft.PeftModel").wrap(_Tuner(state, "peft.LoraModel").wrap(model))
         if isinstance(model, Pretrained):
             hooks = all_of(checkpointing.is_on(model), test(model.quantization, lambda method: method == "none"))
-            job.ev.when(hooks, lambda: model.hook_input(by_default(True, "peft hooks the embedding's output")))
-        job.ev.for_each(call.get(1, "peft_config"), lambda config: add_adapter(job, wrapper, config, call))
+            state.ev.when(hooks, lambda: model.hook_input(by_default(True, "peft hooks the embedding's output")))
+        state.ev.for_each(call.get(1, "peft_config"), lambda config: add_adapter(state, wrapper, config, call))
         return wrapper
 
-    return job.ev.for_each(call.get(0, "model"), wrap)
+    return state.ev.for_each(call.get(0, "model"), wrap)
 
 
 @library.function(r"^peft\.(.*\.)?PeftModel\w*\.from_pretrained$")
-def _from_pretrained(job: Job, call: Call, name: str) -> Value:
-    saved = adapter_config(job, "peft.LoraConfig")
+def _from_pretrained(state: RunState, call: Call, name: str) -> Value:
+    saved = adapter_config(state, "peft.LoraConfig")
     saved.slots.update(
         use_dora=UNKNOWN, r=UNKNOWN, modules_to_save=UNKNOWN, trainable=call.get(3, "is_trainable", FALSE)
     )
-    return get_peft_model(job, Call([call.get(0, "model"), saved], call.keywords, call.site))
+    return get_peft_model(state, Call([call.get(0, "model"), saved], call.keywords, call.site))
 
 
 @library.function(r"^peft\.(.*\.)?AutoPeftModel\w*\.from_pretrained$")
-def _with_its_base(job: Job, call: Call, name: str) -> Value:
+def _with_its_base(state: RunState, call: Call, name: str) -> Value:
     task = name.split(".")[-2].removeprefix("AutoPeftModel")
     base_model = Unknown("the adapter's config names the base model", exists=True)
-    base = job.ev.call(External(f"transformers.AutoModel{task}.from_pretrained"), call.with_args([base_model]))
-    return _from_pretrained(job, call.with_args([base]), name)
+    base = state.ev.call(External(f"transformers.AutoModel{task}.from_pretrained"), call.with_args([base_model]))
+    return _from_pretrained(state, call.with_args([base]), name)
 
 
 @library.function(r"^trl\.(.*\.)?AutoModel\w+WithValueHead\.from_pretrained$")
-def _with_value_head(job: Job, call: Call, name: str) -> Value:
+def _with_value_head(state: RunState, call: Call, name: str) -> Value:
     """Only the load is followed."""
     if not any(isinstance(option, Module) for option in options(call.get(0))):
-        job.ev.call(External("transformers.AutoModelForCausalLM.from_pretrained"), call)
-        job.loaded.pop()
+        state.ev.call(External("transformers.AutoModelForCausalLM.from_pretrained"), call)
+        state.loaded.pop()
     return SOMETHING
 
 
 @library.function("peft:prepare_model_for_kbit_training", "peft:prepare_model_for_int8_training")
-def prepare_for_kbit(job: Job, call: Call, name: str = "") -> Value:
-    job.ev.for_each(
-        call.get(0, "model"), lambda model: _prepare(job, model, call) if isinstance(model, Module) else None
+def prepare_for_kbit(state: RunState, call: Call, name: str = "") -> Value:
+    state.ev.for_each(
+        call.get(0, "model"), lambda model: _prepare(state, model, call) if isinstance(model, Module) else None
     )
     return call.get(0, "model")
 
 
-def _prepare(job: Job, model: Module, call: Call) -> None:
-    ev = job.ev
+def _prepare(state: RunState, model: Module, call: Call) -> None:
+    ev = state.ev
     model.require_grad(FALSE, "k-bit preparation freezes the weights", call)
     method = model.quantization if isinstance(model, Pretrained) else UNKNOWN
     upcasts = test(method, lambda name: name in ("none", "4bit", "8bit"))
@@ -119,41 +119,41 @@ def _prepare(job: Job, model: Module, call: Call) -> None:
     wanted = call.get(1, "use_gradient_checkpointing", TRUE)
     ev.when(
         all_of(truthy(wanted), test(method, lambda name: name != "none")),
-        lambda: _enable_checkpointing(job, model, call),
+        lambda: _enable_checkpointing(state, model, call),
     )
 
 
-def _enable_checkpointing(job: Job, model: Module, call: Call) -> None:
+def _enable_checkpointing(state: RunState, model: Module, call: Call) -> None:
     given = call.get(2, checkpointing.KWARGS)
-    newest = job.since("peft", "0.22")
+    newest = state.since("peft", "0.22")
     kwargs = or_if_none(given, pick(newest, NONE, Dict()))
-    request = checkpointing.Request(job.here(True, "k-bit preparation turns checkpointing on", call.span), call.span)
+    request = checkpointing.Request(state.here(True, "k-bit preparation turns checkpointing on", call.span), call.span)
     hooks = truthy(or_if_none(get_or_none(given, "use_reentrant"), negation(newest)))
     if isinstance(model, Pretrained) and hooks.truth() is not False:
-        cause = job.here(True, "k-bit preparation hooks the embedding", call.span)
+        cause = state.here(True, "k-bit preparation hooks the embedding", call.span)
         model.hook_input(cause if hooks.truth() else Unknown(doubt_of(hooks)))
-    checkpointing.enable_for(job, model, kwargs, request)
+    checkpointing.enable_for(state, model, kwargs, request)
 
 
 @library.function("accelerate:is_peft_model", "transformers:_is_peft_model")
-def _is_peft_model(job: Job, call: Call, name: str) -> Value:
+def _is_peft_model(state: RunState, call: Call, name: str) -> Value:
     models = without_engine(call.get(0, "model"))
     return each(models, lambda model: Const(isinstance(model, PeftModel)) if isinstance(model, Module) else UNKNOWN)
 
 
 @library.function("peft:get_peft_model_state_dict")
-def _adapter_weights(job: Job, call: Call, name: str) -> Value:
+def _adapter_weights(state: RunState, call: Call, name: str) -> Value:
     given = call.get(1, "state_dict")
-    return job.ev.call_method(call.get(0, "model"), "state_dict", Call()) if is_none(given) else given
+    return state.ev.call_method(call.get(0, "model"), "state_dict", Call()) if is_none(given) else given
 
 
 @library.function("peft:fsdp_auto_wrap_policy")
-def _wrap_policy(job: Job, call: Call, name: str) -> Value:
+def _wrap_policy(state: RunState, call: Call, name: str) -> Value:
     return PEFT_WRAP_POLICY
 
 
 @library.function("peft:cast_mixed_precision_params")
-def _cast_trainable(job: Job, call: Call, name: str) -> None:
+def _cast_trainable(state: RunState, call: Call, name: str) -> None:
     model = call.get(0, "model")
     for parameter in model.parameters() if isinstance(model, Module) else ():
-        parameter.cast(pick(parameter.grad, job.here(DType.fp32, "cast here", call.span), call.get(1, "dtype")))
+        parameter.cast(pick(parameter.grad, state.here(DType.fp32, "cast here", call.span), call.get(1, "dtype")))

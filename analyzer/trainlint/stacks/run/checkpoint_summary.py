@@ -10,36 +10,36 @@ from trainlint.model import Checkpointing, CheckpointUse, EnableCall, Fact, Igno
 from trainlint.script.convert import to_fact
 from trainlint.script.values import FALSE, MISSING, UNKNOWN, Value, present
 from trainlint.sites import scan_file
-from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.checkpoint import Use, frozen_kind
 from trainlint.stacks.transformers.checkpointing import Chosen, Enabled
 
 _UNFOLLOWED = re.compile("computed at run time|it comes from [\\w.]+\\(|it depends on `|config.json is not on disk")
 
 
-def summarise(job: Job) -> Checkpointing:
-    found = list(job.records(Use))
-    uses = tuple(_use(job, use, reached) for use, reached in found)
-    asked = job.state("checkpointing.asked")
+def summarise(state: RunState) -> Checkpointing:
+    found = list(state.records(Use))
+    uses = tuple(_use(state, use, reached) for use, reached in found)
+    asked = state.fact("checkpointing.asked")
     if uses:
         certain = next((use.active for use in uses if use.active.known), None)
         enabled = certain or (to_fact(asked, bool) if asked.truth() else uses[0].active)
-        reentrant = to_fact(job.merged([present(job.facts[use, "reentrant"]) for use, _ in found]), bool)
+        reentrant = to_fact(state.merged([present(state.facts[use, "reentrant"]) for use, _ in found]), bool)
         explicit = Fact.of(all(use.mode.explicit for use, _ in found))
     else:
-        enabled, reentrant = _without_a_use(job, asked)
-        explicit = to_fact(job.state("checkpointing.explicit"), bool)
-    calls = [EnableCall(call.span, reached, reentrant, explicit) for call, reached in job.records(Enabled)]
-    calls += _unreached_enable_calls(job, calls)
-    return Checkpointing(enabled, reentrant, uses, tuple(calls), tuple(_ignored(job, uses, asked)))
+        enabled, reentrant = _without_a_use(state, asked)
+        explicit = to_fact(state.fact("checkpointing.explicit"), bool)
+    calls = [EnableCall(call.span, reached, reentrant, explicit) for call, reached in state.records(Enabled)]
+    calls += _unreached_enable_calls(state, calls)
+    return Checkpointing(enabled, reentrant, uses, tuple(calls), tuple(_ignored(state, uses, asked)))
 
 
-def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
+def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
     def flag(name: str, default: Value = FALSE) -> Fact[bool]:
-        value = job.facts[use, name]
+        value = state.facts[use, name]
         return to_fact(default if value is MISSING else value, bool)
 
-    active, transformers = flag("active"), job.ev.process.versions["transformers"]
+    active, transformers = flag("active"), state.ev.process.versions["transformers"]
     if use.kind == "model" and not use.mode.explicit and transformers.source and transformers.source.span:
         active = replace(active, reasons=(*active.reasons, transformers.cited("is installed")))
     # With no loss to follow back, nothing says how the backward pass meets the block.
@@ -48,9 +48,9 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
         use.span,
         active if reached.known else replace(active, open=True, why_unknown=reached.why_unknown),
         flag("reentrant"),
-        to_fact(frozen_kind(job, use)),
+        to_fact(frozen_kind(state, use)),
         flag("trainable"),
-        _starved(job, flag("starved")),
+        _starved(state, flag("starved")),
         flag("repeated", UNKNOWN),
         flag("partial_backward", UNKNOWN),
         flag("hidden_inputs"),
@@ -64,45 +64,50 @@ def _use(job: Job, use: Use, reached: Fact[bool]) -> CheckpointUse:
     )
 
 
-def _starved(job: Job, fact: Fact[bool]) -> Fact[bool]:
+def _starved(state: RunState, fact: Fact[bool]) -> Fact[bool]:
     """Once the input is hooked, or where values are lost, a path that seems to lose the gradient is no evidence."""
-    is_hooked = job.facts["input_hooked"].truth() or job.facts["unseen_input_hooked"] is not MISSING
+    is_hooked = state.facts["input_hooked"].truth() or state.facts["unseen_input_hooked"] is not MISSING
     is_gap = is_hooked or _UNFOLLOWED.search(fact.why_unknown)
-    return Fact.unknown(fact.why_unknown) if is_gap and not fact.known else job.evidenced(fact)
+    return Fact.unknown(fact.why_unknown) if is_gap and not fact.known else state.evidenced(fact)
 
 
-def _without_a_use(job: Job, asked: Value) -> tuple[Fact[bool], Fact[bool]]:
+def _without_a_use(state: RunState, asked: Value) -> tuple[Fact[bool], Fact[bool]]:
     off: Fact[bool] = Fact.unknown("checkpointing is off")
-    if asked.truth() is not False and not job.complete:
-        return to_fact(asked, bool), to_fact(job.state("checkpointing.mode", UNKNOWN), bool)
-    if job.facts["trains"] is MISSING or not (job.complete or job.facts["driver"].truth()):
+    if asked.truth() is not False and not state.complete:
+        return to_fact(asked, bool), to_fact(state.fact("checkpointing.mode", UNKNOWN), bool)
+    if state.facts["trains"] is MISSING or not (state.complete or state.facts["driver"].truth()):
         return Fact.unknown("no training step was followed"), Fact.unknown("no training step was followed")
     return Fact.of(False, Reason("nothing turns checkpointing on")), off
 
 
-def _unreached_enable_calls(job: Job, reached: list[EnableCall]) -> Iterator[EnableCall]:
+def _unreached_enable_calls(state: RunState, reached: list[EnableCall]) -> Iterator[EnableCall]:
     """The calls in files that the user named with a config, where the evaluation reached none."""
-    plan = job.plan
+    plan = state.plan
     if not (plan.deepspeed or plan.accelerate) or reached:
         return
     named = [*plan.code, *([plan.file] if plan.file and plan.file.endswith((".py", ".ipynb")) else [])]
     for path in named:
-        for site in scan_file(path, job.ev.process.workspace, plan.root).enable_calls:
+        for site in scan_file(path, state.ev.process.workspace, plan.root).enable_calls:
             stated = site.use_reentrant.known and site.use_reentrant.value is not None
-            mode = site.use_reentrant.map(bool) if stated else _default_mode(job, site.use_reentrant.known)
+            mode = site.use_reentrant.map(bool) if stated else _default_mode(state, site.use_reentrant.known)
             yield EnableCall(site.span, Fact.maybe(True, "nothing in the files calls it"), mode, Fact.of(stated))
 
 
-def _default_mode(job: Job, says_nothing: bool) -> Fact[bool]:
-    newer = job.since("transformers", "5.0")
+def _default_mode(state: RunState, says_nothing: bool) -> Fact[bool]:
+    newer = state.since("transformers", "5.0")
     if not says_nothing or newer.truth() is None:
         return Fact.unknown("it depends on the release of transformers" if says_nothing else "it is computed")
-    return to_fact(job.default(not newer.truth(), "transformers"), bool)
+    return to_fact(state.default(not newer.truth(), "transformers"), bool)
 
 
-def _ignored(job: Job, uses: tuple[CheckpointUse, ...], asked: Value) -> Iterator[IgnoredSetting]:
-    yield from (setting for setting, reached in job.records(IgnoredSetting) if reached.known)
-    if not uses and job.complete and asked.truth() and (override := job.facts["checkpointing.override"]) is not MISSING:
+def _ignored(state: RunState, uses: tuple[CheckpointUse, ...], asked: Value) -> Iterator[IgnoredSetting]:
+    yield from (setting for setting, reached in state.records(IgnoredSetting) if reached.known)
+    if (
+        not uses
+        and state.complete
+        and asked.truth()
+        and (override := state.facts["checkpointing.override"]) is not MISSING
+    ):
         switch = to_fact(asked, bool)
         if switch.span:
             yield IgnoredSetting(
@@ -110,7 +115,7 @@ def _ignored(job: Job, uses: tuple[CheckpointUse, ...], asked: Value) -> Iterato
             )
     if not uses or not all(use.reentrant.known for use in uses) or uses[0].active.holds is not Truth.YES:
         return
-    for chosen, reached in job.records(Chosen):
+    for chosen, reached in state.records(Chosen):
         if reached.known and all(use.reentrant.value != chosen.reentrant for use in uses):
             setting = Reason(f"use_reentrant is set to {chosen.reentrant}", chosen.reason.span)
             changes = uses[0].to_reentrant if chosen.reentrant else uses[0].to_non_reentrant

@@ -8,26 +8,26 @@ from trainlint.model import Fact, Reason
 from trainlint.script.convert import to_fact
 from trainlint.script.process import UnsetVariable
 from trainlint.script.values import Const
-from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.state import RunState
 
 
-def features_of(job: Job) -> dict[str, Fact[bool]]:
-    features = {f"import:{package}": Fact.of(True, reason) for package, reason in job.ev.process.imported.items()}
-    features["patched-model"] = Fact.of(any(".modeling_" in name for name in job.ev.patches.slots))
-    features["spread-model"] = to_fact(job.state("model.is_spread"), bool)
-    features["too-few-devices"] = _hides_devices(job)
-    for unset, reached in list(job.records(UnsetVariable))[:1]:
+def features_of(state: RunState) -> dict[str, Fact[bool]]:
+    features = {f"import:{package}": Fact.of(True, reason) for package, reason in state.ev.process.imported.items()}
+    features["patched-model"] = Fact.of(any(".modeling_" in name for name in state.ev.patches.slots))
+    features["spread-model"] = to_fact(state.fact("model.is_spread"), bool)
+    features["too-few-devices"] = _hides_devices(state)
+    for unset, reached in list(state.records(UnsetVariable))[:1]:
         reason = Reason(f"{unset.name} is read from the environment", unset.span)
         features["rank-variable"] = replace(reached, reasons=(reason,))
-    for key in job.facts.slots:
+    for key in state.facts.slots:
         if isinstance(key, tuple) and key[0] == "feature":
-            features[key[1]] = to_fact(job.state(key), bool)
+            features[key[1]] = to_fact(state.fact(key), bool)
     return features
 
 
-def _hides_devices(job: Job) -> Fact[bool]:
+def _hides_devices(state: RunState) -> Fact[bool]:
     """A list that the script spells out itself. One made from the rank is meant to be short."""
-    chosen, launch = job.ev.environment["CUDA_VISIBLE_DEVICES"], job.plan.launch
+    chosen, launch = state.ev.environment["CUDA_VISIBLE_DEVICES"], state.plan.launch
     if type(chosen) is not Const or not chosen.literal or not chosen.value or not launch:
         return Fact.of(False)
     too_few = len(str(chosen.value).split(",")) < (launch.local_processes.value or 0)

@@ -18,9 +18,9 @@ from trainlint.script.values import MISSING, Const, Unknown, Value
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.workspace import Unreadable, Workspace
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
 from trainlint.stacks.torch import batches, flash  # noqa: F401
 from trainlint.stacks.transformers import lone_config
@@ -40,7 +40,7 @@ LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
     | {"pytorch_lightning", "llamafactory", "llmtuner", "axolotl", "swift", "datasets", "bitsandbytes", "yaml"}
 )
-FRAMEWORKS: dict[str, Callable[[Job], None]] = {
+FRAMEWORKS: dict[str, Callable[[RunState], None]] = {
     "llamafactory": llamafactory.train,
     "axolotl": axolotl.train,
     "swift": swift.train,
@@ -48,56 +48,56 @@ FRAMEWORKS: dict[str, Callable[[Job], None]] = {
 }
 
 
-def start(plan: Plan, workspace: Workspace) -> Job:
+def start(plan: Plan, workspace: Workspace) -> RunState:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    job = _follow(plan, workspace, may_skim=plan.launch is not None and not plan.deepspeed)
+    state = _follow(plan, workspace, may_skim=plan.launch is not None and not plan.deepspeed)
     # Training code may be imported only after the model is loaded.
-    return _follow(plan, workspace, may_skim=False) if job.skimmed and not job.skims() else job
+    return _follow(plan, workspace, may_skim=False) if state.skimmed and not state.skims() else state
 
 
-def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> Job:
-    job = Job(plan, _process(plan, workspace))
-    job.may_skim = may_skim
-    job.ev.libraries.append(TableLibrary(job, [library]))
+def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> RunState:
+    state = RunState(plan, _process(plan, workspace))
+    state.may_skim = may_skim
+    state.ev.libraries.append(TableLibrary(state, [library]))
     try:
-        _enter(job)
-        job.finished = True
+        _enter(state)
+        state.finished = True
     except OutOfSteps:
-        job.uncheck(f"evaluation stopped at its limit of {job.ev.step_limit:,} steps")
+        state.uncheck(f"evaluation stopped at its limit of {state.ev.step_limit:,} steps")
     except RecursionError:
-        job.uncheck("evaluation stopped: the code is nested too deeply")
+        state.uncheck("evaluation stopped: the code is nested too deeply")
     except PathEnded as ended:
         site = ended.site if isinstance(ended, Raised) else None
         if site and _EXIT_WITH_RESULT.fullmatch(site.module.source(site.node)):
-            job.finished = True
-        elif not job.facts["trains"].truth() and (job.loaded or job.facts["has_arguments"].truth()):
-            job.uncheck("with these settings the script stops here, before it trains", site.span if site else None)
-    return job
+            state.finished = True
+        elif not state.facts["trains"].truth() and (state.loaded or state.facts["has_arguments"].truth()):
+            state.uncheck("with these settings the script stops here, before it trains", site.span if site else None)
+    return state
 
 
-def _enter(job: Job) -> None:
-    plan, ev = job.plan, job.ev
+def _enter(state: RunState) -> None:
+    plan, ev = state.plan, state.ev
     launch, workspace = plan.launch, ev.process.workspace
     if launch and launch.tool:
-        return FRAMEWORKS[launch.tool](job)
-    script = launch.script or _module_file(job, launch.module) if launch else plan.file
+        return FRAMEWORKS[launch.tool](state)
+    script = launch.script or _module_file(state, launch.module) if launch else plan.file
     if script is None:
-        return job.uncheck("what this command starts is not in the project")
+        return state.uncheck("what this command starts is not in the project")
     if launch or script.endswith((".py", ".ipynb")):
         ev.importer.run_main(script)
     elif (root := read_document(workspace, script).root) and (framework := trainer_framework(root)):
-        FRAMEWORKS[framework](job)
+        FRAMEWORKS[framework](state)
     elif root and is_trainer_arguments(root):
-        lone_config.train(job, root)
+        lone_config.train(state, root)
     return None
 
 
-def _module_file(job: Job, module: str | None) -> str | None:
-    folder = job.ev.importer.locate(module) if module else None
+def _module_file(state: RunState, module: str | None) -> str | None:
+    folder = state.ev.importer.locate(module) if module else None
     if module is None or folder is None:
         return None
     stem = os.path.join(folder, *module.split("."))
-    return next(filter(job.ev.process.workspace.is_file, (f"{stem}.py", os.path.join(stem, "__main__.py"))), None)
+    return next(filter(state.ev.process.workspace.is_file, (f"{stem}.py", os.path.join(stem, "__main__.py"))), None)
 
 
 def _process(plan: Plan, workspace: Workspace) -> Process:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Value
-from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.tensors import Tensor
 
 _NOT_OF_TENSORS = frozenset({"get", "pop", "keys", "values", "dataset", "sampler", "batch_size", "batch_sampler"})
@@ -17,7 +17,7 @@ class Batch(Tensor):
     __slots__ = ()
 
     def _part(self) -> Batch:
-        part = Batch(self.job, UNKNOWN, self.grad, self.history)
+        part = Batch(self.state, UNKNOWN, self.grad, self.history)
         part.whole = self
         return part
 
@@ -37,14 +37,14 @@ class Batch(Tensor):
 
 
 @library.function("unknown.requires_grad_")
-def _marked_input(job: Job, call: Call, name: str) -> Value:
+def _marked_input(state: RunState, call: Call, name: str) -> Value:
     if not call.get(1, "requires_grad", TRUE).truth():
         return call.get(0)
-    tensor = Tensor(job, UNKNOWN)
+    tensor = Tensor(state, UNKNOWN)
     tensor.require_grad(TRUE)
     return tensor
 
 
 @library.function("torch:DataLoader", "torch.load")
-def _data(job: Job, call: Call, name: str) -> Value:
-    return Batch(job, UNKNOWN, Const(False, (Reason("the data needs no gradient", call.span),)))
+def _data(state: RunState, call: Call, name: str) -> Value:
+    return Batch(state, UNKNOWN, Const(False, (Reason("the data needs no gradient", call.span),)))

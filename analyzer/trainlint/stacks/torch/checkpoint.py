@@ -26,8 +26,8 @@ from trainlint.script.values import (
     join,
     options,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, labelled_if, negation, pick, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import NO_GRAD
 from trainlint.stacks.torch.modules import Module, Wrapper
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, tensors_in
@@ -82,7 +82,7 @@ class Block(Value):
     """The last passage through the same module, on the path that led here."""
 
     def enter(self, module: Module) -> None:
-        if len(module.job.running) == self.depth:
+        if len(module.state.running) == self.depth:
             self.modules.append(module)
 
     @property
@@ -94,36 +94,38 @@ class Block(Value):
         return list(dict.fromkeys([*(p for module in self.modules for p in module.parameters()), *self.touched]))
 
 
-def run_block(job: Job, use: Use, function: Value, call: Call, active: Value = TRUE) -> Value:
-    ev = job.ev
+def run_block(state: RunState, use: Use, function: Value, call: Call, active: Value = TRUE) -> Value:
+    ev = state.ev
     if ev.contexts[NO_GRAD].truth():
         return ev.call(function, call)
-    if isinstance(forced := job.facts[FORCED_MODE], Mode) and use.kind in ("call", "model"):
+    if isinstance(forced := state.facts[FORCED_MODE], Mode) and use.kind in ("call", "model"):
         use = Use(use.kind, use.span, forced, use.keywords)
     arguments = [*call.args, *call.keywords.values()]
-    block = Block(use, history_of(Items(tuple(arguments))), depth=len(job.running), outermost_call=job.forward_passes)
-    job.record(use)
-    job.since_backward.append(block)
-    job.note((use, "active"), active)
-    job.note((use, "reentrant"), use.mode.reentrant)
-    job.blocks.append(block)
+    block = Block(
+        use, history_of(Items(tuple(arguments))), depth=len(state.running), outermost_call=state.forward_passes
+    )
+    state.record(use)
+    state.since_backward.append(block)
+    state.note((use, "active"), active)
+    state.note((use, "reentrant"), use.mode.reentrant)
+    state.blocks.append(block)
     try:
         output = ev.call(function, call)
     finally:
-        job.blocks.pop()
-    if job.blocks:
-        job.blocks[-1].modules += block.modules
-    job.note(block, TRUE)
+        state.blocks.pop()
+    if state.blocks:
+        state.blocks[-1].modules += block.modules
+    state.note(block, TRUE)
     if module := block.learner:
-        block.previous = job.facts["passage", module]
-        job.note(("passage", module), block)
+        block.previous = state.facts["passage", module]
+        state.note(("passage", module), block)
     direct = any_of([*map(grad_of, arguments), *([UNKNOWN] if call.more_args else [])])
-    trainable = _describe(job, block, direct, arguments)
-    job.flag((use, "hidden_outputs"), each(output, lambda result: _hides_tensors(job, result, call)))
+    trainable = _describe(state, block, direct, arguments)
+    state.flag((use, "hidden_outputs"), each(output, lambda result: _hides_tensors(state, result, call)))
     return _through(output, block, pick(use.mode.reentrant, direct, any_of((direct, trainable))))
 
 
-def _describe(job: Job, block: Block, direct: Value, arguments: list[Value]) -> Value:
+def _describe(state: RunState, block: Block, direct: Value, arguments: list[Value]) -> Value:
     """Note the block's facts, and tell whether it holds trainable weights."""
     use, parameters = block.use, block.parameters()
     unseen = [] if block.modules or parameters else [Unknown("what the checkpointed function calls is not known")]
@@ -135,10 +137,10 @@ def _describe(job: Job, block: Block, direct: Value, arguments: list[Value]) -> 
         held = (parameter for parameter in parameters if (parameter.kind == "linear") == (kind == "linear"))
         frozen = any_of([*(negation(p.grad) for p in held if p.grad is not TRUE), *unseen])
         frozen = frozen if use.mode.verifies else Unknown("torch's check of the recompute is turned off")
-        job.flag((use, f"frozen_{kind}"), _reasons_of_first(frozen, recomputed))
-    job.flag((use, "trainable"), trainable)
-    job.flag((use, "hidden_inputs"), all_of(nested, negation(direct)))
-    job.flag((use, "starved"), _reasons_of_first(_lacks_grad(direct, arguments), trainable, negation(nested)))
+        state.flag((use, f"frozen_{kind}"), _reasons_of_first(frozen, recomputed))
+    state.flag((use, "trainable"), trainable)
+    state.flag((use, "hidden_inputs"), all_of(nested, negation(direct)))
+    state.flag((use, "starved"), _reasons_of_first(_lacks_grad(direct, arguments), trainable, negation(nested)))
     return trainable
 
 
@@ -154,7 +156,7 @@ def _lacks_grad(direct: Value, arguments: list[Value]) -> Value:
     return negation(direct)
 
 
-def _hides_tensors(job: Job, output: Value, call: Call) -> Value:
+def _hides_tensors(state: RunState, output: Value, call: Call) -> Value:
     if isinstance(output, Dict) and any(isinstance(tensor, Tensor) for tensor in tensors_in(output)):
         return Const(True, (Reason("the function returns a dict", output.span or call.span),))
     return UNKNOWN if isinstance(output, Unknown) else FALSE
@@ -166,12 +168,12 @@ def _through(output: Value, block: Block, grad: Value) -> Value:
             return Items(tuple(each(item, passed) for item in value.items), value.rough, value.length)
         if not isinstance(value, Tensor):
             return value
-        return Tensor(value.job, value.dtype, grad, value.history | block.inputs | {block})
+        return Tensor(value.state, value.dtype, grad, value.history | block.inputs | {block})
 
     return each(output, passed)
 
 
-def mode_of_call(job: Job, call: Call) -> Mode:
+def mode_of_call(state: RunState, call: Call) -> Mode:
     given = call.get(None, "use_reentrant")
     absent = Const(True, (Reason("use_reentrant is not given, so torch runs it reentrant", call.span),))
     reentrant = each(given, lambda value: absent if is_none(value) else truthy(value))
@@ -191,21 +193,21 @@ def _forwarded(call: Call) -> tuple[Call, tuple[Reason, ...]]:
 
 
 @library.function("torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential")
-def _checkpoint(job: Job, call: Call, name: str) -> Value:
+def _checkpoint(state: RunState, call: Call, name: str) -> Value:
     if name.endswith("sequential"):
-        mode = mode_of_call(job, Call([], {"use_reentrant": call.get(3, "use_reentrant")}, call.site))
-        layers = job.ev.elements(call.get(0, "functions"))
+        mode = mode_of_call(state, Call([], {"use_reentrant": call.get(3, "use_reentrant")}, call.site))
+        layers = state.ev.elements(call.get(0, "functions"))
         chain = _Chain(layers.items) if layers.items else UNKNOWN
         return run_block(
-            job, Use("call", call.span, mode), chain, Call([call.get(2, "input")], site=call.site), _on(job, call)
+            state, Use("call", call.span, mode), chain, Call([call.get(2, "input")], site=call.site), _on(state, call)
         )
     inner, keywords = _forwarded(call)
-    use = Use("call", call.span, mode_of_call(job, call), keywords)
-    return run_block(job, use, call.get(0, "function"), inner, _on(job, call))
+    use = Use("call", call.span, mode_of_call(state, call), keywords)
+    return run_block(state, use, call.get(0, "function"), inner, _on(state, call))
 
 
-def _on(job: Job, call: Call) -> Value:
-    return job.here(True, "checkpointed here", call.span)
+def _on(state: RunState, call: Call) -> Value:
+    return state.here(True, "checkpointed here", call.span)
 
 
 @dataclass(slots=True, eq=False)
@@ -213,37 +215,37 @@ class _Chain(Value):
     layers: tuple[Value, ...]
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
-        state = call.get(0)
+        hidden = call.get(0)
         for layer in self.layers:
-            state = ev.call(layer, Call([state], site=call.site))
-        return state
+            hidden = ev.call(layer, Call([hidden], site=call.site))
+        return hidden
 
 
 @library.function("deepspeed:checkpointing.checkpoint", "deepspeed:non_reentrant_checkpoint")
-def _deepspeed_checkpoint(job: Job, call: Call, name: str) -> Value:
+def _deepspeed_checkpoint(state: RunState, call: Call, name: str) -> Value:
     mode = Mode(by_default("non_reentrant" not in name, "DeepSpeed's own checkpoint function"))
-    return run_block(job, Use("deepspeed", call.span, mode), call.get(0), _forwarded(call)[0], _on(job, call))
+    return run_block(state, Use("deepspeed", call.span, mode), call.get(0), _forwarded(call)[0], _on(state, call))
 
 
 @dataclass(slots=True, eq=False)
 class Checkpointer(Value):
     """The `_gradient_checkpointing_func` that transformers gives a model."""
 
-    job: Job
+    state: RunState
     mode: Mode
     switch: Value
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         inner, keywords = _forwarded(call)
         use = Use("model", call.span, self.mode, (*self.mode.strays, *keywords))
-        return run_block(self.job, use, call.get(0), inner, self.switch)
+        return run_block(self.state, use, call.get(0), inner, self.switch)
 
     def joined(self, other: Value) -> Value | None:
         if not isinstance(other, Checkpointer):
             return None
         reentrant = join((self.mode.reentrant, other.mode.reentrant), "checkpointing is enabled in more than one way")
         mode = Mode(reentrant, self.mode.explicit and other.mode.explicit, self.mode.place, self.mode.keys)
-        return Checkpointer(self.job, mode, self.switch)
+        return Checkpointer(self.state, mode, self.switch)
 
 
 def _wrapper_mode(call: Call) -> Mode:
@@ -259,42 +261,42 @@ class CheckpointWrapper(Wrapper):
     switch: Value = TRUE
 
     def call_forward(self, call: Call) -> Value:
-        return run_wrapped(self.job, self.mode, self.inner, call, self.switch)
+        return run_wrapped(self.state, self.mode, self.inner, call, self.switch)
 
 
-def run_wrapped(job: Job, mode: Mode, layer: Value, call: Call, switch: Value) -> Value:
+def run_wrapped(state: RunState, mode: Mode, layer: Value, call: Call, switch: Value) -> Value:
     use = Use("wrapper", None, mode)
-    output = run_block(job, use, layer, call, switch)
-    job.flag((use, "cache"), truthy(call.get(None, "use_cache", FALSE)))
+    output = run_block(state, use, layer, call, switch)
+    state.flag((use, "cache"), truthy(call.get(None, "use_cache", FALSE)))
     return output
 
 
 @library.function("torch:checkpoint_wrapper")
-def _wrap(job: Job, call: Call, name: str) -> Value:
-    wrapper = CheckpointWrapper(job, name)
-    wrapper.mode, wrapper.switch = _wrapper_mode(call), job.here(True, "the layer is wrapped here", call.span)
+def _wrap(state: RunState, call: Call, name: str) -> Value:
+    wrapper = CheckpointWrapper(state, name)
+    wrapper.mode, wrapper.switch = _wrapper_mode(call), state.here(True, "the layer is wrapped here", call.span)
     return wrapper.wrap(call.get(0, "module"))
 
 
 @library.function("torch:apply_activation_checkpointing")
-def _wrap_layers(job: Job, call: Call, name: str) -> None:
+def _wrap_layers(state: RunState, call: Call, name: str) -> None:
     make = call.get(1, "checkpoint_wrapper_fn", External("torch.checkpoint_wrapper"))
-    sample = job.ev.call(make, Call([UNKNOWN], site=call.site))
+    sample = state.ev.call(make, Call([UNKNOWN], site=call.site))
     mode = sample.mode if isinstance(sample, CheckpointWrapper) else Mode(UNKNOWN)
-    wrap_layers(job, call.get(0, "model"), mode, job.here(True, "the layers are wrapped here", call.span))
+    wrap_layers(state, call.get(0, "model"), mode, state.here(True, "the layers are wrapped here", call.span))
 
 
-def wrap_layers(job: Job, model: Value, mode: Mode, switch: Value) -> None:
+def wrap_layers(state: RunState, model: Value, mode: Mode, switch: Value) -> None:
     """Put torch's checkpoint wrapper on each layer of the stock architectures in `model`."""
-    job.note("checkpointing.asked", switch)
-    job.note("checkpointing.mode", mode.reentrant)
+    state.note("checkpointing.asked", switch)
+    state.note("checkpointing.mode", mode.reentrant)
     for option in options(model):
         for module in option.modules() if isinstance(option, Module) else ():
             if "gradient_checkpointing" in module.slots and not module.overrides("forward"):
-                job.ev.write(module, WRAPPED, Items((mode, switch)))
+                state.ev.write(module, WRAPPED, Items((mode, switch)))
 
 
-def frozen_kind(job: Job, use: Use) -> Value:
-    linear, other = job.facts[use, "frozen_linear"], job.facts[use, "frozen_other"]
+def frozen_kind(state: RunState, use: Use) -> Value:
+    linear, other = state.facts[use, "frozen_linear"], state.facts[use, "frozen_other"]
 
     return labelled_if("other", other, labelled_if("linear", linear, Const("none")))

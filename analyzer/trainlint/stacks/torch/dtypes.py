@@ -6,7 +6,7 @@ from enum import Enum
 
 from trainlint.model import Dtype, Reason
 from trainlint.script.values import Const, Either, Hidden, Unknown, Value, constant, doubt_of, each, reasons_of
-from trainlint.stacks.core.job import Job, library
+from trainlint.stacks.core.state import RunState, library
 
 AUTOCAST = Hidden("autocast's dtype, or None")
 SCRIPTED = Hidden("the TorchScript function being run")
@@ -45,8 +45,8 @@ _SPELLINGS = {
 
 
 @library.value(*(f"torch.{name}" for name in _SPELLINGS))
-def _dtype(job: Job, name: str) -> Value:
-    span = job.ev.site.span if job.ev.site else None
+def _dtype(state: RunState, name: str) -> Value:
+    span = state.ev.site.span if state.ev.site else None
     return Const(_SPELLINGS[name.rpartition(".")[2]], (Reason(f"{name} is chosen here", span),))
 
 

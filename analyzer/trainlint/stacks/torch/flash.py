@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from trainlint.model import Span
 from trainlint.script.values import Call, Unknown, Value
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import any_of, test
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import dtype_of, result_of
@@ -18,31 +18,31 @@ class KernelCall:
     span: Span | None
 
 
-def reach_kernel(job: Job, span: Span | None, fp32: Value) -> None:
-    if job.ev.handlers > job.handlers_around_forward:
+def reach_kernel(state: RunState, span: Span | None, fp32: Value) -> None:
+    if state.ev.handlers > state.handlers_around_forward:
         fp32 = Unknown("the model catches the kernel's error")
-    job.record(KernelCall(span))
-    job.flag(("fp32", span), fp32)
-    job.flag("flash_fp32", fp32)
+    state.record(KernelCall(span))
+    state.flag(("fp32", span), fp32)
+    state.flag("flash_fp32", fp32)
 
 
 @library.function(r"^flash_attn\w*\.(.*\.)?flash_attn_(\w*func|with_kvcache)$")
-def _kernel(job: Job, call: Call, name: str) -> Value:
+def _kernel(state: RunState, call: Call, name: str) -> Value:
     names = ("qkv",) if "qkvpacked" in name else ("q", "kv") if "kvpacked" in name else ("q", "k", "v")
     tensors = [call.get(position, keyword) for position, keyword in enumerate(names)]
     reach_kernel(
-        job, call.span, any_of(test(dtype_of(tensor), lambda dtype: dtype is DType.fp32) for tensor in tensors)
+        state, call.span, any_of(test(dtype_of(tensor), lambda dtype: dtype is DType.fp32) for tensor in tensors)
     )
-    return result_of(job, dtype_of(tensors[0]), tensors)
+    return result_of(state, dtype_of(tensors[0]), tensors)
 
 
 class KernelModule(Module):
     """flash-attn's attention cores. They have no weights, and assert that their inputs are half precision."""
 
     def call_forward(self, call: Call) -> Value:
-        return _kernel(self.job, call, "kvpacked" if self.base.endswith("CrossAttention") else "qkvpacked")
+        return _kernel(self.state, call, "kvpacked" if self.base.endswith("CrossAttention") else "qkvpacked")
 
 
 @library.class_("flash_attn:FlashSelfAttention", "flash_attn:FlashCrossAttention", "flash_attn:FlashAttention")
-def _kernel_module(job: Job, name: str) -> Module:
-    return KernelModule(job, name)
+def _kernel_module(state: RunState, name: str) -> Module:
+    return KernelModule(state, name)

@@ -29,8 +29,8 @@ from trainlint.script.values import (
     join,
     or_else,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import citing, negation, pick, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     FLOAT32,
@@ -69,38 +69,38 @@ class Setting(Value):
 
 
 @library.function("unknown.context")
-def _unknown_context(job: Job, call: Call, name: str) -> Value:
+def _unknown_context(state: RunState, call: Call, name: str) -> Value:
     if not _MAY_AUTOCAST.search(constant(call.get(0))):
         return NONE
     setting = Unknown("a context manager that is not followed may turn autocast on")
-    if not job.running:
-        job.note("autocast", job.state("autocast", setting))
+    if not state.running:
+        state.note("autocast", state.fact("autocast", setting))
     return Setting(AUTOCAST, setting)
 
 
-def default_dtype(job: Job) -> Value:
-    return or_else(job.ev.contexts[NEW_PARAMETERS], job.state(DEFAULT_DTYPE, FLOAT32))
+def default_dtype(state: RunState) -> Value:
+    return or_else(state.ev.contexts[NEW_PARAMETERS], state.fact(DEFAULT_DTYPE, FLOAT32))
 
 
-def chosen_dtype(job: Job, call: Call, default: Value | None = None) -> Value:
-    fallback = default or default_dtype(job)
+def chosen_dtype(state: RunState, call: Call, default: Value | None = None) -> Value:
+    fallback = default or default_dtype(state)
     return each(call.get(None, "dtype"), lambda dtype: fallback if is_none(dtype) else dtype)
 
 
 @library.function("torch.set_default_dtype", "torch.set_default_tensor_type")
-def _set_default_dtype(job: Job, call: Call, name: str) -> None:
-    job.note(DEFAULT_DTYPE, call.get(0) if name.endswith("dtype") else UNKNOWN)
+def _set_default_dtype(state: RunState, call: Call, name: str) -> None:
+    state.note(DEFAULT_DTYPE, call.get(0) if name.endswith("dtype") else UNKNOWN)
 
 
 @library.function("torch.autocast", "torch.amp.autocast", "torch.cuda.amp.autocast")
-def _autocast(job: Job, call: Call, name: str) -> Value:
+def _autocast(state: RunState, call: Call, name: str) -> Value:
     legacy = "cuda" in name
     given = call.get(1, "dtype")
     dtype = each(given, lambda dtype: Const(DType.fp16) if is_none(dtype) else dtype)
     dtype = citing(dtype, Reason("autocast is on", call.span), first=True)
     enabled = call.get(0 if legacy else 2, "enabled", FALSE if constant(given) is DType.fp32 else TRUE)
     setting = pick(enabled, dtype, NONE)
-    job.note("autocast", setting)
+    state.note("autocast", setting)
     return Setting(AUTOCAST, setting)
 
 
@@ -120,116 +120,116 @@ class _CastingInputs(Decorated):
 
 
 @library.function("torch:custom_fwd")
-def _custom_forward(job: Job, call: Call, name: str) -> Value:
+def _custom_forward(state: RunState, call: Call, name: str) -> Value:
     dtype = call.get(None, "cast_inputs")
     return UNKNOWN if is_none(dtype) else Native(lambda decorating: _CastingInputs(decorating.get(0), dtype))
 
 
 @library.function(r"^apex\.(amp\.initialize|fp16_utils\.\w+)$")
-def _apex(job: Job, call: Call, name: str) -> Value:
-    return job.ev.not_followed(call, "apex casts the model")
+def _apex(state: RunState, call: Call, name: str) -> Value:
+    return state.ev.not_followed(call, "apex casts the model")
 
 
 @library.function("torch.set_autocast_enabled")
-def _set_autocast(job: Job, call: Call, name: str) -> None:
-    job.ev.hold(AUTOCAST, Unknown("autocast is switched by hand"))
+def _set_autocast(state: RunState, call: Call, name: str) -> None:
+    state.ev.hold(AUTOCAST, Unknown("autocast is switched by hand"))
 
 
 @library.function("torch.is_autocast_enabled")
-def _autocast_enabled(job: Job, call: Call, name: str) -> Value:
-    return truthy(job.ev.contexts[AUTOCAST])
+def _autocast_enabled(state: RunState, call: Call, name: str) -> Value:
+    return truthy(state.ev.contexts[AUTOCAST])
 
 
 @library.function("torch.get_autocast_gpu_dtype", "torch.get_autocast_dtype")
-def _autocast_dtype(job: Job, call: Call, name: str) -> Value:
-    return each(job.ev.contexts[AUTOCAST], lambda dtype: Const(DType.fp16) if dtype.truth() is False else dtype)
+def _autocast_dtype(state: RunState, call: Call, name: str) -> Value:
+    return each(state.ev.contexts[AUTOCAST], lambda dtype: Const(DType.fp16) if dtype.truth() is False else dtype)
 
 
 @library.function("torch.no_grad", "torch.inference_mode", "torch.enable_grad", "torch.set_grad_enabled")
-def _gradients(job: Job, call: Call, name: str) -> Value:
+def _gradients(state: RunState, call: Call, name: str) -> Value:
     off = negation(call.get(0, "mode")) if name.endswith("enabled") else Const(not name.endswith("enable_grad"))
     setting = Setting(NO_GRAD, off)
-    return setting.invoke(job.ev, call) if isinstance(call.get(0), Function) else setting
+    return setting.invoke(state.ev, call) if isinstance(call.get(0), Function) else setting
 
 
 @library.function("torch.is_grad_enabled")
-def _grad_enabled(job: Job, call: Call, name: str) -> Value:
-    return negation(job.ev.contexts[NO_GRAD])
+def _grad_enabled(state: RunState, call: Call, name: str) -> Value:
+    return negation(state.ev.contexts[NO_GRAD])
 
 
 @library.function("torch.jit.script")
-def _script(job: Job, call: Call, name: str) -> Value:
-    if not isinstance(call.get(0), Function) or constant(job.ev.environment["PYTORCH_JIT"]) == "0":
+def _script(state: RunState, call: Call, name: str) -> Value:
+    if not isinstance(call.get(0), Function) or constant(state.ev.environment["PYTORCH_JIT"]) == "0":
         return call.get(0)
     reason = Reason("under autocast, TorchScript does this function's arithmetic in float32", call.span)
     return Decorated(call.get(0), Setting(SCRIPTED, Const(True, (reason,))))
 
 
 @library.function("torch.compile")
-def _compile(job: Job, call: Call, name: str) -> Value:
+def _compile(state: RunState, call: Call, name: str) -> Value:
     return call.get(0, "model", UNKNOWN)
 
 
 @library.function("torch.cuda.is_available", "torch.distributed.is_available")
-def _has_gpu(job: Job, call: Call, name: str) -> Value:
+def _has_gpu(state: RunState, call: Call, name: str) -> Value:
     return TRUE
 
 
 @library.function("torch.jit.is_scripting", "torch.jit.is_tracing", "torch.backends.mps.is_available")
-def _not_so(job: Job, call: Call, name: str) -> Value:
+def _not_so(state: RunState, call: Call, name: str) -> Value:
     return FALSE
 
 
 @library.function("torch.cuda.device_count")
-def _device_count(job: Job, call: Call, name: str) -> Value:
-    visible = job.plan.launch.visible_gpus if job.plan.launch else None
+def _device_count(state: RunState, call: Call, name: str) -> Value:
+    visible = state.plan.launch.visible_gpus if state.plan.launch else None
     if visible and visible.known:
         return Const(visible.value, visible.reasons)
     return Unknown("it depends on how many GPUs the machine has", exists=True)
 
 
 @library.function("torch.cuda.get_device_capability", "torch.cuda.is_bf16_supported")
-def _capability(job: Job, call: Call, name: str) -> Value:
-    gpu = job.plan.gpu.value
+def _capability(state: RunState, call: Call, name: str) -> Value:
+    gpu = state.plan.gpu.value
     if gpu and gpu.capability and name.endswith("capability"):
-        return from_plain(gpu.capability, job.plan.gpu.reasons)
+        return from_plain(gpu.capability, state.plan.gpu.reasons)
     # For an older card the answer depends on whether torch counts emulation.
     if gpu and gpu.capability and gpu.capability >= (8, 0):
-        return Const(True, job.plan.gpu.reasons)
+        return Const(True, state.plan.gpu.reasons)
     return Unknown("it depends on the GPU; name it with --gpu", exists=True)
 
 
 @library.function("torch.device", "torch.cuda.current_device", "torch.finfo")
-def _device(job: Job, call: Call, name: str) -> Value:
+def _device(state: RunState, call: Call, name: str) -> Value:
     return NUMBER
 
 
 @library.function(r"^torch\.(empty|zeros|ones|full|rand|randn|eye|linspace)$")
-def _create(job: Job, call: Call, name: str) -> Value:
+def _create(state: RunState, call: Call, name: str) -> Value:
     shape = call.get(0, "size")
-    is_scalar = isinstance(shape, Items | List) and job.ev.elements(shape).truth() is False
-    return _leaf(job, SCALAR if is_scalar else chosen_dtype(job, call), call)
+    is_scalar = isinstance(shape, Items | List) and state.ev.elements(shape).truth() is False
+    return _leaf(state, SCALAR if is_scalar else chosen_dtype(state, call), call)
 
 
 @library.function(r"^torch\.\w+_like$")
-def _create_like(job: Job, call: Call, name: str) -> Value:
-    return _leaf(job, chosen_dtype(job, call, dtype_of(call.get(0))), call)
+def _create_like(state: RunState, call: Call, name: str) -> Value:
+    return _leaf(state, chosen_dtype(state, call, dtype_of(call.get(0))), call)
 
 
 @library.function("torch.randint", "torch.randperm", "torch.LongTensor")
-def _create_integers(job: Job, call: Call, name: str) -> Value:
-    return Tensor(job, INTEGER)
+def _create_integers(state: RunState, call: Call, name: str) -> Value:
+    return Tensor(state, INTEGER)
 
 
 @library.function("torch.arange", "torch.tensor", "torch.as_tensor", "torch.from_numpy")
-def _create_from_data(job: Job, call: Call, name: str) -> Value:
+def _create_from_data(state: RunState, call: Call, name: str) -> Value:
     if name.endswith("arange"):
-        return _leaf(job, chosen_dtype(job, call, UNKNOWN), call)
-    return _leaf(job, SCALAR if isinstance(call.get(0), Const) else UNKNOWN, call)
+        return _leaf(state, chosen_dtype(state, call, UNKNOWN), call)
+    return _leaf(state, SCALAR if isinstance(call.get(0), Const) else UNKNOWN, call)
 
 
-def _leaf(job: Job, dtype: Value, call: Call) -> Tensor:
-    tensor = Tensor(job, dtype)
+def _leaf(state: RunState, dtype: Value, call: Call) -> Tensor:
+    tensor = Tensor(state, dtype)
     if "requires_grad" in call.keywords:
         tensor.require_grad(call.keywords["requires_grad"])
     return tensor
@@ -237,13 +237,13 @@ def _leaf(job: Job, dtype: Value, call: Call) -> Tensor:
 
 @library.function("einops.rearrange", "einops.repeat", "flash_attn:index_first_axis", "flash_attn:pad_input")
 @library.function("transformers:repeat_kv", "transformers:rotate_half")
-def _reshape(job: Job, call: Call, name: str) -> Value:
-    return result_of(job, dtype_of(call.get(0)), [call.get(0)])
+def _reshape(state: RunState, call: Call, name: str) -> Value:
+    return result_of(state, dtype_of(call.get(0)), [call.get(0)])
 
 
 @library.function("flash_attn:unpad_input")
-def _unpad(job: Job, call: Call, name: str) -> Value:
-    return _Unpadded(_reshape(job, call, name))
+def _unpad(state: RunState, call: Call, name: str) -> Value:
+    return _Unpadded(_reshape(state, call, name))
 
 
 @dataclass(slots=True, eq=False)
@@ -257,13 +257,13 @@ class _Unpadded(Value):
 
 
 @library.function("transformers:apply_rotary_pos_emb")
-def _rotate(job: Job, call: Call, name: str) -> Value:
+def _rotate(state: RunState, call: Call, name: str) -> Value:
     rotated = (call.get(0), call.get(1))
     return Items(
-        tuple(each(x, lambda x: x.operate(job.ev, "Mult", call.get(2, default=UNKNOWN)) or UNKNOWN) for x in rotated)
+        tuple(each(x, lambda x: x.operate(state.ev, "Mult", call.get(2, default=UNKNOWN)) or UNKNOWN) for x in rotated)
     )
 
 
 @library.function(r"^torch\.(nn\.functional\.)?(?!save$|load$|is_|set_|get_|manual_seed$)[a-z_]+$")
-def _operation(job: Job, call: Call, name: str) -> Value:
-    return apply_function(job, name.rpartition(".")[2], call)
+def _operation(state: RunState, call: Call, name: str) -> Value:
+    return apply_function(state, name.rpartition(".")[2], call)

@@ -19,8 +19,8 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import pick, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.functions import chosen_dtype
 from trainlint.stacks.torch.modules import Module
@@ -33,16 +33,16 @@ _LAYERS = Hidden("a container's modules")
 Kind = Literal["linear", "norm", "adapter", "other"]
 
 
-def new_parameter(job: Job, dtype: Value, kind: Kind) -> Parameter:
-    shards = job.ev.contexts[PARTITIONING]
-    parameter = Parameter(job, or_else(shards, dtype), kind)
+def new_parameter(state: RunState, dtype: Value, kind: Kind) -> Parameter:
+    shards = state.ev.contexts[PARTITIONING]
+    parameter = Parameter(state, or_else(shards, dtype), kind)
     parameter.partitioned = shards is not MISSING
     return parameter
 
 
 @library.function("torch:Parameter")
-def _parameter(job: Job, call: Call, name: str) -> Value:
-    parameter = new_parameter(job, dtype_of(call.get(0, "data")), "other")
+def _parameter(state: RunState, call: Call, name: str) -> Value:
+    parameter = new_parameter(state, dtype_of(call.get(0, "data")), "other")
     parameter.slots["requires_grad"] = truthy(call.get(1, "requires_grad", TRUE))
     return parameter
 
@@ -53,10 +53,10 @@ class Layer(Module):
     kind: Kind = "other"
 
     def call___init__(self, call: Call) -> None:
-        self.add_weight(chosen_dtype(self.job, call))
+        self.add_weight(chosen_dtype(self.state, call))
 
     def add_weight(self, dtype: Value) -> Layer:
-        self.slots["weight"] = new_parameter(self.job, dtype, self.kind)
+        self.slots["weight"] = new_parameter(self.state, dtype, self.kind)
         return self
 
     @property
@@ -68,7 +68,7 @@ class Layer(Module):
 
     def call_forward(self, call: Call) -> Value:
         inputs = [*call.args, *call.keywords.values(), *self.parameters()]
-        return self._used(result_of(self.job, self.output_dtype(dtype_of(call.get(0, "input"))), inputs))
+        return self._used(result_of(self.state, self.output_dtype(dtype_of(call.get(0, "input"))), inputs))
 
     def _used(self, output: Tensor) -> Tensor:
         """A gradient for these weights has to pass through all that comes after."""
@@ -99,12 +99,12 @@ class Linear(Layer):
     """ "lm_head" or "classifier", for the head of a stock model."""
 
     def call___init__(self, call: Call) -> None:
-        self.add_weight(chosen_dtype(self.job, Call([], {"dtype": call.get(4, "dtype")})))
+        self.add_weight(chosen_dtype(self.state, Call([], {"dtype": call.get(4, "dtype")})))
 
     def output_dtype(self, given: Value) -> Value:
         weight = self["weight"]
         if not isinstance(weight, Parameter) or not weight.quantized:
-            return autocast_or(self.job, self.weight_dtype)
+            return autocast_or(self.state, self.weight_dtype)
         # bitsandbytes returns its input's dtype whatever autocast says, and peft does not cast DoRA's result back.
         reasons = (*reasons_of(self[DORA]), Reason("DoRA's float32 magnitude widens a quantized layer's output"))
         widened = pick(self.ev.contexts[AUTOCAST], Const(DType.fp32, reasons), given)
@@ -130,7 +130,7 @@ def heads_of(model: Module) -> list[Linear]:
 
 class Embedding(Layer):
     def call_forward(self, call: Call) -> Value:
-        return self._used(result_of(self.job, self.weight_dtype, self.parameters()))
+        return self._used(result_of(self.state, self.weight_dtype, self.parameters()))
 
 
 class LayerNorm(Layer):
@@ -189,7 +189,7 @@ class Container(Module):
         for layer in self.layers.contents.items if self.layers.contents.rough else ():
             if isinstance(layer, Module):
                 layer.stands_for_several = True
-        return Container(self.job, self.base).fill(ev.elements(found)) if isinstance(key, Slice) else found
+        return Container(self.state, self.base).fill(ev.elements(found)) if isinstance(key, Slice) else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         self.layers.set_item(ev, key, value)
@@ -204,10 +204,10 @@ class Container(Module):
         self.call_append(Call([call.get(1, "module")]))
 
     def call_forward(self, call: Call) -> Value:
-        state = call.get(0, "input")
+        hidden = call.get(0, "input")
         for layer in self.layers.contents.items:
-            state = self.ev.call(layer, Call([state], site=call.site))
-        return state if self.layers.contents.items else UNKNOWN
+            hidden = self.ev.call(layer, Call([hidden], site=call.site))
+        return hidden if self.layers.contents.items else UNKNOWN
 
 
 class Mapping(Module):
@@ -230,7 +230,7 @@ class Mapping(Module):
 
 
 @library.class_(r"^torch\.nn\.(modules\.\w+\.)?[A-Z]\w+$")
-def _layer(job: Job, name: str) -> Module:
+def _layer(state: RunState, name: str) -> Module:
     short = name.rpartition(".")[2]
     known: dict[str, type[Module]] = {
         "Linear": Linear,
@@ -244,9 +244,9 @@ def _layer(job: Job, name: str) -> Module:
     }
     weightless = short.endswith(("ReLU", "GELU", "SiLU", "Tanh", "Sigmoid", "Dropout", "Identity", "Flatten"))
     kind = known.get(short, Loss if short.endswith("Loss") or "Pool" in short else Activation if weightless else Layer)
-    return kind(job, name)
+    return kind(state, name)
 
 
 @library.function("torch.nn.utils.skip_init")
-def _skip_init(job: Job, call: Call, name: str) -> Value:
-    return job.ev.call(call.get(0), call.with_args(call.args[1:]))
+def _skip_init(state: RunState, call: Call, name: str) -> Value:
+    return state.ev.call(call.get(0), call.with_args(call.args[1:]))

@@ -31,8 +31,8 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.logic import any_of, citing, doubted, truthy
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import FLOAT
 from trainlint.stacks.torch.tensors import NUMBER, Buffer, Parameter, Tensor, cast_target, dtype_of, note_cast
 
@@ -57,7 +57,7 @@ class Module(Modelled):
     """It is a sample from an abridged stack, which different indexes may have led to."""
 
     def construct(self, call: Call) -> Value:
-        self.job.built += [self] if self.cls and not self.ev.abridging else []
+        self.state.built += [self] if self.cls and not self.ev.abridging else []
         with self.ev.abridged():
             return super().construct(call)
 
@@ -111,23 +111,23 @@ class Module(Modelled):
         return ev.call_method(self, "__call__", call) if self.overrides("__call__") else self._enter(call)
 
     def _enter(self, call: Call) -> Value:
-        job, ev = self.job, self.ev
-        if job.running:
+        state, ev = self.state, self.ev
+        if state.running:
             return self._run(ev, call)
-        job.forward_passes += 1
-        job.handlers_around_forward = ev.handlers
-        job.called += [self] if self not in job.called else []
+        state.forward_passes += 1
+        state.handlers_around_forward = ev.handlers
+        state.called += [self] if self not in state.called else []
         if output := ev.within_steps(MAX_FORWARD_STEPS, partial(self._run, ev, call)):
             return output
-        job.lost_in_step += 1
-        job.uncheck(f"this forward pass was followed only for its limit of {MAX_FORWARD_STEPS:,} steps", call.span)
+        state.lost_in_step += 1
+        state.uncheck(f"this forward pass was followed only for its limit of {MAX_FORWARD_STEPS:,} steps", call.span)
         return Unknown("the forward pass was not followed to its end")
 
     def _run(self, ev: Evaluator, call: Call) -> Value:
-        job = self.job
-        if job.blocks:
-            job.blocks[-1].enter(self)
-        job.running.append(self)
+        state = self.state
+        if state.blocks:
+            state.blocks[-1].enter(self)
+        state.running.append(self)
         lost = ev.lost_calls
         try:
             with ev.abridged():
@@ -144,8 +144,8 @@ class Module(Modelled):
                     output = output if is_none(replaced) else replaced
                 return each(output, self._hooked) if OUTPUT_NEEDS_GRAD in self.slots else output
         finally:
-            job.running.pop()
-            job.lost_in_step += ev.lost_calls - lost
+            state.running.pop()
+            state.lost_in_step += ev.lost_calls - lost
 
     def forward(self, call: Call) -> Value:
         return self.ev.call_method(self, "forward", call)
@@ -153,7 +153,7 @@ class Module(Modelled):
     def _hooked(self, output: Value) -> Value:
         if not isinstance(output, Tensor):
             return output
-        return Tensor(self.job, output.dtype, any_of((output.grad, self[OUTPUT_NEEDS_GRAD])), output.history)
+        return Tensor(self.state, output.dtype, any_of((output.grad, self[OUTPUT_NEEDS_GRAD])), output.history)
 
     def _hooks(self, kind: Hidden) -> tuple[Value, ...]:
         return self.ev.elements(self[kind]).items if kind in self.slots else ()
@@ -218,12 +218,12 @@ class Module(Modelled):
             parameter.set_trainable(value)
 
     def _cast(self, method: str, call: Call) -> Value:
-        dtype = cast_target(self.job, method, call) or MISSING
+        dtype = cast_target(self.state, method, call) or MISSING
         if dtype is MISSING:
             return self
         parameters = self.parameters()
         if call.span and any(parameter.partitioned for parameter in parameters):
-            note_cast(self.job, dtype, call.span)
+            note_cast(self.state, dtype, call.span)
         slots = (value for module in self.modules() for value in module.slots.values())
         floats = [value for value in slots if isinstance(value, Buffer) and constant(value["dtype"]) in FLOAT]
         for tensor in (*parameters, *floats):
@@ -303,7 +303,7 @@ class Module(Modelled):
 
     def call_register_buffer(self, call: Call) -> None:
         tensor = call.get(1, "tensor")
-        buffer = tensor if is_none(tensor) else Buffer(self.job, dtype_of(tensor))
+        buffer = tensor if is_none(tensor) else Buffer(self.state, dtype_of(tensor))
         self.assign(self.ev, str(constant(call.get(0, "name"))), buffer)
 
     def call_state_dict(self, call: Call) -> Value:
@@ -365,11 +365,11 @@ class Part(Unknown):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         if self.method in ("register_forward_hook", "register_forward_pre_hook"):
-            self.owner.job.note("input_hooked", TRUE)
+            self.owner.state.note("input_hooked", TRUE)
             Part(self.owner)._touch("requires_grad", TRUE)
         elif self.method == "requires_grad_":
             self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
-        elif (cast_target(self.owner.job, self.method, call) or MISSING) is not MISSING:
+        elif (cast_target(self.owner.state, self.method, call) or MISSING) is not MISSING:
             self._touch("dtype", NONE)
         is_forward = any(isinstance(argument, Tensor) for argument in call.args)
         return UNKNOWN if is_forward else Part(self.owner, includes=self.includes)
@@ -378,7 +378,7 @@ class Part(Unknown):
         ev = self.owner.ev
         if slot == "requires_grad" and value.truth() is False:
             span = ev.site.span if ev.site else None
-            ev.write(self.owner, PART_FROZEN, self.owner.job.here(True, "part of the model is frozen", span))
+            ev.write(self.owner, PART_FROZEN, self.owner.state.here(True, "part of the model is frozen", span))
         for parameter in self.owner.parameters():
             if slot == "requires_grad" and parameter in self.includes:
                 parameter.require_grad(value)
@@ -411,12 +411,12 @@ def unwrapped(value: Value) -> Value:
 
 
 @library.class_("torch:Module")
-def _module(job: Job, name: str) -> Module:
-    return Module(job, name)
+def _module(state: RunState, name: str) -> Module:
+    return Module(state, name)
 
 
 @library.function("transformers:unwrap_model", "accelerate:extract_model_from_parallel")
-def _unwrap(job: Job, call: Call, name: str) -> Value:
+def _unwrap(state: RunState, call: Call, name: str) -> Value:
     return without_engine(call.get(0, "model"))
 
 

@@ -22,8 +22,8 @@ from trainlint.script.values import (
     is_none,
     present,
 )
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.logic import citing, doubted, truthy
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
 from trainlint.stacks.torch.step import backward
@@ -39,8 +39,8 @@ class Optimizer(Modelled):
     kind: Value = UNKNOWN
 
     def call___init__(self, call: Call) -> None:
-        self.job.optimizers.append(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN))))
-        self.kind = self.job.here(
+        self.state.optimizers.append(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN))))
+        self.kind = self.state.here(
             self.base if self.cls is None else self.class_name, "the optimizer is built", call.span
         )
 
@@ -59,8 +59,8 @@ class Optimizer(Modelled):
     "transformers:Adafactor",
     "accelerate:DummyOptim",
 )
-def _optimizer(job: Job, name: str) -> Optimizer:
-    return Optimizer(job, name)
+def _optimizer(state: RunState, name: str) -> Optimizer:
+    return Optimizer(state, name)
 
 
 class Scheduler(Modelled):
@@ -68,7 +68,7 @@ class Scheduler(Modelled):
     has_callable = False
 
     def call___init__(self, call: Call) -> None:
-        self.built = self.job.here(True, "the script builds a scheduler", call.span)
+        self.built = self.state.here(True, "the script builds a scheduler", call.span)
         self.has_callable = len(call.args) > 3 or not is_none(call.get(None, "lr_scheduler_callable"))
 
 
@@ -77,14 +77,14 @@ class Scheduler(Modelled):
     r"^(transformers|diffusers)\.(optimization\.)?get_(scheduler|\w+_schedule\w*)$",
     "accelerate:DummyScheduler",
 )
-def _scheduler(job: Job, name: str) -> Scheduler:
-    return Scheduler(job, name)
+def _scheduler(state: RunState, name: str) -> Scheduler:
+    return Scheduler(state, name)
 
 
-def note_optimizer(job: Job, optimizer: Value) -> None:
+def note_optimizer(state: RunState, optimizer: Value) -> None:
     """The optimizer that the user's code hands to a library."""
     absent = Const("none")
-    job.note(
+    state.note(
         "optimizer",
         each(optimizer, lambda o: o.kind if isinstance(o, Optimizer) else absent if is_none(o) else UNKNOWN),
     )
@@ -99,39 +99,41 @@ class Scaler(Modelled):
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if "unscale" in name:
-            self.job.note(PATCHED_SCALER, TRUE)
+            self.state.note(PATCHED_SCALER, TRUE)
 
     def call_scale(self, call: Call) -> Value:
-        unscales = self.job.mentions(_UNSCALES)
-        self.job.note("grad_scaler", self.enabled if unscales else doubted(self.enabled, "nothing is seen to unscale"))
-        return _Scaled(self.job, call.get(0, "outputs"))
+        unscales = self.state.mentions(_UNSCALES)
+        self.state.note(
+            "grad_scaler", self.enabled if unscales else doubted(self.enabled, "nothing is seen to unscale")
+        )
+        return _Scaled(self.state, call.get(0, "outputs"))
 
 
 class _Scaled(Modelled):
     """A scaled loss. It is a class of its own so that the step is seen even where the loss is unknown."""
 
-    def __init__(self, job: Job, loss: Value) -> None:
-        super().__init__(job)
+    def __init__(self, state: RunState, loss: Value) -> None:
+        super().__init__(state)
         self.loss = loss
 
     def call_backward(self, call: Call) -> Value:
-        return backward(self.job, self.loss, call)
+        return backward(self.state, self.loss, call)
 
 
 @library.class_("torch:GradScaler")
-def _scaler(job: Job, name: str) -> Scaler:
-    return Scaler(job, name)
+def _scaler(state: RunState, name: str) -> Scaler:
+    return Scaler(state, name)
 
 
 @library.function("torch.autograd.grad")
-def _grad(job: Job, call: Call, name: str) -> Value:
-    backward(job, call.get(0, "outputs"), Call([], {"inputs": call.get(1, "inputs")}, call.site))
-    return Items((Tensor(job, UNKNOWN, UNKNOWN),), rough=True)
+def _grad(state: RunState, call: Call, name: str) -> Value:
+    backward(state, call.get(0, "outputs"), Call([], {"inputs": call.get(1, "inputs")}, call.site))
+    return Items((Tensor(state, UNKNOWN, UNKNOWN),), rough=True)
 
 
 @library.function("torch.autograd.backward")
-def _backward(job: Job, call: Call, name: str) -> Value:
-    return backward(job, call.get(0, "tensors"), call)
+def _backward(state: RunState, call: Call, name: str) -> Value:
+    return backward(state, call.get(0, "tensors"), call)
 
 
 def raw_owner(value: Value, depth: int = 2) -> Module | None:
@@ -139,51 +141,51 @@ def raw_owner(value: Value, depth: int = 2) -> Module | None:
     if isinstance(value, RawWeights):
         return value.owner
     if isinstance(value, Tensor) and value.shows_weights:
-        return value.job.trained
+        return value.state.trained
     entries = value.entries() if depth and isinstance(value, Dict) else ()
     found = (raw_owner(present(item), depth - 1) for _, item in entries)
     return next(filter(None, found), None)
 
 
-def save_raw(job: Job, model: Module | None, function: str, call: Call) -> None:
-    trained = job.trained if job.facts[GATHERED_BY_HAND] is MISSING else None
+def save_raw(state: RunState, model: Module | None, function: str, call: Call) -> None:
+    trained = state.trained if state.facts[GATHERED_BY_HAND] is MISSING else None
     if (
         model
         and trained
         and call.span
-        and not job.ev.contexts[GATHERED].truth()
+        and not state.ev.contexts[GATHERED].truth()
         and without_engine(model) in trained.modules()
     ):
-        job.record(Save(call.span, Fact(), "raw", function), call.span)
+        state.record(Save(call.span, Fact(), "raw", function), call.span)
 
 
 def save_pretrained(model: Module, call: Call) -> None:
     weights = call.get(None, "state_dict")
-    save_raw(model.job, model if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+    save_raw(model.state, model if is_none(weights) else raw_owner(weights), "save_pretrained", call)
 
 
-def gather(job: Job) -> Value:
-    _supersede_raw_saves(job)
-    if job.facts["trains"] is not MISSING:
-        job.note(GATHERED_BY_HAND, TRUE)
+def gather(state: RunState) -> Value:
+    _supersede_raw_saves(state)
+    if state.facts["trains"] is not MISSING:
+        state.note(GATHERED_BY_HAND, TRUE)
     return Setting(GATHERED, TRUE)
 
 
-def _supersede_raw_saves(job: Job) -> None:
+def _supersede_raw_saves(state: RunState) -> None:
     """A script that goes on to gather the weights writes them again, properly."""
-    for save, _ in list(job.records(Save)):
+    for save, _ in list(state.records(Save)):
         if save.kind == "raw":
-            job.note((Save, save.span), MISSING)
+            state.note((Save, save.span), MISSING)
 
 
-def save_by_config(job: Job, function: str, call: Call) -> Value:
-    _supersede_raw_saves(job)
-    if call.span and job.trained:
-        job.record(Save(call.span, Fact(), "by-config", function), call.span)
+def save_by_config(state: RunState, function: str, call: Call) -> Value:
+    _supersede_raw_saves(state)
+    if call.span and state.trained:
+        state.record(Save(call.span, Fact(), "by-config", function), call.span)
     return SOMETHING
 
 
 @library.function("torch.save", "safetensors:save_file")
-def _save(job: Job, call: Call, name: str) -> Value:
-    save_raw(job, raw_owner(call.get(0, "obj")), name, call)
+def _save(state: RunState, call: Call, name: str) -> Value:
+    save_raw(state, raw_owner(call.get(0, "obj")), name, call)
     return NONE

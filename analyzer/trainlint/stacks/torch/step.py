@@ -25,8 +25,8 @@ from trainlint.script.values import (
     options,
     or_else,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, negation, test
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.checkpoint import Block
 from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
@@ -38,59 +38,61 @@ ORIGIN = Hidden("how a pretrained model was loaded: a Record whose slots are fac
 ADAPTER = Hidden("the adapter that peft added: a Record whose slots are facts of the model")
 
 
-def backward(job: Job, loss: Value, call: Call) -> Value:
-    _pass_gradient(job, loss, call.get(None, "inputs"), call)
-    job.ev.milestones += 1
-    if job.facts["trains"].truth():
+def backward(state: RunState, loss: Value, call: Call) -> Value:
+    _pass_gradient(state, loss, call.get(None, "inputs"), call)
+    state.ev.milestones += 1
+    if state.facts["trains"].truth():
         return NONE
-    job.note("trains", job.here(True, "training starts here", call.span))
-    job.note("loss_has_grad", grad_of(loss))
-    if job.facts["driver"] is MISSING:
-        _plain_loop(job)
+    state.note("trains", state.here(True, "training starts here", call.span))
+    state.note("loss_has_grad", grad_of(loss))
+    if state.facts["driver"] is MISSING:
+        _plain_loop(state)
     return NONE
 
 
 @library.function("unknown.backward")
-def _unknown_backward(job: Job, call: Call, name: str) -> Value:
+def _unknown_backward(state: RunState, call: Call, name: str) -> Value:
     """`loss.backward()` on a loss from unmodelled code, or `engine.backward(loss)` on an unmodelled engine."""
     receiver, *arguments = call.args
-    if (arguments or not job.called) and job.facts["driver"] is MISSING:
-        job.note("driver", Unknown("the training step is run by code that is not modelled"))
-        job.note("model", UNKNOWN)
-    return backward(job, arguments[0] if arguments else receiver, call)
+    if (arguments or not state.called) and state.facts["driver"] is MISSING:
+        state.note("driver", Unknown("the training step is run by code that is not modelled"))
+        state.note("model", UNKNOWN)
+    return backward(state, arguments[0] if arguments else receiver, call)
 
 
-def _plain_loop(job: Job) -> None:
-    job.note("driver", Const("torch"))
+def _plain_loop(state: RunState) -> None:
+    state.note("driver", Const("torch"))
     alone = by_default("none", "nothing wraps the model")
-    job.note("sharding", job.state("sharding", alone if is_distributed(job).truth() is not None else UNKNOWN))
-    job.note("grad_scaler", job.state("grad_scaler"))
-    if job.facts[BYPASSES_DDP].truth() and job.called:
-        job.note("sharding", Unknown("the forward pass does not go through DDP"))
+    state.note("sharding", state.fact("sharding", alone if is_distributed(state).truth() is not None else UNKNOWN))
+    state.note("grad_scaler", state.fact("grad_scaler"))
+    if state.facts[BYPASSES_DDP].truth() and state.called:
+        state.note("sharding", Unknown("the forward pass does not go through DDP"))
     full = by_default(DType.fp32, "no autocast")
-    job.note("precision", each(job.state("autocast", NONE), lambda dtype: full if is_none(dtype) else dtype))
-    learning = [module for module in job.called if any_of(p.grad for p in module.parameters()).truth() is not False]
-    describe(job, max(learning, key=lambda module: len(module.parameters()), default=UNKNOWN))
+    state.note("precision", each(state.fact("autocast", NONE), lambda dtype: full if is_none(dtype) else dtype))
+    learning = [module for module in state.called if any_of(p.grad for p in module.parameters()).truth() is not False]
+    describe(state, max(learning, key=lambda module: len(module.parameters()), default=UNKNOWN))
 
 
-def _pass_gradient(job: Job, outputs: Value, targets: Value, call: Call) -> None:
+def _pass_gradient(state: RunState, outputs: Value, targets: Value, call: Call) -> None:
     """Note what a backward pass from `outputs` does to the checkpointed blocks. `targets` restricts it."""
     history = history_of(outputs)
-    blocks = [block for block in job.facts.slots if isinstance(block, Block) and block in history]
+    blocks = [block for block in state.facts.slots if isinstance(block, Block) and block in history]
     # Of a loss that was not followed, all that is known is which blocks ran before it.
     presumed = isinstance(outputs, Unknown)
-    blocks, job.since_backward = job.since_backward if presumed else blocks, []
+    blocks, state.since_backward = state.since_backward if presumed else blocks, []
     for block in blocks:
-        repeats = _repeats(job, block, frozenset(blocks), call)
-        if presumed or may_be_missing(job.facts[block]):
+        repeats = _repeats(state, block, frozenset(blocks), call)
+        if presumed or may_be_missing(state.facts[block]):
             repeats = all_of(repeats, join((TRUE, FALSE), "it is not known which forward passes the loss comes from"))
-        job.flag((block.use, "repeated"), repeats)
-        job.flag((block.use, "partial_backward"), FALSE if is_none(targets) else _reaches(job, block, targets, call))
+        state.flag((block.use, "repeated"), repeats)
+        state.flag(
+            (block.use, "partial_backward"), FALSE if is_none(targets) else _reaches(state, block, targets, call)
+        )
 
 
-def _repeats(job: Job, block: Block, in_graph: frozenset[Block], call: Call) -> Value:
+def _repeats(state: RunState, block: Block, in_graph: frozenset[Block], call: Call) -> Value:
     """Whether an earlier passage through the block's module is part of the same graph."""
-    twice = job.here(True, "a block runs twice for this backward pass", call.span)
+    twice = state.here(True, "a block runs twice for this backward pass", call.span)
 
     def search(earlier: Value, depth: int) -> Value:
         if not isinstance(earlier, Block) or not depth:
@@ -105,84 +107,86 @@ def _repeats(job: Job, block: Block, in_graph: frozenset[Block], call: Call) -> 
     return each(block.previous, lambda earlier: search(earlier, MAX_PASSAGES_BACK))
 
 
-def _reaches(job: Job, block: Block, targets: Value, call: Call) -> Value:
-    passes = job.here(True, "this asks for some gradients only", call.span)
-    wanted = [targets] if isinstance(targets, Tensor) else job.ev.elements(targets).items
+def _reaches(state: RunState, block: Block, targets: Value, call: Call) -> Value:
+    passes = state.here(True, "this asks for some gradients only", call.span)
+    wanted = [targets] if isinstance(targets, Tensor) else state.ev.elements(targets).items
     inside = block.parameters()
     if any(target in block.inputs or target in inside for target in wanted):
         return passes
-    known = list(parameters_in(job.ev, targets))
+    known = list(parameters_in(state.ev, targets))
     if known and all(isinstance(target, Parameter) for target in known):
         return FALSE
     is_unseen = any(isinstance(target, Unknown) for target in (targets, *wanted))
     return doubted(passes, "what the gradient is taken with respect to is not known") if is_unseen else UNKNOWN
 
 
-def describe(job: Job, model: Value) -> None:
+def describe(state: RunState, model: Value) -> None:
     """Note the facts about the model that is trained."""
-    job.ev.for_each(model, lambda option: _describe(job, option))
+    state.ev.for_each(model, lambda option: _describe(state, option))
 
 
-def _describe(job: Job, model: Value) -> None:
+def _describe(state: RunState, model: Value) -> None:
     while isinstance(model, Wrapper) and model.holds == "module":
         model = model.inner
     if not isinstance(model, Module):
-        job.note("model", UNKNOWN)
+        state.note("model", UNKNOWN)
         return
-    job.trained = model
-    job.note("model", TRUE)
+    state.trained = model
+    state.note("model", TRUE)
     modules, parameters = model.modules(), model.parameters()
     opaque = not parameters or any(
         isinstance(module, Wrapper) and isinstance(module.inner, Unknown) for module in modules
     )
     for name, default in (("adapter", "none"), ("quantization", "none"), ("attention", "default")):
-        job.note(f"model.{name}", UNKNOWN if opaque else by_default(default, f"no {name} is chosen"))
+        state.note(f"model.{name}", UNKNOWN if opaque else by_default(default, f"no {name} is chosen"))
     for slot in (ORIGIN, ADAPTER):
         for record in options(model.find(slot)):
             for name, value in getattr(record, "slots", {}).items():
-                job.note(f"model.{name}", value)
+                state.note(f"model.{name}", value)
     adapters = [parameter["dtype"] for parameter in parameters if parameter.kind == "adapter"]
     weights = [parameter["dtype"] for parameter in parameters if parameter.kind != "adapter"]
-    job.note("model.adapter_dtype", job.merged(adapters))
-    job.note("model.dtype", weights[0] if weights else UNKNOWN)
-    job.note("model.own_classes", Const(frozenset(module.class_name for module in modules if module.cls)))
-    job.note(
+    state.note("model.adapter_dtype", state.merged(adapters))
+    state.note("model.dtype", weights[0] if weights else UNKNOWN)
+    state.note("model.own_classes", Const(frozenset(module.class_name for module in modules if module.cls)))
+    state.note(
         "model.stock",
         Const(any(not module.cls and not module.base.startswith(("torch", "peft")) for module in modules)),
     )
-    job.note("model.has_config", _has_config(job, model))
-    job.note("zero_init", job.state("model.zero_init", Const(any(parameter.partitioned for parameter in parameters))))
+    state.note("model.has_config", _has_config(state, model))
+    state.note(
+        "zero_init", state.fact("model.zero_init", Const(any(parameter.partitioned for parameter in parameters)))
+    )
     unseen = [Unknown("part of the model is not in the files")] if opaque else []
     frozen = (negation(parameter.grad) for parameter in parameters if parameter.grad is not TRUE)
-    job.note("model.frozen", any_of([*frozen, or_else(model.find(PART_FROZEN), FALSE), *unseen]))
-    _describe_trainable(job, _optimised(job, parameters), unseen)
+    state.note("model.frozen", any_of([*frozen, or_else(model.find(PART_FROZEN), FALSE), *unseen]))
+    _describe_trainable(state, _optimised(state, parameters), unseen)
 
 
-def _has_config(job: Job, model: Module) -> Value:
-    config = job.ev.find_attribute(model, "config")
+def _has_config(state: RunState, model: Module) -> Value:
+    config = state.ev.find_attribute(model, "config")
     if any(isinstance(option, Unknown) for option in options(config)):
         return UNKNOWN
     return each(config, lambda option: FALSE if option is MISSING else TRUE)
 
 
-def _optimised(job: Job, parameters: list[Parameter]) -> Sequence[Value]:
+def _optimised(state: RunState, parameters: list[Parameter]) -> Sequence[Value]:
     """The parameters that an optimizer steps: those given to the script's own, or else all."""
-    return [parameter for given in job.optimizers for parameter in given] or parameters
+    return [parameter for given in state.optimizers for parameter in given] or parameters
 
 
-def _describe_trainable(job: Job, parameters: Sequence[Value], unseen: list[Unknown]) -> None:
+def _describe_trainable(state: RunState, parameters: Sequence[Value], unseen: list[Unknown]) -> None:
     known = [parameter for parameter in parameters if isinstance(parameter, Parameter)]
     unseen = unseen if len(known) == len(parameters) else [UNKNOWN]
     # Of several models in a plain loop, an optimizer that is not followed may step any.
-    is_guess = not job.optimizers and constant(job.facts["driver"]) == "torch" and len(job.built) > 1
+    is_guess = not state.optimizers and constant(state.facts["driver"]) == "torch" and len(state.built) > 1
     # Most parameters share their values, so each pair is judged once. A set would cite tied pairs in any order.
     pairs = dict.fromkeys((parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized)
     ordered = sorted(pairs, key=lambda pair: str(constant(pair[0])) + str(pair[1].truth()))
     for half in (DType.fp16, DType.bf16):
         found = (all_of(test(dtype, partial(is_, half)), grad) for dtype, grad in ordered)
         trainable = any_of([*found, *unseen])
-        job.note(
+        state.note(
             f"model.trainable_{half.name}", doubted(trainable, "the optimizer is not known") if is_guess else trainable
         )
     undecayed = (parameter.grad for parameter in known if parameter.kind == "norm")
-    job.note("model.trains_undecayed", any_of([*undecayed, job.state("model.trains_bias"), *unseen]))
+    state.note("model.trains_undecayed", any_of([*undecayed, state.fact("model.trains_bias"), *unseen]))

@@ -29,8 +29,8 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import any_of, citing, doubted, pick, truthy
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     COMPUTE,
@@ -87,11 +87,13 @@ NUMBER = Number("it depends on the data", exists=True)
 
 
 class Tensor(Obj):
-    __slots__ = ("history", "job", "whole")
+    __slots__ = ("history", "state", "whole")
 
-    def __init__(self, job: Job, dtype: Value, grad: Value = FALSE, history: frozenset[object] = frozenset()) -> None:
+    def __init__(
+        self, state: RunState, dtype: Value, grad: Value = FALSE, history: frozenset[object] = frozenset()
+    ) -> None:
         super().__init__()
-        self.job = job
+        self.state = state
         self.slots.update(dtype=dtype, requires_grad=grad)
         self.history = history
         """The checkpointed blocks and the leaf tensors that a gradient from here flows back to."""
@@ -107,7 +109,7 @@ class Tensor(Obj):
         return self.slots["requires_grad"]
 
     def like(self, dtype: Value | None = None) -> Tensor:
-        return result_of(self.job, dtype or self.dtype, [self])
+        return result_of(self.state, dtype or self.dtype, [self])
 
     def truth(self) -> bool | None:
         return None
@@ -117,13 +119,13 @@ class Tensor(Obj):
             return None
         why = "it depends on the data"
         dtype, grad = join((self.dtype, other.dtype), why), join((self.grad, other.grad), why)
-        return Tensor(self.job, dtype, grad, self.history | other.history)
+        return Tensor(self.state, dtype, grad, self.history | other.history)
 
     def is_instance(self, class_name: str) -> bool | None:
         return True if class_name.endswith(".Tensor") else False if class_name.startswith("builtins.") else None
 
     def view(self, *others: Value) -> Tensor:
-        part = result_of(self.job, self.dtype, [self, *others])
+        part = result_of(self.state, self.dtype, [self, *others])
         part.whole = self
         return part
 
@@ -136,7 +138,7 @@ class Tensor(Obj):
         return isinstance(tensor, Parameter)
 
     def detached(self) -> Tensor:
-        twin = Tensor(self.job, self.dtype)
+        twin = Tensor(self.state, self.dtype)
         twin.whole = self if self.shows_weights else None
         return twin
 
@@ -150,15 +152,15 @@ class Tensor(Obj):
 
     def absorb(self, *sources: Value) -> None:
         """An operation in place makes the tensor depend on its sources."""
-        if not self.job.ev.contexts[NO_GRAD].truth() and not isinstance(self, Parameter):
+        if not self.state.ev.contexts[NO_GRAD].truth() and not isinstance(self, Parameter):
             self.history |= history_of(Items(sources))
-            self.job.ev.write(self, "requires_grad", any_of((self.grad, *map(grad_of, sources))))
+            self.state.ev.write(self, "requires_grad", any_of((self.grad, *map(grad_of, sources))))
             self._tell_whole()
 
     def _tell_whole(self) -> None:
         whole = self.whole if self.grad.truth() is not False else None
         while whole and not isinstance(whole, Parameter) and not whole.grad.truth():
-            self.job.ev.write(whole, "requires_grad", Unknown("part of the tensor is made to need a gradient"))
+            self.state.ev.write(whole, "requires_grad", Unknown("part of the tensor is made to need a gradient"))
             whole = whole.whole
 
     def elements(self, ev: Evaluator) -> Items:
@@ -166,7 +168,7 @@ class Tensor(Obj):
 
     def operate(self, ev: Evaluator, operator: str, other: Value) -> Value:
         if operator == "MatMult":
-            return result_of(self.job, autocast_or(self.job, self.dtype), [self, other])
+            return result_of(self.state, autocast_or(self.state, self.dtype), [self, other])
         dtype = self.dtype
         if not isinstance(other, Const | Number):
             dtype = promote(dtype, dtype_of(other))
@@ -175,10 +177,10 @@ class Tensor(Obj):
         if isinstance(scripted := ev.contexts[SCRIPTED], Const) and operator in ("Add", "Sub", "Mult", "Div"):
             autocast = ev.contexts[AUTOCAST]
             dtype = pick(autocast, Const(DType.fp32, (*scripted.reasons, *reasons_of(autocast))), dtype)
-        return result_of(self.job, dtype, [self, other])
+        return result_of(self.state, dtype, [self, other])
 
     def operate_in_place(self, ev: Evaluator, operator: str, other: Value) -> Value:
-        return result_of(self.job, self.dtype, [self, other])
+        return result_of(self.state, self.dtype, [self, other])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name == "requires_grad":
@@ -187,10 +189,10 @@ class Tensor(Obj):
             self.cast(dtype_of(value))
 
     def cast(self, dtype: Value) -> None:
-        self.job.ev.write(self, "dtype", dtype)
+        self.state.ev.write(self, "dtype", dtype)
 
     def require_grad(self, needed: Value) -> None:
-        ev = self.job.ev
+        ev = self.state.ev
         span = ev.site.span if ev.site else None
         ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
         if not isinstance(self, Parameter):
@@ -219,21 +221,21 @@ class Tensor(Obj):
         if name in _NUMBERS:
             return NUMBER
         if name in _TO_INTEGERS:
-            return Tensor(self.job, INTEGER)
-        if target := cast_target(self.job, name, call):
+            return Tensor(self.state, INTEGER)
+        if target := cast_target(self.state, name, call):
             return self.view() if target is MISSING or self.dtype is SCALAR else self.like(or_else(target, self.dtype))
         if name == "detach":
             return self.detached()
         if name.startswith("new_"):
-            return Tensor(self.job, call.get(None, "dtype", self.dtype))
+            return Tensor(self.state, call.get(None, "dtype", self.dtype))
         if name == "requires_grad_":
             self.require_grad(call.get(0, "requires_grad", TRUE))
             return self
         if name == "backward":
             from trainlint.stacks.torch.step import backward
 
-            return backward(self.job, self, call)
-        return apply_function(self.job, name, call.with_args([self, *call.args]))
+            return backward(self.state, self, call)
+        return apply_function(self.state, name, call.with_args([self, *call.args]))
 
     def blur(self, ev: Evaluator, why: str) -> None:
         for slot in ("dtype", "requires_grad"):
@@ -243,8 +245,10 @@ class Tensor(Obj):
 class Parameter(Tensor):
     __slots__ = ("kind", "partitioned", "quantized", "twin")
 
-    def __init__(self, job: Job, dtype: Value, kind: Literal["linear", "norm", "adapter", "other"] = "other") -> None:
-        super().__init__(job, dtype, TRUE)
+    def __init__(
+        self, state: RunState, dtype: Value, kind: Literal["linear", "norm", "adapter", "other"] = "other"
+    ) -> None:
+        super().__init__(state, dtype, TRUE)
         self.kind = kind
         self.quantized = False
         self.partitioned = False
@@ -257,14 +261,14 @@ class Parameter(Tensor):
         self.set_trainable(self.grad)
 
     def set_trainable(self, needed: Value) -> None:
-        self.job.ev.write(self, "requires_grad", needed)
+        self.state.ev.write(self, "requires_grad", needed)
         if self.twin and needed.truth() is not False and not self.twin.grad.truth():
             why = "the embedding may be tied to the head, which trains"
-            self.job.ev.write(self.twin, "requires_grad", doubted(self.twin.grad, why))
+            self.state.ev.write(self.twin, "requires_grad", doubted(self.twin.grad, why))
 
     @property
     def dtype(self) -> Value:
-        return or_else(self.job.ev.contexts[COMPUTE], self.slots["dtype"])
+        return or_else(self.state.ev.contexts[COMPUTE], self.slots["dtype"])
 
     def cast(self, dtype: Value) -> None:
         if not self.quantized:
@@ -275,7 +279,7 @@ class Parameter(Tensor):
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name == "data" and self.partitioned and ev.site:
-            note_cast(self.job, dtype_of(value), ev.site.span)
+            note_cast(self.state, dtype_of(value), ev.site.span)
         super().assign(ev, name, value)
 
 
@@ -285,16 +289,16 @@ class Buffer(Tensor):
     @property
     def dtype(self) -> Value:
         # Some engines cast buffers with the parameters, and some do not.
-        return self.slots["dtype"] if self.job.ev.contexts[COMPUTE] is MISSING else UNKNOWN
+        return self.slots["dtype"] if self.state.ev.contexts[COMPUTE] is MISSING else UNKNOWN
 
 
-def note_cast(job: Job, dtype: Value, span: Span) -> None:
+def note_cast(state: RunState, dtype: Value, span: Span) -> None:
     """A cast of parameters that `zero.Init` has partitioned."""
-    if constant(dtype) in FLOAT and job.facts["trains"] is MISSING:
-        job.record(Cast(span, to_fact(dtype, float_name), Fact(), bool(job.ev.contexts[LOADING].truth())), span)
+    if constant(dtype) in FLOAT and state.facts["trains"] is MISSING:
+        state.record(Cast(span, to_fact(dtype, float_name), Fact(), bool(state.ev.contexts[LOADING].truth())), span)
 
 
-def cast_target(job: Job, method: str, call: Call) -> Value | None:
+def cast_target(state: RunState, method: str, call: Call) -> Value | None:
     """The dtype that `.half()`, `.to(...)` and the like cast to: MISSING for a move, None for any other method."""
     if method in ("to", "type", "type_as"):
         unlisted = UNKNOWN if call.more_args or call.more_keywords else MISSING
@@ -304,7 +308,7 @@ def cast_target(job: Job, method: str, call: Call) -> Value | None:
         dtype = Const(named(method))
     else:
         return None
-    return citing(dtype, *job.ev.because("cast here", call.span)[:1], first=True)
+    return citing(dtype, *state.ev.because("cast here", call.span)[:1], first=True)
 
 
 def _may_be_dtype(argument: Value) -> bool:
@@ -348,54 +352,54 @@ def history_of(value: Value) -> frozenset[object]:
     return frozenset[object]().union(*(tensor.history for tensor in tensors_in(value) if isinstance(tensor, Tensor)))
 
 
-def result_of(job: Job, dtype: Value, inputs: Iterable[Value]) -> Tensor:
+def result_of(state: RunState, dtype: Value, inputs: Iterable[Value]) -> Tensor:
     """The result of a differentiable operation."""
-    if job.ev.contexts[NO_GRAD].truth():
-        return Tensor(job, dtype)
+    if state.ev.contexts[NO_GRAD].truth():
+        return Tensor(state, dtype)
     sources = [source for value in inputs for source in (options(value) if isinstance(value, Tensor) else (value,))]
-    if job.blocks:
-        job.blocks[-1].touched += [source for source in sources if isinstance(source, Parameter)]
+    if state.blocks:
+        state.blocks[-1].touched += [source for source in sources if isinstance(source, Parameter)]
     grads = [grad_of(source) for source in sources]
     grads += [grad_of(inner) for source in sources if isinstance(source, Items | List) for inner in tensors_in(source)]
     history = sources[0].history if len(sources) == 1 and isinstance(sources[0], Tensor) else None
-    return Tensor(job, dtype, any_of(grads), history_of(Items(tuple(sources))) if history is None else history)
+    return Tensor(state, dtype, any_of(grads), history_of(Items(tuple(sources))) if history is None else history)
 
 
-def autocast_or(job: Job, dtype: Value) -> Value:
+def autocast_or(state: RunState, dtype: Value) -> Value:
     """The dtype of a matrix product."""
-    return each(job.ev.contexts[AUTOCAST], lambda autocast: autocast if autocast.truth() is not False else dtype)
+    return each(state.ev.contexts[AUTOCAST], lambda autocast: autocast if autocast.truth() is not False else dtype)
 
 
-def apply_function(job: Job, name: str, call: Call) -> Value:
+def apply_function(state: RunState, name: str, call: Call) -> Value:
     """A function of torch on tensors, by its last name."""
     first, inputs = call.get(0, "input", UNKNOWN), [*call.args, *call.keywords.values()]
     if name in KEEPS_DTYPE:
-        return result_of(job, dtype_of(first), [first])
+        return result_of(state, dtype_of(first), [first])
     if name in ("cat", "concat", "stack"):
-        dtypes = [dtype_of(item) for item in job.ev.elements(first).items] or [UNKNOWN]
+        dtypes = [dtype_of(item) for item in state.ev.elements(first).items] or [UNKNOWN]
         combined = dtypes[0]
         for dtype in dtypes[1:]:
             combined = promote(combined, dtype)
-        return result_of(job, combined, [first])
+        return result_of(state, combined, [first])
     if name in ("matmul", "bmm", "linear", "scaled_dot_product_attention"):
-        return result_of(job, autocast_or(job, dtype_of(first)), inputs)
+        return result_of(state, autocast_or(state, dtype_of(first)), inputs)
     if name in ("add", "sub", "mul", "div") and isinstance(first, Tensor):
-        return first.operate(job.ev, "Mult", call.get(1, "other"))
+        return first.operate(state.ev, "Mult", call.get(1, "other"))
     if name in _WIDENED or name in _REDUCTIONS:
-        return result_of(job, _dtype_after(job, name, call), inputs)
+        return result_of(state, _dtype_after(state, name, call), inputs)
     if name == "einsum" and len(call.args) == 3:
-        return result_of(job, autocast_or(job, promote(dtype_of(call.args[1]), dtype_of(call.args[2]))), inputs)
+        return result_of(state, autocast_or(state, promote(dtype_of(call.args[1]), dtype_of(call.args[2]))), inputs)
     if name == "outer":
-        return result_of(job, promote(dtype_of(first), dtype_of(call.get(1))), inputs)
+        return result_of(state, promote(dtype_of(first), dtype_of(call.get(1))), inputs)
     if not any(isinstance(tensor, Tensor) for value in inputs for tensor in tensors_in(value)):
         return UNKNOWN
-    result = result_of(job, UNKNOWN, inputs)
+    result = result_of(state, UNKNOWN, inputs)
     if name not in DIFFERENTIABLE and result.grad.truth() is not False:
         result.slots["requires_grad"] = Unknown(f"{name}() may not be differentiable")
     return result
 
 
-def _dtype_after(job: Job, name: str, call: Call) -> Value:
+def _dtype_after(state: RunState, name: str, call: Call) -> Value:
     is_total = name in _REDUCTIONS and len(call.args) == 1 and not call.keywords
     if is_total or dtype_of(call.get(0, "input")) is SCALAR:
         return SCALAR
@@ -403,8 +407,8 @@ def _dtype_after(job: Job, name: str, call: Call) -> Value:
         return call.keywords.get("dtype", UNKNOWN) if name not in _REDUCTIONS else UNKNOWN
     widened = Const(DType.fp32, (Reason(f"autocast runs {name} in float32", call.span),))
     given = dtype_of(call.get(0, "input"))
-    return pick(job.ev.contexts[AUTOCAST], widened, given) if name in _WIDENED else given
+    return pick(state.ev.contexts[AUTOCAST], widened, given) if name in _WIDENED else given
 
 
-def data_tensor(job: Job, dtype: Value = UNKNOWN) -> Tensor:
-    return Tensor(job, dtype, Const(False, (Reason("the batch needs no gradient"),)))
+def data_tensor(state: RunState, dtype: Value = UNKNOWN) -> Tensor:
+    return Tensor(state, dtype, Const(False, (Reason("the batch needs no gradient"),)))

@@ -31,9 +31,9 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.accelerate import distribution, fsdp
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import by_default, convert, doubted, labelled_if, pick
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import view_of
 from trainlint.stacks.torch.distributed import is_distributed, world_size
@@ -53,8 +53,8 @@ _MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config
 class Arguments(distribution.State):
     """A library's dataclass. Fields that were not given take their defaults from the tables."""
 
-    def __init__(self, job: Job, base: str) -> None:
-        super().__init__(job, base)
+    def __init__(self, state: RunState, base: str) -> None:
+        super().__init__(state, base)
         self.key = f"{base.partition('.')[0]}.{base.rpartition('.')[2]}"
         self.place: Span | None = None
 
@@ -72,7 +72,7 @@ class Arguments(distribution.State):
 
     def init_fields(self, call: Call, fields: dict[str, Field]) -> None:
         if not self.has_other_bases:
-            check_keywords(self.job, self.key, call, fields)
+            check_keywords(self.state, self.key, call, fields)
         positional = self.table.positional if self.table else ()
         self.slots.update(zip(positional, call.args, strict=False))
         self.slots.update(call.keywords)
@@ -99,8 +99,8 @@ class Arguments(distribution.State):
 
 
 class TrainingArguments(Arguments):
-    def __init__(self, job: Job, base: str = "transformers.TrainingArguments") -> None:
-        super().__init__(job, base)
+    def __init__(self, state: RunState, base: str = "transformers.TrainingArguments") -> None:
+        super().__init__(state, base)
         self.config: Value = UNKNOWN
         """The DeepSpeed config, which is read when the arguments are built."""
 
@@ -110,15 +110,15 @@ class TrainingArguments(Arguments):
 
     def default(self, name: str) -> Value:
         if name == "gradient_checkpointing":
-            by_trl = self.job.since("trl", "0.22") if self.key.startswith("trl.") else FALSE
-            return pick(by_trl, self.job.default(True, "trl"), by_default(False, "checkpointing is off by default"))
+            by_trl = self.state.since("trl", "0.22") if self.key.startswith("trl.") else FALSE
+            return pick(by_trl, self.state.default(True, "trl"), by_default(False, "checkpointing is off by default"))
         if name in ("gradient_checkpointing_kwargs", "deepspeed", "fsdp_config", "ddp_find_unused_parameters"):
             return by_default(None, f"{name} is not set")
         if name == "fsdp":
             return List(Items())
         if name == "bf16" and self.key.startswith("trl."):
-            unless_fp16 = pick(self.value("fp16"), FALSE, self.job.default(True, "trl"))
-            return pick(self.job.since("trl", "0.19"), unless_fp16, by_default(False, "bf16 is off by default"))
+            unless_fp16 = pick(self.value("fp16"), FALSE, self.state.default(True, "trl"))
+            return pick(self.state.since("trl", "0.19"), unless_fp16, by_default(False, "bf16 is off by default"))
         if name in ("bf16", "fp16"):
             return by_default(False, f"{name} is off by default")
         return super().default(name)
@@ -130,7 +130,7 @@ class TrainingArguments(Arguments):
         return super().as_dict()
 
     def call___post_init__(self, call: Call) -> None:
-        ev, job = self.ev, self.job
+        ev, state = self.ev, self.state
         for name in _MAPPINGS:
             if isinstance(constant(self[name]), str) and name != "activation_checkpointing":
                 is_text = constant(self[name]).lstrip().startswith("{")
@@ -146,20 +146,20 @@ class TrainingArguments(Arguments):
             ev.write(self, "bf16", MISSING)
         if isinstance(text := constant(self["fsdp"]), str):
             ev.write(self, "fsdp", List(Items(tuple(Const(word, reasons_of(self["fsdp"])) for word in text.split()))))
-        if job.plan.deepspeed:
-            ev.write(self, "deepspeed", Const(job.plan.deepspeed))
+        if state.plan.deepspeed:
+            ev.write(self, "deepspeed", Const(state.plan.deepspeed))
         self.read_deepspeed()
-        job.note("has_arguments", TRUE)
-        job.note(distribution.EXPORTED_PRECISION, self.precision)
+        state.note("has_arguments", TRUE)
+        state.note(distribution.EXPORTED_PRECISION, self.precision)
 
     def read_deepspeed(self) -> None:
-        job = self.job
+        state = self.state
         self.source = self.value("deepspeed") if "deepspeed" not in self.slots else self["deepspeed"]
-        own = zero.read(job, self.source, "json")
-        config = each(own, lambda option: distribution.deepspeed_of_launch(job) if is_none(option) else option)
+        own = zero.read(state, self.source, "json")
+        config = each(own, lambda option: distribution.deepspeed_of_launch(state) if is_none(option) else option)
         self.config = zero.amended(config, wanted=self.precision, filled=True)
         if not is_none(self.config):
-            job.note(zero.KNOWN_TO_TRANSFORMERS, self.config)
+            state.note(zero.KNOWN_TO_TRANSFORMERS, self.config)
 
     source: Value = MISSING
     precision_without_flags: Value | None = None
@@ -173,7 +173,7 @@ class TrainingArguments(Arguments):
     def precision(self) -> Value:
         bf16, fp16 = (or_else(self["as built", name], self.value(name)) for name in ("bf16", "fp16"))
         otherwise = labelled_if(
-            DType.bf16, bf16, self.precision_without_flags or distribution.launch_precision(self.job)
+            DType.bf16, bf16, self.precision_without_flags or distribution.launch_precision(self.state)
         )
         return labelled_if(DType.fp16, fp16, otherwise)
 
@@ -188,10 +188,10 @@ class TrainingArguments(Arguments):
 
     @property
     def fsdp(self) -> Value:
-        job, own = self.job, self.value("fsdp")
-        launcher = distribution.fsdp_of_launch(job)
+        state, own = self.state, self.value("fsdp")
+        launcher = distribution.fsdp_of_launch(state)
         version = pick(
-            job.since("transformers", "5.10"), job.default(2, "transformers"), job.default(1, "transformers")
+            state.since("transformers", "5.10"), state.default(2, "transformers"), state.default(1, "transformers")
         )
         inherited = launcher if isinstance(launcher, fsdp.Settings) else None
         chosen = reasons_of(*self.ev.elements(own).items, own)
@@ -200,24 +200,24 @@ class TrainingArguments(Arguments):
             block = Dict([("transformer_layer_cls_to_wrap", legacy)])
         words = [word for item in self.ev.elements(own).items for word in str(constant(item)).split()]
         auto_wraps = inherited is not None or not words or "auto_wrap" in words
-        settings = fsdp.Settings(job, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
+        settings = fsdp.Settings(state, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name in _COMPARED_WHEN_BUILT and self.source is not MISSING:
             ev.write(self, ("as built", name), or_else(self["as built", name], self.value(name)))
         # From 5.23 the old names are aliases, which only `__post_init__` reads.
-        is_late = name in _NEW_NAMES and self.source is not MISSING and self.job.since("transformers", "5.23").truth()
+        is_late = name in _NEW_NAMES and self.source is not MISSING and self.state.since("transformers", "5.23").truth()
         kept = doubted(self.value(name), f"`{name}` is assigned after the arguments are built") if is_late else value
         ev.write(self, {new: old for old, new in _NEW_NAMES.items()}.get(name, name), kept)
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         if name == "local_rank":
-            return convert(is_distributed(self.job), lambda distributed: 0 if distributed else -1)
+            return convert(is_distributed(self.state), lambda distributed: 0 if distributed else -1)
         return super().attribute(ev, {new: old for old, new in _NEW_NAMES.items()}.get(name, name))
 
     def get_world_size(self) -> Value:
-        return world_size(self.job)
+        return world_size(self.state)
 
     def get_should_save(self) -> Value:
         return TRUE
@@ -225,17 +225,17 @@ class TrainingArguments(Arguments):
     get_should_log = get_should_save
 
     def get_distributed_state(self) -> Value:
-        return distribution.State(self.job)
+        return distribution.State(self.state)
 
     def get_hf_deepspeed_config(self) -> Value:
         return each(
-            self.config, lambda config: view_of(self.job, config) if isinstance(config, zero.Config) else UNKNOWN
+            self.config, lambda config: view_of(self.state, config) if isinstance(config, zero.Config) else UNKNOWN
         )
 
     def get_deepspeed_plugin(self) -> Value:
         return each(
             self.config,
-            lambda config: distribution.plugin_of(self.job, config) if isinstance(config, zero.Config) else config,
+            lambda config: distribution.plugin_of(self.state, config) if isinstance(config, zero.Config) else config,
         )
 
 
@@ -244,5 +244,5 @@ class TrainingArguments(Arguments):
     "transformers:Seq2SeqTrainingArguments",
     r"^sentence_transformers\..*TrainingArguments$",
 )
-def _training_arguments(job: Job, name: str) -> Instance:
-    return TrainingArguments(job, name)
+def _training_arguments(state: RunState, name: str) -> Instance:
+    return TrainingArguments(state, name)

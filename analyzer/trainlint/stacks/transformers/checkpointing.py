@@ -31,8 +31,8 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.core.copies import own_copy
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import by_default, doubted, negation, pick, truthy
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
 from trainlint.stacks.torch.modules import Module, unwrapped
 
@@ -66,30 +66,30 @@ class Chosen:
     reentrant: bool
 
 
-def enable_for(job: Job, model: Value, kwargs: Value, request: Request) -> None:
+def enable_for(state: RunState, model: Value, kwargs: Value, request: Request) -> None:
     """Enable checkpointing as a trainer or framework does: through the model's method, which may be overridden."""
-    job.note("checkpointing.asked", request.switch)
-    job.note("checkpointing.mode", mode_from(job, kwargs, request).reentrant)
+    state.note("checkpointing.asked", request.switch)
+    state.note("checkpointing.mode", mode_from(state, kwargs, request).reentrant)
     for option in options(model):
         inner = unwrapped(option)
         override = (
             inner.cls.member("gradient_checkpointing_enable") if isinstance(inner, Module) and inner.cls else MISSING
         )
         if isinstance(override, Function):
-            job.note(
+            state.note(
                 "checkpointing.override", Const(True, (Reason("the model's own method leaves it off", override.span),))
             )
-    with job.ev.within(ON_BEHALF, request):
-        job.ev.call_method(
+    with state.ev.within(ON_BEHALF, request):
+        state.ev.call_method(
             model, "gradient_checkpointing_enable", Call([], {} if is_none(kwargs) else {KWARGS: kwargs})
         )
 
 
-def mode_from(job: Job, kwargs: Value, request: Request) -> Mode:
+def mode_from(state: RunState, kwargs: Value, request: Request) -> Mode:
     def reentrant(option: Value) -> Value:
         if is_none(option):
-            newer = job.since("transformers", "5.0")
-            return pick(newer, job.default(False, "transformers"), job.default(True, "transformers"))
+            newer = state.since("transformers", "5.0")
+            return pick(newer, state.default(False, "transformers"), state.default(True, "transformers"))
         if not isinstance(option, Dict):
             return UNKNOWN
         fallback = by_default(True, "kwargs without use_reentrant leave torch's reentrant default")
@@ -115,43 +115,45 @@ def _is_written(value: Const) -> bool:
     return bool(value.reasons) and value.reasons[0].span is not None and not value.reasons[0].text.endswith("default")
 
 
-def remember_choice(job: Job, value: Value) -> None:
+def remember_choice(state: RunState, value: Value) -> None:
     """Note a mode that the user wrote, so that it can be reported if nothing ends up using it."""
     if isinstance(value, Const) and isinstance(value.value, bool) and _is_written(value):
-        job.record(Chosen(value.reasons[0], value.value))
+        state.record(Chosen(value.reasons[0], value.value))
 
 
 def enable(model: Module, call: Call) -> None:
-    job, ev = model.job, model.ev
+    state, ev = model.state, model.ev
     request = ev.contexts[ON_BEHALF]
     if not isinstance(request, Request):
         keys = () if call.args else (next(iter(call.keywords), KWARGS), "use_reentrant")
-        request = Request(job.here(True, "checkpointing is enabled here", call.span), call.span if keys else None, keys)
+        request = Request(
+            state.here(True, "checkpointing is enabled here", call.span), call.span if keys else None, keys
+        )
         if call.span:
-            job.record(Enabled(call.span))
-        _check_keywords(job, call)
+            state.record(Enabled(call.span))
+        _check_keywords(state, call)
     kwargs = call.get(
         0, "activation_checkpointing_kwargs" if "activation_checkpointing_kwargs" in call.keywords else KWARGS
     )
-    mode = mode_from(job, kwargs, request)
+    mode = mode_from(state, kwargs, request)
     if mode.explicit:
-        remember_choice(job, mode.reentrant)
-    job.note("checkpointing.asked", request.switch)
-    job.note("checkpointing.mode", mode.reentrant)
-    job.note("checkpointing.explicit", Const(mode.explicit))
+        remember_choice(state, mode.reentrant)
+    state.note("checkpointing.asked", request.switch)
+    state.note("checkpointing.mode", mode.reentrant)
+    state.note("checkpointing.explicit", Const(mode.explicit))
     _switch(model, request.switch, mode)
 
 
-def _check_keywords(job: Job, call: Call) -> None:
+def _check_keywords(state: RunState, call: Call) -> None:
     """Read in modeling_utils.py: the method has no parameter up to 4.34.1, and takes `**kwargs` in 5.27.1."""
     for name, first_accepted, advice in (
         (KWARGS, "4.35", "install transformers 4.35 or later"),
         ("use_reentrant", "5.0", f'pass `{KWARGS}={{"use_reentrant": ...}}`'),
     ):
-        refuses = negation(job.since("transformers", first_accepted))
-        if refuses.truth() and (span := call.keyword_span(name)) and not own_copy(job.ev.process, "transformers"):
+        refuses = negation(state.since("transformers", first_accepted))
+        if refuses.truth() and (span := call.keyword_span(name)) and not own_copy(state.ev.process, "transformers"):
             receiver = "gradient_checkpointing_enable()"
-            job.attempt(RejectedArgument(name, span, receiver, to_fact(refuses, bool), advice=advice), span)
+            state.attempt(RejectedArgument(name, span, receiver, to_fact(refuses, bool), advice=advice), span)
 
 
 def stock_enable(model: Module) -> Value:
@@ -160,24 +162,24 @@ def stock_enable(model: Module) -> Value:
 
 def set_function(model: Module, call: Call) -> None:
     """`_set_gradient_checkpointing` as it is from 4.35, called by the script itself."""
-    job, function = model.job, call.get(1, "gradient_checkpointing_func")
+    state, function = model.state, call.get(1, "gradient_checkpointing_func")
     if not call.get(0, "enable", TRUE).truth():
         return disable(model)
-    switch = job.here(True, "checkpointing is enabled here", call.span)
+    switch = state.here(True, "checkpointing is enabled here", call.span)
     mode = Mode(
         by_default(True, "torch's checkpoint is called without use_reentrant") if is_none(function) else UNKNOWN
     )
-    job.note("checkpointing.asked", switch)
-    job.note("checkpointing.mode", mode.reentrant)
+    state.note("checkpointing.asked", switch)
+    state.note("checkpointing.mode", mode.reentrant)
     _switch(model, switch, mode)
     for module in () if is_none(function) else model.modules():
         if "_gradient_checkpointing_func" in module.slots:
-            job.ev.write(module, "_gradient_checkpointing_func", function)
+            state.ev.write(module, "_gradient_checkpointing_func", function)
     return None
 
 
 def disable(model: Module) -> None:
-    model.job.note("checkpointing.asked", FALSE)
+    model.state.note("checkpointing.asked", FALSE)
     _switch(model, FALSE, Mode(UNKNOWN))
 
 
@@ -194,7 +196,7 @@ def _switch(model: Module, switch: Value, mode: Mode) -> None:
         if "gradient_checkpointing" in module.slots or (module.cls and module.overrides("gradient_checkpointing")):
             if not (isinstance(own_hook, Function) and "value" in own_hook.parameters()):
                 ev.write(module, "gradient_checkpointing", on)
-            ev.write(module, "_gradient_checkpointing_func", Checkpointer(model.job, _effective(model, mode), switch))
+            ev.write(module, "_gradient_checkpointing_func", Checkpointer(model.state, _effective(model, mode), switch))
 
 
 def _effective(model: Module, mode: Mode) -> Mode:

@@ -31,8 +31,8 @@ from trainlint.script.values import (
     or_else,
 )
 from trainlint.sources.documents import read_document
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.logic import by_default, labelled_if
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import as_dtype
 from trainlint.stacks.transformers import hub
 
@@ -83,52 +83,52 @@ class ModelConfig(Modelled):
         self.as_dict().update(self.ev, call.get(0))
 
     def class_attribute(self, name: str) -> Value | None:
-        return Native(partial(load_config, self.job, cls=self.cls)) if name == "from_pretrained" else None
+        return Native(partial(load_config, self.state, cls=self.cls)) if name == "from_pretrained" else None
 
 
-def remote_class(job: Job, config: ModelConfig, auto_class: str) -> Value:
+def remote_class(state: RunState, config: ModelConfig, auto_class: str) -> Value:
     """The class that the config's `auto_map` names: MISSING where it names none, Unknown where it is not on disk."""
     auto_map = config["auto_map"]
     reference = constant(get_or_none(auto_map, auto_class))
     if reference is None and auto_class.startswith("AutoModelFor"):
-        reference = constant(get_or_none(auto_map, "AutoModel")) if job.framework else None
+        reference = constant(get_or_none(auto_map, "AutoModel")) if state.framework else None
     if not isinstance(reference, str) or not config.folder:
         return MISSING
     repository, _, dotted = reference.rpartition("--")
-    folder = (hub.code_folder(job, repository) if repository else None) or config.folder
+    folder = (hub.code_folder(state, repository) if repository else None) or config.folder
     module_name, _, class_name = dotted.rpartition(".")
-    module = job.ev.importer.load(os.path.join(folder, os.path.basename(module_name)))
+    module = state.ev.importer.load(os.path.join(folder, os.path.basename(module_name)))
     found = exported(module, class_name) if module else MISSING
     return found if isinstance(found, Class) else Unknown(f"{module_name}.py is not on disk, or does not parse")
 
 
-def load_config(job: Job, call: Call, cls: Class | None = None) -> ModelConfig:
+def load_config(state: RunState, call: Call, cls: Class | None = None) -> ModelConfig:
     name = call.get(0, "pretrained_model_name_or_path")
     text = constant(name)
     folder = None
     if isinstance(text, str | PurePath) and str(text):
         subfolder = constant(call.get(None, "subfolder")) or ""
-        folder = hub.model_folder(job, os.path.join(text, str(subfolder)).rstrip("/"), call.get(None, "cache_dir"))
-    config = _construct(job, cls, folder)
+        folder = hub.model_folder(state, os.path.join(text, str(subfolder)).rstrip("/"), call.get(None, "cache_dir"))
+    config = _construct(state, cls, folder)
     config.name = name
     for key, value in call.keywords.items():
         if key not in _LOADING_OPTIONS and not (key.endswith("dtype") and constant(value) in ("auto", None)):
-            config.assign(job.ev, key, value)
+            config.assign(state.ev, key, value)
     return config
 
 
-def _construct(job: Job, cls: Class | None, folder: str | None) -> ModelConfig:
-    document = read_document(job.ev.process.workspace, os.path.join(folder, "config.json")) if folder else None
+def _construct(state: RunState, cls: Class | None, folder: str | None) -> ModelConfig:
+    document = read_document(state.ev.process.workspace, os.path.join(folder, "config.json")) if folder else None
     if document and document.problem:
-        job.ev.unreadable(document.problem)
+        state.ev.unreadable(document.problem)
     entries = from_node(document.root) if document and document.root else UNKNOWN
     init = Call()
-    spread_keywords(job.ev, init, entries)
-    plain = ModelConfig(job, "transformers.PretrainedConfig")
+    spread_keywords(state.ev, init, entries)
+    plain = ModelConfig(state, "transformers.PretrainedConfig")
     plain.folder = folder if isinstance(entries, Dict) else None
     plain.construct(init)
-    own = cls or remote_class(job, plain, "AutoConfig")
-    custom = job.ev.call(own, init) if isinstance(own, Class) else plain
+    own = cls or remote_class(state, plain, "AutoConfig")
+    custom = state.ev.call(own, init) if isinstance(own, Class) else plain
     if not isinstance(custom, ModelConfig):
         return plain
     custom.folder = plain.folder
@@ -149,13 +149,13 @@ def use_cache(config: Value) -> Value:
 
 
 @library.class_(r"^transformers\.(.*\.)?(?!Auto|Generation|BitsAndBytes|GPTQ|Awq|Hqq|Eetq|Hf)[A-Z]\w*Config$")
-def _config_class(job: Job, name: str) -> Instance:
-    return ModelConfig(job, name)
+def _config_class(state: RunState, name: str) -> Instance:
+    return ModelConfig(state, name)
 
 
 @library.function(r"^(transformers|modelscope)\.(.*\.)?(?!Generation)[A-Z]\w*Config\.from_pretrained$")
-def _from_pretrained(job: Job, call: Call, name: str) -> Value:
-    return load_config(job, call)
+def _from_pretrained(state: RunState, call: Call, name: str) -> Value:
+    return load_config(state, call)
 
 
 class Quantization(Modelled):
@@ -164,7 +164,7 @@ class Quantization(Modelled):
     def call___init__(self, call: Call) -> None:
         self.slots.update(call.keywords)
         method = self.class_name.removesuffix("Config").lower()
-        self.method = self.job.here(method, "the model is quantized", call.span)
+        self.method = self.state.here(method, "the model is quantized", call.span)
         if method == "bitsandbytes":
             self.method = bitsandbytes_method(call, call.get(0, "load_in_8bit", FALSE))
 
@@ -177,8 +177,8 @@ def bitsandbytes_method(call: Call, eight: Value) -> Value:
 
 
 @library.class_(*(f"transformers:{name}Config" for name in ("BitsAndBytes", "GPTQ", "Awq", "Hqq", "Eetq")))
-def _quantization(job: Job, name: str) -> Instance:
-    return Quantization(job, name)
+def _quantization(state: RunState, name: str) -> Instance:
+    return Quantization(state, name)
 
 
 def quantization_of(given: Value, saved: Value) -> Value:

@@ -8,57 +8,57 @@ from collections.abc import Iterator
 
 from trainlint.script.values import Value, constant
 from trainlint.sources.workspace import Unreadable
-from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.state import RunState
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SAME_PUBLISHER = ("THUDM", "zai-org", "ZhipuAI")
 
 
-def model_folder(job: Job, name: str, cache_dir: Value) -> str | None:
+def model_folder(state: RunState, name: str, cache_dir: Value) -> str | None:
     """The folder that holds the model's config.json."""
-    workspace = job.ev.process.workspace
-    local = os.path.normpath(os.path.join(job.ev.process.cwd, os.path.expanduser(name)))
-    for folder in (local, *_cached(job, name, constant(cache_dir))):
+    workspace = state.ev.process.workspace
+    local = os.path.normpath(os.path.join(state.ev.process.cwd, os.path.expanduser(name)))
+    for folder in (local, *_cached(state, name, constant(cache_dir))):
         if workspace.is_file(os.path.join(folder, "config.json")):
             return folder
     return None
 
 
-def code_folder(job: Job, repository: str) -> str | None:
+def code_folder(state: RunState, repository: str) -> str | None:
     """The cached folder of a repository that an `auto_map` entry names for its code."""
-    return next(filter(job.ev.process.workspace.is_dir, _cached(job, repository, None)), None)
+    return next(filter(state.ev.process.workspace.is_dir, _cached(state, repository, None)), None)
 
 
-def _variable(job: Job, name: str) -> str | None:
-    value = constant(job.ev.environment[name]) or os.environ.get(name)
-    return os.path.normpath(os.path.join(job.ev.process.cwd, os.path.expanduser(str(value)))) if value else None
+def _variable(state: RunState, name: str) -> str | None:
+    value = constant(state.ev.environment[name]) or os.environ.get(name)
+    return os.path.normpath(os.path.join(state.ev.process.cwd, os.path.expanduser(str(value)))) if value else None
 
 
-def _cached(job: Job, name: str, cache_dir: object) -> Iterator[str]:
+def _cached(state: RunState, name: str, cache_dir: object) -> Iterator[str]:
     if not _HUB_ID.fullmatch(name):
         return
     owner, _, model = name.rpartition("/")
     names = [name, *(f"{other}/{model}" for other in _SAME_PUBLISHER if owner in _SAME_PUBLISHER and other != owner)]
-    user_cache = _variable(job, "XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    home = _variable(job, "HF_HOME") or os.path.join(user_cache, "huggingface")
+    user_cache = _variable(state, "XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = _variable(state, "HF_HOME") or os.path.join(user_cache, "huggingface")
     hubs = [
-        os.path.normpath(os.path.join(job.ev.process.cwd, cache_dir)) if isinstance(cache_dir, str) else None,
-        _variable(job, "TRANSFORMERS_CACHE"),
-        _variable(job, "HF_HUB_CACHE") or _variable(job, "HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub"),
+        os.path.normpath(os.path.join(state.ev.process.cwd, cache_dir)) if isinstance(cache_dir, str) else None,
+        _variable(state, "TRANSFORMERS_CACHE"),
+        _variable(state, "HF_HUB_CACHE") or _variable(state, "HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub"),
     ]
-    modelscope = _variable(job, "MODELSCOPE_CACHE") or os.path.expanduser("~/.cache/modelscope")
+    modelscope = _variable(state, "MODELSCOPE_CACHE") or os.path.expanduser("~/.cache/modelscope")
     for candidate in names:
         dashed = candidate.replace("/", "--")
         for hub in filter(None, hubs):
-            yield from _snapshots(job, os.path.join(hub, f"models--{dashed}"))
-        yield from _snapshots(job, os.path.join(modelscope, "models", dashed))
+            yield from _snapshots(state, os.path.join(hub, f"models--{dashed}"))
+        yield from _snapshots(state, os.path.join(modelscope, "models", dashed))
         for layout in ("", "hub", "models", "hub/models"):
             for spelling in dict.fromkeys((candidate, candidate.replace(".", "___"))):
                 yield os.path.normpath(os.path.join(modelscope, layout, spelling))
 
 
-def _snapshots(job: Job, repository: str) -> Iterator[str]:
-    workspace, snapshots = job.ev.process.workspace, os.path.join(repository, "snapshots")
+def _snapshots(state: RunState, repository: str) -> Iterator[str]:
+    workspace, snapshots = state.ev.process.workspace, os.path.join(repository, "snapshots")
     if not workspace.is_dir(snapshots):
         return
     revisions = workspace.list_dir(snapshots, 100)

@@ -21,8 +21,8 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sites import scan_file
-from trainlint.stacks.core.job import Job
 from trainlint.stacks.core.logic import convert, doubted
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.checkpoint import Mode
 from trainlint.stacks.transformers import catalogue
 from trainlint.stacks.transformers.config import ModelConfig, remote_class
@@ -48,8 +48,8 @@ class Code:
 
 
 class Identity:
-    def __init__(self, job: Job, cls: Value, call: Call, config: ModelConfig) -> None:
-        self.job, self.cls, self.call, self.config = job, cls, call, config
+    def __init__(self, state: RunState, cls: Value, call: Call, config: ModelConfig) -> None:
+        self.state, self.cls, self.call, self.config = state, cls, call, config
         given = call.get(0, "pretrained_model_name_or_path")
         self.name = convert(config.name if isinstance(given, ModelConfig) else given, _as_text)
         self.text: str = constant(self.name) or ""
@@ -75,7 +75,7 @@ class Identity:
         if not self.is_auto:
             return Code(self.cls, sketch)
         trusted = self.call.get(None, "trust_remote_code").truth()
-        remote = remote_class(self.job, self.config, self.class_name)
+        remote = remote_class(self.state, self.config, self.class_name)
         if isinstance(remote, Class) and (trusted is not False or not layout):
             return Code(remote, sketch)
         if remote is MISSING and self.config.folder:
@@ -86,13 +86,13 @@ class Identity:
             return self._stand_in(custom)
         if remote is MISSING and (self.stock or not trusted):
             return Code(self.cls, sketch)
-        self.job.uncheck(f"the code of the model {self.text or 'that it loads'} is not on disk", self.call.span)
+        self.state.uncheck(f"the code of the model {self.text or 'that it loads'} is not on disk", self.call.span)
         return Code(self.cls, sketch, UNKNOWN)
 
     def _mode_of_named_file(self) -> Mode | None:
         """The user named a modeling file together with the run, and it has one hard-coded mode."""
-        plan, workspace = self.job.plan, self.job.ev.process.workspace
-        unread = [path for path in plan.code if path not in self.job.ev.importer.files]
+        plan, workspace = self.state.plan, self.state.ev.process.workspace
+        unread = [path for path in plan.code if path not in self.state.ev.importer.files]
         sites = [site for path in unread for site in scan_file(path, workspace, plan.root).checkpoints]
         if len({site.use_reentrant.values for site in sites}) != 1 or not sites[0].use_reentrant.known:
             return None
@@ -104,8 +104,8 @@ class Identity:
         title, reentrant = entry.row["title"], entry.row["reentrant"]
         span = next((reason.span for reason in reasons_of(self.name) if reason.span), self.call.span)
         note = f"the model's code is not on disk, so a table entry for {title} stands in for it"
-        self.job.record(StandIn(Reason(note)))
-        self.job.uncheck(note, span)
+        self.state.record(StandIn(Reason(note)))
+        self.state.uncheck(note, span)
         how = "leaves out use_reentrant" if reentrant else "hard-codes use_reentrant=False"
         reasons = (Reason("this model's own code chooses the mode", span), Reason(f"{title}'s code {how}"))
         mode: Value = Const(reentrant, reasons)

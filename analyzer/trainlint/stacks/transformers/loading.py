@@ -27,7 +27,6 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.core.copies import own_copy
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import (
     all_of,
     by_default,
@@ -41,6 +40,7 @@ from trainlint.stacks.core.logic import (
     test,
     truthy,
 )
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.torch.dtypes import FLOAT32, LOADING, NEW_PARAMETERS, DType, as_dtype
 from trainlint.stacks.torch.functions import default_dtype
@@ -67,40 +67,40 @@ _REMOVED_IN = {"use_flash_attention_2": "4.53", "load_in_4bit": "5.0", "load_in_
 
 
 @library.function(rf"^{MODEL_CLASS}\.(from_pretrained|_?from_config)$")
-def _load(job: Job, call: Call, name: str) -> Value:
+def _load(state: RunState, call: Call, name: str) -> Value:
     cls, _, method = name.rpartition(".")
-    return (from_pretrained if method == "from_pretrained" else from_config)(job, External(cls), call)
+    return (from_pretrained if method == "from_pretrained" else from_config)(state, External(cls), call)
 
 
-def from_config(job: Job, cls: Value, call: Call) -> Value:
+def from_config(state: RunState, cls: Value, call: Call) -> Value:
     given = call.get(0, "config")
-    config = given if isinstance(given, ModelConfig) else load_config(job, Call([UNKNOWN]))
+    config = given if isinstance(given, ModelConfig) else load_config(state, Call([UNKNOWN]))
     _override(config, call, ("attn_implementation",))
-    return _Load(job, cls, call, config).build(with_weights=False, config_given=True)
+    return _Load(state, cls, call, config).build(with_weights=False, config_given=True)
 
 
-def from_pretrained(job: Job, cls: Value, call: Call) -> Value:
+def from_pretrained(state: RunState, cls: Value, call: Call) -> Value:
     given = call.keywords.get("config", NONE)
-    config = given if isinstance(given, ModelConfig) else _saved_config(job, cls, call)
+    config = given if isinstance(given, ModelConfig) else _saved_config(state, cls, call)
     if config is given:
         _override(config, call, ("attn_implementation",))
     else:
         _override(config, call, tuple(key for key in call.keywords if key in _ALWAYS_IN_CONFIG or key in config.slots))
         if not is_none(given):
-            config.blur(job.ev, "the config that is passed in is not known")
+            config.blur(state.ev, "the config that is passed in is not known")
     chosen = labelled_if("flash_attention_2", call.keywords.get("use_flash_attention_2", FALSE), MISSING)
     if chosen is not MISSING:
-        config.assign(job.ev, "_attn_implementation", or_else(chosen, Const("sdpa")))
-    load = _Load(job, cls, call, config)
+        config.assign(state.ev, "_attn_implementation", or_else(chosen, Const("sdpa")))
+    load = _Load(state, cls, call, config)
     load.check_keywords(config_given=config is given)
     return load.build(with_weights=True, config_given=config is given)
 
 
-def _saved_config(job: Job, cls: Value, call: Call) -> ModelConfig:
+def _saved_config(state: RunState, cls: Value, call: Call) -> ModelConfig:
     own = cls.member("config_class") if isinstance(cls, Class) else MISSING
     location = {key: value for key, value in call.keywords.items() if key in ("cache_dir", "subfolder")}
     name = call.get(0, "pretrained_model_name_or_path")
-    return load_config(job, Call([name], location), own if isinstance(own, Class) else None)
+    return load_config(state, Call([name], location), own if isinstance(own, Class) else None)
 
 
 def _override(config: ModelConfig, call: Call, keys: tuple[str, ...]) -> None:
@@ -119,30 +119,30 @@ def _tie(model: Module) -> None:
 
 
 class _Load:
-    def __init__(self, job: Job, cls: Value, call: Call, config: ModelConfig) -> None:
-        self.job, self.ev, self.call, self.config = job, job.ev, call, config
-        self.identity = Identity(job, cls, call, config)
+    def __init__(self, state: RunState, cls: Value, call: Call, config: ModelConfig) -> None:
+        self.state, self.ev, self.call, self.config = state, state.ev, call, config
+        self.identity = Identity(state, cls, call, config)
         self.requested = as_dtype(call.get(None, "dtype" if "dtype" in call.keywords else "torch_dtype"))
         self.quantization = self._quantization()
         self.quantized = test(self.quantization, lambda method: method != "none")
 
     def build(self, with_weights: bool, config_given: bool) -> Value:
-        job, ev = self.job, self.ev
+        state, ev = self.state, self.ev
         dtype = self._dtype(with_weights)
         # Before 4.50 the dtype that is asked for is not written to a config object that is passed in.
         if isinstance(constant(self.requested), DType) and (
-            not config_given or job.since("transformers", "4.50").truth()
+            not config_given or state.since("transformers", "4.50").truth()
         ):
             self.config.assign(ev, "torch_dtype", self.requested)
-        shardable = pick(job.since("transformers", "4.39"), negation(self.quantized), TRUE)
-        partitions = all_of(zero.known_to_transformers(job), shardable)
-        shards = zero.partition_on_load(job, partitions)
+        shardable = pick(state.since("transformers", "4.39"), negation(self.quantized), TRUE)
+        partitions = all_of(zero.known_to_transformers(state), shardable)
+        shards = zero.partition_on_load(state, partitions)
         if with_weights:
             self._record()
         # Flash attention fails on float32 in a forward pass alone, so such a model is worth building.
-        if not self.config.folder and "_attn_implementation" not in self.config.slots and job.skims():
-            job.skimmed = True
-            job.loaded.append(unbuilt := Unknown("the script does not train", exists=True))
+        if not self.config.folder and "_attn_implementation" not in self.config.slots and state.skims():
+            state.skimmed = True
+            state.loaded.append(unbuilt := Unknown("the script does not train", exists=True))
             return unbuilt
         code = self.identity.code()
         with (
@@ -158,7 +158,7 @@ class _Load:
             self._finish(model, pick(ev.contexts[PARTITIONING], TRUE, partitions))
             if with_weights:
                 model.set_training(_EVALUATING)
-        job.loaded.append(model)
+        state.loaded.append(model)
         return model
 
     def _constructor_keywords(self, cls: Value) -> dict[str, Value]:
@@ -167,17 +167,17 @@ class _Load:
         return {key: value for key, value in self.call.keywords.items() if key in taken and key != "config"}
 
     def _dtype(self, with_weights: bool) -> Value:
-        job, span = self.job, self.call.span
+        state, span = self.state, self.call.span
         saved = or_if_none(self.ev.attribute(self.config, "torch_dtype"), UNKNOWN)
         if isinstance(saved, Unknown) and (usual := catalogue.find("saved", self.identity.text)):
             reasons = (Reason("the model keeps the dtype it was saved in", span), *reasons_of(self.identity.name))
             saved = doubted(as_dtype(Const(usual.row["dtype"], reasons)), "only the model's name tells its saved dtype")
-        by_release = job.ev.process.versions["transformers"].cited("loads float32 by default")
+        by_release = state.ev.process.versions["transformers"].cited("loads float32 by default")
         full: Value = Const(DType.fp32, (Reason("no dtype is given, so the weights are float32", span), by_release))
-        full = full if default_dtype(job) is FLOAT32 else default_dtype(job)
+        full = full if default_dtype(state) is FLOAT32 else default_dtype(state)
         half = Const(DType.fp16, (Reason("a quantized model's other weights default to float16", span),))
         default = pick(
-            job.since("transformers", "5.0"), saved, pick(self.quantized, half, full) if with_weights else full
+            state.since("transformers", "5.0"), saved, pick(self.quantized, half, full) if with_weights else full
         )
         return each(or_if_none(self.requested, default), lambda dtype: saved if constant(dtype) == "auto" else dtype)
 
@@ -196,12 +196,12 @@ class _Load:
         load = ModelLoad(
             call.span,
             Fact(),
-            to_fact(zero.known_to_transformers(self.job), bool),
+            to_fact(zero.known_to_transformers(self.state), bool),
             to_fact(each(call.get(None, "device_map"), self._is_set), bool),
             to_fact(truthy(call.get(None, "low_cpu_mem_usage")), bool),
             to_fact(self.quantized, bool),
         )
-        self.job.attempt(load, call.span)
+        self.state.attempt(load, call.span)
 
     def _is_set(self, device_map: Value) -> Value:
         if isinstance(device_map, Const):
@@ -219,9 +219,9 @@ class _Load:
         )
         if isinstance(identity.cls, Class) or may_be_custom or own_copy(self.ev.process, "transformers"):
             return
-        unwanted = {key: self.job.since("transformers", release) for key, release in _REMOVED_IN.items()}
+        unwanted = {key: self.state.since("transformers", release) for key, release in _REMOVED_IN.items()}
         for key, release in _ADDED_IN.items():
-            if (too_old := negation(self.job.since("transformers", release))).truth():
+            if (too_old := negation(self.state.since("transformers", release))).truth():
                 unwanted[key] = too_old if key != "dtype" else doubted(too_old, "the model's config may have a `dtype`")
         unwanted["use_cache"] = Const(config_given and bool(is_stock))
         for key, rejected in unwanted.items():
@@ -229,7 +229,7 @@ class _Load:
             span = self.call.keyword_span(key)
             if span and options(rejected)[0].truth() and not may_be_missing(self.call.keywords.get(key, MISSING)):
                 argument = RejectedArgument(key, span, "from_pretrained", to_fact(rejected, bool), "transformers")
-                self.job.attempt(argument, span)
+                self.state.attempt(argument, span)
 
     def _finish(self, model: Module, zero_init: Value) -> None:
         if isinstance(model, Pretrained):
@@ -249,7 +249,7 @@ class _Load:
         )
         switch = self.config.setting("gradient_checkpointing", FALSE)
         if switch.truth():
-            checkpointing.enable_for(self.job, model, NONE, checkpointing.Request(truthy(switch), None))
+            checkpointing.enable_for(self.state, model, NONE, checkpointing.Request(truthy(switch), None))
 
     def _quantize(self, model: Module) -> None:
         frozen = citing(negation(self.quantized), Reason("quantized weights are frozen", self.call.span))

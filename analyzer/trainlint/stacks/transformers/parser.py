@@ -33,8 +33,8 @@ from trainlint.script.values import (
     may_be_missing,
 )
 from trainlint.stacks.core.copies import own_copy
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.keywords import check_names
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.transformers.arguments import Arguments
 
 _TRUE_WORDS, _FALSE_WORDS = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
@@ -102,11 +102,11 @@ class Shape:
     complete: bool
 
 
-def _shape(job: Job, cls: Value) -> Shape:
+def _shape(state: RunState, cls: Value) -> Shape:
     blank = (
-        cls.allocate(job.ev)
+        cls.allocate(state.ev)
         if isinstance(cls, Class)
-        else job.ev.allocate(cls.name)
+        else state.ev.allocate(cls.name)
         if isinstance(cls, External)
         else None
     )
@@ -121,7 +121,7 @@ def _shape(job: Job, cls: Value) -> Shape:
         listed = get_or_none(spec.metadata, "aliases")
         aliases[name] = tuple(
             str(constant(item))
-            for item in (job.ev.elements(listed).items if isinstance(listed, List) else (listed,))
+            for item in (state.ev.elements(listed).items if isinstance(listed, List) else (listed,))
             if constant(item)
         )
     tabled = isinstance(blank, Arguments) and table is not None and table.key == blank.key
@@ -133,9 +133,9 @@ def _shape(job: Job, cls: Value) -> Shape:
 class HfArgumentParser(Parser):
     name = "HfArgumentParser"
 
-    def __init__(self, job: Job, base: str) -> None:
-        super().__init__(job.ev, base)
-        self.job = job
+    def __init__(self, state: RunState, base: str) -> None:
+        super().__init__(state.ev, base)
+        self.state = state
         self.shapes: list[Shape] = []
 
     def call___init__(self, call: Call) -> None:
@@ -144,7 +144,7 @@ class HfArgumentParser(Parser):
         classes = (
             self.ev.elements(given).items if isinstance(given, Items | List) else () if is_none(given) else (given,)
         )
-        self.shapes = [_shape(self.job, cls) for cls in classes]
+        self.shapes = [_shape(self.state, cls) for cls in classes]
         dashes = self._takes_dashes.truth() is not False
         self.slots["dataclass_types"] = List(Items(tuple(classes)))
         for shape in self.shapes:
@@ -156,7 +156,7 @@ class HfArgumentParser(Parser):
 
     @property
     def _takes_dashes(self) -> Value:
-        return UNKNOWN if own_copy(self.ev.process, "transformers") else self.job.since("transformers", "4.46")
+        return UNKNOWN if own_copy(self.ev.process, "transformers") else self.state.since("transformers", "4.46")
 
     def needs_flags(self) -> bool:
         return True
@@ -184,7 +184,7 @@ class HfArgumentParser(Parser):
             if (
                 call.get(2, "fail_with_unknown_args", TRUE).truth()
                 and lenient.truth() is False
-                and self.job.since("trl", "0.19").truth()
+                and self.state.since("trl", "0.19").truth()
             ):
                 self._reject_keys(settings, allowed=("env",))
         return self._from_command_line(words, lenient, settings)
@@ -200,7 +200,7 @@ class HfArgumentParser(Parser):
             if name in parsed.values or name in self.defaults.slots
         )
         doubt = parsed.doubt or ("more arguments are in the script's .args file" if self._has_args_file() else "")
-        launch = self.job.plan.launch
+        launch = self.state.plan.launch
         place = values.span or (launch.span if launch else None)
         outputs = self._build(values, place, doubt)
         fields = {name for shape in self.shapes for name in shape.kinds}
@@ -209,7 +209,7 @@ class HfArgumentParser(Parser):
         return Items((*outputs, *([List(Items(tuple(parsed.rest), bool(doubt)))] if lenient.truth() else [])))
 
     def _has_args_file(self) -> bool:
-        script = self.job.plan.launch.script if self.job.plan.launch else None
+        script = self.state.plan.launch.script if self.state.plan.launch else None
         return script is not None and self.ev.process.workspace.is_file(script.removesuffix(".py") + ".args")
 
     def call_parse_yaml_file(self, call: Call) -> Value:
@@ -255,12 +255,12 @@ class HfArgumentParser(Parser):
         names = tuple(name for shape in self.shapes for name in shape.kinds)
         rejection = Rejection(spelt, span, self.name, self.span, names, not self.ev.handlers)
         if name not in names:
-            check_names(self.job, tables, name, rejection)
+            check_names(self.state, tables, name, rejection)
         elif "-" in spelt.lstrip("-") and spelt.startswith("-") and self._takes_dashes.truth() is False:
             release = self.ev.process.versions["transformers"].cited("takes no dashes within a flag's name")
-            check_names(self.job, (), name, rejection, release)
+            check_names(self.state, (), name, rejection, release)
 
 
 @library.class_("transformers:HfArgumentParser", "trl:TrlParser")
-def _parser(job: Job, name: str) -> Instance:
-    return HfArgumentParser(job, name)
+def _parser(state: RunState, name: str) -> Instance:
+    return HfArgumentParser(state, name)

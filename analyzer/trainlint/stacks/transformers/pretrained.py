@@ -25,8 +25,8 @@ from trainlint.script.values import (
     join,
     present,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import all_of, any_of, doubted, test
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.peft.adapters import add_adapter
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
@@ -67,7 +67,7 @@ class Pretrained(StockPart):
         from trainlint.stacks.transformers.loading import from_config, from_pretrained
 
         loader = {"from_pretrained": from_pretrained, "_from_config": from_config}.get(name)
-        return Native(partial(loader, self.job, self.cls or UNKNOWN)) if loader else None
+        return Native(partial(loader, self.state, self.cls or UNKNOWN)) if loader else None
 
     def inherited(self, name: str, base: str) -> Value | None:
         if name == "__init__":
@@ -88,25 +88,25 @@ class Pretrained(StockPart):
         self.named = self.architecture.layout is not None
         if task == "Model":
             self.has_body = True
-            build_body(self, self.architecture, depth_of(self.job, self.architecture))
+            build_body(self, self.architecture, depth_of(self.state, self.architecture))
             return
-        body = Pretrained(self.job, f"transformers.{self.architecture.class_prefix}Model", self.architecture)
+        body = Pretrained(self.state, f"transformers.{self.architecture.class_prefix}Model", self.architecture)
         body.has_body, body.slots["config"] = True, config
-        build_body(body, self.architecture, depth_of(self.job, self.architecture))
+        build_body(body, self.architecture, depth_of(self.state, self.architecture))
         self.slots[self.architecture.names["body"]] = body
-        head = Linear(self.job, "torch.nn.Linear")
+        head = Linear(self.state, "torch.nn.Linear")
         head.role = "classifier" if "Classification" in task else "lm_head"
-        self.slots[self.architecture.names[head.role]] = head.add_weight(default_dtype(self.job))
+        self.slots[self.architecture.names[head.role]] = head.add_weight(default_dtype(self.state))
 
     def _body(self) -> Pretrained | None:
         return next((module for module in self.modules() if isinstance(module, Pretrained) and module.has_body), None)
 
     def call_forward(self, call: Call) -> Value:
         if self.has_body:
-            self.job.note(("ran", self), TRUE)
-            state = run_body(self, self.architecture, call)
+            self.state.note(("ran", self), TRUE)
+            hidden = run_body(self, self.architecture, call)
             return output_of(
-                self.job, last_hidden_state=state, pooler_output=state, hidden_states=Items((state,), True)
+                self.state, last_hidden_state=hidden, pooler_output=hidden, hidden_states=Items((hidden,), True)
             )
         body = self._body()
         if not body:
@@ -114,12 +114,12 @@ class Pretrained(StockPart):
         hidden = self.ev.item(self.ev.call(body, call), Const(0))
         head = next((child for name, child in self.children() if is_head(name, child)), UNKNOWN)
         logits = self.ev.call(head, Call([hidden]))
-        loss = result_of(self.job, UNKNOWN, [logits])
-        return output_of(self.job, loss=NONE if is_none(call.get(None, "labels")) else loss, logits=logits)
+        loss = result_of(self.state, UNKNOWN, [logits])
+        return output_of(self.state, loss=NONE if is_none(call.get(None, "labels")) else loss, logits=logits)
 
     def call_generate(self, call: Call) -> Value:
         with self.ev.within(NO_GRAD, TRUE):
-            self.ev.call(self, Call([], {"input_ids": data_tensor(self.job, INTEGER)}, call.site))
+            self.ev.call(self, Call([], {"input_ids": data_tensor(self.state, INTEGER)}, call.site))
         return SOMETHING
 
     def fallback(self, name: str) -> Value:
@@ -164,7 +164,7 @@ class Pretrained(StockPart):
 
     def call_resize_token_embeddings(self, call: Call) -> None:
         # In 4.35.2 the new embedding trains whatever the old one did; 4.36.0 keeps it frozen.
-        if self.job.since("transformers", "4.36").truth() is False:
+        if self.state.since("transformers", "4.36").truth() is False:
             for weight in (module["weight"] for module in self.modules() if isinstance(module, Embedding)):
                 if isinstance(weight, Parameter) and not weight.grad.truth():
                     weight.set_trainable(doubted(weight.grad, "resizing makes a new, trainable embedding"))
@@ -184,13 +184,13 @@ class Pretrained(StockPart):
         return self.ev.attribute(self, "lm_head")
 
     def call_enable_input_require_grads(self, call: Call) -> None:
-        self.hook_input(self.job.here(True, "the embedding's output is made to need a gradient", call.span))
+        self.hook_input(self.state.here(True, "the embedding's output is made to need a gradient", call.span))
 
     def call_disable_input_require_grads(self, call: Call) -> None:
         self.hook_input(FALSE)
 
     def hook_input(self, cause: Value) -> None:
-        self.job.note("input_hooked", cause)
+        self.state.note("input_hooked", cause)
         found = present(self.ev.call_method(self, "get_input_embeddings", Call()))
         if isinstance(found, Module):
             return self.ev.write(found, OUTPUT_NEEDS_GRAD, cause)
@@ -203,12 +203,12 @@ class Pretrained(StockPart):
         checkpointing.enable(self, call)
         main_input = self.cls.member("main_input_name") if self.cls else MISSING
         by_text = TRUE if main_input is MISSING else test(main_input, lambda name: name == "input_ids")
-        hooks = any_of((self[OWN_ADAPTER], all_of(by_text, self.job.since("transformers", "5.0"))))
-        cause = self.job.default(True, "transformers", "hook the embedding's output")
+        hooks = any_of((self[OWN_ADAPTER], all_of(by_text, self.state.since("transformers", "5.0"))))
+        cause = self.state.default(True, "transformers", "hook the embedding's output")
         self.ev.when(hooks, lambda: self.hook_input(cause))
 
     def call__set_gradient_checkpointing(self, call: Call) -> None:
-        if self.job.since("transformers", "4.35").truth() is not False:
+        if self.state.since("transformers", "4.35").truth() is not False:
             checkpointing.set_function(self, call)
 
     def call_gradient_checkpointing_disable(self, call: Call) -> None:
@@ -216,7 +216,7 @@ class Pretrained(StockPart):
 
     def call_add_adapter(self, call: Call) -> None:
         add_adapter(
-            self.job, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": UNKNOWN}, call.site)
+            self.state, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": UNKNOWN}, call.site)
         )
         self.ev.write(self, OWN_ADAPTER, TRUE)
 
@@ -224,7 +224,7 @@ class Pretrained(StockPart):
         save_pretrained(self, call)
 
     def call_push_to_hub(self, call: Call) -> None:
-        save_raw(self.job, self, "push_to_hub", call)
+        save_raw(self.state, self, "push_to_hub", call)
 
 
 def run_missed_decoder(model: Module) -> None:
@@ -232,23 +232,23 @@ def run_missed_decoder(model: Module) -> None:
     bodies = [module for module in model.modules() if isinstance(module, Pretrained) and module.has_body]
     if (
         len(bodies) == 1
-        and model.job.facts["ran", bodies[0]] is MISSING
+        and model.state.facts["ran", bodies[0]] is MISSING
         and bodies[0]["gradient_checkpointing"].truth()
     ):
-        bodies[0].call_forward(Call([], {"inputs_embeds": Tensor(model.job, UNKNOWN, UNKNOWN)}))
+        bodies[0].call_forward(Call([], {"inputs_embeds": Tensor(model.state, UNKNOWN, UNKNOWN)}))
 
 
 @library.function("unknown.enable_input_require_grads")
-def _hook_unseen_model(job: Job, call: Call, name: str) -> Value:
-    job.note("unseen_input_hooked", TRUE)
+def _hook_unseen_model(state: RunState, call: Call, name: str) -> Value:
+    state.note("unseen_input_hooked", TRUE)
     return NONE
 
 
 @library.class_(rf"^{MODEL_CLASS}$")
-def _model_class(job: Job, name: str) -> Instance | None:
-    return None if any(word in name for word in _NOT_MODELS) else Pretrained(job, name)
+def _model_class(state: RunState, name: str) -> Instance | None:
+    return None if any(word in name for word in _NOT_MODELS) else Pretrained(state, name)
 
 
 @library.class_(r"^transformers\..*(Attention\d?|Layer|Block|MLP|Norm)$")
-def _layer_class(job: Job, name: str) -> Instance:
-    return StockPart(job, name)
+def _layer_class(state: RunState, name: str) -> Instance:
+    return StockPart(state, name)

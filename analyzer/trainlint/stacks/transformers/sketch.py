@@ -9,7 +9,7 @@ from typing import Any
 from trainlint.model import Reason
 from trainlint.script.values import UNKNOWN, Value, constant
 from trainlint.sources.workspace import Unreadable
-from trainlint.stacks.core.job import Job
+from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, LayerNorm, Linear, RmsNorm
 
@@ -53,27 +53,31 @@ class Architecture:
         return f"transformers.{self.class_prefix}{suffix}"
 
 
-def new_layer(job: Job, architecture: Architecture, name: str, is_input: bool) -> Layer:
+def new_layer(state: RunState, architecture: Architecture, name: str, is_input: bool) -> Layer:
     layer: Layer
     if not _NORM.search(name):
-        layer = Embedding(job, "torch.nn.Embedding") if is_input else Linear(job, "torch.nn.Linear")
+        layer = Embedding(state, "torch.nn.Embedding") if is_input else Linear(state, "torch.nn.Linear")
     elif architecture.names.get("rms"):
-        layer = RmsNorm(job, architecture.class_named("RMSNorm"))
+        layer = RmsNorm(state, architecture.class_named("RMSNorm"))
     else:
-        layer = LayerNorm(job, "torch.nn.LayerNorm")
-    return layer.add_weight(default_dtype(job))
+        layer = LayerNorm(state, "torch.nn.LayerNorm")
+    return layer.add_weight(default_dtype(state))
 
 
-def depth_of(job: Job, architecture: Architecture) -> int:
+def depth_of(state: RunState, architecture: Architecture) -> int:
     """How many blocks to sketch: all of them only where a script may pick some by number."""
-    if job.framework or not architecture.layout or not any(_picks_layers(job, path) for path in job.ev.importer.files):
+    if (
+        state.framework
+        or not architecture.layout
+        or not any(_picks_layers(state, path) for path in state.ev.importer.files)
+    ):
         return 2
-    stated = (constant(job.ev.attribute(architecture.config, key)) for key in ("num_hidden_layers", "n_layer"))
+    stated = (constant(state.ev.attribute(architecture.config, key)) for key in ("num_hidden_layers", "n_layer"))
     return next((count for count in stated if isinstance(count, int) and 0 < count <= MAX_DEPTH), USUAL_DEPTH)
 
 
-def _picks_layers(job: Job, path: str) -> bool:
+def _picks_layers(state: RunState, path: str) -> bool:
     try:
-        return _PICKS_LAYERS.search(job.ev.process.workspace.read_bytes(path)) is not None
+        return _PICKS_LAYERS.search(state.ev.process.workspace.read_bytes(path)) is not None
     except Unreadable:
         return False

@@ -23,8 +23,8 @@ from trainlint.script.values import (
     options,
     present,
 )
-from trainlint.stacks.core.job import Job, library
 from trainlint.stacks.core.logic import all_of, any_of, citing, negation, test, truthy
+from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.checkpoint import WRAPPED, Mode, run_wrapped
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.flash import reach_kernel
@@ -41,8 +41,8 @@ _OWN_CLASSES = ("Attention", "DecoderLayer", "MLP")
 class StockPart(Module):
     """A module of the sketch. It has more attributes in truth than it has here."""
 
-    def __init__(self, job: Job, base: str, architecture: Architecture | None = None) -> None:
-        super().__init__(job, base)
+    def __init__(self, state: RunState, base: str, architecture: Architecture | None = None) -> None:
+        super().__init__(state, base)
         self.architecture = architecture or Architecture()
         self.named = architecture is None or architecture.layout is not None
 
@@ -74,7 +74,7 @@ class StockPart(Module):
         name = next((name for name in self.ev.patches.slots if name.endswith(wanted)), None)
         if name is None or not self.base.endswith((*_OWN_CLASSES, "Model", "CausalLM")):
             return MISSING
-        self.job.applied_patches.add(name)
+        self.state.applied_patches.add(name)
         patch = self.ev.patches[name]
         return patch if known else join((patch, MISSING), "the model's architecture is not known")
 
@@ -101,7 +101,7 @@ class Attention(StockPart):
         else:
             # transformers casts float32 inputs to autocast's dtype, or else to that of the unquantized weights.
             fp32 = all_of(is_fp32, negation(autocast))
-        reach_kernel(self.job, None, fp32)
+        reach_kernel(self.state, None, fp32)
 
 
 class DecoderLayer(StockPart):
@@ -112,21 +112,21 @@ class DecoderLayer(StockPart):
         hidden, parameters = call.get(0, "hidden_states"), self.parameters()
         if self.traced:
             norm = next(parameter for parameter in parameters if parameter.kind == "norm")
-            normed = Tensor(self.job, promote(dtype_of(hidden), norm.dtype), UNKNOWN)
+            normed = Tensor(self.state, promote(dtype_of(hidden), norm.dtype), UNKNOWN)
             self.ev.call(self[self.architecture.attention], Call([normed], more_keywords=True))
-        return result_of(self.job, dtype_of(hidden), [hidden, *parameters])
+        return result_of(self.state, dtype_of(hidden), [hidden, *parameters])
 
 
 def build_body(body: Module, architecture: Architecture, depth: int) -> None:
-    job, names = body.job, architecture.names
-    layers = tuple(DecoderLayer(job, architecture.class_named("DecoderLayer"), architecture) for _ in range(depth))
+    state, names = body.state, architecture.names
+    layers = tuple(DecoderLayer(state, architecture.class_named("DecoderLayer"), architecture) for _ in range(depth))
     layers[0].traced = True
     for layer in layers:
-        layer.slots[architecture.attention] = Attention(job, architecture.class_named("Attention"), architecture)
+        layer.slots[architecture.attention] = Attention(state, architecture.class_named("Attention"), architecture)
         _add_layers(layer, architecture, names["weights"])
     _add_layers(body, architecture, names["inputs"], is_input=True)
     holder, name = _holder(body, architecture, names["layers"])
-    holder.slots[name] = Container(job, "torch.nn.ModuleList").fill(Items(layers))
+    holder.slots[name] = Container(state, "torch.nn.ModuleList").fill(Items(layers))
     _add_layers(body, architecture, names["outputs"])
     body.slots["gradient_checkpointing"] = FALSE
 
@@ -134,7 +134,7 @@ def build_body(body: Module, architecture: Architecture, depth: int) -> None:
 def _add_layers(root: Module, architecture: Architecture, paths: list[str], is_input: bool = False) -> None:
     for path in paths:
         holder, name = _holder(root, architecture, path)
-        holder.slots[name] = new_layer(root.job, architecture, name, is_input)
+        holder.slots[name] = new_layer(root.state, architecture, name, is_input)
 
 
 def _holder(root: Module, architecture: Architecture, path: str) -> tuple[Module, str]:
@@ -143,7 +143,7 @@ def _holder(root: Module, architecture: Architecture, path: str) -> tuple[Module
     for parent in parents:
         if parent not in root.slots:
             suffix = "MLP" if parent == "mlp" else "Part"
-            root.slots[parent] = StockPart(root.job, architecture.class_named(suffix), architecture)
+            root.slots[parent] = StockPart(root.state, architecture.class_named(suffix), architecture)
         child = root[parent]
         if not isinstance(child, Module):
             break
@@ -165,19 +165,19 @@ def run_body(body: Module, architecture: Architecture, call: Call) -> Value:
     hidden = _embed(body, architecture, call)
 
     def through_layers(run: Value, **keywords: Value) -> Value:
-        state: Value = hidden
+        current: Value = hidden
         for layer in ev.elements(_at(body, names["layers"])).items:
             # A patched layer may return a tuple that starts with the hidden state.
-            output = ev.call(run, Call([present(layer), state], keywords))
-            state = each(output, lambda result: ev.item(result, Const(0)) if isinstance(result, Items) else result)
-        return state
+            output = ev.call(run, Call([present(layer), current], keywords))
+            current = each(output, lambda result: ev.item(result, Const(0)) if isinstance(result, Items) else result)
+        return current
 
     checkpointed = all_of(body["gradient_checkpointing"], ev.attribute(body, "training"))
     own = partial(through_layers, present(body["_gradient_checkpointing_func"]))
-    state = ev.when(checkpointed, own, partial(through_layers, _Plainly(body), use_cache=cache))
+    current = ev.when(checkpointed, own, partial(through_layers, _Plainly(body), use_cache=cache))
     for path in names["outputs"]:
-        state = ev.call(_at(body, path), Call([state]))
-    return state
+        current = ev.call(_at(body, path), Call([current]))
+    return current
 
 
 def _embed(body: Module, architecture: Architecture, call: Call) -> Tensor:
@@ -191,7 +191,7 @@ def _embed(body: Module, architecture: Architecture, call: Call) -> Tensor:
     if not architecture.layout and may_be_frozen and grad.truth() is not False:
         grad = join((grad, FALSE), "the model may have trainable weights ahead of its blocks")
     grad = any_of((grad_of(embedded), grad))
-    return Tensor(body.job, dtype_of(embedded), grad, history_of(embedded))
+    return Tensor(body.state, dtype_of(embedded), grad, history_of(embedded))
 
 
 @dataclass(slots=True, eq=False)
@@ -205,7 +205,7 @@ class _Plainly(Value):
 
         def run(wrapped: Value) -> Value:
             if isinstance(wrapped, Items) and isinstance(mode := wrapped.items[0], Mode):
-                return run_wrapped(self.body.job, mode, layer, inner, wrapped.items[1])
+                return run_wrapped(self.body.state, mode, layer, inner, wrapped.items[1])
             return ev.call(layer, inner)
 
         return ev.for_each(self.body[WRAPPED], run)
@@ -225,12 +225,12 @@ class Output(Record):
 
 
 @library.class_(r"^transformers\..*Output\w*$")
-def _output(job: Job, name: str) -> Output:
-    return Output(job.ev, name)
+def _output(state: RunState, name: str) -> Output:
+    return Output(state.ev, name)
 
 
-def output_of(job: Job, **fields: Value) -> Output:
-    output = Output(job.ev, "transformers.ModelOutput")
+def output_of(state: RunState, **fields: Value) -> Output:
+    output = Output(state.ev, "transformers.ModelOutput")
     output.slots.update(fields)
     return output
 
@@ -239,12 +239,12 @@ class Foreign(StockPart):
     """A model from a library whose architectures are not sketched. One layer stands for all of its weights."""
 
     def call_forward(self, call: Call) -> Value:
-        return result_of(self.job, UNKNOWN, [*call.args, *self.parameters()])
+        return result_of(self.state, UNKNOWN, [*call.args, *self.parameters()])
 
 
 @library.function("timm.create_model", "torch.hub.load", r"^torchvision\.models\.(?!get_|list_)[a-z]\w*\d\w*$")
-def _foreign(job: Job, call: Call, name: str) -> Value:
-    model = Foreign(job, name, Architecture())
-    weights = Layer(job, name)
-    model.slots[" weights"] = weights.add_weight(default_dtype(job))
+def _foreign(state: RunState, call: Call, name: str) -> Value:
+    model = Foreign(state, name, Architecture())
+    weights = Layer(state, name)
+    model.slots[" weights"] = weights.add_weight(default_dtype(state))
     return model

@@ -32,9 +32,9 @@ from trainlint.script.values import (
     or_else,
 )
 from trainlint.stacks.accelerate import distribution
-from trainlint.stacks.core.job import Job, Modelled, library
 from trainlint.stacks.core.keywords import check_keywords, check_override
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
@@ -62,14 +62,14 @@ _OWN_OPTIMIZER = Refusal(
 class Trainer(Modelled):
     forward_passes = 1
 
-    def __init__(self, job: Job, base: str) -> None:
-        super().__init__(job, base)
+    def __init__(self, state: RunState, base: str) -> None:
+        super().__init__(state, base)
         self.key = f"{base.partition('.')[0]}.{base.rpartition('.')[2]}"
         self.span: Span | None = None
 
     def call___init__(self, call: Call) -> None:
         if not self.has_other_bases:
-            check_keywords(self.job, self.key, call)
+            check_keywords(self.state, self.key, call)
         table = signature(self.key, self.ev.process.versions)
         order = table.positional if table else ("model", "args")
         self.given = Call(
@@ -91,7 +91,7 @@ class Trainer(Modelled):
     callbacks: tuple[Value, ...] = ()
 
     def default_arguments(self) -> Value:
-        return TrainingArguments(self.job).construct(Call())
+        return TrainingArguments(self.state).construct(Call())
 
     def prepare_model(self, model: Value) -> Value:
         return model
@@ -101,9 +101,9 @@ class Trainer(Modelled):
         args = self["args"]
         if isinstance(args, TrainingArguments):
             return args
-        unknown = TrainingArguments(self.job)
+        unknown = TrainingArguments(self.state)
         unknown.slots[OPEN] = Unknown("the trainer's arguments are not known")
-        if self.job.plan.deepspeed or not self.job.plan.launch:
+        if self.state.plan.deepspeed or not self.state.plan.launch:
             unknown.read_deepspeed()
         return unknown
 
@@ -111,7 +111,7 @@ class Trainer(Modelled):
         return args.value(checkpointing.KWARGS)
 
     def call_train(self, call: Call) -> Value:
-        if not self.job.facts["trains"].truth():
+        if not self.state.facts["trains"].truth():
             self.ev.for_each(or_else(self["model"], UNKNOWN), lambda model: self._train(model, call))
         return SOMETHING
 
@@ -120,26 +120,26 @@ class Trainer(Modelled):
         return self.call_train(call)
 
     def _train(self, model: Value, call: Call) -> None:
-        job, ev, args = self.job, self.ev, self.arguments
-        job.note("driver", job.here("trainer", "the trainer", self.span))
-        job.note("trainer", job.here(self.base.rpartition(".")[2], "the trainer", self.span))
-        job.note("arguments", Const(args.as_checked()))
-        job.note("model.handle", Const(self._handle(model)))
+        state, ev, args = self.state, self.ev, self.arguments
+        state.note("driver", state.here("trainer", "the trainer", self.span))
+        state.note("trainer", state.here(self.base.rpartition(".")[2], "the trainer", self.span))
+        state.note("arguments", Const(args.as_checked()))
+        state.note("model.handle", Const(self._handle(model)))
         switch, kwargs = truthy(args.value("gradient_checkpointing")), self.checkpointing_kwargs(args)
         request = checkpointing.Request(
             citing(_switched_on(switch), *ev.because("Trainer enables it", self.span)[:1]), args.place
         )
         ev.when(
             switch,
-            lambda: checkpointing.enable_for(job, model, kwargs, request),
-            lambda: checkpointing.remember_choice(job, get_or_none(kwargs, "use_reentrant")),
+            lambda: checkpointing.enable_for(state, model, kwargs, request),
+            lambda: checkpointing.remember_choice(state, get_or_none(kwargs, "use_reentrant")),
         )
         self._check_overrides(model, switch)
         optimizers = (
             ev.item(self.given.get(None, "optimizers"), Const(0)) if "optimizers" in self.given.keywords else NONE
         )
         own = self.overrides("create_optimizer") or self.overrides("create_optimizer_and_scheduler")
-        note_optimizer(job, UNKNOWN if own else optimizers)
+        note_optimizer(state, UNKNOWN if own else optimizers)
         self._refuse_optimizers(optimizers, args)
         find_unused = each(
             args.value("ddp_find_unused_parameters"),
@@ -151,7 +151,7 @@ class Trainer(Modelled):
         strategy = distribution.Strategy(
             "trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph
         )
-        engine = distribution.distribute(job, model, strategy)
+        engine = distribution.distribute(state, model, strategy)
         ev.call_method(engine, "train", Call())
         self._tell_callbacks(model, ("on_train_begin", "on_epoch_begin", "on_step_begin"))
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
@@ -160,9 +160,9 @@ class Trainer(Modelled):
     def _refuse_optimizers(self, optimizer: Value, args: TrainingArguments) -> None:
         """Read in trainer.py: with FSDP in 4.34.1 to 5.27.1, and with DeepSpeed up to 4.45.2."""
         if isinstance(optimizer, Optimizer) and self.base.startswith("transformers."):
-            given = self.job.here(True, "an optimizer is passed", self.given.keyword_span("optimizers") or self.span)
-            old_deepspeed = all_of(truthy(args.deepspeed), negation(self.job.since("transformers", "4.46")))
-            self.job.refuse(_OWN_OPTIMIZER, all_of(given, any_of((truthy(args.fsdp), old_deepspeed))))
+            given = self.state.here(True, "an optimizer is passed", self.given.keyword_span("optimizers") or self.span)
+            old_deepspeed = all_of(truthy(args.deepspeed), negation(self.state.since("transformers", "4.46")))
+            self.state.refuse(_OWN_OPTIMIZER, all_of(given, any_of((truthy(args.fsdp), old_deepspeed))))
 
     def call_add_callback(self, call: Call) -> None:
         self.callbacks = (*self.callbacks, call.get(0, "callback"))
@@ -184,9 +184,9 @@ class Trainer(Modelled):
     def _check_overrides(self, model: Value, checkpoints: Value) -> None:
         """Read in transformers' trainer.py. 4.47.0 and 4.48.0 pass `num_items_in_batch` for some models only."""
         if not self.overrides("training_step") and self.base.startswith("transformers."):
-            check_override(self.job, self, "compute_loss", "num_items_in_batch", "4.46")
-        if checkpoints.truth() and isinstance(inner := unwrapped(model), Module) and not self.job.framework:
-            check_override(self.job, inner, "gradient_checkpointing_enable", checkpointing.KWARGS, "4.35")
+            check_override(self.state, self, "compute_loss", "num_items_in_batch", "4.46")
+        if checkpoints.truth() and isinstance(inner := unwrapped(model), Module) and not self.state.framework:
+            check_override(self.state, inner, "gradient_checkpointing_enable", checkpointing.KWARGS, "4.35")
 
     def _handle(self, model: Value) -> tuple[Span, str] | None:
         """Where the script has the model in a variable, so that a fix can call it."""
@@ -201,23 +201,23 @@ class Trainer(Modelled):
         self.started = call
         if self.overrides("training_step"):
             with suppress(PathEnded):
-                self.ev.call_method(self, "training_step", Call([engine, batch(self.job, engine)]))
-        if not self.job.facts["trains"].truth():
+                self.ev.call_method(self, "training_step", Call([engine, batch(self.state, engine)]))
+        if not self.state.facts["trains"].truth():
             self.call_training_step(Call([engine]))
 
     def call_training_step(self, call: Call) -> Value:
-        job, engine = self.job, call.get(0, "model")
-        passes = job.forward_passes
+        state, engine = self.state, call.get(0, "model")
+        passes = state.forward_passes
         loss = self._own_loss(engine) if self.overrides("compute_loss") else UNKNOWN
-        if job.forward_passes == passes:
+        if state.forward_passes == passes:
             loss = self.call_compute_loss(Call([engine, self._inputs(engine)]))
         if isinstance(engine, Module):
             run_missed_decoder(engine)
-        backward(job, loss, Call(site=self.started.site))
+        backward(state, loss, Call(site=self.started.site))
         return loss
 
     def _inputs(self, engine: Value) -> Value:
-        inputs = batch(self.job, engine)
+        inputs = batch(self.state, engine)
         with suppress(PathEnded):
             return self.ev.call_method(self, "_prepare_inputs", Call([inputs]))
         return inputs
@@ -241,7 +241,7 @@ class Trainer(Modelled):
             try:
                 output = self.ev.call(call.get(0, "model"), inputs)
             except PathEnded:
-                self.job.lost_in_step += 1
+                self.state.lost_in_step += 1
                 return UNKNOWN
             one = each(output, lambda result: result if isinstance(result, Tensor) else self._loss_of(result))
             loss = one if loss is MISSING else loss.operate(self.ev, "Add", one) or UNKNOWN
@@ -251,14 +251,14 @@ class Trainer(Modelled):
         return self.ev.item(output, Const("loss" if isinstance(output, Dict) else 0))
 
     def call_save_model(self, call: Call) -> Value:
-        save_by_config(self.job, "save_model", call)
+        save_by_config(self.state, "save_model", call)
         if self.overrides("_save"):
             with suppress(PathEnded):
                 self.ev.call_method(self, "_save", Call([SOMETHING], {"state_dict": SOMETHING}, call.site))
         return SOMETHING
 
     def call__save(self, call: Call) -> None:
-        save_raw(self.job, raw_owner(call.get(1, "state_dict")), "state_dict", call)
+        save_raw(self.state, raw_owner(call.get(1, "state_dict")), "state_dict", call)
 
     def call_is_world_process_zero(self, call: Call) -> Value:
         return TRUE
@@ -274,7 +274,7 @@ class Trainer(Modelled):
         return truthy(self.arguments.fsdp)
 
     def get_accelerator(self) -> Value:
-        accelerator, args = distribution.Accelerator(self.job), self.arguments
+        accelerator, args = distribution.Accelerator(self.state), self.arguments
         accelerator.strategy = distribution.Strategy("trainer", args.precision, args.deepspeed, args.fsdp)
         return accelerator
 
@@ -291,15 +291,15 @@ def _default_find_unused(model: Value) -> Value:
     return by_default(True, "Trainer's default for a model that is no PreTrainedModel, such as a peft model")
 
 
-def batch(job: Job, model: Value) -> Dict:
+def batch(state: RunState, model: Value) -> Dict:
     """What a data collator gives: token ids and labels, and perhaps the other inputs that the model names."""
-    tokens = data_tensor(job, INTEGER)
+    tokens = data_tensor(state, INTEGER)
     inputs = Dict([("input_ids", tokens), ("labels", tokens)])
     inner = unwrapped(model)
     forward = inner.cls.member("forward") if isinstance(inner, Module) and inner.cls else MISSING
     for name, default in (forward.parameters() if isinstance(forward, Function) else {}).items():
         if name not in _NOT_DATA and name not in inputs.slots:
-            given = tokens if name.endswith(("mask", "_ids")) else data_tensor(job)
+            given = tokens if name.endswith(("mask", "_ids")) else data_tensor(state)
             inputs.slots[name] = join((given, MISSING), "it depends on the data") if default else given
     inputs.slots[OPEN] = Unknown("it depends on the data")
     return inputs
@@ -307,12 +307,12 @@ def batch(job: Job, model: Value) -> Dict:
 
 @library.class_("transformers:Trainer", "transformers:Seq2SeqTrainer", "vendored.Trainer")
 @library.class_(r"^sentence_transformers\..*Trainer$")
-def _trainer(job: Job, name: str) -> Instance:
-    return Trainer(job, name)
+def _trainer(state: RunState, name: str) -> Instance:
+    return Trainer(state, name)
 
 
 @library.function("transformers:find_executable_batch_size")
-def _find_executable_batch_size(job: Job, call: Call, name: str) -> Value:
+def _find_executable_batch_size(state: RunState, call: Call, name: str) -> Value:
     return call.get(0, "function", UNKNOWN)
 
 

@@ -40,7 +40,7 @@ Record = TypeVar("Record")
 _TRAINS = re.compile(rb"backward\(|Trainer|deepspeed\.initialize|\.fit\(|autograd\.grad")
 
 
-class Job:
+class RunState:
     def __init__(self, plan: Plan, process: Process) -> None:
         self.plan = plan
         self.ev = Evaluator(process, self.record, plan.step_limit)
@@ -109,7 +109,7 @@ class Job:
     def merged(self, values: list[Value]) -> Value:
         return join(values, "it differs between parts of the run")
 
-    def state(self, key: object, default: Value = FALSE) -> Value:
+    def fact(self, key: object, default: Value = FALSE) -> Value:
         return or_else(self.facts[key], default)
 
     def record(self, item: object, identity: object = None) -> None:
@@ -179,10 +179,10 @@ class Job:
 class Modelled(Instance):
     """An object of a library's class."""
 
-    def __init__(self, job: Job, base: str = "") -> None:
-        super().__init__(job.ev, base)
-        self.job = job
+    def __init__(self, state: RunState, base: str = "") -> None:
+        super().__init__(state.ev, base)
+        self.state = state
 
 
-library: Table[Job] = Table()
+library: Table[RunState] = Table()
 """Every stack registers what it models here; `start` imports them all."""
