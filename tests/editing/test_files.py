@@ -1,9 +1,11 @@
+import errno
 import json
 import os
+from pathlib import Path
 
 import pytest
 
-from support.projects import write
+from support.projects import read, write
 from trainlint import editing
 from trainlint.editing import TextEdit
 from trainlint.model import Replace, Span
@@ -27,6 +29,31 @@ def test_one_file_that_cannot_be_written_leaves_all_as_they_were(tmp_path):
     (problem,) = editing.write_files({str(tmp_path / name): b"new" for name in ("a.py", "b.py")})
     assert (problem.span.path, problem.reason) == (str(tmp_path / "b.py"), "cannot be written: it is read-only")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a.py": "old", "b.py": "old"}
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+def test_a_failure_at_the_last_file_leaves_the_first_as_it_was(tmp_path, monkeypatch, step):
+    def failing(target, *others):
+        source = target if others else target.name
+        if Path(source).read_bytes() == b"new b":
+            raise OSError(errno.ENOSPC, "No space left")
+        real(target, *others)
+
+    write(tmp_path, {"a.sh": "old a", "b.sh": "old b"})
+    (tmp_path / "a.sh").chmod(0o751)
+    real = getattr(os, step)
+    monkeypatch.setattr(os, step, failing)
+    (problem,) = editing.write_files({str(tmp_path / "a.sh"): b"new a", str(tmp_path / "b.sh"): b"new b"})
+    assert (problem.span.path, problem.reason) == (str(tmp_path / "b.sh"), "cannot be written: no space left")
+    assert read(tmp_path) == {"a.sh": "old a", "b.sh": "old b"}
+    assert (tmp_path / "a.sh").stat().st_mode & 0o777 == 0o751
+
+
+def test_a_new_file_gets_the_usual_mode(tmp_path):
+    write(tmp_path, {"usual": ""})
+    assert editing.write_files({str(tmp_path / "new"): b"new"}) == []
+    assert read(tmp_path) == {"usual": "", "new": "new"}
+    assert (tmp_path / "new").stat().st_mode == (tmp_path / "usual").stat().st_mode
 
 
 @pytest.mark.parametrize(
@@ -87,3 +114,7 @@ def test_unified_diff():
     assert editing.unified_diff("a.py", b"a\nb", b"a\nc\n") == (
         "--- a.py\n+++ a.py\n@@ -1,2 +1,2 @@\n a\n-b\n\\ No newline at end of file\n+c\n"
     )
+
+
+def test_a_name_with_a_space_ends_in_a_tab():
+    assert editing.unified_diff("my a.py", b"a\n", b"b\n").startswith("--- my a.py\t\n+++ my a.py\t\n")

@@ -45,7 +45,8 @@ def unified_diff(name: str, before: bytes, after: bytes, exact: bool = False) ->
 
     texts = (raw.decode(errors="surrogateescape") if exact else decode(name, raw).content for raw in (before, after))
     old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in texts)
-    lines = difflib.unified_diff(old, new, name, name)
+    header = f"{name}\t" if " " in name else name  # Without the tab, `patch` ends the name at its first space.
+    lines = difflib.unified_diff(old, new, header, header)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 

@@ -6,8 +6,9 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from trainlint.model import Problem, Span
 
@@ -34,42 +35,49 @@ def in_model_cache(path: str) -> bool:
 
 
 def write_files(contents: Mapping[str, bytes]) -> list[Problem]:
-    """Writes all the files or none, since one remedy may span several: each is staged before any is replaced."""
-    staged: dict[str, str] = {}
-    try:
-        for path, content in contents.items():
-            staged[path] = _stage(path, content)
-        for path in contents:
-            os.replace(staged[path], os.path.realpath(path))
-            del staged[path]
-    except OSError as error:
-        return [Problem(Span(path), f"cannot be written: {(error.strerror or str(error)).lower()}")]
-    finally:
-        for leftover in staged.values():
-            with suppress(OSError):
-                os.unlink(leftover)
+    """Creates or replaces all the files, or none: a full disk leaves each as it was.
+
+    A file keeps its mode and owner, and a link stays a link.
+    """
+    real = {path: os.path.realpath(path) for path in contents}
+    with ExitStack() as twins, ExitStack() as undo:
+        try:
+            new, old = {}, {}
+            for path, content in contents.items():
+                new[path] = twins.enter_context(_twin(path, content))
+                if len(contents) > 1 and os.path.exists(path):
+                    old[path] = twins.enter_context(_twin(path, Path(path).read_bytes()))
+            for path in contents:
+                os.replace(new[path], real[path])
+                if path in old:
+                    undo.callback(os.replace, old[path], real[path])
+        except OSError as error:
+            return [Problem(Span(path), f"cannot be written: {(error.strerror or str(error)).lower()}")]
+        undo.pop_all()
     return []
 
 
-def _stage(path: str, content: bytes) -> str:
-    """A temporary twin beside the file, or beside the target of a link."""
-    import tempfile
-
+@contextmanager
+def _twin(path: str, content: bytes) -> Iterator[Path]:
+    """A temporary file beside this one, or beside the target of a link."""
+    status = os.stat(path) if os.path.exists(path) else None
     if in_model_cache(path):
         raise OSError(errno.EPERM, "it belongs to a model cache")
-    status = os.stat(path)
-    if not status.st_mode & 0o222 or not os.access(path, os.W_OK):
+    if status and not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    if status and not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise OSError(errno.EACCES, "it is read-only")
-    descriptor, twin = tempfile.mkstemp(prefix=".trainlint-", dir=os.path.dirname(os.path.realpath(path)))
+    twin = Path(os.path.realpath(path)).with_name(f".trainlint-{os.urandom(6).hex()}")
+    twin.touch(0o600 if status else 0o666, exist_ok=False)
     try:
-        with open(descriptor, "wb") as file:
+        with twin.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(descriptor)
-        with suppress(OSError, AttributeError):  # Only root may give a file away, and Windows has no owners to set.
-            os.chown(twin, status.st_uid, status.st_gid)
-        os.chmod(twin, stat.S_IMODE(status.st_mode))
-    except OSError:
-        os.unlink(twin)
-        raise
-    return twin
+            os.fsync(file)
+        if status:
+            with suppress(OSError, AttributeError):  # Only root may give a file away, and Windows has no owners.
+                os.chown(twin, status.st_uid, status.st_gid)
+            twin.chmod(stat.S_IMODE(status.st_mode))
+        yield twin
+    finally:
+        twin.unlink(missing_ok=True)
