@@ -8,6 +8,7 @@ from support.projects import write
 from trainlint.sources import discovery
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.discovery import discover, kind_of, project_root
+from trainlint.sources.ignores import matches
 from trainlint.sources.workspace import Workspace
 
 
@@ -60,6 +61,27 @@ def test_exclude(tmp_path, pattern):
     write(tmp_path, empty("src/a.py", "src/old/b.py"))
     assert found(tmp_path, exclude=[pattern]) == ["src/a.py"]
     assert found(tmp_path, "src/old/b.py", exclude=[pattern]) == ["src/old/b.py"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "left"),
+    [
+        ("a/**/b/**/c.py", ["a/b/yc.py", "a/xb/c.py"]),
+        ("a/[bx]", ["a/xb/c.py"]),
+        ("{root}/a/x*", ["a/b/c.py", "a/b/yc.py"]),
+    ],
+)
+def test_wildcards_are_those_of_the_pattern_and_never_of_the_root(tmp_path, pattern, left):
+    root, names = tmp_path / "sweep[1]", ["a/b/c.py", "a/b/yc.py", "a/x/b/y/c.py", "a/xb/c.py"]
+    write(root, empty(*names))
+    patterns = [pattern.format(root=root)]
+    assert found(root, exclude=patterns) == left
+    assert [name for name in names if not matches(str(root / name), patterns, str(root))] == left
+
+
+def test_an_excluded_folder_is_searched_when_named(tmp_path):
+    write(tmp_path, empty("src/old/b.py", "src/old/c.py"))
+    assert found(tmp_path, "src/old", exclude=["src/old", "c.py"]) == ["src/old/b.py"]
 
 
 def test_environments_caches_and_outputs_are_skipped_unless_named(tmp_path):

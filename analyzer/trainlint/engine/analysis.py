@@ -8,12 +8,13 @@ from dataclasses import dataclass, field, replace
 from trainlint.engine.discovery.finder import RunFinder
 from trainlint.engine.discovery.plans import RunSource
 from trainlint.engine.discovery.roles import Role
-from trainlint.engine.discovery.scope import File, Scope, is_within, matches
+from trainlint.engine.discovery.scope import File, Scope, is_within
 from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
 from trainlint.launch import COMMAND_LINE
 from trainlint.model import Problem, Span
 from trainlint.settings import Settings
 from trainlint.sources.documents import read_document
+from trainlint.sources.ignores import matches
 
 MAX_FILES_PARSED_WHOLE = 30
 

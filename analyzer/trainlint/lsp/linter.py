@@ -10,7 +10,7 @@ from typing import TypeVar
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
-from trainlint.engine.discovery.scope import is_within, matches
+from trainlint.engine.discovery.scope import is_within
 from trainlint.engine.reporting.report import finding_key
 from trainlint.lsp.actions import Actions
 from trainlint.lsp.buffers import Buffer, Buffers
@@ -25,6 +25,7 @@ from trainlint.model import Finding, Remedy, Span
 from trainlint.registry import load_errors
 from trainlint.script.interruption import Interrupted, interrupted_once, stop_if_unwanted
 from trainlint.sources.discovery import kind_of
+from trainlint.sources.ignores import matches
 from trainlint.sources.workspace import Workspace
 
 T = TypeVar("T")

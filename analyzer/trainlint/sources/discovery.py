@@ -10,7 +10,7 @@ from itertools import islice
 
 from trainlint.model import Problem, Span
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
-from trainlint.sources.ignores import Ignores, folders_up
+from trainlint.sources.ignores import Glob, Ignores, folders_up
 from trainlint.sources.workspace import Workspace
 
 SAMPLED_ENTRIES = 2_000
@@ -52,10 +52,12 @@ class Discovered:
     problems: list[Problem] = field(default_factory=list)
 
 
-def discover(paths: Sequence[str], workspace: Workspace, exclude: Sequence[str], root: str) -> Discovered:
+def discover(
+    paths: Sequence[str], workspace: Workspace, exclude: Sequence[str], root: str, exclude_root: str | None = None
+) -> Discovered:
     """A named file or folder counts even if it is ignored or excluded. Links to folders below it are not followed."""
     walk = _Walk(workspace)
-    excluded = Ignores.excluding(exclude, root)
+    excluded = Ignores(tuple(Glob(pattern, exclude_root or root) for pattern in exclude))
     for path in dict.fromkeys(map(os.path.abspath, paths)):
         if workspace.is_dir(path):
             walk.folder(path, excluded.inherited_by(workspace, path, root), depth=0)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from trainlint.sources.text import decode
@@ -22,17 +22,27 @@ MAX_WILDCARDS = 8
 
 
 @dataclass(frozen=True)
+class Glob:
+    """A pattern from the settings. It matches a name at any depth or, if it has a folder in it, a path from `root`."""
+
+    pattern: str
+    root: str
+
+    def covers(self, path: str) -> bool:
+        pattern = self.pattern.rstrip("/")
+        if "/" not in pattern:
+            return _spec(pattern).match_file(os.path.basename(path))
+        # The root is kept out of the pattern, since its own name may hold wildcards.
+        whole = os.path.normpath(os.path.join(self.root, pattern))
+        folder = os.path.join(os.path.commonpath([self.root, whole]), "")
+        return path.startswith(folder) and _spec(whole[len(folder) :] or "**").match_file(path[len(folder) :])
+
+
+@dataclass(frozen=True)
 class Ignores:
-    globs: tuple[str, ...] = ()
-    """Each matches a name, or an absolute path."""
+    globs: tuple[Glob, ...] = ()
     specs: tuple[tuple[str, GitIgnoreSpec], ...] = ()
     """Ignore files with their folders, innermost first."""
-
-    @staticmethod
-    def excluding(patterns: Sequence[str], root: str) -> Ignores:
-        names = [pattern.rstrip("/") for pattern in patterns]
-        names += [name.replace("**/", "") for name in names if "**/" in name]
-        return Ignores((*names, *(os.path.normpath(os.path.join(root, name)) for name in names)))
 
     def with_file(self, workspace: Workspace, folder: str, name: str = ".gitignore") -> Ignores:
         try:
@@ -42,15 +52,16 @@ class Ignores:
         return replace(self, specs=((os.path.join(folder, ""), spec), *self.specs)) if spec else self
 
     def inherited_by(self, workspace: Workspace, start: str, root: str) -> Ignores:
-        """Adds the ignore files above `start`, except any that ignores `start`: the user asked for that folder."""
+        """Adds the ignore files above `start`, and drops whatever ignores `start`, which the user asked for."""
         ignores = self.with_file(workspace, root, os.path.join(".git", "info", "exclude"))
         for folder in reversed(folders_up(start, root)[1:]):
             ignores = ignores.with_file(workspace, folder)
         kept = (entry for entry in ignores.specs if not Ignores(specs=(entry,)).covers(start, is_folder=True))
-        return replace(self, specs=tuple(kept))
+        globs = (glob for glob in self.globs if not glob.covers(start) or "/" not in glob.pattern.rstrip("/"))
+        return Ignores(tuple(globs), tuple(kept))
 
     def covers(self, path: str, is_folder: bool = False) -> bool:
-        if any(fnmatch(path if os.path.isabs(glob) else os.path.basename(path), glob) for glob in self.globs):
+        if any(glob.covers(path) for glob in self.globs):
             return True
         for folder, spec in self.specs:
             if path.startswith(folder):
@@ -58,6 +69,12 @@ class Ignores:
                 if verdict is not None:
                     return verdict
         return False
+
+
+def matches(path: str, patterns: Sequence[str], root: str) -> bool:
+    """Whether a pattern matches the file, or a folder between it and `root`."""
+    places = [place for place in folders_up(path, root) if place != root]
+    return any(Glob(pattern, root).covers(place) for pattern in patterns for place in places)
 
 
 def folders_up(start: str, root: str) -> list[str]:
@@ -70,8 +87,15 @@ def folders_up(start: str, root: str) -> list[str]:
 
 def _parse_ignore_file(path: str, content: bytes) -> GitIgnoreSpec | None:
     lines = [line for line in decode(path, content).content.splitlines() if line.strip() and line[0] != "#"]
-    if not lines:
-        return None
+    return _compile(line for line in lines if line.count("*") <= MAX_WILDCARDS) if lines else None
+
+
+@lru_cache(1024)
+def _spec(pattern: str) -> GitIgnoreSpec:
+    return _compile(["/" + pattern.replace(os.sep, "/")] if pattern else [])
+
+
+def _compile(lines: Iterable[str]) -> GitIgnoreSpec:
     from pathspec import GitIgnoreSpec
 
     patterns: list[Any] = []  # Their class differs between releases of pathspec.
@@ -79,7 +103,7 @@ def _parse_ignore_file(path: str, content: bytes) -> GitIgnoreSpec | None:
         warnings.simplefilter("ignore")  # `re` warns of a pattern such as `[[a]`.
         for line in lines:
             try:
-                patterns += GitIgnoreSpec.from_lines([line] if line.count("*") <= MAX_WILDCARDS else []).patterns
+                patterns += GitIgnoreSpec.from_lines([line]).patterns
             except (ValueError, re.error):
                 continue  # Git, too, passes over a malformed pattern.
     return GitIgnoreSpec(patterns)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from trainlint.model import Problem
 from trainlint.settings import Settings
 from trainlint.sources.discovery import discover, project_root
-from trainlint.sources.ignores import Ignores, folders_up
 from trainlint.sources.workspace import Workspace
 
 
@@ -57,9 +56,8 @@ def find_scope(
     files: dict[str, File] = {}
     problems: list[Problem] = []
     for root, group in by_root.items():
-        found = discover(
-            [*group, *(path for path in named if is_within(path, root))], workspace, _anchored(settings), root
-        )
+        within = [*group, *(path for path in named if is_within(path, root))]
+        found = discover(within, workspace, settings.exclude, root, settings.root)
         kinds = {"python": found.python, "notebook": found.notebooks, "shell": found.shell}
         for kind, listed in {**kinds, "makefile": found.makefiles, "config": found.configs}.items():
             files.update({path: File(path, kind, root, path in named) for path in listed})
@@ -72,12 +70,6 @@ def find_scope(
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
-
-
-def matches(path: str, patterns: Sequence[str], root: str) -> bool:
-    """Whether a pattern matches the file, or a folder between it and `root`."""
-    ignores = Ignores.excluding(patterns, root)
-    return any(ignores.covers(place) for place in folders_up(path, root) if place != root)
 
 
 def _project_of_attachments(paths: Sequence[str], cwd: str, workspace: Workspace) -> str | None:
@@ -93,9 +85,3 @@ def _project_of_attachments(paths: Sequence[str], cwd: str, workspace: Workspace
         c and not trainer_framework(c) and (is_deepspeed_config(c) or is_accelerate_config(c)) for c in configs
     )
     return root if all(attachments) else None
-
-
-def _anchored(settings: Settings) -> list[str]:
-    """A pattern with a folder in it is relative to the settings file, which may not be at the project's root."""
-    root = settings.root
-    return [os.path.join(root, glob) if root and "/" in glob.rstrip("/") else glob for glob in settings.exclude]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from trainlint.engine.discovery.scope import matches
 from trainlint.model import Finding, Rule
 from trainlint.registry import ENTRY_POINT_GROUP, load_errors
 from trainlint.settings import Settings, UsageError, suggestion
+from trainlint.sources.ignores import matches
 
 
 def specificity(selector: str, code: str, name: str) -> int:
