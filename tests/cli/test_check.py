@@ -7,7 +7,7 @@ import pytest
 from support.command_line import EXAMPLE, MODEL, REPOSITORY, check, run, spawn, start, without
 from support.projects import edited, read, write
 from trainlint import __version__
-from trainlint.engine import pipeline, sampling
+from trainlint.engine import pipeline
 
 UNLAUNCHED = without(EXAMPLE, "train.sh")
 PARSING = "(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()"
@@ -196,16 +196,6 @@ def test_enable_call_and_config_alone_cite_each_other(tmp_path, code, arguments)
     assert (finding["code"], finding["path"], finding["line"]) == ("TL103", "train.py", 3)
     stage = next(n for n, line in enumerate(EXAMPLE["ds_config.json"].splitlines(), 1) if '"stage"' in line)
     assert ("ds.json", stage) in [(reason["path"], reason["line"]) for reason in finding["related"]]
-
-
-@pytest.mark.parametrize(("mode", "followed"), [("print('ready')", sampling.SAMPLED_LAUNCHES), ("import train", 8)])
-def test_only_a_script_with_no_sign_of_training_is_sampled(tmp_path, monkeypatch, mode, followed):
-    evaluated, evaluate = [], pipeline.evaluate_run
-    monkeypatch.setattr(pipeline, "evaluate_run", lambda plan, files: evaluated.append(plan) or evaluate(plan, files))
-    launches = "".join(f"python tool.py {number}\n" for number in range(8))
-    tool = f"import sys\n{mode}\n"
-    check(write(tmp_path, {**EXAMPLE, "tool.py": tool, "tool.sh": launches}), "tool.sh", "--select", "TL001")
-    assert len(evaluated) == followed
 
 
 def test_modeling_file_with_a_config_is_a_run(tmp_path):

@@ -6,11 +6,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
 
-from trainlint.engine import sampling
 from trainlint.engine.caching.memo import Entry, Memo
 from trainlint.engine.caching.stamps import digest
 from trainlint.engine.discovery.plans import Planned, Planner, RunSource
@@ -84,17 +81,6 @@ class CheckedRun:
         return self.counts or self.meant_to_train
 
 
-class _Pending(NamedTuple):
-    source: RunSource
-    planned: Entry[Planned]
-    key: str
-    plan: Plan
-
-    def shortened(self) -> _Pending:
-        plan = replace(self.plan, step_limit=sampling.SHORTENED_RUN_STEPS)
-        return self._replace(key=f"{self.key} shortened", plan=plan)
-
-
 class Pipeline:
     def __init__(self, memo: Memo, planner: Planner, rules: Sequence[Rule], versions: Sequence[Version] = ()) -> None:
         self.memo = memo
@@ -116,25 +102,12 @@ class Pipeline:
         return self.memo.get_all(steps, "Reading launch commands", attrgetter("error"))
 
     def runs(self, sources: Sequence[RunSource]) -> list[CheckedRun]:
-        """Of a script that does not train, most launches may be left out or shortened."""
         pending = [
-            _Pending(source, planned, key, plan)
+            (source, planned, key, plan)
             for source, planned in zip(sources, self.plans(sources), strict=True)
             for key, plan in planned.value.plans
         ]
-        groups = sampling.repeated((item.plan.launch, item) for item in pending if not item.source.asked_for)
-        sampled = iter(self._checked([item for samples, _ in groups for item in samples]))
-        instead: dict[int, _Pending | None] = {}
-        for samples, others in groups:
-            checked = list(islice(sampled, len(samples)))
-            if all(sampling.is_helper(sample, self.workspace) for sample in checked):
-                instead |= {id(item): None for item in others}
-            elif sampling.is_slow_without_training(checked):
-                instead |= {id(item): item.shortened() for item in others}
-        return self._checked([*filter(None, (instead.get(id(item), item) for item in pending))])
-
-    def _checked(self, pending: Sequence[_Pending]) -> list[CheckedRun]:
-        steps = [(f"run {item.key} {self._versions}", partial(self._evaluate, item.plan)) for item in pending]
+        steps = [(f"run {key} {self._versions}", partial(self._evaluate, plan)) for _, _, key, plan in pending]
         entries = self.memo.get_all(steps, "Checking runs", attrgetter("verdict.errors"))
         return [
             CheckedRun(

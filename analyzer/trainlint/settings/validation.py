@@ -14,7 +14,7 @@ from trainlint.model import Span
 from trainlint.settings.values import UsageError, suggestion
 from trainlint.sources.text import Text
 
-_TYPES = {"array": "a list", "object": "a table", "string": "a string"}
+_TYPES = {"array": "a list", "boolean": "true or false", "object": "a table", "string": "a string"}
 
 
 def validate(table: Any, text: Text) -> None:

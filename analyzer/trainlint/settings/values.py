@@ -47,6 +47,7 @@ class Settings:
     exclude: tuple[str, ...] = ()
     per_file_ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fail_on: Severity = "error"
+    strict: bool = False
     target: tuple[str, ...] = ()
     python: str | None = None
     gpu: str | None = None
