@@ -95,44 +95,18 @@ def _covers(specific: Finding, general: Finding) -> bool:
 
 @cache
 def _installed() -> tuple[tuple[Rule, ...], tuple[str, ...]]:
-    from pkgutil import resolve_name
+    from importlib.metadata import entry_points
 
     rules: dict[str, Rule] = {}
     errors: list[str] = []
     # The built-in rules go first, so that a plugin cannot take one of their codes.
-    for target in sorted(_entry_points(), key=lambda target: target != _BUILT_IN):
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: entry.value != _BUILT_IN):
         try:
-            for rule_class in _rule_classes(resolve_name(target.partition("[")[0].replace(" ", "")), errors):
+            for rule_class in _rule_classes(entry.load(), errors):
                 _register(rule_class(), rules, errors)
         except (Exception, SystemExit) as error:
-            errors.append(f"the rules in {target} did not load: {describe(error)}")
+            errors.append(f"the rules in {entry.value} did not load: {describe(error)}")
     return tuple(rules[code] for code in sorted(rules)), tuple(errors)
-
-
-def _entry_points() -> list[str]:
-    """`importlib.metadata` costs a small check 3% of its time, so it is kept for what is not installed in folders."""
-    distributions: dict[str, str] = {}
-    for folder in filter(os.path.isdir, sys.path):
-        with suppress(OSError):
-            for name in sorted(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info"))):
-                project = name.rpartition(".")[0].partition("-")[0].lower().replace(".", "_")
-                distributions.setdefault(project, os.path.join(folder, name))
-    targets = [target for metadata in distributions.values() for target in _declared_in(metadata)]
-    if _BUILT_IN in targets and not any(map(os.path.isfile, sys.path)):
-        return targets
-    from importlib.metadata import entry_points
-
-    return [entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)]
-
-
-def _declared_in(metadata: str) -> Iterator[str]:
-    section = ""
-    with suppress(OSError, ValueError), open(os.path.join(metadata, "entry_points.txt"), encoding="utf-8") as file:
-        for line in map(str.strip, file):
-            if line.startswith("["):
-                section = line.strip("[]")
-            elif section == ENTRY_POINT_GROUP and "=" in line and not line.startswith("#"):
-                yield line.partition("=")[2].strip()
 
 
 def _register(rule: Rule, rules: dict[str, Rule], errors: list[str]) -> None:

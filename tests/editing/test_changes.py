@@ -224,12 +224,12 @@ def test_clashing_changes_are_refused():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "gbk", "utf-16"])
 def test_the_encoding_survives(encoding):
-    source, (span,) = unmarked("/a.yaml", "# 注释\r\n名字: «1»\n")
+    source, (span,) = unmarked("/a.yaml", "# 注释\r\nname: «1» # 名字\n")
     assert apply("/a.yaml", source.encode(encoding), [SetValue(span, 2)]) == source.replace("1", "2").encode(encoding)
 
 
 def test_what_the_encoding_cannot_hold_is_refused():
-    assert apply("/a.yaml", b"a: x # caf\xe9\n", [SetValue(Span("/a.yaml", 1, 4, 1, 5), "名")]) is None
+    assert apply("/a.py", b"# coding: latin-1\na = 1\n", [SetValue(Span("/a.py", 2, 5, 2, 6), "名")]) is None
 
 
 @pytest.mark.parametrize(

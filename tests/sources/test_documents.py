@@ -148,9 +148,9 @@ def test_aliases_count_as_expanded(line, levels, reason):
 
 @pytest.mark.parametrize(("encoding", "quirk"), [("gbk", "not-utf8"), ("utf-16", "not-utf8"), ("utf-8-sig", "bom")])
 def test_encodings(tmp_path, encoding, quirk):
-    (tmp_path / "a.yml").write_bytes("name: 模型\n".encode(encoding))
+    (tmp_path / "a.yml").write_bytes("name: a # 模型\n".encode(encoding))
     document = read_document(Workspace(), str(tmp_path / "a.yml"))
-    assert document.root.plain() == {"name": "模型"}
+    assert document.root.plain() == {"name": "a"}
     assert [found.kind for found in document.quirks] == [quirk]
 
 

@@ -118,7 +118,7 @@ def test_syntax_newer_than_the_host(newer, older):
     ("word", "encoding"), [("模型", "utf-8-sig"), ("模型", "gbk"), ("ét", "latin-1"), ("模型", "utf-16")]
 )
 def test_files_as_people_save_them(word, encoding, newline):
-    module = module_of(f"# {word}\nx = '{word}', f(\n1)\n".replace("\n", newline).encode(encoding))
+    module = module_of(f"# coding: {encoding}\nx = '{word}', f(\n1)\n".replace("\n", newline).encode(encoding))
     text, call = module.statements()[0].value.elts
     assert (text.value, module.source(call)) == (word, "f(\n1)")
     assert dataclasses.astuple(module.span(call))[1:5] == (2, 11, 3, 3)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
-from trainlint.model import Problem, Run
+from trainlint.model import Cause, Problem, Run
 from trainlint.sources.python import read_module
-from trainlint.sources.text import declared_encoding
+from trainlint.sources.python.encoding import encoding_problem
 from trainlint.sources.workspace import Unreadable, Workspace
-
-_PAST_A_LIMIT = re.compile(r"\bthe limit (?:of|is) \d")
-"""How every reader words its limits."""
 
 
 def settle_unreadable(run: Run, workspace: Workspace) -> Run:
     """The run with only the real faults in `unreadable`. The others are unchecked."""
-    faults, excused = list(_script_encoding(run, workspace)), []
+    script = run.launch.script if run.launch else None
+    encodings = (encoding_problem(workspace, path, path == script) for path in run.code if path.endswith(".py"))
+    faults, excused = list(filter(None, encodings)), []
+    undecodable = {fault.span.path for fault in faults}
     for problem in run.unreadable:
-        if _PAST_A_LIMIT.search(problem.reason):
+        if problem.cause is Cause.LIMIT:
             excused.append(problem)
+        elif problem.span.path in undecodable:
+            continue
         elif _is_valid_python(problem.span.path, workspace):
-            excused.append(Problem(problem.span, "this is valid Python, but it could not be followed"))
+            excused.append(Problem(problem.span, "this is valid Python, but it could not be followed", Cause.LIMIT))
         else:
             faults.append(problem)
     return replace(run, unreadable=tuple(faults), unchecked=tuple(dict.fromkeys((*run.unchecked, *excused))))
@@ -32,17 +33,3 @@ def _is_valid_python(path: str, workspace: Workspace) -> bool:
         return path.endswith(".py") and read_module(workspace, path).valid_on_host
     except Unreadable:
         return False
-
-
-def _script_encoding(run: Run, workspace: Workspace) -> list[Problem]:
-    """Python refuses undeclared bytes anywhere in the script that it starts. In an import, a comment may hold them."""
-    script = run.launch.script if run.launch else None
-    if script is None or not script.endswith(".py") or script not in run.code:
-        return []
-    try:
-        text = read_module(workspace, script).text
-    except Unreadable:
-        return []
-    if text.encoding == "utf-8" or text.bom or declared_encoding(workspace.read_bytes(script)):
-        return []
-    return [Problem(text.first_non_ascii(), "the text is not UTF-8, and no `# coding:` line names its encoding")]

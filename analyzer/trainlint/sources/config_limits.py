@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from trainlint.model import Cause
+
 MAX_CONFIG_BYTES = 2 * 1024 * 1024
 MAX_DEPTH = 100
 MAX_VALUES = 100_000
@@ -16,7 +18,13 @@ NUMBER_TOO_LONG = f"a number is longer than the limit of {MAX_NUMBER_LENGTH:,} c
 class Malformed(Exception):
     """A config cannot be read past `offset`."""
 
+    cause = Cause.NOT_FOLLOWED
+
     def __init__(self, offset: int, reason: str) -> None:
         super().__init__(reason)
         self.offset = offset
         self.reason = reason
+
+
+class PastLimit(Malformed):
+    cause = Cause.LIMIT

@@ -6,7 +6,7 @@ import codecs
 from typing import Literal, TypeAlias
 
 from trainlint.model import Document, Problem, Quirk
-from trainlint.sources.config_limits import MAX_CONFIG_BYTES, Malformed
+from trainlint.sources.config_limits import MAX_CONFIG_BYTES, Malformed, PastLimit
 from trainlint.sources.json_reader import read_json
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -58,10 +58,10 @@ def _parse_yaml_file(path: str, content: bytes) -> Document:
 
 
 def _parse(text: Text, syntax: Syntax) -> Document:
-    quirks = _encoding_quirks(text)
+    quirks, text = _encoding_quirks(text), Text(text.path, text.readable)
     try:
         if len(text.content) > MAX_CONFIG_BYTES:
-            raise Malformed(0, f"larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
+            raise PastLimit(0, f"larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
         if syntax == "json":
             root, found = read_json(text)
         else:
@@ -70,11 +70,12 @@ def _parse(text: Text, syntax: Syntax) -> Document:
             root, found = read_yaml(text)
     except Malformed as error:
         span = text.span(error.offset, min(error.offset + 1, len(text.content)))
-        return Document(text.path, None, quirks, Problem(span, error.reason))
+        return Document(text.path, None, quirks, Problem(span, error.reason, error.cause))
     return Document(text.path, root, (*quirks, *sorted(found, key=lambda quirk: quirk.span)))
 
 
 def _encoding_quirks(text: Text) -> tuple[Quirk, ...]:
-    if text.encoding != "utf-8":
-        return (Quirk("not-utf8", text.first_non_ascii(), text.encoding),)
+    odd = next(text.odd_bytes(), None) if text.encoding == "utf-8" else 0
+    if odd is not None:
+        return (Quirk("not-utf8", text.span(odd, odd + 1), text.encoding),)
     return (Quirk("bom", text.span(0, 0)),) if text.bom else ()

@@ -8,7 +8,7 @@ import textwrap
 
 from trainlint.model import Node, Quirk, QuirkKind, Scalar, Span
 from trainlint.sources import config_limits as limits
-from trainlint.sources.config_limits import Malformed
+from trainlint.sources.config_limits import Malformed, PastLimit
 from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text
 
@@ -86,11 +86,11 @@ class _Reader:
         character, start = self._peek(), self.at
         self.values += 1
         if self.values > limits.MAX_VALUES:
-            raise Malformed(start, limits.TOO_MANY_VALUES)
+            raise PastLimit(start, limits.TOO_MANY_VALUES)
         value: Scalar | tuple[Node, ...] | dict[str, Node]
         if character in ("{", "["):
             if depth >= limits.MAX_DEPTH:
-                raise Malformed(start, limits.TOO_DEEP)
+                raise PastLimit(start, limits.TOO_DEEP)
             self.at += 1
             value = self._entries("}", depth + 1) if character == "{" else self._items(depth + 1)
             self.at += 1
@@ -187,7 +187,7 @@ class _Reader:
         if word in _WORDS:
             return _WORDS[word]
         if len(word) > limits.MAX_NUMBER_LENGTH:
-            raise Malformed(literal.start(), limits.NUMBER_TOO_LONG)
+            raise PastLimit(literal.start(), limits.NUMBER_TOO_LONG)
         return float(word) if literal["fraction"] else int(word)
 
     def _bare_string(self, key_span: Span | None) -> Node:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from trainlint.model import Problem, Span
+from trainlint.model import Cause, Problem, Span
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -75,11 +75,13 @@ def read_notebook(workspace: Workspace, path: str) -> Notebook:
 def parse_notebook(path: str, content: bytes) -> Notebook:
     text = decode(path, content)
     try:
-        root = _DECODER.decode(text.content)
+        root = _DECODER.decode(text.readable)
     except json.JSONDecodeError as error:
         raise Unreadable(Problem(text.span(error.pos, error.pos), f"not valid JSON: {error.msg.lower()}")) from None
     except (RecursionError, ValueError):
-        raise Unreadable(Problem(Span(path), "the JSON is nested too deeply, or a number is too long")) from None
+        raise Unreadable(
+            Problem(Span(path), "the JSON is nested too deeply, or a number is too long", Cause.LIMIT)
+        ) from None
     cells = _entry(root, "cells")
     if not isinstance(cells, list) or not all(isinstance(cell, dict) for cell in cells):
         raise Unreadable(Problem(Span(path), "not a notebook of format 4: it has no list of cells"))

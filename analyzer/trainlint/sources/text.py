@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import io
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -13,13 +15,13 @@ from itertools import accumulate
 from trainlint.model import Span
 
 _BOMS = ((codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be"))
-_COOKIE = re.compile(rb"(?:[^\n]*\n)??[ \t\f]*#[^\n]*?coding[:=][ \t]*([-\w.]+)")
+_ODD_BYTE = re.compile("[\udc80-\udcff]")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass(frozen=True)
 class Text:
-    """A file's text, without its byte order mark and with its own line ends."""
+    """A file's text, without its byte order mark and with its own line ends. Odd bytes are lone surrogates."""
 
     path: str
     content: str
@@ -28,7 +30,16 @@ class Text:
 
     def encode(self, content: str) -> bytes:
         """`content` as this file would be saved."""
-        return self.bom + content.encode(self.encoding)
+        return self.bom + content.encode(self.encoding, "surrogateescape")
+
+    @cached_property
+    def readable(self) -> str:
+        """The content for parsers and people: U+FFFD stands for each byte that did not decode."""
+        return self.content if self.content.isascii() else _ODD_BYTE.sub("\ufffd", self.content)
+
+    def odd_bytes(self) -> Iterator[int]:
+        """The offset of each byte that did not decode."""
+        return (match.start() for match in _ODD_BYTE.finditer("" if self.content.isascii() else self.content))
 
     @cached_property
     def line_starts(self) -> list[int]:
@@ -61,33 +72,28 @@ class Text:
     def span(self, start: int, end: int) -> Span:
         return Span(self.path, *self.position(start), *self.position(end))
 
-    def first_non_ascii(self) -> Span:
-        first = next((offset for offset, character in enumerate(self.content) if not character.isascii()), 0)
-        return self.span(first, first + 1)
-
     def offsets(self, span: Span) -> tuple[int, int]:
         return self.offset(span.line, span.column), self.offset(span.end_line, span.end_column)
 
 
 def decode(path: str, data: bytes) -> Text:
-    """Never fails: what is not marked, declared or UTF-8 is read as GB18030 (which covers GBK), or else latin-1."""
+    """As UTF-8, unless a byte order mark or Python's `# coding:` line says otherwise. No byte is lost."""
     bom, marked = next(((bom, name) for bom, name in _BOMS if data.startswith(bom)), (b"", None))
     body = data[len(bom) :]
-    for encoding in filter(None, (marked, "utf-8", declared_encoding(data), "gb18030")):
-        try:
-            content = body.decode(encoding)
-            lossless = content.encode(encoding) == body
-        except (ValueError, LookupError):
-            continue
-        if lossless and not (encoding == "gb18030" and _swallows_ascii(content)):
+    with suppress(ValueError, LookupError, SyntaxError):
+        encoding = marked or (python_encoding(data) if path.endswith(".py") else "utf-8")
+        if (content := body.decode(encoding)).encode(encoding) == body:
             return Text(path, content, encoding, bom)
-    return Text(path, body.decode("latin-1"), "latin-1", bom)
+    return Text(path, body.decode(errors="surrogateescape"), bom=bom)
 
 
-def declared_encoding(data: bytes) -> str | None:
-    """That of a `# coding:` comment on one of the first two lines."""
-    cookie = _COOKIE.match(data[:4096])
-    return cookie[1].decode() if cookie else None
+def python_encoding(data: bytes) -> str:
+    """Raises SyntaxError where Python refuses the `# coding:` line."""
+    import tokenize
+
+    # Unlike the interpreter, `tokenize` gives up on a line that is not UTF-8.
+    head = data[:4096].decode(errors="replace").encode()
+    return tokenize.detect_encoding(io.BytesIO(head).readline)[0]
 
 
 def shared_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
@@ -99,9 +105,3 @@ def shared_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
 def _shared_start(first: Sequence[str], second: Sequence[str]) -> int:
     differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differing, min(len(first), len(second)))
-
-
-def _swallows_ascii(content: str) -> bool:
-    """Latin-1 read as GBK pairs an accent with the letter after it. Chinese text seldom needs such pairs."""
-    wide = [character.encode("gb18030") for character in content if not character.isascii()]
-    return sum(pair[1] < 0x80 for pair in wide) * 2 > len(wide)

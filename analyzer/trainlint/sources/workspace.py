@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from trainlint.model import Problem, Span
+from trainlint.model import Cause, Problem, Span
 
 T = TypeVar("T")
 
@@ -100,7 +100,7 @@ class Workspace:
             if not stat.S_ISREG(status.st_mode):
                 raise Unreadable(Problem(Span(path), "not a regular file"))
             if status.st_size > limit:
-                raise Unreadable(Problem(Span(path), f"larger than the limit of {limit:,} bytes"))
+                raise Unreadable(Problem(Span(path), f"larger than the limit of {limit:,} bytes", Cause.LIMIT))
             with open(path, "rb") as file:
                 return file.read(limit)
         except (OSError, ValueError) as error:

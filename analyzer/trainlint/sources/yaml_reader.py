@@ -11,7 +11,7 @@ import yaml
 
 from trainlint.model import Node, Quirk, Scalar
 from trainlint.sources import config_limits as limits
-from trainlint.sources.config_limits import Malformed
+from trainlint.sources.config_limits import Malformed, PastLimit
 from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text
 
@@ -43,7 +43,7 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
     except yaml.MarkedYAMLError as error:
         offset = builder.offset(error.problem_mark) if error.problem_mark else 0
         if "maximum nesting depth" in str(error.problem):  # Its scanner looks ahead, so it can get there first.
-            raise Malformed(offset, limits.TOO_DEEP) from None
+            raise PastLimit(offset, limits.TOO_DEEP) from None
         cause = " ".join(filter(None, (error.problem, error.context)))
         raise _invisible_cause(text, offset) or Malformed(offset, f"invalid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
@@ -137,18 +137,18 @@ class _Builder:
             cause = "refers to the value that holds it" if anchor in self.anchors else "has no anchor"
             raise Malformed(start, f"invalid YAML: the alias `*{anchor}` {cause}")
         if depth + built.height > limits.MAX_DEPTH:
-            raise Malformed(start, limits.TOO_DEEP)
+            raise PastLimit(start, limits.TOO_DEEP)
         self._count(built.size, start)
         return replace(built, end=end)
 
     def _count(self, values: int, offset: int) -> None:
         self.values += values
         if self.values > limits.MAX_VALUES:
-            raise Malformed(offset, limits.TOO_MANY_VALUES)
+            raise PastLimit(offset, limits.TOO_MANY_VALUES)
 
     def _collection(self, opening: Any, start: int, depth: int) -> _Built:
         if depth > limits.MAX_DEPTH:
-            raise Malformed(start, limits.TOO_DEEP)
+            raise PastLimit(start, limits.TOO_DEEP)
         children: list[tuple[Any, _Built]] = []
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             children.append((event, self._build(event, depth)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainlint.model import Cause
 from trainlint.sources.python.mask import BROKEN_STRING, STRING
 from trainlint.sources.python.tokens import Cursor
 
@@ -22,8 +23,9 @@ _OPERATORS = frozenset(
 class Refused(Exception):
     """Code that does not parse or is beyond a limit. The column starts at 0."""
 
-    def __init__(self, reason: str, line: int, column: int = 0) -> None:
+    def __init__(self, reason: str, line: int, column: int = 0, cause: Cause = Cause.NOT_FOLLOWED) -> None:
         super().__init__(reason)
+        self.cause = cause
         self.reason = reason
         self.line = line
         self.column = column
@@ -31,7 +33,7 @@ class Refused(Exception):
 
 def check_size(code: str, line: int) -> None:
     if len(code) > MAX_STATEMENT_CHARACTERS:
-        raise Refused(_beyond("statement too long", MAX_STATEMENT_CHARACTERS, "characters"), line)
+        raise Refused(_beyond("statement too long", MAX_STATEMENT_CHARACTERS, "characters"), line, cause=Cause.LIMIT)
 
 
 def check_complexity(cursor: Cursor, masked: str) -> None:
@@ -43,11 +45,14 @@ def check_complexity(cursor: Cursor, masked: str) -> None:
             if gap.count("\n") > gap.count("\\") or not count:
                 nesting.start_line(token, len(gap.rpartition("\n")[2].rpartition("\f")[2].expandtabs()))
         previous_end = match.end()
+        if token[0] == BROKEN_STRING:
+            reason = "unterminated string, or an f-string field that is too long or too deep"
+            raise Refused(reason, *cursor.position(match.start()))
         excess = nesting.add(token)
         if count == MAX_STATEMENT_TOKENS:
             excess = _beyond("statement too long", MAX_STATEMENT_TOKENS, "tokens")
         if excess:
-            raise Refused(excess, *cursor.position(match.start()))
+            raise Refused(excess, *cursor.position(match.start()), Cause.LIMIT)
 
 
 def _beyond(what: str, limit: int, unit: str) -> str:
@@ -92,8 +97,6 @@ class _Nesting:
             self.chain, self.floor, self.below, self.deepest = self.outer.pop()
             self.chain += 1
             self.below = max(self.below, inside - self.chain)
-        elif token[0] == BROKEN_STRING:
-            return "unterminated string, or an f-string field that is too long or too deep"
         return self._excess()
 
     def _excess(self) -> str:

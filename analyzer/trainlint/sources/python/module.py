@@ -112,7 +112,8 @@ class PythonModule:
             return parse_piece(self.path, code, masked, self.text.position(cut.start)[0], bool(cut.indent))
         except Refused as error:
             line = max(min(error.line, self.text.position(cut.end - 1)[0]), 1)
-            raise Unreadable(Problem(self._span(line, error.column, line, error.column + 1), error.reason)) from None
+            span = self._span(line, error.column, line, error.column + 1)
+            raise Unreadable(Problem(span, error.reason, error.cause)) from None
 
     def parse_definition(self, cut: Cut, tail: str = "") -> Parsed:
         node = self.parse(cut, tail)[0]
@@ -187,7 +188,7 @@ def read_module(workspace: Workspace, path: str) -> PythonModule:
 
 def _from_source(path: str, content: bytes) -> PythonModule:
     text = decode(path, content)
-    return PythonModule(replace(text, content=_with_lf(text.content)))
+    return PythonModule(replace(text, content=_with_lf(text.readable)))
 
 
 def _from_notebook(path: str, content: bytes) -> PythonModule:
