@@ -6,6 +6,7 @@ import ast
 import os
 from collections.abc import Iterator, Sequence
 
+from trainlint.masking import mask
 from trainlint.model import Finding
 
 NOT_CHECKED = "TL999"
@@ -21,11 +22,11 @@ def check(tree: ast.AST, filename: str, lines: Sequence[str]) -> Iterator[tuple[
     except UsageError as error:
         findings, failures = (), (str(error),)
     for failure in failures:
-        yield 1, 0, f"{NOT_CHECKED} trainlint could not check this file: {failure}", None
+        yield 1, 0, f"{NOT_CHECKED} trainlint could not check this file: {mask(failure)}", None
     for finding in findings:
         if finding.severity != "note" and finding.span and finding.span.path == path:
             message = "; ".join(filter(None, (finding.message, finding.help)))
-            yield finding.span.line, finding.span.column - 1, f"{finding.code} {message}", None
+            yield finding.span.line, finding.span.column - 1, f"{finding.code} {mask(message)}", None
 
 
 def _lint(path: str, content: bytes) -> tuple[Sequence[Finding], Sequence[str]]:

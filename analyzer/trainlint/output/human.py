@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 from trainlint.engine import Report
 from trainlint.engine.lines import text_at
+from trainlint.masking import mask
 from trainlint.model import Finding, Problem, Span
 from trainlint.output.text import Style, counted, pad, place, printable, problem_line, width, without_cwd
 from trainlint.sources.workspace import Workspace
 
 MAX_EXCERPT = 160
 EXCERPT_LEAD = 40
+SECRET_REACH = 4_000
 MAX_ALIGNED_PLACE = 60
 MAX_UNCHECKED_SHOWN = 10
 
@@ -74,7 +76,7 @@ def _finding(finding: Finding, style: Style, workspace: Workspace) -> Iterator[s
     margin = " " * max(len(str(span.line)) if span else 0, 2)
     yield _heading(finding, style)
     if span:
-        line = "" if span == Span(span.path) else text_at(workspace, span).line(span.line)
+        line = "" if span == Span(span.path) else _masked_line(span, workspace)
         label = "" if line else f"   {finding.label}"
         yield f"{margin}{style('-->', 'frame')} {printable(place(span) + label)}".rstrip()
         if line:
@@ -89,6 +91,15 @@ def _finding(finding: Finding, style: Style, workspace: Workspace) -> Iterator[s
     for title, role, text in (*notes, ("help", "help", finding.help)):
         if text:
             yield f"{margin}{style(f'{title}:', role)} {printable(' '.join(without_cwd(text).splitlines()))}"
+
+
+def _masked_line(span: Span, workspace: Workspace) -> str:
+    """A secret's flag may end the line above. Of a very long line, only the part around the excerpt is searched."""
+    text = text_at(workspace, span)
+    above = text.line(span.line - 1)[-SECRET_REACH:] + "\n" if span.line > 1 else ""
+    both = above + text.line(span.line)
+    start, end = max(len(above) + span.column - SECRET_REACH, 0), len(above) + span.column + SECRET_REACH
+    return (both[:start] + mask(both[start:end]) + both[end:])[len(above) :]
 
 
 def _excerpt(finding: Finding, span: Span, line: str, margin: str, style: Style) -> Iterator[str]:

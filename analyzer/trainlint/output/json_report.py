@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 
 from trainlint.engine import Report
+from trainlint.masking import masked
 from trainlint.model import Finding, Problem, Reason, Remedy, Span
 from trainlint.output.text import relative, without_cwd
 
@@ -28,7 +29,7 @@ def render_json(report: Report, extra: Mapping[str, object]) -> str:
 
 
 def dumps(fields: Mapping[str, object]) -> str:
-    return json.dumps({"version": VERSION, **fields}, indent=2) + "\n"
+    return json.dumps(masked({"version": VERSION, **fields}), indent=2) + "\n"
 
 
 def entry_name(entry: Span) -> str:
@@ -70,7 +71,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "notes": [without_cwd(reason.text) for reason in finding.related if not reason.span],
         "symptom": finding.symptom,
         "unknowns": [without_cwd(text) for text in finding.unknowns],
-        "fixes": [_fix(remedy) for remedy in finding.remedies if remedy.edits],
+        "fixes": [_fix(remedy) for remedy in masked(finding.remedies) if remedy.edits],
         "fingerprint": finding.fingerprint,
     }
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from trainlint import __version__
 from trainlint.engine import Report
+from trainlint.masking import mask
 from trainlint.model import Finding, Problem, Rule, Span
 from trainlint.output.repository import Repository, closing_lines
 from trainlint.output.text import without_cwd
@@ -98,5 +99,5 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _plain(text: str) -> str:
-    """Square brackets make links in a SARIF message."""
-    return re.sub(r"[\[\]\\]", r"\\\g<0>", without_cwd(text))
+    """Square brackets make links in a SARIF message, and braces make placeholders."""
+    return re.sub(r"[\[\]\\]", r"\\\g<0>", mask(without_cwd(text))).replace("{", "{{").replace("}", "}}")

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
+from trainlint.masking import mask
 from trainlint.model import Problem, Span
 
 TAB_WIDTH = 4
@@ -32,8 +33,9 @@ class Style:
 
 
 def printable(text: str) -> str:
-    """One line that can neither drive a terminal nor be taken for a command by a CI runner."""
-    visible = _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\t", " " * TAB_WIDTH))
+    """One line that holds no secret, and can neither drive a terminal nor be taken for a command by a CI runner."""
+    text = mask(text).replace("\t", " " * TAB_WIDTH)
+    visible = _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
     return visible.replace("##[", "#\\#[")
 
 

@@ -7,14 +7,18 @@ import marshal
 import sys
 from enum import Enum, EnumMeta
 from functools import cache
+from itertools import pairwise
 from typing import Any
+
+from trainlint.masking import is_secret, mask
+from trainlint.model import Fact, Node, Word
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _CONTAINERS: dict[str, Any] = {"list": list, "set": set, "frozenset": frozenset}
 
 
 def encode(value: object) -> bytes | None:
-    """None if the value holds an object of another kind."""
+    """None if the value holds an object of another kind, or a secret, which must not reach the disk."""
     try:
         return marshal.dumps(_flatten(value, {}))
     except (TypeError, ValueError, RecursionError):
@@ -28,11 +32,15 @@ def decode(data: bytes) -> Any:
 def _flatten(value: Any, seen: dict[int, Any]) -> Any:
     """A tuple becomes a list, which leaves tuples free to carry a tag. Shared objects stay shared."""
     kind: type = type(value)
-    if kind in _SCALARS:
+    if kind in _SCALARS and kind is not str:
         return value
     if id(value) not in seen:
+        if _holds_secret(value):
+            raise ValueError
         flat: object
-        if kind is tuple:
+        if kind is str:
+            flat = value
+        elif kind is tuple:
             flat = [_flatten(item, seen) for item in value]
         elif kind is dict:
             flat = ("dict", *(_flatten(item, seen) for pair in value.items() for item in pair))
@@ -45,6 +53,21 @@ def _flatten(value: Any, seen: dict[int, Any]) -> Any:
             flat = (tag, *(_flatten(getattr(value, name), seen) for name in names))
         seen[id(value)] = flat
     return seen[id(value)]
+
+
+def _holds_secret(value: object) -> bool:
+    """In a text, under a key, or in the word after a flag."""
+    if isinstance(value, dict):
+        return any(is_secret(str(name), text) for name, item in value.items() for text in _texts(item))
+    if isinstance(value, tuple):
+        words = (text for item in value for text in _texts(item))
+        return any(flag.startswith("-") and is_secret(flag, text) for flag, text in pairwise(words))
+    return isinstance(value, str) and mask(value) != value
+
+
+def _texts(item: object) -> list[str]:
+    found = (item.text if isinstance(item, Word) else item.value if isinstance(item, Node) else item,)
+    return [text for text in (item.values if isinstance(item, Fact) else found) if isinstance(text, str)]
 
 
 def _build(flat: Any, seen: dict[int, Any]) -> Any:
