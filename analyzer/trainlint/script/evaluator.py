@@ -183,6 +183,8 @@ class Evaluator:
 
     def attribute(self, owner: Value, name: str) -> Value:
         found = self.find_attribute(owner, name)
+        if found is MISSING and isinstance(owner, Instance):
+            owner.lacks(name)
         return self.fail() if found is MISSING else present(found)
 
     def assign(self, owner: Value, name: str, value: Value) -> None:

@@ -242,6 +242,9 @@ class Instance(Obj):
             found = self._special("__getattr__", Const(name))
         return or_else(value, found or self.fallback(name))
 
+    def lacks(self, name: str) -> None:
+        """The program reads an attribute that is certainly absent."""
+
     def copy(self) -> Value:
         twin = copy.copy(self)
         twin.slots, twin.born = dict(self.slots), now()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trainlint.model import Problem, Reason, Span, Versions
-from trainlint.script.values import Value
+from trainlint.script.values import UNKNOWN, Value
 from trainlint.sources.workspace import Workspace
 
 
@@ -43,6 +43,10 @@ class Rejection:
     parser_span: Span | None
     accepted: tuple[str, ...]
     certain: bool
+    value: Value = UNKNOWN
+    """What was given."""
+    error: str = ""
+    """Set where the value is refused and not the name: what the parser says."""
 
 
 @dataclass(frozen=True)

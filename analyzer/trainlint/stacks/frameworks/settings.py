@@ -177,7 +177,7 @@ class Settings:
                 continue
             spelt = command_line.split_assignment(word)[0] if word else name
             span = command_line.span_of(word) if word else self.values.key_span(key)
-            check_names(self.state, self.tables, name, Rejection(spelt, span, self.title, None, (), True))
+            check_names(self.state, self.tables, name, Rejection(spelt, span, self.title, None, (), True, value))
 
     def fill(self, args: Arguments, inherit: bool = True, **given: Value) -> None:
         """Build a library's arguments. With `inherit`, the settings that they also have pass straight through."""
