@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.config_values import VALUES
 from trainlint.sources import config_limits, yaml_reader
-from trainlint.sources.documents import parse_document, read_document, strict_problem
+from trainlint.sources.documents import parse_document, read_document
 from trainlint.sources.text import Text
 from trainlint.sources.workspace import Workspace
 
@@ -101,7 +101,7 @@ def test_placeholders_and_tags_are_unknown(syntax, source):
         (
             "a: 1e-4\nb: yes\nc: 010\nd:\ne: 2024-13-45",
             {"a": "1e-4", "b": True, "c": 8, "d": None, "e": "2024-13-45"},
-            [],
+            ["bad-date"],
         ),
         ("0: a\non: b", {"0": "a", "on": "b"}, []),
         ("x: &x {a: 1, b: 1}\ny: {b: 2, <<: [{a: 3}, *x]}", {"x": {"a": 1, "b": 1}, "y": {"a": 3, "b": 2}}, []),
@@ -197,29 +197,6 @@ def test_json_has_no_quirk_exactly_when_the_standard_library_accepts_it(source):
 def test_yaml_agrees_with_safe_load(value, flow, allow_unicode):
     source = yaml.safe_dump(value, default_flow_style=flow, allow_unicode=allow_unicode)
     assert repr(parse_document("/a.yaml", source, "yaml").root.plain()) == repr(yaml.safe_load(source))
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.json", b'{"a": 1, "a": 2}'),
-        ("a.json", b'{"a": 1,}'),
-        ("a.json", b'\xef\xbb\xbf{"a": 1}'),
-        ("a.json", b'{"a": "\xe9"}'),
-        ("a.yaml", b"\xef\xbb\xbf---\na: 1 # b\na: 2\n...\n"),
-        ("a.yaml", b"a: 1\n---\n"),
-        ("a.yaml", b"a: 1 # \xe9"),
-        ("a.yaml", b"a: ["),
-    ],
-)
-def test_strict_problem_is_where_the_real_loader_raises(name, content):
-    document = read_document(Workspace({name: content}), name)
-    try:
-        (json.loads if name.endswith(".json") else yaml.safe_load)(content.decode())
-    except (ValueError, yaml.YAMLError):
-        assert strict_problem(document, None, utf8=True)
-    else:
-        assert strict_problem(document, None, utf8=True) is None
 
 
 @pytest.mark.parametrize("syntax", ["json", "yaml"])

@@ -52,8 +52,9 @@ class Node:
 
 
 QuirkKind: TypeAlias = Literal[
-    "comment", "trailing-comma", "duplicate-key", "bom", "python-literal", "hjson", "not-utf8", "several-documents"
-]
+    "comment", "trailing-comma", "duplicate-key", "bom", "python-literal", "hjson", "not-utf8", "several-documents",
+    "libyaml-only", "pyyaml-only", "tag", "python-tag", "bad-date", "bad-value", "collection-key",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,6 +79,7 @@ def _settings(table: dict[str, Any], text: Text) -> Settings:
         exclude=tuple(table.get("exclude", ())),
         per_file_ignores={pattern: tuple(rules) for pattern, rules in table.get("per-file-ignores", {}).items()},
         fail_on=table.get("fail-on", "error"),
+        strict=table.get("strict", False),
         target=tuple(table.get("target", ())),
         python=_path(root, table.get("python")),
         gpu=table.get("gpu"),

@@ -30,21 +30,6 @@ def parse_document(path: str, text: str, syntax: Syntax) -> Document:
     return _parse(Text(path, text.removeprefix("\ufeff"), bom=bom), syntax)
 
 
-def strict_problem(document: Document, syntax: Syntax | None, utf8: bool) -> Problem | None:
-    """Where `json.load` or `yaml.safe_load` would stop. `utf8` says that the file is opened as UTF-8 text."""
-    is_json = syntax == "json" or (syntax is None and document.path.endswith(".json"))
-    for quirk in document.quirks:
-        if quirk.kind == "not-utf8" and utf8:
-            return Problem(quirk.span, "the text is not UTF-8")
-        if quirk.kind == "bom" and utf8 and is_json:
-            return Problem(quirk.span, "strict JSON has no byte order mark")
-        if quirk.kind == "several-documents":
-            return Problem(quirk.span, "the loader takes one YAML document, and this starts a second")
-        if is_json and quirk.kind not in ("duplicate-key", "not-utf8", "bom"):
-            return Problem(quirk.span, f"strict JSON has no {quirk.kind} form")
-    return document.problem
-
-
 def _is_yaml(path: str, syntax: Syntax | None) -> bool:
     return syntax == "yaml" or (syntax is None and path.lower().endswith((".yaml", ".yml")))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from trainlint.model import Node, Quirk, Scalar
+from trainlint.model import Node, Quirk, QuirkKind, Scalar
 from trainlint.sources import config_limits as limits
 from trainlint.sources.config_limits import Malformed, PastLimit
 from trainlint.sources.pasted import pasted_cause
@@ -19,6 +19,8 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SCALARS: Any = yaml.SafeLoader("")
 _STANDARD = "tag:yaml.org,2002:"
 _LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_PARSERS_MAY_DIFFER = re.compile(r"[\t?!%\ufeff]|[|>][-+\d]*#|:[\[{]")
+_COLLECTION_TAGS = (None, "!", _STANDARD + "map", _STANDARD + "seq")
 _LOOKALIKE_COLON = re.compile(r"^ *[\w.-]+:?([\xa0\u3000\uff1a])", re.MULTILINE)
 _ANCHOR_AND_TAG = re.compile(r"(?:[&!]\S*(?:\s+|#[^\r\n]*)*)*")
 
@@ -37,7 +39,24 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
     # The two loaders report a forbidden character in different units, so it is looked for here.
     if forbidden := yaml.reader.Reader.NON_PRINTABLE.search(text.content):
         raise Malformed(forbidden.start(), f"invalid YAML: the character U+{ord(forbidden[0]):04X} is not allowed")
-    builder = _Builder(text)
+    try:
+        root, quirks = _read(text, _LOADER)
+    except PastLimit:
+        raise
+    except Malformed as error:
+        root, quirks = _read(text, yaml.SafeLoader)
+        return root, [*quirks, Quirk("pyyaml-only", text.span(error.offset, error.offset + 1), error.reason)]
+    # `safe_load` uses the parser that is written in Python, which is too slow to run on every file.
+    if _PARSERS_MAY_DIFFER.search(text.content):
+        try:
+            _read(text, yaml.SafeLoader)
+        except Malformed as error:
+            quirks.append(Quirk("libyaml-only", text.span(error.offset, error.offset + 1), error.reason))
+    return root, quirks
+
+
+def _read(text: Text, loader: Any) -> tuple[Node, list[Quirk]]:
+    builder = _Builder(text, loader)
     try:
         return builder.stream(), builder.quirks
     except yaml.MarkedYAMLError as error:
@@ -53,9 +72,11 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
 def _invisible_cause(text: Text, offset: int) -> Malformed | None:
     """A character that looks right in an editor. PyYAML stumbles over it only on that line or the next."""
     if text.content.startswith("\t", offset):
-        return Malformed(offset, "invalid YAML: a tab cannot indent a line")
-    if cause := pasted_cause(text, offset):
+        indents = not text.line(text.position(offset)[0])[: text.position(offset)[1]].strip()
+        cause = "a tab cannot indent a line" if indents else "PyYAML takes no tab here; use a space"
         return Malformed(offset, f"invalid YAML: {cause}")
+    if pasted := pasted_cause(text, offset):
+        return Malformed(offset, f"invalid YAML: {pasted}")
     line = text.position(offset)[0]
     lookalike = _LOOKALIKE_COLON.search(text.content, text.offset(max(line - 1, 1), 1), text.offset(line + 1, 1))
     if not lookalike:
@@ -64,24 +85,16 @@ def _invisible_cause(text: Text, offset: int) -> Malformed | None:
     return Malformed(lookalike.start(1), reason)
 
 
-def _scalar(event: Any) -> tuple[Scalar, bool]:
-    """The value that `safe_load` gives, with a date left as text, and whether it is known."""
-    tag = event.tag if event.tag not in (None, "!") else _SCALARS.resolve(yaml.ScalarNode, event.value, event.implicit)
-    kind = tag.removeprefix(_STANDARD) if tag.startswith(_STANDARD) else ""
-    if kind in ("str", "timestamp", "merge", "value"):
-        return event.value, True
-    if kind not in ("null", "bool", "int", "float") or len(event.value) > limits.MAX_NUMBER_LENGTH:
-        return None, False
-    try:
-        return _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, event.value)), True
-    except (ValueError, LookupError, OverflowError):
-        return None, False
+def _tag(event: Any) -> str:
+    """A scalar's tag, written or implied."""
+    is_implied = event.tag in (None, "!")
+    return str(_SCALARS.resolve(yaml.ScalarNode, event.value, event.implicit) if is_implied else event.tag)
 
 
 class _Builder:
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Text, loader: Any) -> None:
         self.text = text
-        self.events: Iterator[Any] = yaml.parse(text.content, Loader=_LOADER)
+        self.events: Iterator[Any] = yaml.parse(text.content, Loader=loader)
         self.line_starts = [0, *(match.end() for match in _LINE_END.finditer(text.content))]
         self.anchors: dict[str, _Built | None] = {}
         self.values = 0
@@ -113,7 +126,37 @@ class _Builder:
             start = properties.end() if properties else start
         return start, start + len(self.text.content[start:end].rstrip(" \t\r\n"))
 
-    def _build(self, event: Any, depth: int) -> _Built:
+    def _note(self, kind: QuirkKind, event: Any, detail: str = "") -> None:
+        start = self.offset(event.start_mark)
+        self.quirks.append(Quirk(kind, self.text.span(start, max(start, self._extent(event)[1])), detail))
+
+    def _check_tag(self, tag: str, event: Any) -> None:
+        if tag not in _SCALARS.yaml_constructors:
+            self._note(
+                "python-tag" if tag.startswith(_STANDARD + "python/") else "tag", event, tag.replace(_STANDARD, "!!")
+            )
+
+    def _scalar(self, event: Any, is_key: bool) -> tuple[Scalar, bool]:
+        """The value that `safe_load` gives, with a date left as text, and whether it is known."""
+        tag = _tag(event)
+        kind = tag.removeprefix(_STANDARD) if tag.startswith(_STANDARD) else ""
+        if kind in ("merge", "value") and not is_key:
+            self._note("bad-value", event, f"`{event.value}` alone is no YAML value; put it in quotes")
+        if kind in ("str", "merge", "value"):
+            return event.value, True
+        self._check_tag(tag, event)
+        if kind not in ("null", "bool", "int", "float", "timestamp") or len(event.value) > limits.MAX_NUMBER_LENGTH:
+            return None, False
+        try:
+            value = _SCALARS.yaml_constructors[tag](_SCALARS, yaml.ScalarNode(tag, event.value))
+        except (ValueError, LookupError, OverflowError, AttributeError):
+            if kind != "timestamp":
+                self._note("bad-value", event, f"YAML takes `{event.value}` for a {kind} value, which it is not")
+                return None, False
+            self._note("bad-date", event, event.value)
+        return event.value if kind == "timestamp" else value, True
+
+    def _build(self, event: Any, depth: int, is_key: bool = False) -> _Built:
         start, end = self._extent(event)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), start, end, depth)
@@ -123,7 +166,7 @@ class _Builder:
                 raise Malformed(self.offset(event.start_mark), f"invalid YAML: a second anchor `{event.anchor}`")
             self.anchors[event.anchor] = None
         if isinstance(event, yaml.ScalarEvent):
-            value, known = _scalar(event)
+            value, known = self._scalar(event, is_key)
             built = _Built(Node(value, self.text.span(start, end), known=known), end)
         else:
             built = self._collection(event, start, depth + 1)
@@ -133,9 +176,10 @@ class _Builder:
 
     def _alias(self, anchor: str, start: int, end: int, depth: int) -> _Built:
         built = self.anchors.get(anchor)
+        if anchor not in self.anchors:
+            raise Malformed(start, f"invalid YAML: the alias `*{anchor}` has no anchor")
         if built is None:
-            cause = "refers to the value that holds it" if anchor in self.anchors else "has no anchor"
-            raise Malformed(start, f"invalid YAML: the alias `*{anchor}` {cause}")
+            raise PastLimit(start, f"the alias `*{anchor}` refers to the value that holds it, so it nests without end")
         if depth + built.height > limits.MAX_DEPTH:
             raise PastLimit(start, limits.TOO_DEEP)
         self._count(built.size, start)
@@ -150,13 +194,15 @@ class _Builder:
         if depth > limits.MAX_DEPTH:
             raise PastLimit(start, limits.TOO_DEEP)
         children: list[tuple[Any, _Built]] = []
+        is_mapping = isinstance(opening, yaml.MappingStartEvent)
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            children.append((event, self._build(event, depth)))
+            children.append((event, self._build(event, depth, is_mapping and len(children) % 2 == 0)))
         end = self.offset(event.end_mark) if opening.flow_style else children[-1][1].end
         span = self.text.span(start, max(start, end))
-        if opening.tag not in (None, "!", _STANDARD + "map", _STANDARD + "seq"):
+        if opening.tag not in _COLLECTION_TAGS:
+            self._check_tag(opening.tag, opening)
             node = Node(None, span, known=False)
-        elif isinstance(opening, yaml.SequenceStartEvent):
+        elif not is_mapping:
             node = Node(tuple(built.node for _, built in children), span)
         else:
             node = replace(self._mapping(children), span=span)
@@ -166,19 +212,24 @@ class _Builder:
     def _mapping(self, children: list[tuple[Any, _Built]]) -> Node:
         merged: dict[str, Node] = {}
         entries: dict[str, Node] = {}
-        is_open = False
+        is_open, texts = False, set()
         for (event, key), (_, value) in zip(children[::2], children[1::2], strict=True):
             if isinstance(key.node.value, dict | tuple):
+                self._note("collection-key", event)
                 return Node(None, known=False)  # Most often a template's `{{ name }}`.
             name = str(event.value if isinstance(event, yaml.ScalarEvent) else key.node.value)
             if name == "<<" and not getattr(event, "style", None):
                 sources = value.node.value if isinstance(value.node.value, tuple) else (value.node,)
                 is_open = is_open or any(source.open or not isinstance(source.value, dict) for source in sources)
                 for source in reversed(sources):
+                    if source.known and not isinstance(source.value, dict):
+                        self._note("bad-value", event, "`<<` merges only mappings")
                     merged.update(source.entries)
                 continue
             key_span = self.text.span(*self._extent(event))
-            if name in entries:
-                self.quirks.append(Quirk("duplicate-key", key_span, name))
+            if isinstance(key.node.value, str):
+                if name in texts:
+                    self.quirks.append(Quirk("duplicate-key", key_span, name))
+                texts.add(name)
             entries[name] = replace(value.node, key_span=key_span)
         return Node(merged | entries, open=is_open)

@@ -215,7 +215,7 @@ def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
         settings: Value = Unknown("Hydra composes the config", exists=True)
         if call.site and isinstance(folder, str) and isinstance(stem, str):
             path = os.path.join(os.path.dirname(call.site.module.path), folder, stem.removesuffix(".yaml") + ".yaml")
-            settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "yaml", "")))
+            settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "omegaconf", "")))
             _override(ev, settings)
         return ev.call(function, Call([settings]))
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
+from trainlint.model import QuirkKind
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import NotPlain, from_node, from_plain, to_plain
 from trainlint.script.library import Table
@@ -20,6 +22,7 @@ from trainlint.script.values import (
     TRUE,
     Call,
     Const,
+    External,
     Native,
     Unknown,
     Value,
@@ -29,7 +32,9 @@ from trainlint.script.values import (
     each,
     reasons_of,
 )
-from trainlint.sources.documents import parse_document, read_document, strict_problem
+from trainlint.sources.documents import parse_document, read_document
+from trainlint.sources.python import read_module
+from trainlint.sources.refusals import ENCODING, UNBUILDABLE, Reader, refusal
 from trainlint.sources.workspace import Unreadable
 
 if TYPE_CHECKING:
@@ -38,7 +43,12 @@ if TYPE_CHECKING:
 MAX_SETTINGS_BYTES = 256 * 1024
 """A larger file that a script opens is data, and is not read."""
 
-Syntax = Literal["json", "yaml"]
+_YAML_READERS: dict[str, Reader] = {
+    **dict.fromkeys(("safe_load", "SafeLoader"), "yaml"),
+    **dict.fromkeys(("full_load", "unsafe_load", "FullLoader", "UnsafeLoader", "Loader"), "full-yaml"),
+    "CSafeLoader": "libyaml",
+}
+_EXTENDS_YAML = re.compile(r"constructor|_resolver|YAMLObject|add_to_loader_class")
 _DEEPSPEED_NAME = re.compile(r"deepspeed|zero|^ds[_-]", re.IGNORECASE)
 _CONFIG_FOLDER = re.compile(r"(conf|cfg|recipe|script|deepspeed|ds)[^/]*/|zero|ds_", re.IGNORECASE)
 _EXPONENT = re.compile(r"\d+(\.\d*)?e-?\d{1,2}")
@@ -51,6 +61,8 @@ class File(Value):
     """An open file, or the text read from it."""
 
     path: Value
+    accepted: Set[QuirkKind] = ENCODING
+    """What the way that it was opened may get past."""
 
     def attribute(self, ev: Evaluator, name: str) -> Value | None:
         return Native(lambda call: self) if name == "read" else None
@@ -64,12 +76,9 @@ def absolute(ev: Evaluator, path: Value) -> str | None:
 
 
 def read_settings(
-    ev: Evaluator, path: Value, syntax: Syntax | None = None, role: str = "config", utf8: bool = True
+    ev: Evaluator, path: Value, reader: Reader, role: str = "config", accepted: Set[QuirkKind] = frozenset()
 ) -> Value:
-    """The content of a config that the program reads with a strict parser. With no `role`, it may be absent.
-
-    `utf8` is false where the script opens the file itself, perhaps in another encoding.
-    """
+    """The content of a config that the program gives to `reader`. With no `role`, it may be absent."""
     file, workspace = absolute(ev, path), ev.process.workspace
     if file is None:
         return Unknown(doubt_of(path) if isinstance(path, Unknown) else "a config's path is computed at run time", True)
@@ -82,10 +91,20 @@ def read_settings(
         if role and not ev.handlers and not workspace.exists(file):
             ev.emit(AbsentConfig(file, role, path))
         return Unknown(f"{name} could not be read", exists=True)
-    document = read_document(workspace, file, syntax)
-    if problem := strict_problem(document, syntax, utf8):
+    document = read_document(workspace, file, "json" if reader == "json" else "yaml")
+    if any(quirk.kind in UNBUILDABLE for quirk in document.quirks) and _may_extend_yaml(ev):
+        accepted = UNBUILDABLE | accepted
+    if problem := refusal(document, reader, accepted):
         ev.unreadable(problem)
     return from_node(document.root) if document.root else Unknown(f"{name} does not parse", exists=True)
+
+
+def _may_extend_yaml(ev: Evaluator) -> bool:
+    """Whether the program's code may teach a loader more tags, even in a function that was not followed."""
+    try:
+        return any(_EXTENDS_YAML.search(read_module(ev.process.workspace, path).masked) for path in ev.importer.files)
+    except Unreadable:
+        return True
 
 
 def parse_json_text(text: Value) -> Value:
@@ -119,7 +138,12 @@ def _open(ev: Evaluator, call: Call, name: str) -> Value:
     path, mode = call.get(0, "file"), constant(call.get(1, "mode", Const("r")))
     if (file := absolute(ev, path)) and not str(mode).startswith("r"):
         ev.process.written[file] = Unknown(f"{os.path.basename(file)} is written at run time", exists=True)
-    return File(path)
+    if "b" in str(mode) or len(call.args) > 2 or call.keywords.keys() - {"file", "mode", "encoding"}:
+        return File(path)
+    if "encoding" not in call.keywords:
+        return File(path, {"not-utf8"})  # The machine's locale decides.
+    is_utf8 = str(constant(call.keywords["encoding"])).lower() in ("utf-8", "utf8")
+    return File(path, frozenset() if is_utf8 else ENCODING)
 
 
 @table.function("json.load", "json.loads", r"^(ruamel\.)?yaml\.(safe_|full_|unsafe_)?load$")
@@ -128,13 +152,17 @@ def _load(ev: Evaluator, call: Call, name: str) -> Value:
     if not isinstance(source, File):
         return parse_json_text(source) if is_json else Unknown(doubt_of(source))
 
+    loader = call.get(1, "Loader", External(name))
+    named = loader.name.split(".") if isinstance(loader, External) else [""]
+    reader: Reader = "json" if is_json else _YAML_READERS.get(named[-1] if named[0] == "yaml" else "", "any-yaml")
+
     def read(path: Value) -> Value:
         # A JSON file that is not there is more often data than a config.
         is_config = not is_json or _DEEPSPEED_NAME.search(os.path.basename(str(constant(path))))
         # In a folder that is not there, it is more often part of a download.
         folder = os.path.dirname(absolute(ev, path) or "")
         is_config = is_config and (ev.process.workspace.is_dir(folder) or _CONFIG_FOLDER.search(str(constant(path))))
-        return read_settings(ev, path, "json" if is_json else "yaml", "config" if is_config else "", utf8=False)
+        return read_settings(ev, path, reader, "config" if is_config else "", source.accepted)
 
     return each(source.path, read)
 
@@ -162,7 +190,7 @@ def _dump(ev: Evaluator, call: Call, name: str) -> Value:
 @table.function("omegaconf:OmegaConf.load")
 def _omegaconf_load(ev: Evaluator, call: Call, name: str) -> Value:
     source = call.get(0)
-    settings = read_settings(ev, source.path if isinstance(source, File) else source, "yaml")
+    settings = read_settings(ev, source.path if isinstance(source, File) else source, "omegaconf")
     return allow_attributes(without_interpolation(settings))
 
 
@@ -238,5 +266,5 @@ def path_method(ev: Evaluator, path: Const, name: str, call: Call) -> Value:
     if name in ("exists", "is_file", "is_dir"):
         return _exists(ev, Call([path]), name)
     if name in ("open", "read_text", "write_text"):
-        return _open(ev, call.with_args([path, *(call.args if name == "open" else [Const(name)])]), name)
+        return _open(ev, call.with_args([path, *(call.args if name == "open" else [Const(name), *call.args])]), name)
     return SOMETHING

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from trainlint.knowledge.signatures import signature
 from trainlint.knowledge.tables import load
-from trainlint.model import Reason, Span
+from trainlint.model import Problem, Reason, Span, Truth
 from trainlint.script.containers import Dict, List, get_or_none
 from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
@@ -28,6 +28,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sources.documents import CONFIG_SUFFIXES
+from trainlint.sources.refusals import UNBUILDABLE, Reader
 from trainlint.stacks.core.keywords import check_names
 from trainlint.stacks.core.logic import by_default, doubted, test, truthy
 from trainlint.stacks.core.state import RunState
@@ -36,6 +37,8 @@ from trainlint.stacks.transformers.arguments import Arguments
 from trainlint.stacks.transformers.parser import typed
 
 TITLES = {"llamafactory": "LLaMA-Factory", "axolotl": "Axolotl", "ms-swift": "ms-swift", "trl": "TRL"}
+_OMEGACONF_SWITCH = {"llamafactory": ("0.9.4", True), "ms-swift": ("4.1", False)}
+"""The release that took OmegaConf up or dropped it for `safe_load`: in hparams/parser.py, and in cli/main.py."""
 _NESTING = re.compile(r"\.|__")
 _PLACEHOLDER = re.compile(r"\$\{|\{\{|^\$\w+$")
 _TEMPLATED = Unknown("the config is a template that is filled in later")
@@ -63,9 +66,29 @@ class Settings:
         if given is not None:
             self._adopt(given)
         elif not state.plan.launch and str(state.plan.file).endswith(CONFIG_SUFFIXES):
-            self._adopt(read_settings(state.ev, Const(state.plan.file)))
+            self._adopt(self._read(Const(state.plan.file)))
         else:
             self._take(command_line.words(state.ev))
+
+    def _read(self, path: Value) -> Value:
+        """The config file, as the run's release reads it."""
+        ev, is_json = self.state.ev, str(constant(path)).endswith(".json")
+        reader: Reader = "json" if is_json else "yaml"
+        if self.library in _OMEGACONF_SWITCH:
+            release, takes_it_up = _OMEGACONF_SWITCH[self.library]
+            is_newer = self.state.since(self.library, release).truth()
+            reader = "any-yaml" if is_newer is None else "omegaconf" if is_newer == takes_it_up else reader
+        version = ev.process.versions[self.library]
+        if (
+            is_json
+            and self.library == "llamafactory"
+            and version.at_least("0.9.5") is version.at_most("0.9.5") is Truth.YES
+        ):
+            # Its `read_args` gives `json.load` a path in place of a file.
+            reason = "LLaMA-Factory 0.9.5 raises AttributeError on every JSON config; write it as YAML"
+            ev.unreadable(Problem(command_line.span_of(path) or Span(str(constant(path))), reason))
+        # A config that no command launches may be a template, or be read by another program.
+        return read_settings(ev, path, reader, accepted=frozenset() if self.state.plan.launch else UNBUILDABLE)
 
     def _adopt(self, loaded: Value) -> None:
         if isinstance(loaded, Dict):
@@ -86,7 +109,7 @@ class Settings:
             self.leading_config = FALSE if config or command_line.is_flag(path) else path
             path = command_line.split_assignment(path)[1] or path
             is_remote = "://" in constant(path)
-            self._adopt(Unknown("it is fetched from a URL") if is_remote else read_settings(self.state.ev, path))
+            self._adopt(Unknown("it is fetched from a URL") if is_remote else self._read(path))
         following = words[config:] if config is not None else []
         final = self.library == "ms-swift" and self.does("the config beats the flags").truth()
         fixed = dict(self.values.slots) if final else {}
