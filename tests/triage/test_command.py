@@ -72,8 +72,8 @@ def test_a_project_without_the_fault_is_said_to_lack_it():
 @pytest.mark.parametrize(
     ("log", "status", "expected"),
     [
-        ("step 1\n", 0, "Read 1 line: no exception, and no message that a rule knows.\n"),
-        ("Traceback (most recent call last):\nOSError: disk\x07 full\n", 1, "trainlint does not know this error\n"),
+        ("step 1\n", 0, "Read 1 line"),
+        ("Traceback (most recent call last):\nOSError: disk\x07 full\n", 1, "OSError: disk"),
     ],
 )
 def test_logs_that_no_rule_explains(log, status, expected):

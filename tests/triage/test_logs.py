@@ -98,6 +98,11 @@ SHAPES = {
     "inside JSON": ([json.dumps({"level": "error", "message": "\n".join(FREED)})], [], []),
     "interleaved": (interleaved(prefixed("[rank0]: ", FREED), prefixed("[rank1]: ", FREED)), [0, 1], []),
     "interleaved with no tags": (interleaved(FREED, FREED), [], []),
+    "64 ranks in step, with no tags": (
+        interleaved(*([line.replace("index=0", f"index={rank}") for line in FREED] for rank in range(64))),
+        [],
+        [],
+    ),
     "one rank cut short": (prefixed("[rank1]: ", FREED[:-3]) + prefixed("[rank0]: ", FREED), [0, 1], []),
     "the rank from torchrun's summary": (FREED + LAUNCHER, [3], []),
     "CRLF": ("\r\n".join(FREED).encode(), [], []),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import zlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 STDIN = "-"
 
-Log = Annotated[str, typer.Argument(metavar="[LOG]", help="The job's output, plain or gzipped. - is standard input.")]
+Log = Annotated[str, typer.Argument(metavar="[LOG]", help="The job's output, plain or packed. - is standard input.")]
 Paths = Annotated[
     list[str] | None, typer.Argument(metavar="[PATH]...", help="The project, in which to find the line to change.")
 ]
@@ -72,5 +71,5 @@ def _read(log: str) -> Triage:
             return triage_log(sys.stdin.buffer, load_rules())
         with open(log, "rb") as stream:
             return triage_log(stream, load_rules())
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"cannot read {log}: {getattr(error, 'strerror', None) or error}") from error
+    except OSError as error:
+        raise UsageError(f"cannot read {log}: {error.strerror or error}") from error

@@ -19,8 +19,9 @@ UNKNOWN = "unknown-error"
 MAX_HOSTS_NAMED = 4
 _UNKNOWN_TITLES = {
     Kind.ERROR: "trainlint does not know this error",
-    Kind.TRACE: "trainlint does not know this error, which has no traceback",
-    Kind.AFTERMATH: "this only follows from a failure or an interruption; the cause is not in this log",
+    Kind.TRACE: "this failure left no traceback, and no rule knows it",
+    Kind.AFTERMATH: "the job failed or was interrupted, and trainlint finds no cause in this log",
+    Kind.WARNING: "this error did not end the job",
 }
 
 
@@ -74,6 +75,7 @@ def _json(diagnosis: Diagnosis, findings: Sequence[Finding]) -> dict[str, object
         "ranks": sorted(diagnosis.ranks),
         "hosts": sorted(diagnosis.hosts),
         "kind": diagnosis.kind.name.lower(),
+        "survived": diagnosis.survived,
         "log_line": diagnosis.line,
         "frame": diagnosis.frame and asdict(diagnosis.frame),
         "led_to": diagnosis.led_to or None,
@@ -116,6 +118,8 @@ def _facts(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "from", who
     if frame := diagnosis.frame:
         yield "your last frame", f"{frame.path}:{frame.line}" + (f" in {frame.function}" if frame.function else "")
+    if diagnosis.survived:
+        yield "survived", "training went on after this"
     if diagnosis.led_to:
         yield "led to", diagnosis.led_to
     if others := diagnosis.rules[1:] if diagnosis.rule else diagnosis.resembles:
@@ -137,7 +141,7 @@ def _summary(triage: Triage) -> str:
     errors = [diagnosis for diagnosis in triage.diagnoses if diagnosis.kind is not Kind.WARNING]
     warnings = len(triage.diagnoses) - len(errors)
     if not triage.diagnoses:
-        return f"{read}: no exception, and no message that a rule knows."
+        return f"{read}: no exception, no sign of a failed job, and no message that a rule knows."
     omitted = f" {counted(triage.omitted, 'later error')} left out." if triage.omitted else ""
     order = " (the likeliest cause first)" if len(errors) > 1 else ""
     return f"{read}: {counted(len(errors), 'error')}{order}, {counted(warnings, 'warning')}.{omitted}"

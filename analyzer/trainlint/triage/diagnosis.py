@@ -9,8 +9,10 @@ from enum import IntEnum
 from typing import IO
 
 from trainlint.model import Rule
-from trainlint.triage.events import DEATH, REFUSAL, SHELL_ERROR, TIMEOUT, Event, EventReader
+from trainlint.triage.endings import AFTERMATH, DEATH, KILLED, REFUSAL, SHELL_ERROR, SHUTDOWN, TIMEOUT
+from trainlint.triage.events import SURVIVED_STEPS, Event, EventReader
 from trainlint.triage.frames import Frame
+from trainlint.triage.lines import HEADER
 from trainlint.triage.reading import numbered_lines
 from trainlint.triage.signatures import Signatures
 
@@ -20,8 +22,8 @@ MAX_SHOWN_UNKNOWN = 5
 MAX_ERROR_LENGTH = 300
 MAX_RANKS = 100_000
 
-# What launchers and the surviving ranks report once some rank has failed.
-_AFTERMATH = re.compile(
+# What launchers and the surviving ranks raise once some rank has failed.
+_RAISED_AFTERMATH = re.compile(
     r"ChildFailedError|SignalException|Process(?:Exited|Raised)Exception|KeyboardInterrupt|SystemExit|BrokenPipeError"
     r"|CalledProcessError: .*(?:python|torchrun|deepspeed|accelerate|pdsh)|Rendezvous(?:Connection|Closed)Error"
     r"|[Cc]onnection (?:closed|reset) by (?:remote )?peer|Connection was likely closed|[Ff]ailed to recv, got 0 bytes"
@@ -54,6 +56,12 @@ class Diagnosis:
     resembles: tuple[Rule, ...] = ()
     frame: Frame | None = None
     traced: bool = False
+    fatal: bool = False
+    """It ended a process, so no later output can make a warning of it."""
+    steps: tuple[int, int] = (0, 0)
+    """How many lines of training progress came before its first copy, and before its last."""
+    survived: bool = False
+    """Training went on after it."""
     led_to: str = ""
     """The last exception of its chain, where that is another."""
     ranks: set[int] = field(default_factory=set)
@@ -67,7 +75,7 @@ class Diagnosis:
 @dataclass(frozen=True)
 class Triage:
     diagnoses: tuple[Diagnosis, ...]
-    """The earliest cause first, and warnings last."""
+    """What ended the job first, and warnings last."""
     lines: int
     omitted: int
     """Further unknown errors."""
@@ -85,6 +93,8 @@ def triage_log(stream: IO[bytes], rules: Sequence[Rule]) -> Triage:
     for event in reader.read(numbered_lines(stream)):
         if not event.ignored:
             _record(found, _diagnose(event, signatures))
+    for diagnosis in found.values():
+        _note_survival(diagnosis, reader.steps)
     ordered = _ordered(list(found.values()))
     if ordered and not ordered[0].ranks and ordered[0].kind is not Kind.WARNING and reader.blamed_rank is not None:
         ordered[0].ranks.add(reader.blamed_rank)
@@ -96,16 +106,20 @@ def triage_log(stream: IO[bytes], rules: Sequence[Rule]) -> Triage:
 def _diagnose(event: Event, signatures: Signatures) -> Diagnosis:
     chain = (*event.earlier, event)
     matches = [(link, rules) for link in reversed(chain) if (rules := signatures.matching(link.message))]
-    telling = (link for link in chain if not _ROUTINE.match(link.message) and not _AFTERMATH.search(_headline(link)))
+    telling = (link for link in chain if not _ROUTINE.match(link.message) and _kind(link, ()) is not Kind.AFTERMATH)
     cause, rules = matches[0] if matches else (next(telling, event), ())
+    kind = _kind(cause, rules)
+    reported = not event.raised and event.texts != [HEADER] and (kind is not Kind.TRACE or DEATH.search(event.texts[0]))
     return Diagnosis(
-        _kind(cause, rules),
+        kind,
         _headline(cause),
         cause.line,
         rules,
         resembles=() if rules else signatures.resembling(cause.message),
         frame=cause.frame or next((link.frame for link in chain if link.frame), None),
         traced=cause.traced,
+        fatal=bool(event.uncaught or reported or KILLED.search(event.message)),
+        steps=(event.steps, event.steps),
         led_to="" if cause is event else _headline(event),
         ranks=set() if event.source.rank is None else {event.source.rank},
         hosts=set(filter(None, [event.source.host])),
@@ -113,21 +127,27 @@ def _diagnose(event: Event, signatures: Signatures) -> Diagnosis:
 
 
 def _kind(event: Event, rules: Sequence[Rule]) -> Kind:
-    text = event.texts[0]
-    if _AFTERMATH.search(_headline(event)):
+    text = _opening(event)
+    if text == HEADER or (_RAISED_AFTERMATH.search(text) and not KILLED.search(text)):
         return Kind.AFTERMATH
     if event.raised:
         return Kind.ERROR if event.traced or rules else Kind.TRACE
     if REFUSAL.search(text):
         return Kind.ERROR
-    if DEATH.search(text) or SHELL_ERROR.search(text):
+    if not rules and AFTERMATH.search(text) and not DEATH.search(text):
+        return Kind.AFTERMATH
+    if DEATH.search(text) or SHELL_ERROR.search(text) or AFTERMATH.search(text):
         return Kind.ERROR if rules else Kind.TRACE
     return Kind.ERROR if _NAMES_EXCEPTION.search(text) and "Warning: " not in text else Kind.WARNING
 
 
-def _headline(event: Event) -> str:
+def _opening(event: Event) -> str:
     """The first line, and the second if the first only introduces it."""
-    text = " ".join(" ".join(event.texts[: 2 if event.texts[0].endswith(":") else 1]).split())
+    return " ".join(" ".join(event.texts[: 2 if event.texts[0].endswith(":") else 1]).split())
+
+
+def _headline(event: Event) -> str:
+    text = _opening(event)
     if not event.raised:  # A warning starts with a long path.
         text = re.sub(r"^.*?(?=\b\w{0,40}Warning: )", "", text, count=1)
     return text if len(text) <= MAX_ERROR_LENGTH else text[:MAX_ERROR_LENGTH] + " ..."
@@ -149,6 +169,9 @@ def _shape(diagnosis: Diagnosis) -> str:
 def _combined(one: Diagnosis, other: Diagnosis) -> Diagnosis:
     """The better account of one fault, with the ranks of both."""
     best, rest = sorted([one, other], key=lambda found: (not found.rule, found.kind, not found.traced, found.line))
+    if rest.kind is not Kind.WARNING:
+        best.fatal |= rest.fatal
+        best.steps = min(best.steps + rest.steps), max(best.steps + rest.steps)
     if best.kind is rest.kind:
         best.line = min(best.line, rest.line) if best.traced == rest.traced else best.line
         best.frame = best.frame or rest.frame
@@ -156,6 +179,21 @@ def _combined(one: Diagnosis, other: Diagnosis) -> Diagnosis:
         best.ranks |= rest.ranks
         best.hosts |= rest.hosts
     return best
+
+
+def _note_survival(diagnosis: Diagnosis, steps: int) -> None:
+    """A handled error that keeps coming back is survived too, but its last copy may be the one that was not."""
+    first, last = (steps - before >= SURVIVED_STEPS for before in diagnosis.steps)
+    diagnosis.survived = diagnosis.kind is not Kind.WARNING and (last if diagnosis.fatal else first)
+    if last and not diagnosis.fatal and not diagnosis.rule:
+        diagnosis.kind = Kind.WARNING
+
+
+def _precedence(diagnosis: Diagnosis) -> tuple[int, ...]:
+    # A killed process is as good a cause as an exception, so the earlier one speaks.
+    kind = Kind.ERROR if diagnosis.kind is Kind.TRACE and diagnosis.fatal else diagnosis.kind
+    says_nothing = diagnosis.error == HEADER or bool(SHUTDOWN.search(diagnosis.error))
+    return kind is Kind.WARNING, diagnosis.survived, kind, says_nothing, diagnosis.line
 
 
 def _ordered(found: list[Diagnosis]) -> list[Diagnosis]:
@@ -168,6 +206,12 @@ def _ordered(found: list[Diagnosis]) -> list[Diagnosis]:
             _combined(whole, diagnosis)
         elif not diagnosis.rule:
             kept.append(diagnosis)
-    kept.sort(key=lambda diagnosis: (diagnosis.kind, diagnosis.line))
+    kept.sort(key=_precedence)
+    causes = [diagnosis for diagnosis in kept if diagnosis.kind is not Kind.AFTERMATH]
+    if kept and kept[0].kind is Kind.TRACE:
+        # A job that hangs is killed in the end, by its launcher or its time limit. A shell error hangs nothing.
+        hangs = (found for found in kept if TIMEOUT.search(found.error) and not found.survived)
+        if (hang := next(hangs, None)) and (hang.line < kept[0].line or SHELL_ERROR.search(kept[0].error)):
+            return [hang, *(cause for cause in causes if cause is not hang)]
     # Without a cause, the first sign of the aftermath is all that there is to show.
-    return [diagnosis for diagnosis in kept if diagnosis.kind is not Kind.AFTERMATH or diagnosis is kept[0]]
+    return [kept[0], *causes] if kept and kept[0].kind is Kind.AFTERMATH else causes

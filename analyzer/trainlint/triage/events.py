@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from trainlint.triage.endings import ENDING, FINISHED, STEP
 from trainlint.triage.frames import Frame, frame_in
 from trainlint.triage.lines import CHAINED, EXCEPTION, HEADER, Line, LineCleaner, Source
 from trainlint.triage.signatures import Signatures
@@ -18,6 +19,10 @@ MAX_CHAIN = 8
 MAX_WRITERS = 4096
 MAX_SHAPES = 50_000
 MAX_SHAPE_LENGTH = 400
+MAX_ENDING_LENGTH = 600
+"""How much of a longer line's start, and of its end, is searched for an ending."""
+SURVIVED_STEPS = 10
+"""After this many lines of progress, training has gone on. Ranks that are about to fall still print a few."""
 
 _EXCEPTION = re.compile(rf"[\s|]*({EXCEPTION}.*)")
 # Straight after a traceback's frames, a class need not be called `...Error`.
@@ -26,19 +31,9 @@ _OTHER_OUTPUT = re.compile(
     r"Warning: |\[(?:INFO|WARNING|ERROR)\b|\b(?:INFO|WARNING)[: ]|^\[?[WEI]\d{3,4} |%\||^wandb: |^\{'\w+': |^={20}"
 )
 _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---")
-REFUSAL = re.compile(
-    r"\berror: (?:unrecognized arguments|the following arguments are required|ambiguous option|argument \S+: )"
-    r"|python[\d.]*: (?:can't open file|No module named )|^sbatch: error: "
-)
-# A script goes on after these, and many healthy jobs print one.
-SHELL_ERROR = re.compile(r": command not found|: line \d+: .{0,300}(?:No such file|unbound variable)")
-DEATH = re.compile(
-    r"oom[-_]kill|Out Of Memory|DUE TO (?:TIME LIMIT|PREEMPTION|NODE FAILURE)|Segmentation fault|Bus error|\bKilled\b"
-    r"|Fatal Python error|Signal \d+ \(SIG(?:KILL|SEGV|BUS|ILL|FPE)\)|exits with return code = -(?:9|11|7)\b"
-)
-TIMEOUT = re.compile(r"Watchdog caught collective operation timeout")
-_ROOT_CAUSE = "Root Cause (first observed failure)"
-_SUMMARY_RANK = re.compile(r"\brank\s+: (\d{1,7}) \(local_rank")
+_DEVICE = re.compile(r"(?:index=|cuda:)\d+")
+_OTHER_FAILURES, _ROOT_CAUSE = "Failures:", "Root Cause (first observed failure):"
+_SUMMARY_RANK = re.compile(r"\brank : (\d{1,7}) \(local_rank")
 _NO_DIGITS = b"0123456789"
 
 
@@ -48,9 +43,13 @@ class Event:
     source: Source
     texts: list[str]
     """The message, line by line."""
+    steps: int = 0
+    """How many lines of training progress came before it."""
     raised: bool = False
     """It is an exception, and not just a line of output."""
     traced: bool = False
+    uncaught: bool = False
+    """Its traceback reaches the top level."""
     ignored: bool = False
     """Python printed it and went on."""
     frame: Frame | None = None
@@ -66,7 +65,10 @@ class Event:
 @dataclass
 class _Writer:
     last_line: int = 0
+    header: Event | None = None
+    """The start of a traceback whose exception is still to come."""
     traced: bool = False
+    uncaught: bool = False
     ignored: bool = False
     frame: Frame | None = None
     after_frame: bool = False
@@ -76,18 +78,25 @@ class _Writer:
     listening: bool = False
     """Whether more lines may belong to the exception's message."""
 
+    def end_traceback(self) -> None:
+        self.traced = self.uncaught = self.ignored = False
+        self.header, self.frame, self.chain = None, None, ()
+
 
 @dataclass
 class EventReader:
     signatures: Signatures
     lines: int = 0
+    steps: int = 0
     blamed_rank: int | None = None
     """The rank that torchrun's summary names as the first to fail."""
     _cleaner: LineCleaner = field(default_factory=LineCleaner)
     _writers: dict[Source, _Writer] = field(default_factory=dict)
-    _dull: set[bytes] = field(default_factory=set)
+    _dull: dict[bytes, int] = field(default_factory=dict)
+    """The shapes of lines that tell of no fault, with the steps that each stands for."""
     _attentive_until: int = 0
-    _in_root_cause: bool = False
+    _section: str = ""
+    """Of torchrun's summary."""
     _noticed: bool = False
 
     def read(self, lines: Iterable[tuple[int, str]]) -> Iterator[Event]:
@@ -95,14 +104,15 @@ class EventReader:
         for self.lines, raw in lines:
             shape = raw.encode().translate(None, _NO_DIGITS)
             if self.lines > self._attentive_until and shape in self._dull:
+                self.steps += self._dull[shape]
                 continue
-            self._noticed = False
+            self._noticed, steps = False, self.steps
             for line in self._cleaner.clean(raw):
                 yield from self._take(line)
             if not self._noticed and len(shape) <= MAX_SHAPE_LENGTH:
                 if len(self._dull) >= MAX_SHAPES:
                     self._dull.clear()
-                self._dull.add(shape)
+                self._dull[shape] = self.steps - steps
         for source in list(self._writers):
             yield from self._forget(source)
 
@@ -112,28 +122,34 @@ class EventReader:
             yield from self._forget(line.source)
         writer = self._writers.get(line.source) or _Writer()
         after_frame, writer.after_frame = writer.after_frame, False
-        if self._took_structure(writer, line.text):
+        if self._took_structure(writer, line):
             self._notice(line.source, writer)
         elif head := _EXCEPTION.match(line.text) or (writer.traced and _ANY_CLASS.match(line.text)):
-            yield from self._raise(writer, Event(self.lines, line.source, [head[1][:MAX_MESSAGE_LENGTH]], raised=True))
+            yield from self._raise(writer, self._event(line, head[1][:MAX_MESSAGE_LENGTH]))
             self._notice(line.source, writer)
-        elif after_frame or (writer.traced and line.text[0] in " │"):
+        elif (after_frame or (writer.traced and line.text[0] in " │")) and not _interrupts(line.text):
             self._noticed = self._noticed or after_frame  # Source code, which may quote an error without raising it.
         else:
             yield from self._output(writer, line)
         if len(self._writers) > MAX_WRITERS:
             yield from self._forget(next(iter(self._writers)))
 
+    def _event(self, line: Line, text: str) -> Event:
+        return Event(self.lines, line.source, [text], self.steps)
+
     def _notice(self, source: Source, writer: _Writer) -> None:
         self._writers[source], writer.last_line = writer, self.lines
         self._noticed, self._attentive_until = True, self.lines + MAX_DISTANCE
 
-    def _took_structure(self, writer: _Writer, text: str) -> bool:
+    def _took_structure(self, writer: _Writer, line: Line) -> bool:
+        text = line.text
         if frame := frame_in(text):
             writer.traced, writer.after_frame = True, True
+            writer.uncaught |= frame.is_top_level
             writer.frame = frame if frame.is_users else writer.frame
         elif text.startswith(HEADER):
             writer.traced = True  # The frames so far stay: ranks without prefixes write into each other's.
+            writer.header = self._event(line, HEADER)
         elif text.startswith(CHAINED) and writer.exception:
             writer.chain = (*writer.exception.earlier[: MAX_CHAIN - 1], writer.exception)
             writer.exception = None
@@ -149,34 +165,51 @@ class EventReader:
             held.frame = held.frame or writer.frame  # Another rank's copy, whose message is still to come.
         else:
             yield from filter(None, [held])
+            event.raised, event.uncaught = True, writer.uncaught
             event.traced, event.frame, event.earlier = writer.traced, writer.frame, writer.chain
             event.ignored = writer.ignored or any(earlier.ignored for earlier in writer.chain)
             writer.exception, writer.listening = event, True
-        writer.traced, writer.ignored, writer.frame, writer.chain = False, False, None, ()
+        writer.end_traceback()
 
     def _output(self, writer: _Writer, line: Line) -> Iterator[Event]:
         text = " ".join(line.text.split())
         self._read_summary(text)
-        notable = any(pattern.search(text) for pattern in (REFUSAL, SHELL_ERROR, DEATH, TIMEOUT))
+        # torchrun has itself killed the ranks that it lists before the root cause.
+        ending = not (self._section == _OTHER_FAILURES and text.startswith("traceback :")) and _is_ending(text)
+        steps = SURVIVED_STEPS if FINISHED.match(text) else bool(STEP.search(text[:MAX_ENDING_LENGTH]))
+        self.steps += steps
         if writer.exception and writer.listening:
-            if not notable and not _OTHER_OUTPUT.search(text) and len(writer.exception.texts) < MAX_MESSAGE_LINES:
-                writer.exception.texts.append(text[:MAX_MESSAGE_LENGTH])
+            texts, own = writer.exception.texts, _DEVICE.sub("", text[:MAX_MESSAGE_LENGTH])
+            if not (ending or steps or _OTHER_OUTPUT.search(text)) and len(texts) < MAX_MESSAGE_LINES:
+                if own not in texts:  # Ranks without prefixes repeat each line, with their own devices.
+                    texts.append(own)
                 self._noticed = True
                 return
             writer.listening = False
         for start in range(0, len(text), MAX_MESSAGE_LENGTH // 2):  # In overlapping parts, to bound backtracking.
-            part = text[start : start + MAX_MESSAGE_LENGTH]
-            if (notable and start == 0) or self.signatures.matching(part):
+            if ending or self.signatures.matching(text[start : start + MAX_MESSAGE_LENGTH]):
                 self._noticed = True
-                yield Event(self.lines, line.source, [part])
+                yield self._event(line, text if ending else text[start : start + MAX_MESSAGE_LENGTH])
                 return
 
     def _read_summary(self, text: str) -> None:
-        self._in_root_cause = self._in_root_cause or _ROOT_CAUSE in text
-        if self._in_root_cause and self.blamed_rank is None and (match := _SUMMARY_RANK.search(text)):
+        if text in (_OTHER_FAILURES, _ROOT_CAUSE):
+            self._section, self._noticed = text, True
+        elif self._section == _ROOT_CAUSE and self.blamed_rank is None and (match := _SUMMARY_RANK.search(text)):
             self.blamed_rank = int(match[1])
 
     def _forget(self, source: Source) -> Iterator[Event]:
         writer = self._writers.pop(source)
         # A log that is cut off inside a chain still has the chain's last complete exception.
         yield from filter(None, [writer.exception or (writer.chain[-1] if writer.chain else None)])
+        if writer.header and not writer.ignored:
+            yield replace(writer.header, frame=writer.frame)
+
+
+def _is_ending(text: str) -> bool:
+    return any(map(ENDING.search, {text[:MAX_ENDING_LENGTH], text[-MAX_ENDING_LENGTH:]}))
+
+
+def _interrupts(text: str) -> bool:
+    """Whether a line among frames is not their source code."""
+    return "%|" in text or (not text.startswith("    ") and _is_ending(" ".join(text.split())))

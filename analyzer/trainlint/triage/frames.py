@@ -30,6 +30,10 @@ class Frame:
     def is_users(self) -> bool:
         return not _LIBRARY.search(self.path.replace("\\", "/"))
 
+    @property
+    def is_top_level(self) -> bool:
+        return self.function == "<module>" or self.path.startswith("Cell In")
+
 
 def frame_in(text: str) -> Frame | None:
     match = next(filter(None, (form.match(text) for form in _FORMS)), None)
