@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    doctor = [sys.executable, "-m", "trainlint", "doctor", "--python", arguments.python, *arguments.paths]
+    doctor = [sys.executable, "-m", "trainlint", "doctor", "--cpu", "--python", arguments.python, *arguments.paths]
     report = json.loads(subprocess.run([*doctor, "--output-format", "json"], stdout=subprocess.PIPE).stdout)
     libraries = [name.replace("-", "_") for name, found in report["stack"]["libraries"].items() if found["imports"]]
     if not libraries:

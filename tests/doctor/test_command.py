@@ -23,8 +23,8 @@ def doctor(*words, env=None, launcher=(), cwd=None):
     return subprocess.run([*launcher, *DOCTOR, *words], env=env, cwd=cwd, capture_output=True, text=True)
 
 
-def examine(*words, env, **options):
-    done = doctor("--python", cpu_stack.python(), "--output-format", "json", *words, env=env, **options)
+def examine(*words, env, cpu=("--cpu",), **options):
+    done = doctor("--python", cpu_stack.python(), "--output-format", "json", *cpu, *words, env=env, **options)
     report = json.loads(done.stdout)
     return done.returncode, report, {probe["name"]: probe for probe in report["probes"]}
 
@@ -45,11 +45,27 @@ def bare(tmp_path):
     return str(tmp_path / "bare")
 
 
-def test_without_torch_everything_is_skipped(bare):
-    done = doctor("--python", bare, "--output-format", "json")
-    report = json.loads(done.stdout)
-    assert {(probe["status"], probe["detail"]) for probe in report["probes"]} == {("skipped", "torch is not installed")}
-    assert (done.returncode, report["stack"]["libraries"], report["findings"]) == (0, {}, [])
+@pytest.mark.parametrize("words", [[], ["--cpu"]])
+def test_without_torch_the_job_is_stopped(bare, words):
+    done = doctor("--python", bare, "--output-format", "json", *words)
+    first, *rest = json.loads(done.stdout)["probes"]
+    assert (done.returncode, first["name"], first["status"]) == (1, "import-torch", "failed")
+    assert {probe["status"] for probe in rest} == {"skipped"}
+
+
+def test_a_path_with_no_run_is_not_passed(tmp_path, bare):
+    (tmp_path / "job.sh").write_text("echo hello\n")
+    done = doctor("--python", bare, "job.sh", cwd=tmp_path)
+    assert (done.returncode, "no training run" in done.stderr) == (2, True)
+
+
+def test_a_token_in_a_long_import_error_is_masked(tmp_path, bare):
+    (tmp_path / "torch.py").write_text(
+        f"raise OSError('x' * 300 + ' hf_{'Qz7' * 12} ' + 'y' * 230 + ' hf_{'Qz7' * 12}')"
+    )
+    for format in ("full", "json"):
+        done = doctor("--python", bare, "--output-format", format, env={**os.environ, "PYTHONPATH": str(tmp_path)})
+        assert ("xxx" in done.stdout, "Qz7" in done.stdout) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -121,12 +137,21 @@ def test_with_no_run_each_hazard_is_tried(deepspeed, status):
 def test_a_run_is_linted_again_and_tried(case, deepspeed, failing):
     exit_status, report, probes = examine(".", env=cpu_stack.environment(deepspeed), cwd=CASES / case)
     failed = [name for name, probe in probes.items() if (probe["status"], probe["severity"]) == ("failed", "error")]
+    failed = [name for name in failed if not name.startswith("import-")]  # The test stack has no Axolotl.
     ruled = {finding["rule"] for finding in report["findings"]} & {TL102, "zero3-dtype-mismatch"}
     if failing:
         assert (exit_status, failing in failed, failing in ruled) == (1, True, True)
         assert probes[f"remedy:{failing}"]["status"] == "passed"
     else:
         assert (failed, ruled, probes[TL102]["status"]) == ([], set(), "passed")
+
+
+@stack
+def test_a_run_fails_without_its_gpu_and_its_libraries():
+    case = CASES / "motivating/axolotl-lora-zero3/fixed"
+    exit_status, _, probes = examine(".", env={**cpu_stack.environment(), "PYTHONPATH": ""}, cpu=(), cwd=case)
+    failed = {name for name, probe in probes.items() if (probe["status"], probe["severity"]) == ("failed", "error")}
+    assert (exit_status, failed >= {"gpu", "import-deepspeed", "import-axolotl"}) == (1, True)
 
 
 @stack
@@ -167,7 +192,7 @@ def test_srun_tasks_with_different_stacks_all_fail():
     step = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     tasks = [
         subprocess.Popen(
-            [*DOCTOR, "--python", cpu_stack.python()],
+            [*DOCTOR, "--cpu", "--python", cpu_stack.python()],
             env={**cpu_stack.environment(deepspeed), **step, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)},
             stdout=subprocess.PIPE,
             text=True,

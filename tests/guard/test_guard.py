@@ -19,6 +19,7 @@ from support.proof_table import (
     in_checkpoint,
 )
 from support.recipes import LORA, NON_REENTRANT, PLAIN_STEP, REENTRANT, ddp, engine, fsdp, loop, trainer, zero
+from trainlint.runtime.guard.messages import CHECKED
 
 GUARD = "import trainlint\nwatch = trainlint.guard(model)"
 CALLBACK = "callbacks=[trainlint.GuardCallback()]"
@@ -96,7 +97,7 @@ class TestFaults:
         options = CALLBACK.replace("()", "(stop=False)")
         outcome = run(trainer("import trainlint", FROZEN_EMBEDDING, flags=REENTRANT, options=options))
         assert not outcome.errors and len(outcome.untrained) == 18
-        assert "error[TL105]" in outcome.log
+        assert "error[TL105]" in outcome.log and CHECKED not in outcome.log
         assert "18 trainable weights got no gradient in the first step: model.layers.0.self_attn.q_proj" in outcome.log
 
     @pytest.mark.parametrize("build", [loop, engine])
@@ -198,10 +199,10 @@ HEALTHY = {
 @pytest.mark.stack
 class TestHealthyJobs:
     @pytest.mark.parametrize("name", HEALTHY)
-    def test_it_is_silent(self, run, name):
+    def test_it_prints_one_line_on_one_rank(self, run, name):
         outcome = run(guarded(HEALTHY[name]))
         assert outcome.trains, outcome.log
-        assert "trainlint:" not in outcome.log
+        assert re.findall("trainlint: (.*)", outcome.log) == [CHECKED]
 
     @pytest.mark.parametrize(
         "project",
@@ -247,7 +248,7 @@ class TestHealthyJobs:
         copies = "import copy, pickle\ncopy.deepcopy(model)(torch.ones(8))\npickle.dumps(model)"
         evaluation = "with torch.no_grad():\n    model(torch.ones(8))"
         outcome = run(loop(GUARD, evaluation, copies, block=in_checkpoint("x, use_reentrant=True")))
-        assert outcome.trains and "trainlint:" not in outcome.log, outcome.log
+        assert outcome.trains and re.findall("trainlint: (.*)", outcome.log) == [CHECKED], outcome.log
 
     def test_it_says_so_when_it_saw_no_forward_pass(self, run):
         outcome = run(guarded(loop(step=PLAIN_STEP.replace("model(x)", "model.forward(x)"))))

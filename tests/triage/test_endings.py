@@ -106,6 +106,17 @@ def test_a_mention_is_no_ending(line):
     assert triage(STEPS + line).diagnoses == ()
 
 
+def test_a_failing_status_is_seen_after_the_same_line_with_a_good_one():
+    assert triage("trainer-0 exited with code 0\ntrainer-1 exited with code 1\n").failed
+
+
+@pytest.mark.parametrize("padding", [0, 250, 270, 2980])
+@pytest.mark.parametrize("start", ["OSError: ", "note "])
+def test_no_part_of_a_token_is_kept_where_a_line_is_cut(start, padding):
+    line = f"{start}{'x' * padding} hf_{'Qz7' * 12} {'y ' * (padding + 200)}FlashAttention only support fp16 and bf16"
+    assert "Qz7" not in triage(line).diagnoses[0].error
+
+
 HANDLED = traceback("OSError: image file is truncated", "load")
 ORDERS = {
     "a crash, long after another traceback": (traceback("OSError: a") + STEPS + traceback("KeyError: 1"), "KeyError"),
@@ -149,7 +160,10 @@ def test_what_ended_the_job_comes_first(log, first):
     assert result.failed and first in result.diagnoses[0].error
 
 
-@pytest.mark.parametrize("error", [HANDLED, "job.sh: line 2: module: command not found\n", "TimeoutError: retrying\n"])
+@pytest.mark.parametrize(
+    "error",
+    [HANDLED, "job.sh: line 2: module: command not found\n", "TimeoutError: retrying\n", "ninja exited with code 1\n"],
+)
 @pytest.mark.parametrize("rest", [STEPS, FINISH], ids=["steps", "finish"])
 def test_an_error_that_training_survived_is_a_warning(error, rest):
     result = triage(error + rest)

@@ -10,8 +10,8 @@ import pytest
 from trainlint.registry import load_rules
 from trainlint.triage.diagnosis import MAX_SHOWN_UNKNOWN, Kind, triage_log
 from trainlint.triage.frames import Frame
-from trainlint.triage.ranks import spell_ranks
 from trainlint.triage.reading import MAX_LINE
+from trainlint.triage.wording import spell_ranks
 
 SITE = "/env/lib/python3.11/site-packages"
 RECOMPUTE = (

@@ -12,7 +12,7 @@ import typer
 from trainlint.cli import options
 from trainlint.cli.terminal import complain, emit
 from trainlint.engine import Checker, Report
-from trainlint.model import Run, Truth
+from trainlint.model import Problem, Run, Span, Truth
 from trainlint.settings import Settings, UsageError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trainlint.runtime.doctor.stack import Stack
 
 DEFAULT_TIMEOUT = 120
+NO_RUN = "doctor found no training run to try; name its launch script, or give its command after --"
 
 Paths = Annotated[
     list[str] | None, typer.Argument(metavar="[PATH]...", help="The runs to try. With none, each hazard is tried.")
@@ -28,6 +29,7 @@ Paths = Annotated[
 Timeout = Annotated[
     int, typer.Option(metavar="SECONDS", min=1, max=86_400, help="The time limit for each import and each probe.")
 ]
+Cpu = Annotated[bool, typer.Option("--cpu", help="Try only what needs no GPU, and do not fail for the lack of one.")]
 
 
 def doctor(
@@ -35,6 +37,7 @@ def doctor(
     paths: Paths = None,
     python: options.Python = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
+    cpu: Cpu = False,
     select: options.Select = None,
     ignore: options.Ignore = None,
     exclude: options.Exclude = None,
@@ -67,8 +70,8 @@ def doctor(
         deepspeed=deepspeed,
         accelerate_config=accelerate_config,
     )
-    job = Job.of(os.environ)
-    stack, report, results = _examine(job, settings, paths or [], context.obj, timeout)
+    job = Job.of({**os.environ, "CUDA_VISIBLE_DEVICES": ""} if cpu else os.environ)
+    stack, report, results = _examine(job, settings, paths or [], context.obj, timeout, cpu)
     lint_status = report.exit_status(settings.fail_on) if report else 0
     with Worker(stack.interpreter, job.rendezvous_environment() if job.size > 1 else {}, timeout) as worker:
         peers = Peers(worker, job)
@@ -86,7 +89,7 @@ def doctor(
 
 
 def _examine(
-    job: Job, settings: Settings, paths: list[str], command: tuple[str, ...], timeout: int
+    job: Job, settings: Settings, paths: list[str], command: tuple[str, ...], timeout: int, cpu: bool
 ) -> tuple[Stack, Report | None, list[Result]]:
     """All that one rank can do alone."""
     from functools import partial
@@ -100,7 +103,10 @@ def _examine(
     with Worker(find_interpreter(settings.python), job.probe_environment(), timeout) as worker:
         stack = read_stack(worker, progress)
         report, runs = _lint(stack, settings, paths, command) if paths or command else (None, [])
-        return stack, report, _heeding(settings, examine(worker, stack, runs, progress))
+        if report and not runs:
+            lost = Problem(Span(os.path.abspath(paths[0] if paths else "")), NO_RUN)
+            report = replace(report, failures=(*report.failures, lost))
+        return stack, report, _heeding(settings, examine(worker, stack, runs, cpu, progress))
 
 
 def _lint(stack: Stack, settings: Settings, paths: list[str], command: tuple[str, ...]) -> tuple[Report, list[Run]]:

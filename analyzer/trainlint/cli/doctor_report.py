@@ -15,11 +15,16 @@ from trainlint.runtime.doctor.probe import Result
 from trainlint.runtime.doctor.probes.libraries import MODULES
 from trainlint.runtime.doctor.stack import Card, Library, Stack
 from trainlint.settings import OutputFormat
-from trainlint.triage.ranks import spell_ranks
+from trainlint.triage.wording import shortened, spell_ranks
 
 MAX_DETAIL = 330
 MAX_RUNS_NAMED = 3
 INDENT = " " * 9
+_MEANINGS: tuple[tuple[Severity, str], ...] = (
+    ("error", "would stop the job"),
+    ("warning", "may stop the job"),
+    ("note", "would stop a job that is set up so"),
+)
 
 
 def exit_status(lint_status: int, results: Sequence[Result], fail_on: Severity) -> int:
@@ -103,7 +108,7 @@ def _explanation(result: Result) -> Iterator[str]:
     elif result.unknowns:
         yield f"warning: {runs or 'the run'} may be set up so; not known: {', '.join(result.unknowns)}"
     elif result.severity == "warning":
-        yield "warning: the job may not depend on this"
+        yield f"warning: {f'the run at {runs}' if runs else 'the job'} may depend on this"
     else:
         yield f"error: {f'the run at {runs}' if runs else 'the job'} depends on this"
     for remedy in result.remedies:
@@ -112,20 +117,18 @@ def _explanation(result: Result) -> Iterator[str]:
 
 
 def _short(text: str) -> str:
-    return text if len(text) <= MAX_DETAIL else text[:MAX_DETAIL] + " ..."
+    return shortened(text, MAX_DETAIL)
 
 
 def _summary(stack: Stack, results: Sequence[Result]) -> str:
     statuses = [result.status for result in results]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("passed", "failed", "skipped"))
     where = f" on {stack.device}" if stack.device else ""
-    if errors := sum(result.fails("error") for result in results):
-        verdict = f" {counted(errors, 'failure')} would stop the job."
-    elif "failed" in statuses:
-        verdict = " No failure is known to affect the job."
-    else:
-        verdict = "" if "passed" in statuses else f" Nothing was run: {stack.obstacle()}."
-    return f"{counted(len(results), 'probe')}{where}: {counts}.{verdict}"
+    failed = [result.severity for result in results if result.status == "failed"]
+    verdicts = [f" {counted(failed.count(level), 'failure')} {text}." for level, text in _MEANINGS if level in failed]
+    if skipped := dict.fromkeys(result.name for result in results if result.status == "skipped"):
+        verdicts.append(f" Not tried: {', '.join(skipped)}.")
+    return f"{counted(len(results), 'probe')}{where}: {counts}.{''.join(verdicts)}"
 
 
 def _with_failed_probes(report: Report, results: Sequence[Result]) -> Report:

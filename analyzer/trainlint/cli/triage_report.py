@@ -13,7 +13,7 @@ from trainlint.output.text import Style, counted, place, printable
 from trainlint.registry import SEVERITY_ORDER
 from trainlint.settings import OutputFormat
 from trainlint.triage.diagnosis import Diagnosis, Kind, Triage
-from trainlint.triage.ranks import spell_ranks
+from trainlint.triage.wording import spell_ranks
 
 UNKNOWN = "unknown-error"
 MAX_HOSTS_NAMED = 4

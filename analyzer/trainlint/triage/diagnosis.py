@@ -9,12 +9,13 @@ from enum import IntEnum
 from typing import IO
 
 from trainlint.model import Rule
-from trainlint.triage.endings import AFTERMATH, DEATH, KILLED, REFUSAL, SHELL_ERROR, SHUTDOWN, TIMEOUT
+from trainlint.triage.endings import AFTERMATH, DEATH, EXIT_STATUS, KILLED, REFUSAL, SHELL_ERROR, SHUTDOWN, TIMEOUT
 from trainlint.triage.events import SURVIVED_STEPS, Event, EventReader
 from trainlint.triage.frames import Frame
 from trainlint.triage.lines import HEADER
 from trainlint.triage.reading import numbered_lines
 from trainlint.triage.signatures import Signatures
+from trainlint.triage.wording import shortened
 
 MAX_UNKNOWN = 200
 """How many different unknown errors are told apart."""
@@ -109,7 +110,6 @@ def _diagnose(event: Event, signatures: Signatures) -> Diagnosis:
     telling = (link for link in chain if not _ROUTINE.match(link.message) and _kind(link, ()) is not Kind.AFTERMATH)
     cause, rules = matches[0] if matches else (next(telling, event), ())
     kind = _kind(cause, rules)
-    reported = not event.raised and event.texts != [HEADER] and (kind is not Kind.TRACE or DEATH.search(event.texts[0]))
     return Diagnosis(
         kind,
         _headline(cause),
@@ -118,7 +118,7 @@ def _diagnose(event: Event, signatures: Signatures) -> Diagnosis:
         resembles=() if rules else signatures.resembling(cause.message),
         frame=cause.frame or next((link.frame for link in chain if link.frame), None),
         traced=cause.traced,
-        fatal=bool(event.uncaught or reported or KILLED.search(event.message)),
+        fatal=_is_fatal(event),
         steps=(event.steps, event.steps),
         led_to="" if cause is event else _headline(event),
         ranks=set() if event.source.rank is None else {event.source.rank},
@@ -141,6 +141,16 @@ def _kind(event: Event, rules: Sequence[Rule]) -> Kind:
     return Kind.ERROR if _NAMES_EXCEPTION.search(text) and "Warning: " not in text else Kind.WARNING
 
 
+def _is_fatal(event: Event) -> bool:
+    text = _opening(event)
+    if event.raised or text == HEADER:
+        return event.uncaught or bool(KILLED.search(text))
+    # An exit status may be a helper's, unless srun gives it.
+    if EXIT_STATUS.search(text):
+        return bool(SHELL_ERROR.search(text))
+    return any(pattern.search(text) for pattern in (REFUSAL, DEATH, AFTERMATH))
+
+
 def _opening(event: Event) -> str:
     """The first line, and the second if the first only introduces it."""
     return " ".join(" ".join(event.texts[: 2 if event.texts[0].endswith(":") else 1]).split())
@@ -150,7 +160,9 @@ def _headline(event: Event) -> str:
     text = _opening(event)
     if not event.raised:  # A warning starts with a long path.
         text = re.sub(r"^.*?(?=\b\w{0,40}Warning: )", "", text, count=1)
-    return text if len(text) <= MAX_ERROR_LENGTH else text[:MAX_ERROR_LENGTH] + " ..."
+    # DeepSpeed gives the exit status after the whole command.
+    status = re.search(r" exits with return code = -?\d+$", text[MAX_ERROR_LENGTH:])
+    return shortened(text, MAX_ERROR_LENGTH) + (status[0] if status else "")
 
 
 def _record(found: dict[object, Diagnosis], new: Diagnosis) -> None:

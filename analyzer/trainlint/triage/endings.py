@@ -68,9 +68,14 @@ TIMEOUT = _any_of(r"Watchdog caught collective operation timeout", r"watchdog go
 SHUTDOWN = _any_of(r"Sending process \d+ closing signal SIG", r"\] Killing subprocess \d+$")
 """A launcher ends the ranks that are left. Its next lines usually say why."""
 
+EXIT_STATUS = _any_of(
+    r"(?i:(?:exited with(?: exit)?|(?:terminated|completed|finished|failed) with exit) (?:code|status)) -?[1-9]\d*\W*$"
+)
+
 AFTERMATH = _any_of(
     TIMEOUT.pattern,
     SHUTDOWN.pattern,
+    EXIT_STATUS.pattern,
     _reported(r"Aborted!?|Abort trap|Terminated|Hangup|Quit|Alarm clock|User defined signal \d"),
     r"(?:^|\])(?:terminate called (?:after throwing|without an active|recursively)|Fatal Python error: Aborted)",
     r"we are taking the entire process down|[Ww]atchdog thread terminated with exception",  # NCCL
@@ -79,7 +84,6 @@ AFTERMATH = _any_of(
     r"\b(?:mpirun|mpiexec|prterun|orterun) (?:noticed that|detected that|has exited due to|was unable to)",
     r"^Primary job terminated normally, but|BAD TERMINATION OF ONE OF YOUR|^MPI_ABORT was invoked|\*\*\* Process rec",
     r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?:CANCELLED|FAILED)|\bsrun: (?:Job step aborted|Force Terminated|forcing job)",
-    r"(?i:(?:exited with(?: exit)?|(?:terminated|completed|finished|failed) with exit) (?:code|status)) -?[1-9]\d*\W*$",
     r"^(?i:exit[ _]?(?:code|status)) ?[:=] ?-?[1-9]|^Exited with signal termination|^State: (?:FAILED|CANCELLED)\b",
     r"(?:\bReason: |^\S+ \d+/\d+ )(?:Error|CrashLoopBackOff|BackoffLimitExceeded)\b",  # Kubernetes
     r"^make(?:\[\d+\])?: \*\*\* |^Set the environment variable HYDRA_FULL_ERROR=1",

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from trainlint.masking import mask
 from trainlint.triage.endings import ENDING, FINISHED, STEP
 from trainlint.triage.frames import Frame, frame_in
 from trainlint.triage.lines import CHAINED, EXCEPTION, HEADER, Line, LineCleaner, Source
@@ -34,6 +35,7 @@ _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---"
 _DEVICE = re.compile(r"(?:index=|cuda:)\d+")
 _OTHER_FAILURES, _ROOT_CAUSE = "Failures:", "Root Cause (first observed failure):"
 _SUMMARY_RANK = re.compile(r"\brank : (\d{1,7}) \(local_rank")
+_NUMBER_MATTERS = re.compile(rb"(?i)exit|signal")
 _NO_DIGITS = b"0123456789"
 
 
@@ -109,7 +111,7 @@ class EventReader:
             self._noticed, steps = False, self.steps
             for line in self._cleaner.clean(raw):
                 yield from self._take(line)
-            if not self._noticed and len(shape) <= MAX_SHAPE_LENGTH:
+            if not self._noticed and len(shape) <= MAX_SHAPE_LENGTH and not _NUMBER_MATTERS.search(shape):
                 if len(self._dull) >= MAX_SHAPES:
                     self._dull.clear()
                 self._dull[shape] = self.steps - steps
@@ -189,7 +191,7 @@ class EventReader:
         for start in range(0, len(text), MAX_MESSAGE_LENGTH // 2):  # In overlapping parts, to bound backtracking.
             if ending or self.signatures.matching(text[start : start + MAX_MESSAGE_LENGTH]):
                 self._noticed = True
-                yield self._event(line, text if ending else text[start : start + MAX_MESSAGE_LENGTH])
+                yield self._event(line, text if ending else mask(text)[start : start + MAX_MESSAGE_LENGTH])
                 return
 
     def _read_summary(self, text: str) -> None:
@@ -203,7 +205,7 @@ class EventReader:
         # A log that is cut off inside a chain still has the chain's last complete exception.
         yield from filter(None, [writer.exception or (writer.chain[-1] if writer.chain else None)])
         if writer.header and not writer.ignored:
-            yield replace(writer.header, frame=writer.frame)
+            yield replace(writer.header, frame=writer.frame, uncaught=writer.uncaught)
 
 
 def _is_ending(text: str) -> bool:

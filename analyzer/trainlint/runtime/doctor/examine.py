@@ -2,52 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trainlint.model import Run, Truth
+from trainlint.runtime.doctor.needs import gpu_results, missing_libraries, needs_gpu, sought
 from trainlint.runtime.doctor.plan import plan_probes
 from trainlint.runtime.doctor.probe import Probe, Result
 from trainlint.runtime.doctor.stack import Progress, Stack
 from trainlint.runtime.doctor.worker import Answer, Worker
 
 
-def examine(worker: Worker, stack: Stack, runs: Sequence[Run], progress: Progress) -> list[Result]:
+def examine(worker: Worker, stack: Stack, runs: Sequence[Run], cpu: bool, progress: Progress) -> list[Result]:
     probes = plan_probes(runs, stack)
-    results = [*_failed_imports(stack, runs, probes), _gpu(stack)]
-    examiner = _Examiner(worker, stack)
+    found = worker.call("libraries.findable", {"modules": sought(runs)})
+    results = list(missing_libraries(stack, runs, found.value if found.passed else ()))
+    results += gpu_results(stack, runs, cpu, worker.environment)
+    stands_in = stack.device == "cpu" and max(map(needs_gpu, runs), default=Truth.YES) is not Truth.NO
+    examiner = _Examiner(worker, stack, stands_in)
     for number, probe in enumerate(probes, 1):
         progress(f"probe {number} of {len(probes)}: {probe.name}")
         results.append(examiner.examine(probe))
     return results
 
 
-def _failed_imports(stack: Stack, runs: Sequence[Run], probes: Sequence[Probe]) -> Iterator[Result]:
-    needed = {"torch", *(name for probe in probes if probe.severity == "error" for name in probe.libraries)}
-    for run in runs:
-        uses = {name: run.uses(f"import:{name.replace('-', '_')}").holds for name in ("transformers", "peft")}
-        uses["deepspeed"] = run.sharding.test(lambda sharding: sharding.startswith("zero"))
-        uses["accelerate"] = run.driver.is_("trainer", "accelerate")
-        uses["transformers"] = max(uses["transformers"], run.driver.is_("trainer"))
-        uses["bitsandbytes"] = run.model.quantization.is_("4bit", "8bit")
-        needed |= {name for name, truth in uses.items() if truth is Truth.YES}
-    for name, library in stack.libraries.items():
-        if library.imports is False:
-            yield Result(f"import-{name}", "failed", library.error, severity="error" if name in needed else "warning")
-
-
-def _gpu(stack: Stack) -> Result:
-    if stack.device_error:
-        return Result("gpu", "failed", stack.device_error)
-    if stack.card:
-        return Result("gpu", "passed", f"a kernel ran on {stack.device}, {stack.card.name}")
-    reason = "torch sees no GPU" if stack.cuda or stack.rocm else "this torch is built without CUDA or ROCm"
-    return Result("gpu", "skipped", stack.obstacle() or f"{reason}, so the probes use the CPU")
-
-
 class _Examiner:
-    def __init__(self, worker: Worker, stack: Stack) -> None:
-        self._worker, self._stack = worker, stack
+    def __init__(self, worker: Worker, stack: Stack, cpu_stands_in: bool) -> None:
+        self._worker, self._stack, self._cpu_stands_in = worker, stack, cpu_stands_in
         self._answers: dict[str, Answer] = {}
 
     def examine(self, probe: Probe) -> Result:
@@ -59,12 +40,14 @@ class _Examiner:
             remedies.append(self._result(replace(remedy, severity="note")))
             if remedies[-1].status == "passed":
                 return replace(result, remedies=tuple(remedies))
-        control = self._result(replace(probe.control, severity="note")) if probe.control else None
+        control = self._result(probe.control) if probe.control else None
         if control is None or control.status != "failed":
             return replace(result, remedies=tuple(remedies))
-        if self._stack.device == "cpu":  # Many releases of DeepSpeed and FSDP work only on a GPU.
+        if self._cpu_stands_in:  # Many releases of DeepSpeed and FSDP work only on a GPU.
             detail = f"these libraries cannot run even {control.setting} on a CPU: {control.detail}"
             return replace(result, status="skipped", detail=detail)
+        if control.severity == "error":  # What the run leaves open plays no part, then.
+            result = replace(result, severity="error", unknowns=())
         return replace(result, detail=f"{result.detail} (even {control.setting} fails)")
 
     def _result(self, probe: Probe) -> Result:

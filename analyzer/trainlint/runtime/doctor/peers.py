@@ -11,7 +11,7 @@ from trainlint.runtime.doctor.job import Job
 from trainlint.runtime.doctor.probe import Result
 from trainlint.runtime.doctor.stack import Stack
 from trainlint.runtime.doctor.worker import Answer, Worker
-from trainlint.triage.ranks import spell_ranks
+from trainlint.triage.wording import spell_ranks
 
 ALL_REDUCE = "all-reduce"
 SAME_STACK = "same-stack"
@@ -38,7 +38,7 @@ class Peers:
         own = {"stack": _comparable(stack), "host": stack.host, "results": list(map(asdict, results)), "exit": status}
         shared = self._share("reports", own) if joined.passed else joined
         if not shared.passed:
-            return [*results, Result(ALL_REDUCE, shared.status, f"the ranks did not meet: {shared.value}")], status
+            return [*results, Result(ALL_REDUCE, "failed", f"the ranks did not meet: {shared.value}")], status
         self.met = True
         reports = {rank: report for rank, report in enumerate(shared.value) if report}
         by_rank = {rank: list(map(_result_from, report["results"])) for rank, report in reports.items()}

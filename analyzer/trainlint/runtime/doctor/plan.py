@@ -8,6 +8,7 @@ from dataclasses import asdict, fields, replace
 from trainlint.model import Run, Severity, Truth
 from trainlint.registry import apply_rules, load_rules
 from trainlint.runtime.doctor.hazards import HAZARDS, Changes, Hazard
+from trainlint.runtime.doctor.needs import flash_reached
 from trainlint.runtime.doctor.probe import Probe
 from trainlint.runtime.doctor.probes.recipe import Recipe
 from trainlint.runtime.doctor.recipes import recipe_of
@@ -16,6 +17,7 @@ from trainlint.runtime.doctor.stack import Stack
 HALF = ("bf16", "fp16")
 USUAL_HEAD_SIZE = 128
 PLAIN_STEP = "training-step"
+PLAIN_FIELDS = ("sharding", "precision", "zero_init", "fsdp_dtype")
 UNKNOWN_NAMES = {
     "checkpoint": "checkpoint mode",
     "frozen": "frozen weights",
@@ -46,7 +48,8 @@ def _hazard_probes(half: str) -> Iterator[Probe]:
     for hazard in HAZARDS:
         if hazard.example:
             in_half: Changes = {name: half for name, value in asdict(hazard.example).items() if value == "bf16"}
-            yield replace(_training(hazard, replace(hazard.example, **in_half), set()), severity="note")
+            probe = _training(hazard, replace(hazard.example, **in_half), set(PLAIN_FIELDS))
+            yield replace(probe, severity="note", unknowns=())
 
 
 def _run_probes(run: Run, half: str) -> Iterator[Probe]:
@@ -66,7 +69,7 @@ def _run_probes(run: Run, half: str) -> Iterator[Probe]:
 
 
 def _attention_probes(run: Run, dtype: str) -> Iterator[Probe]:
-    reached = max([run.model.attention.is_("flash_attention_2"), *(use.reached.holds for use in run.flash_calls)])
+    reached = flash_reached(run)
     if reached < Truth.MAYBE:
         return
     head_size = run.model.head_size.value or USUAL_HEAD_SIZE
@@ -81,7 +84,7 @@ def _attention_probes(run: Run, dtype: str) -> Iterator[Probe]:
 
 def _training(hazard: Hazard, recipe: Recipe, unknown: set[str]) -> Probe:
     unknowns = tuple(UNKNOWN_NAMES.get(name, name.replace("_", " ")) for name in hazard.depends if name in unknown)
-    plain = Recipe(recipe.sharding, recipe.precision, zero_init=recipe.zero_init, fsdp_dtype=recipe.fsdp_dtype)
+    plain = Recipe(**{name: getattr(recipe, name) for name in PLAIN_FIELDS})
     return replace(
         _step(hazard.rule, recipe),
         severity="warning" if unknowns else "error",
@@ -90,7 +93,7 @@ def _training(hazard: Hazard, recipe: Recipe, unknown: set[str]) -> Probe:
             replace(_step(hazard.rule, replace(recipe, **changes)), setting=advice)
             for advice, changes in hazard.remedies.items()
         ),
-        control=_step(PLAIN_STEP, plain),
+        control=replace(_step(PLAIN_STEP, plain), severity="error" if unknown.isdisjoint(PLAIN_FIELDS) else "note"),
     )
 
 

@@ -27,7 +27,7 @@ class Probe:
     remedies: tuple[Probe, ...] = ()
     """Tried in order after a failure, until one passes. A remedy's `setting` is the advice."""
     control: Probe | None = None
-    """The same machinery with no hazard in it."""
+    """The same machinery with no hazard in it. Its severity is "error" if the run certainly uses that machinery."""
 
 
 @dataclass(frozen=True)

@@ -117,9 +117,9 @@ def _read_machine(worker: Worker, stack: Stack) -> None:
     if worker.forks and not (computed.passed and computed.value.startswith(expected)):
         worker.forks = False
         computed = worker.probe("machine.compute")
-    if computed.passed:
-        stack.device = computed.value
-    else:
-        stack.device_error = computed.value
     if (cards := worker.probe("machine.gpus")).passed:
         stack.gpus = [Card(**card) for card in cards.value]
+    if computed.passed and cards.passed:
+        stack.device = computed.value
+    else:
+        stack.device_error = (cards if computed.passed else computed).value

@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from trainlint.runtime.doctor.probes.outcome import describe_death
+from trainlint.triage.wording import shortened
 
 Status: TypeAlias = Literal["passed", "failed", "skipped"]
 
 START_SCRIPT = Path(__file__).parent / "probes" / "start.py"
+MAX_ERROR_LENGTH = 600
 GRACE_SECONDS = 5
 """The child enforces each time limit itself. This much later, it is killed from here."""
-LAST_WORDS_BYTES = 300
+LAST_WORDS_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Answer:
     status: Status
     value: Any
     """What the function returned, or else why it did not."""
+
+    def __post_init__(self) -> None:
+        if not self.passed:
+            object.__setattr__(self, "value", shortened(self.value, MAX_ERROR_LENGTH))
 
     @property
     def passed(self) -> bool:
@@ -45,7 +51,7 @@ class Worker:
         """Whether `probe` runs in a fork of the child. Without one, probes share the child."""
         self.shared = False
         """Whether an earlier probe has run in the child itself, and may have left something behind."""
-        self._environment = environment
+        self.environment = environment
         self._preparations: list[tuple[str, dict[str, Any]]] = []
         self._child: _Child | None = None
 
@@ -72,7 +78,7 @@ class Worker:
     def call(self, function: str, arguments: Mapping[str, Any], *, fork: bool = False, limit: int = 0) -> Answer:
         if self._child is None or not self._child.alive:
             self.stop()
-            self._child = _Child(self.interpreter, self._environment)
+            self._child = _Child(self.interpreter, self.environment)
             for preparation in self._preparations:
                 self._child.ask(*preparation, fork=False, limit=self.limit)
         return self._child.ask(function, arguments, fork=fork, limit=limit or self.limit)

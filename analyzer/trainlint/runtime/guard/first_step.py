@@ -14,7 +14,7 @@ from trainlint.runtime.guard.frames import callers, listed, module_of, tensors_i
 from trainlint.runtime.guard.gradients import GradientWatch
 from trainlint.runtime.guard.hooks import GuardError, Hook, Hooks
 from trainlint.runtime.guard.live_run import is_a, read_run, unwrapped
-from trainlint.runtime.guard.messages import COMPILED, NOT_CHECKED, describe, say
+from trainlint.runtime.guard.messages import CHECKED, COMPILED, NOT_CHECKED, describe, say
 from trainlint.runtime.guard.ranks import Vote, rank
 
 START_UP_RULES = ("TL3", "TL4")
@@ -61,7 +61,7 @@ class Guard:
         self._gradients = GradientWatch(self._model, self.give_up)
         self._trace: ForwardTrace | None = None
         self._run = Run()
-        self._judged = self._done = False
+        self._judged = self._done = self._rule_failed = False
 
     def start(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -135,6 +135,7 @@ class Guard:
         if not rules:
             raise LookupError("no rules are installed")
         findings, failures = registry.apply_rules([r for r in rules if self._ignore.isdisjoint((r.code, r.name))], run)
+        self._rule_failed = bool(failures)
         for failure in failures:
             say(failure)
         return findings
@@ -153,6 +154,8 @@ class Guard:
         if self._stop and (own or objection):
             self.close()
             raise GuardError(f"trainlint stopped the job before its first backward pass\n{own or objection}")
+        if rank() == 0 and not (self.findings or objection or self._rule_failed):
+            say(CHECKED)
 
     def _optimizer_steps(self, optimizer: Any, *_: object) -> None:
         missing = None if self._done else self._gradients.at_step_of(optimizer)

@@ -2,8 +2,10 @@
 
 import sys
 
+from trainlint.masking import mask
 from trainlint.model import Finding, Span
 
+CHECKED = "the guard checked the first forward pass on rank 0, and found no fault"
 NOT_CHECKED = "the guard did not check this job"
 COMPILED = "the model is compiled, and hooks would change its graphs"
 
@@ -14,7 +16,7 @@ def describe(finding: Finding) -> str:
         lines.append(_cite(finding.label, finding.span))
     lines += [_cite(reason.text, reason.span) for reason in finding.related]
     lines += [f"  unknown: {unknown}" for unknown in finding.unknowns]
-    return "\n".join([*lines, f"  help: {finding.help}"] if finding.help else lines)
+    return mask("\n".join([*lines, f"  help: {finding.help}"] if finding.help else lines))
 
 
 def _cite(text: str, span: Span | None) -> str:
@@ -22,4 +24,4 @@ def _cite(text: str, span: Span | None) -> str:
 
 
 def say(text: str) -> None:
-    print(f"trainlint: {text}", file=sys.stderr, flush=True)
+    print(f"trainlint: {mask(text)}", file=sys.stderr, flush=True)

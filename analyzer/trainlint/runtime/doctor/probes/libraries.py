@@ -33,6 +33,10 @@ def survey() -> dict[str, Any]:
     }
 
 
+def findable(modules: list[str]) -> list[str]:
+    return [module for module in modules if module in sys.modules or importlib.util.find_spec(module)]
+
+
 def load(library: str) -> str:
     """Import a library, and return the version that it gives for itself."""
     if library == "deepspeed" and not importlib.import_module("torch").cuda.is_available():

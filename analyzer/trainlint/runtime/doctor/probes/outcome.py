@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import signal
 
-MAX_ERROR_LENGTH = 600
-
 
 class Skip(Exception):
     """The probe cannot run here."""
@@ -18,8 +16,7 @@ class Wrong(Exception):
 
 def describe_error(error: BaseException) -> str:
     text = str(error) if isinstance(error, (Skip, Wrong)) else f"{type(error).__name__}: {error}"
-    text = " ".join(text.split())
-    return text if len(text) <= MAX_ERROR_LENGTH else text[:MAX_ERROR_LENGTH] + " ..."
+    return " ".join(text.split())
 
 
 def describe_death(code: int, limit: int) -> str:

@@ -1,9 +1,16 @@
-"""Ranks, as a person would list them."""
+"""Ranks and errors, as `triage` and `doctor` show them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import groupby
+
+from trainlint.masking import mask
+
+
+def shortened(text: str, length: int) -> str:
+    """Masked first, since a secret that is cut in two cannot be recognised."""
+    return mask(text) if len(text) <= length else mask(text)[:length] + " ..."
 
 
 def spell_ranks(ranks: Iterable[int]) -> str:
