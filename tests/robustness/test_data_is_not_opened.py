@@ -4,13 +4,13 @@ import builtins
 
 from support.command_line import EXAMPLE, check
 from support.projects import edited, write
-from trainlint.sources.discovery import SAMPLED_ENTRIES
+from trainlint.sources.discovery import MAX_LOOKALIKES
 
 
 def test_data_and_weights_are_not_opened(tmp_path, monkeypatch):
     files = edited(EXAMPLE, "train.py", "def main", "import json\nrows = json.load(open('train.json'))\ndef main")
     files = edited(files, "train.sh", "torchrun", "rows=$(cat train.json)\ntorchrun")
-    write(tmp_path, files | {f"data/{number}.json": "{}" for number in range(SAMPLED_ENTRIES + 1)})
+    write(tmp_path, files | {f"data/{number}.json": "{}" for number in range(MAX_LOOKALIKES + 1)})
     for name in ("train.json", "model.safetensors"):
         with open(tmp_path / name, "wb") as sparse:
             sparse.truncate(5 * 10**9)

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from support.command_line import check
 from support.projects import write
+from trainlint.model import Cause
 from trainlint.sources import discovery
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.discovery import discover, kind_of, project_root
@@ -123,23 +125,81 @@ def test_a_large_json_file_is_found_only_when_named(tmp_path):
     assert (found(tmp_path), found(tmp_path, "data.json")) == ([], ["data.json"])
 
 
-@pytest.mark.parametrize("pattern", ["{}.json", "data/{}.json", "data/{}/sample.json"])
-def test_data_sets_are_passed_over(tmp_path, monkeypatch, pattern):
-    monkeypatch.setattr(discovery, "SAMPLED_ENTRIES", 100)
-    write(tmp_path, empty("train.py", "ds_zero3.json", *map(pattern.format, range(250))))
-    assert found(tmp_path) == ["ds_zero3.json", "train.py"]
+def test_a_large_config_is_kept_so_that_it_is_reported(tmp_path):
+    padding = " " * (MAX_CONFIG_BYTES + 1)
+    write(tmp_path, {"a.json": '{"zero_optimization": {}}' + padding, "b.yaml": padding, "c.json": "[{}]" + padding})
+    assert found(tmp_path) == ["a.json", "b.yaml"]
+    assert "larger than the limit" in check(tmp_path).json["unchecked"][0]["reason"]
 
 
-def test_a_sharded_data_set_is_left_early(tmp_path, monkeypatch):
-    monkeypatch.setattr(discovery, "SAMPLED_ENTRIES", 100)
-    write(tmp_path, empty("train.py", *(f"data/{shard}/{row}.json" for shard in range(50) for row in range(5))))
-    assert found(tmp_path) == ["train.py"]
+def listed(root):
+    """The files found, and the places that are listed as past a limit."""
+    problems = discover([str(root)], Workspace(), (), str(root)).problems
+    assert all(problem.cause is Cause.LIMIT for problem in problems)
+    return [name for name in found(root) if ": " not in name], [os.path.relpath(p.span.path, root) for p in problems]
 
 
-def test_many_folders_of_code_are_all_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(discovery, "SAMPLED_ENTRIES", 50)
+@pytest.fixture
+def low_limits(monkeypatch):
+    monkeypatch.setattr(discovery, "MAX_LOOKALIKES", 25)
+    monkeypatch.setattr(discovery, "BARREN_LIMITS", ((3, 20),))
+
+
+JOB = "#!/bin/bash\n#SBATCH -N 1\ntorchrun train.py\n"
+
+
+@pytest.mark.parametrize(("series", "passed"), [("{}.json", ["exp/0.json"]), ("slurm-{}.out", []), ("{}.jpg", [])])
+def test_code_and_configs_are_found_among_data(tmp_path, low_limits, series, passed):
+    wanted = {"exp/job": JOB, "exp/stage3.json": "", "exp/train.py": ""}
+    write(tmp_path, wanted | empty(*(f"exp/{series.format(number)}" for number in range(60))))
+    assert listed(tmp_path) == (list(wanted), passed)
+
+
+def test_data_sets_cost_one_line_unless_they_are_ignored(tmp_path, low_limits):
+    write(tmp_path, empty(*(f"{split}/{row}.json" for split in ("test", "train") for row in range(30))))
+    assert listed(tmp_path) == ([], ["test/0.json", "train/0.json"])
+    assert len(check(tmp_path).json["unchecked"]) == 1
+    assert listed(write(tmp_path, {".gitignore": "*.json"})) == ([], [])
+
+
+@pytest.mark.parametrize("folder", ["", "data/"])
+def test_a_sharded_data_set_is_left_early(tmp_path, low_limits, folder):
+    rows = (f"{folder}s{shard}/{row}.png" for shard in range(9) for row in range(8))
+    write(tmp_path, empty(f"{folder}tools/a.py", *rows))
+    assert listed(tmp_path) == ([f"{folder}tools/a.py"], [f"{folder}s3"])
+
+
+def test_many_folders_of_code_are_all_read(tmp_path, low_limits):
     write(tmp_path, empty(*(f"models/{number}/{name}.py" for number in range(50) for name in "ab")))
     assert len(found(tmp_path)) == 100
+
+
+@pytest.mark.parametrize("name", ["job.batch", "job.txt", "job.a100", "finetune-7b", "llama3.1_sft"])
+@pytest.mark.parametrize("text", [JOB, "\n# A job\n\n#PBS -l nodes=1\n", "#$ -cwd\r\n"])
+def test_a_job_script_is_found_by_its_content(tmp_path, name, text):
+    assert listed(write(tmp_path, {name: text})) == ([name], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_listed"),
+    [
+        *((name, JOB, False) for name in ("slurm-1.out", "job.o123", "README", "run.sh.bak", "run.sh~", "job.j2")),
+        *((name, JOB, True) for name in ("run.sh.v1", "log.txt", "logs/job", "job_4811203.txt")),
+        ("result.txt", f"{JOB}+ torchrun train.py\n", True),
+        ("usage.txt", f"Submit this:\n{JOB}", False),
+        ("job.csh", "#!/bin/csh\n#PBS -l nodes=1\n", False),
+    ],
+)
+def test_a_file_that_only_holds_a_script_is_no_run_unless_named(tmp_path, name, text, is_listed):
+    assert listed(write(tmp_path, {name: text})) == ([], [name] * is_listed)
+    assert found(tmp_path, name) == [name] * text.startswith(JOB)
+
+
+def test_links_to_code_elsewhere_and_ignore_files_past_a_limit_are_listed(tmp_path):
+    write(tmp_path, empty("p/src/a.py", "p/.git/HEAD", "shared/b.py", "data/c.json") | {"p/.gitignore": "*a" * 9})
+    for name in ("p/src", "shared", "data"):
+        (tmp_path / "p" / f"to-{name[-3:]}").symlink_to(tmp_path / name)
+    assert listed(tmp_path / "p") == (["src/a.py"], [".gitignore", "to-red"])
 
 
 def test_without_a_gitignore_no_program_or_parser_is_loaded(tmp_path):

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from trainlint.model import Problem, Span
+from trainlint.model import Cause, Problem, Span
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.ignores import Glob, Ignores, folders_up
-from trainlint.sources.workspace import Workspace
+from trainlint.sources.job_scripts import HEAD_BYTES, SHELL_SUFFIXES, may_be_copy, may_be_script, starts_like_script
+from trainlint.sources.workspace import MAX_FILE_BYTES, Workspace
 
-SAMPLED_ENTRIES = 2_000
-"""A folder with more entries, and no code among these, is taken for a data set."""
 MAX_FOLDER_ENTRIES = 200_000
-MAX_LOOKALIKES = 200
-"""In one folder, more JSON or extensionless files than this are data, unless named like a config."""
-MAX_BARREN_FOLDERS = 30
-"""Once this many subfolders, with `SAMPLED_ENTRIES` between them, have held no code, their siblings are data too."""
+MAX_LOOKALIKES = 500
+"""Of one folder's JSON files and files of no known kind, so many are opened."""
+MAX_LOOKALIKES_IN_ALL = 5_000
+"""After so many, a folder with no code has only `MAX_SERIES` opened."""
+MAX_SERIES = 20
+"""More files than this whose names differ only in a number are the first to be taken for data."""
+BARREN_LIMITS = ((30, 20_000), (3, 300_000))
+"""Once so many subfolders, with so many entries between them, have held no code, their like are taken for data."""
 MAX_FOLDER_DEPTH = 64
 
 _KINDS = {
@@ -27,10 +31,11 @@ _KINDS = {
     ".ipynb": "notebook",
     ".mk": "makefile",
     **dict.fromkeys((".json", ".hjson", ".yaml", ".yml"), "config"),
-    **dict.fromkeys((".sh", ".bash", ".slurm", ".sbatch", ".sub", ".job", ".slrm", ".sl", ".pbs", ".lsf"), "shell"),
+    **dict.fromkeys(SHELL_SUFFIXES, "shell"),
 }
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
-_SHELL_SHEBANG = re.compile(rb"(?:\xef\xbb\xbf)?#![^\n]*?[/ ](?:ba|da|k|z)?sh\b|#SBATCH\b")
+_NUMBER = re.compile(r"[a-f]{0,8}\d[\da-f]*")
+_CONFIG_KEY = re.compile(rb'\A[^[{]*\{.*"(?:zero_optimization|\w*train_\w*batch_size\w*|distributed_type)"', re.DOTALL)
 _CONFIG_NAME = re.compile(r"deepspeed|zero|config|ds[-_.](?<![a-z]...)")
 _SKIPPED_FOLDER = re.compile(
     r"\.(?:git|hg|svn|venv|tox|nox|eggs|pixi|conda|direnv|cache|hypothesis|ipynb_checkpoints|\w+_cache)"
@@ -38,6 +43,7 @@ _SKIPPED_FOLDER = re.compile(
     r"|checkpoint-\d+|(?:offline-)?run-\d{8}_\d{6}-\w+"  # Trainer and wandb save copies of code and configs.
 )
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+_ADVICE = "name it to check it, or `exclude` it"
 _ROOT_MARKS = (".git", ".hg", "trainlint.toml")
 _PACKAGE_MARKS = ("pyproject.toml", "setup.py", "requirements.txt")
 
@@ -75,7 +81,7 @@ def discover(
 
 
 def kind_of(path: str) -> str | None:
-    """One of "python", "notebook", "shell", "makefile" and "config", by the file's name or else its first line."""
+    """One of "python", "notebook", "shell", "makefile" and "config", by the file's name or else its first lines."""
     return _kind(path, Workspace())
 
 
@@ -107,14 +113,17 @@ def _kind_by_name(name: str) -> str | None:
 def _kind(path: str, workspace: Workspace) -> str | None:
     if kind := _kind_by_name(os.path.basename(path)):
         return kind
-    head = workspace.overlay.get(path, b"")
-    if path not in workspace.overlay and os.path.isfile(path):
-        try:
+    return "shell" if starts_like_script(_head(path, workspace)) else None
+
+
+def _head(path: str, workspace: Workspace) -> bytes:
+    try:
+        if path not in workspace.overlay and os.path.isfile(path):
             with open(path, "rb") as file:
-                head = file.read(128)
-        except OSError:
-            return None
-    return "shell" if _SHELL_SHEBANG.match(head) else None
+                return file.read(HEAD_BYTES)
+    except OSError:
+        pass
+    return workspace.overlay.get(path, b"")[:HEAD_BYTES]
 
 
 def _is_code(name: str) -> bool:
@@ -122,14 +131,22 @@ def _is_code(name: str) -> bool:
     return not name.lower().endswith(".json") and _kind_by_name(name) is not None
 
 
-def _candidates(names: Sequence[str]) -> Iterator[str]:
-    """The files besides code that may be configs or scripts."""
-    json_files = [name for name in names if name.lower().endswith(".json")]
-    if len(json_files) > MAX_LOOKALIKES:
-        json_files = list(filter(_CONFIG_NAME.search, json_files))
-    for lookalikes in (json_files, [name for name in names if "." not in name]):
-        if len(lookalikes) <= MAX_LOOKALIKES:
-            yield from lookalikes
+def _likeliest(names: Sequence[str], allowance: int) -> tuple[Sequence[str], Sequence[str]]:
+    """The names that are worth opening, and one from each series of the others."""
+    if len(names) <= allowance:
+        return names, []
+    series: dict[str, list[str]] = {}
+    for name in sorted(names):
+        series.setdefault(_NUMBER.sub("0", name), []).append(name)
+    chosen, others = [], []
+    for members in sorted(series.values(), key=lambda members: (not _CONFIG_NAME.search(members[0]), len(members))):
+        is_likely = len(members) <= MAX_SERIES or _CONFIG_NAME.search(members[0])
+        if is_likely and len(members) <= allowance:
+            chosen += members
+            allowance -= len(members)
+        else:
+            others.append(members[0])
+    return chosen, others
 
 
 class _Walk:
@@ -137,64 +154,99 @@ class _Walk:
         self.workspace = workspace
         self.found: list[tuple[str, str]] = []
         self.problems: list[Problem] = []
-        self.entries_seen = 0
+        self._entries_seen = self._opened = 0
 
     def folder(self, path: str, ignores: Ignores, depth: int) -> bool:
         """Whether there is code in it or below it."""
-        files, folders = self._list(path, named=depth == 0)
+        files, folders = self._list(path)
         if depth and any(mark in files or mark in folders for mark in _ENVIRONMENT_MARKS):
             return False
         if ".gitignore" in files:
             ignores = ignores.with_file(self.workspace, path)
-        code = list(filter(_is_code, files))
-        for name in (*code, *_candidates(files)):
-            self._file(os.path.join(path, name), ignores)
-        has_code = bool(code)
-        found_before, seen_before = len(self.found), self.entries_seen
-        for visited, name in enumerate(sorted(folders)):
-            barren = visited >= MAX_BARREN_FOLDERS and self.entries_seen - seen_before > SAMPLED_ENTRIES
-            if barren and depth and not has_code:
-                del self.found[found_before:]
-                break
-            child = os.path.join(path, name)
-            if _SKIPPED_FOLDER.fullmatch(name) or ignores.covers(child, is_folder=True):
+        for unapplied in ignores.unapplied:
+            self._pass(unapplied, "not applied in full: it is past the limit on its size, or on a pattern's `*`")
+        has_code = self._files(path, files, ignores)
+        barren: Counter[str] = Counter()
+        seen_before, gave_up = self._entries_seen, False
+        # Numbered folders go last, since they are the likeliest to be data.
+        for name in sorted(folders, key=lambda name: (bool(_NUMBER.search(name)), name)):
+            child, series = os.path.join(path, name), _NUMBER.sub("0", name)
+            alike = barren[series] if has_code or not depth else barren.total()
+            is_data = any(alike >= count and self._entries_seen - seen_before > size for count, size in BARREN_LIMITS)
+            if (is_data and gave_up) or _SKIPPED_FOLDER.fullmatch(name) or ignores.covers(child, is_folder=True):
                 continue
-            if depth < MAX_FOLDER_DEPTH:
-                has_code |= self.folder(child, ignores, depth + 1)
+            if is_data:
+                gave_up = True
+                self._pass(child, f"not searched, nor the folders like it: those before it hold no code; {_ADVICE}")
+            elif depth >= MAX_FOLDER_DEPTH:
+                self._pass(child, f"nested deeper than the limit of {MAX_FOLDER_DEPTH} folders")
+            elif self.folder(child, ignores, depth + 1):
+                has_code = True
             else:
-                self._report(child, f"nested deeper than the limit of {MAX_FOLDER_DEPTH} folders")
+                barren[series] += 1
         return has_code
 
-    def _list(self, path: str, named: bool) -> tuple[list[str], list[str]]:
+    def _list(self, path: str) -> tuple[list[str], list[str]]:
         try:
             with os.scandir(path) as listing:
-                entries = list(islice(listing, SAMPLED_ENTRIES + 1))
-                self.entries_seen += len(entries)
-                if len(entries) > SAMPLED_ENTRIES and not named and not any(_is_code(entry.name) for entry in entries):
-                    return [], []
-                entries += islice(listing, MAX_FOLDER_ENTRIES - len(entries))
+                entries = list(islice(listing, MAX_FOLDER_ENTRIES))
                 if next(listing, None):
-                    self._report(path, f"only the first {MAX_FOLDER_ENTRIES:,} entries of this folder were looked at")
+                    self._pass(path, f"only the first {MAX_FOLDER_ENTRIES:,} entries of this folder were looked at")
                 folders = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
         except OSError as error:
-            self._report(path, (error.strerror or "cannot be listed").lower())
+            self.problems.append(Problem(Span(path), (error.strerror or "cannot be listed").lower()))
             return [], []
+        self._entries_seen += len(entries)
         unsaved = {os.path.basename(name) for name in self.workspace.overlay if os.path.dirname(name) == path}
         return list({entry.name for entry in entries} - folders | unsaved), list(folders)
 
-    def _file(self, path: str, ignores: Ignores) -> None:
-        if ignores.covers(path) or not (kind := _kind(path, self.workspace)):
-            return
-        if path in self.workspace.overlay or _is_readable_as(kind, path):
-            self.found.append((path, kind))
+    def _files(self, folder: str, names: Sequence[str], ignores: Ignores) -> bool:
+        """Whether there is code among them."""
+        code = set(filter(_is_code, names))
+        lookalikes = [name for name in names if name not in code and (may_be_script(name) or _kind_by_name(name))]
+        allowance = MAX_LOOKALIKES if code or self._opened < MAX_LOOKALIKES_IN_ALL else MAX_SERIES
+        chosen, others = _likeliest(lookalikes, allowance)
+        self._opened += len(chosen)
+        kinds = [
+            self._file(path)
+            for name in sorted((*code, *chosen))
+            if not ignores.covers(path := os.path.join(folder, name))
+        ]
+        unopened = (os.path.join(folder, name) for name in others[:MAX_LOOKALIKES])
+        if first := next((path for path in unopened if not ignores.covers(path)), None):
+            self._pass(first, f"not opened, nor the files like it: so many are taken for data; {_ADVICE}")
+        return bool(code) or "shell" in kinds
 
-    def _report(self, path: str, reason: str) -> None:
-        self.problems.append(Problem(Span(path), reason))
+    def _file(self, path: str) -> str | None:
+        """Its kind, if it is to be checked. FIFOs, devices and broken links are not."""
+        if path not in self.workspace.overlay and not os.path.isfile(path):
+            if os.path.isdir(path) and _leads_to_other_code(path):
+                self._pass(path, f"a link to a folder of code is not searched; {_ADVICE}")
+            return None
+        if not (kind := _kind_by_name(os.path.basename(path))):
+            if not starts_like_script(head := _head(path, self.workspace)):
+                return None
+            if may_be_copy(path, head):
+                self._pass(path, f"it starts like a job script, but is taken for a log or a copy; {_ADVICE}")
+                return None
+        if path.lower().endswith(".json") and self._is_large_data(path):
+            return None
+        self.found.append((path, kind or "shell"))
+        return kind or "shell"
+
+    def _is_large_data(self, path: str) -> bool:
+        """A JSON file past the limit is kept, to be reported, only if it starts like a config."""
+        try:
+            size = os.path.getsize(path)
+        except OSError:
+            return False
+        return size > MAX_FILE_BYTES or (size > MAX_CONFIG_BYTES and not _CONFIG_KEY.match(_head(path, self.workspace)))
+
+    def _pass(self, path: str, reason: str) -> None:
+        self.problems.append(Problem(Span(path), reason, Cause.LIMIT))
 
 
-def _is_readable_as(kind: str, path: str) -> bool:
-    """Leaves out FIFOs, broken links, and JSON too large to be a config."""
-    try:
-        return os.path.isfile(path) and (kind != "config" or os.path.getsize(path) <= MAX_CONFIG_BYTES)
-    except OSError:
-        return False
+def _leads_to_other_code(link: str) -> bool:
+    """A link within the project leads to nothing new."""
+    inside = os.path.commonpath([os.path.realpath(link), root := os.path.realpath(project_root(os.path.dirname(link)))])
+    return inside != root and any(map(_is_code, Workspace().list_dir(link, MAX_LOOKALIKES)))

@@ -6,10 +6,11 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from trainlint.model import Cause
 from trainlint.sources.text import decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -43,13 +44,17 @@ class Ignores:
     globs: tuple[Glob, ...] = ()
     specs: tuple[tuple[str, GitIgnoreSpec], ...] = ()
     """Ignore files with their folders, innermost first."""
+    unapplied: tuple[str, ...] = ()
+    """Ignore files that are past a limit, in whole or in part."""
 
     def with_file(self, workspace: Workspace, folder: str, name: str = ".gitignore") -> Ignores:
+        path = os.path.join(folder, name)
         try:
-            spec = workspace.parsed(os.path.join(folder, name), _parse_ignore_file, MAX_IGNORE_FILE_BYTES)
-        except Unreadable:
-            return self
-        return replace(self, specs=((os.path.join(folder, ""), spec), *self.specs)) if spec else self
+            spec, is_whole = workspace.parsed(path, _parse_ignore_file, MAX_IGNORE_FILE_BYTES)
+        except Unreadable as error:
+            spec, is_whole = None, error.problem.cause is not Cause.LIMIT
+        specs = ((os.path.join(folder, ""), spec), *self.specs) if spec else self.specs
+        return Ignores(self.globs, specs, self.unapplied if is_whole else (*self.unapplied, path))
 
     def inherited_by(self, workspace: Workspace, start: str, root: str) -> Ignores:
         """Adds the ignore files above `start`, and drops whatever ignores `start`, which the user asked for."""
@@ -58,7 +63,7 @@ class Ignores:
             ignores = ignores.with_file(workspace, folder)
         kept = (entry for entry in ignores.specs if not Ignores(specs=(entry,)).covers(start, is_folder=True))
         globs = (glob for glob in self.globs if not glob.covers(start) or "/" not in glob.pattern.rstrip("/"))
-        return Ignores(tuple(globs), tuple(kept))
+        return Ignores(tuple(globs), tuple(kept), ignores.unapplied)
 
     def covers(self, path: str, is_folder: bool = False) -> bool:
         if any(glob.covers(path) for glob in self.globs):
@@ -85,9 +90,11 @@ def folders_up(start: str, root: str) -> list[str]:
     return folders
 
 
-def _parse_ignore_file(path: str, content: bytes) -> GitIgnoreSpec | None:
+def _parse_ignore_file(path: str, content: bytes) -> tuple[GitIgnoreSpec | None, bool]:
+    """Its patterns, and whether those are all."""
     lines = [line for line in decode(path, content).content.splitlines() if line.strip() and line[0] != "#"]
-    return _compile(line for line in lines if line.count("*") <= MAX_WILDCARDS) if lines else None
+    kept = [line for line in lines if line.count("*") <= MAX_WILDCARDS]
+    return _compile(kept) if kept else None, kept == lines
 
 
 @lru_cache(1024)

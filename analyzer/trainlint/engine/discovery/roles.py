@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import codecs
 from dataclasses import dataclass
 from typing import Literal
 
 from trainlint.launch import may_launch
 from trainlint.model import Problem
 from trainlint.sites import may_have_sites
+from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.documents import read_document
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.python import read_module
+from trainlint.sources.text import decode
 from trainlint.sources.workspace import MAX_FILE_BYTES, Unreadable, Workspace
 from trainlint.stacks.core import recognise
+
+_LIMITS = {"notebook": MAX_NOTEBOOK_BYTES, "config": MAX_CONFIG_BYTES}
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,9 @@ class Role:
 def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
     """A named file is read in full, so that the user hears if it does not parse."""
     try:
-        content = workspace.read_bytes(path, MAX_NOTEBOOK_BYTES if kind == "notebook" else MAX_FILE_BYTES)
+        content = workspace.read_bytes(path, _LIMITS.get(kind, MAX_FILE_BYTES))
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            content = decode(path, content).readable.encode()
         if kind == "config":
             return _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
         if kind not in ("python", "notebook"):
