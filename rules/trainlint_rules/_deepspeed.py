@@ -5,7 +5,7 @@ from itertools import product
 from math import isfinite
 from typing import Any, TypeVar
 
-from trainlint.model import Conditions, DeepSpeedConfig, Fact, Node, Run, Truth
+from trainlint.model import Conditions, DeepSpeedConfig, Fact, Node, Reason, Run, Truth
 from trainlint_rules._step import in_training
 
 T = TypeVar("T")
@@ -16,6 +16,10 @@ MICRO_BATCH = "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
 ZERO = "zero_optimization"
 TRAINER_MISMATCH = "Please correct the following DeepSpeed config values that mismatch TrainingArguments values"
+THRESHOLD = "stage3_param_persistence_threshold"
+DEFAULT_THRESHOLD = 100_000
+AUTO_THRESHOLD_RANK = 10
+"""The "auto" threshold is ten times the hidden size: the size of an adapter matrix of rank 10."""
 MAX_ENTRIES = 5_000
 """YAML aliases can make a small file expand without bound."""
 
@@ -26,9 +30,9 @@ def trains_with(run: Run, config: DeepSpeedConfig) -> Conditions:
     return conditions
 
 
-def cite(conditions: Conditions, config: DeepSpeedConfig) -> None:
-    """Cites the lines that choose the config. It comes last, so that the finding is anchored at the fault."""
-    conditions.reasons += config.used.labelled("the run uses this config")
+def chosen(config: DeepSpeedConfig) -> tuple[Reason, ...]:
+    """The lines that choose the config. They are cited last, so that the finding is anchored at the fault."""
+    return config.used.labelled("the run uses this config")
 
 
 def entries(root: Node) -> Iterator[tuple[Keys, Node]]:

@@ -1,9 +1,22 @@
 """Conditions and remedies that the rules about a training step share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import not_
 
-from trainlint.model import Change, CheckpointUse, Conditions, Fact, Remedy, Run, SetKey, SetValue, Truth
+from trainlint.model import (
+    Change,
+    CheckpointUse,
+    Conditions,
+    Fact,
+    Finding,
+    Remedy,
+    RemoveKey,
+    Run,
+    SetKey,
+    SetValue,
+    Span,
+    Truth,
+)
 
 CHECKPOINT_ERROR = (
     "torch.utils.checkpoint.CheckpointError: torch.utils.checkpoint: Recomputed values for the following tensors "
@@ -41,9 +54,19 @@ def will(conditions: Conditions) -> str:
     return "will" if conditions.truth is Truth.YES else "may"
 
 
+def surest(findings: Iterable[Finding]) -> list[Finding]:
+    """Of findings with one cause, the first error, or else the first."""
+    return sorted(findings, key=lambda finding: finding.severity != "error")[:1]
+
+
 def rewrite(fact: Fact[object], value: object) -> tuple[Change, ...]:
     """The edit that gives a setting another value; none where it is not spelt out."""
     return (SetValue(fact.literal, value),) if fact.literal else ()
+
+
+def removal(*spans: Span | None) -> tuple[Change, ...]:
+    """The edits that take out these settings, where they are spelt out."""
+    return tuple(RemoveKey(span) for span in spans if span)
 
 
 def set_argument(run: Run, name: str, value: object) -> tuple[Change, ...]:

@@ -37,6 +37,10 @@ class Conditions:
         reasons = (version.cited(part),) if truth is Truth.YES else ()
         self.add(truth, reasons, f"which {version.library} release is installed")
 
+    def doubt(self, unknown: str) -> None:
+        """Something that the files cannot settle, so the finding is at most a warning."""
+        self.add(Truth.MAYBE, unknown=unknown)
+
     def add(self, truth: Truth, reasons: tuple[Reason, ...] = (), unknown: str = "") -> None:
         self.truth = min(self.truth, truth)
         self.reasons += reasons

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Finding, Remedy, Rule, Run, SetKey, Signature, Truth
-from trainlint_rules._step import CHECKPOINT_ERROR, RECOMPUTE_DIFFERS, in_training, rewrite, will
+from trainlint_rules._step import CHECKPOINT_ERROR, RECOMPUTE_DIFFERS, in_training, rewrite
 
 OTHER_LENGTH = (
     r"saved metadata: \{'shape': (torch\.Size\(\[\d+(?:, \d+){2,}\]\))[^}]*\}"
@@ -55,17 +55,15 @@ class CheckpointWithCache(Rule):
             if measured:
                 conditions.version(transformers, Truth.YES, "appends to it again in the recompute")
             else:
-                conditions.add(Truth.MAYBE, unknown=f"whether {transformers} behaves as 4.46 to 4.57 do")
+                conditions.doubt(f"whether {transformers} behaves as 4.46 to 4.57 do")
             silent = use.reentrant.holds is Truth.YES
             outcome = "give keys and values no gradient" if silent else "fail"
-            if not conditions.ruled_out:
-                loads = tuple(SetKey(load.span, ("use_cache",), False) for load in run.loads[:1] if load.span)
-                yield self.finding(
-                    conditions.severity,
-                    f"the first backward pass {will(conditions)} {outcome}: the recompute doubles the KV cache",
-                    conditions.reasons,
-                    symptom="" if silent else CHECKPOINT_ERROR,
-                    unknowns=conditions.unknowns,
-                    remedies=[Remedy("set `use_cache` to false", rewrite(use.cache, False) or loads)],
-                    help="set `model.config.use_cache = False` before training",
-                )
+            loads = tuple(SetKey(load.span, ("use_cache",), False) for load in run.loads[:1] if load.span)
+            yield from self.report(
+                conditions,
+                "the first backward pass",
+                f"{outcome}: the recompute doubles the KV cache",
+                symptom="" if silent else CHECKPOINT_ERROR,
+                remedies=[Remedy("set `use_cache` to false", rewrite(use.cache, False) or loads)],
+                help="set `model.config.use_cache = False` before training",
+            )

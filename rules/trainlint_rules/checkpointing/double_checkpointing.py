@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Finding, Remedy, Rule, Run, Signature, Truth
-from trainlint_rules._step import in_training, rewrite, set_argument, will
+from trainlint_rules._step import in_training, rewrite, set_argument
 
 BOTH_SET = (
     "The activation_checkpointing in FSDP config and the gradient_checkpointing in training arg "
@@ -48,14 +48,13 @@ class DoubleCheckpointing(Rule):
         conditions.require(run.fsdp.activation_checkpointing, "FSDP's checkpointing is on")
         conditions.require(run.sharding, "the run uses FSDP", lambda sharding: sharding in ("fsdp1", "fsdp2"))
         conditions.add(run.driver.is_("trainer"), unknown="whether transformers' Trainer drives the run")
-        if conditions.ruled_out or run.versions["transformers"].below("4.34") is Truth.YES:
+        if run.versions["transformers"].below("4.34") is Truth.YES:
             return
-        yield self.finding(
-            conditions.severity,
-            f"Trainer {will(conditions)} refuse to start: checkpointing is on twice",
-            conditions.reasons,
+        yield from self.report(
+            conditions,
+            "Trainer",
+            "refuse to start: checkpointing is on twice",
             symptom=f"ValueError: {BOTH_SET}",
-            unknowns=conditions.unknowns,
             remedies=[
                 Remedy("turn the trainer's checkpointing off", set_argument(run, "gradient_checkpointing", False)),
                 Remedy("turn FSDP's checkpointing off", rewrite(run.fsdp.activation_checkpointing, False)),

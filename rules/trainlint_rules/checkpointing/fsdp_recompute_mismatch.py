@@ -10,8 +10,8 @@ from trainlint_rules._step import (
     in_training,
     reentrant_remedies,
     rewrite,
+    surest,
     together,
-    will,
 )
 
 SAME_SHAPE_OTHER_DTYPE = (
@@ -70,10 +70,8 @@ class FsdpRecomputeMismatch(Rule):
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         uses = [use for use in run.checkpointing.uses if use.kind != "deepspeed"]
-        dora = [*(finding for use in uses for finding in self._dora_recompute(run, use)), *self._dora_step(run)]
-        if dora:
-            # Both have one cause, and the recompute comes first.
-            yield next((finding for finding in dora if finding.severity == "error"), dora[0])
+        recomputes = (finding for use in uses for finding in self._dora_recompute(run, use))
+        yield from surest([*recomputes, *self._dora_step(run)])
         for use in uses:
             yield from self._skipped_cast(run, use)
 
@@ -81,27 +79,25 @@ class FsdpRecomputeMismatch(Rule):
         conditions = checkpointed(run, use, reentrant=False)
         _require_wrapped_dora(conditions, run)
         # Earlier releases cannot be wrapped at all.
-        if not conditions.ruled_out and run.versions["peft"].below("0.11.2") is not Truth.YES:
+        if run.versions["peft"].below("0.11.2") is not Truth.YES:
             remedies = [*reentrant_remedies(run, use), *_dora_remedies(run)]
             if run.versions["peft"].at_least("0.14.0") is Truth.YES:
                 for mode in reentrant_remedies(run, use):
                     remedies.append(together(f"{mode.title}, and {OLDER_PEFT.title}", mode.changes, OLDER_PEFT.changes))
-            yield self._recompute_finding(conditions, remedies, DORA_HELP)
+            yield from self._recompute(conditions, remedies, DORA_HELP)
 
     def _dora_step(self, run: Run) -> Iterator[Finding]:
         conditions, peft = in_training(run), run.versions["peft"]
         _require_wrapped_dora(conditions, run)
         conditions.version(peft, peft.at_least("0.14.0"), "leaves their gradients in half precision")
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                f"the first optimizer step {will(conditions)} fail: the DoRA adapters get gradients of another dtype",
-                conditions.reasons,
-                symptom=OPTIMIZER_ERROR,
-                unknowns=conditions.unknowns,
-                remedies=[*_dora_remedies(run), OLDER_PEFT],
-                help=DORA_HELP,
-            )
+        yield from self.report(
+            conditions,
+            "the first optimizer step",
+            "fail: the DoRA adapters get gradients of another dtype",
+            symptom=OPTIMIZER_ERROR,
+            remedies=[*_dora_remedies(run), OLDER_PEFT],
+            help=DORA_HELP,
+        )
 
     def _skipped_cast(self, run: Run, use: CheckpointUse) -> Iterator[Finding]:
         conditions, torch = checkpointed(run, use, reentrant=False), run.versions["torch"]
@@ -109,19 +105,17 @@ class FsdpRecomputeMismatch(Rule):
         conditions.require(run.sharding, "FSDP2 shards the block", lambda sharding: sharding == "fsdp2")
         conditions.version(torch, torch.below(FIXED_TORCH), "skips that cast in the recompute")
         if torch.below(FIXED_TORCH) is Truth.YES and torch.between("2.9.1", "2.10.0") is not Truth.YES:
-            conditions.add(Truth.MAYBE, unknown=f"whether {torch} behaves as 2.9.1 and 2.10.0, on which this was run")
-        if not conditions.ruled_out:
-            upgrade = Remedy(f"install torch {FIXED_TORCH} or later", (SetVersion("torch", FIXED_TORCH),))
-            advice = "put the checkpoint inside the sharded block, or cast the block's inputs yourself"
-            yield self._recompute_finding(conditions, [upgrade, *reentrant_remedies(run, use)], advice)
+            conditions.doubt(f"whether {torch} behaves as 2.9.1 and 2.10.0, on which this was run")
+        upgrade = Remedy(f"install torch {FIXED_TORCH} or later", (SetVersion("torch", FIXED_TORCH),))
+        advice = "put the checkpoint inside the sharded block, or cast the block's inputs yourself"
+        yield from self._recompute(conditions, [upgrade, *reentrant_remedies(run, use)], advice)
 
-    def _recompute_finding(self, conditions: Conditions, remedies: list[Remedy], advice: str) -> Finding:
-        return self.finding(
-            conditions.severity,
-            f"the first backward pass {will(conditions)} raise CheckpointError: the recompute runs in another dtype",
-            conditions.reasons,
+    def _recompute(self, conditions: Conditions, remedies: list[Remedy], advice: str) -> Iterator[Finding]:
+        return self.report(
+            conditions,
+            "the first backward pass",
+            "raise CheckpointError: the recompute runs in another dtype",
             symptom=CHECKPOINT_ERROR,
-            unknowns=conditions.unknowns,
             remedies=remedies,
             help=advice,
         )

@@ -14,7 +14,7 @@ from trainlint.model import (
     Span,
     Truth,
 )
-from trainlint_rules._step import checkpointed, non_reentrant_remedy, rewrite, will
+from trainlint_rules._step import checkpointed, non_reentrant_remedy, rewrite
 
 PARTIAL_BACKWARD = (
     "RuntimeError: When use_reentrant=True, torch.utils.checkpoint is incompatible with .grad() or passing an "
@@ -73,7 +73,7 @@ class ReentrantUnsupportedCall(Rule):
         for use in run.checkpointing.uses:
             conditions = checkpointed(run, use, reentrant=True)
             if use.keywords and not conditions.ruled_out:
-                yield self._keywords(use.span, use.keywords, conditions, non_reentrant_remedy(use))
+                yield from self._keywords(use.span, use.keywords, conditions, non_reentrant_remedy(use))
             else:
                 yield from self._lost_gradients(run, use)
 
@@ -85,33 +85,34 @@ class ReentrantUnsupportedCall(Rule):
             reasons = [*site.use_reentrant.labelled("checkpointing is reentrant"), *site.via]
             conditions = Conditions(Truth.MAYBE, reasons, ["whether a run reaches this call"])
             changes = rewrite(site.use_reentrant, False) or (SetKey(site.span, ("use_reentrant",), False),)
-            yield self._keywords(site.span, site.keywords, conditions, Remedy("set `use_reentrant` to false", changes))
+            yield from self._keywords(
+                site.span, site.keywords, conditions, Remedy("set `use_reentrant` to false", changes)
+            )
 
-    def _keywords(self, call: Span | None, keywords: Sequence[Reason], conditions: Conditions, fix: Remedy) -> Finding:
+    def _keywords(
+        self, call: Span | None, keywords: Sequence[Reason], conditions: Conditions, fix: Remedy
+    ) -> Iterator[Finding]:
         names = [keyword.text for keyword in keywords]
         symptom = OWN_KEYWORD_ERROR if OWN_KEYWORDS & set(names) else f"Unexpected keyword arguments: {','.join(names)}"
         listed = ", ".join(f"`{name}`" for name in names)
-        return self.finding(
-            conditions.severity,
-            f"this call {will(conditions)} raise ValueError: reentrant checkpointing does not take {listed}",
-            [
-                Reason("the checkpoint call", call),
-                *(Reason(f"`{keyword.text}` needs the non-reentrant mode", keyword.span) for keyword in keywords),
-                *conditions.reasons,
-            ],
+        needs = (Reason(f"`{keyword.text}` needs the non-reentrant mode", keyword.span) for keyword in keywords)
+        conditions.reasons[:0] = Reason("the checkpoint call", call), *needs
+        return self.report(
+            conditions,
+            "this call",
+            f"raise ValueError: reentrant checkpointing does not take {listed}",
             symptom=f"ValueError: {symptom}",
-            unknowns=conditions.unknowns,
             remedies=[fix],
             help="pass the arguments by position, or bind them with `functools.partial`",
         )
 
     def _lost_gradients(self, run: Run, use: CheckpointUse) -> Iterator[Finding]:
-        silent = "no gradient {} pass through the checkpointed block"
-        fact, part, consequence, symptom = max(
+        silent = "no gradient", "pass through the checkpointed block"
+        fact, part, words, symptom = max(
             (
                 use.partial_backward,
                 "gradients are taken for chosen inputs only",
-                "taking gradients through the checkpointed block {} raise RuntimeError",
+                ("taking gradients through the checkpointed block", "raise RuntimeError"),
                 PARTIAL_BACKWARD,
             ),
             (use.hidden_inputs, "the inputs that need a gradient are inside a container", silent, ""),
@@ -120,16 +121,14 @@ class ReentrantUnsupportedCall(Rule):
         )
         conditions = checkpointed(run, use, reentrant=True)
         conditions.require(fact, part)
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                consequence.format(will(conditions)),
-                [*conditions.reasons, Reason("the checkpoint call", use.span)] if use.span else conditions.reasons,
-                symptom=symptom,
-                unknowns=conditions.unknowns,
-                remedies=[non_reentrant_remedy(use)],
-                help="set `use_reentrant` to false",
-            )
+        yield from self.report(
+            conditions,
+            *words,
+            also=[Reason("the checkpoint call", use.span)] if use.span else (),
+            symptom=symptom,
+            remedies=[non_reentrant_remedy(use)],
+            help="set `use_reentrant` to false",
+        )
 
 
 def _judged_in_run(run: Run, use: CheckpointUse) -> bool:

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from operator import not_
 
 from trainlint.model import CheckpointUse, Finding, Remedy, Rule, Run, Signature, Truth
-from trainlint_rules._step import checkpointed, non_reentrant_remedy, rewrite, set_argument, will
+from trainlint_rules._step import checkpointed, non_reentrant_remedy, rewrite, set_argument
 
 READY_TWICE = "Expected to mark a variable ready only once"
 
@@ -59,16 +59,15 @@ class ReentrantWithDdp(Rule):
             conditions.require(run.sharding, "the model runs under DDP", lambda sharding: sharding == "ddp")
             conditions.add(use.trainable.holds, unknown="whether the checkpointed blocks hold trainable weights")
             conditions.add(run.ddp.static_graph.test(not_), unknown="whether DDP's graph is static")
-            if not conditions.ruled_out:
-                yield self.finding(
-                    conditions.severity,
-                    f"the first backward pass {will(conditions)} fail: DDP marks a weight as ready twice",
-                    [*conditions.reasons, *run.stand_ins],
-                    symptom=f"RuntimeError: {READY_TWICE}.",
-                    unknowns=conditions.unknowns,
-                    remedies=_remedies(run, use),
-                    help="set `use_reentrant` to false, or give DDP `static_graph=True`",
-                )
+            yield from self.report(
+                conditions,
+                "the first backward pass",
+                "fail: DDP marks a weight as ready twice",
+                also=run.stand_ins,
+                symptom=f"RuntimeError: {READY_TWICE}.",
+                remedies=_remedies(run, use),
+                help="set `use_reentrant` to false, or give DDP `static_graph=True`",
+            )
 
 
 def _remedies(run: Run, use: CheckpointUse) -> Iterator[Remedy]:

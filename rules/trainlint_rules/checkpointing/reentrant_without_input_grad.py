@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Finding, Remedy, Rule, Run, Signature, Truth
-from trainlint_rules._step import checkpointed, non_reentrant_remedy, will
+from trainlint_rules._step import checkpointed, non_reentrant_remedy
 
 NO_GRAPH = "element 0 of tensors does not require grad and does not have a grad_fn"
 NO_INPUT = "None of the inputs have requires_grad=True. Gradients will be None"
@@ -47,21 +47,18 @@ class ReentrantWithoutInputGrad(Rule):
         for use in run.checkpointing.uses:
             conditions = checkpointed(run, use, reentrant=True)
             conditions.require(use.starved, "no input of the checkpointed blocks needs a gradient")
-            if conditions.ruled_out:
-                continue
             if run.loss_has_grad.holds is Truth.NO:
-                message = f"the first backward pass {will(conditions)} fail: no gradient reaches any weight"
+                words = "the first backward pass", "fail: no gradient reaches any weight"
                 symptom = f"RuntimeError: {NO_GRAPH}"
             else:
                 silently = "silently " if run.loss_has_grad.holds is Truth.YES else ""
-                message = f"the weights in the checkpointed blocks {will(conditions)} {silently}get no gradient"
+                words = "the weights in the checkpointed blocks", f"{silently}get no gradient"
                 symptom = f"UserWarning: {NO_INPUT}"
-            yield self.finding(
-                conditions.severity,
-                message,
-                [*conditions.reasons, *run.stand_ins],
+            yield from self.report(
+                conditions,
+                *words,
+                also=run.stand_ins,
                 symptom=symptom,
-                unknowns=conditions.unknowns,
                 remedies=[
                     Remedy("call `enable_input_require_grads()` on the model", run.model.to_input_grads),
                     non_reentrant_remedy(use),

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Finding, Remedy, Replace, Rule, Run, SetValue, SetVersion, Signature, Span, Truth
-from trainlint_rules._step import in_training, will
+from trainlint_rules._step import in_training
 
 UNSCALE = "Attempting to unscale FP16 gradients"
 
@@ -44,16 +44,14 @@ class Fp16TrainableParams(Rule):
         conditions = in_training(run)
         conditions.require(run.model.trainable_fp16, "trainable weights are fp16")
         conditions.require(run.grad_scaler, "a gradient scaler is on")
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                f"the first optimizer step {will(conditions)} fail: the gradient scaler refuses fp16 gradients",
-                conditions.reasons,
-                symptom=f"ValueError: {UNSCALE}.",
-                unknowns=conditions.unknowns,
-                remedies=_remedies(run),
-                help="keep the trainable weights in float32, or load and train in bf16",
-            )
+        yield from self.report(
+            conditions,
+            "the first optimizer step",
+            "fail: the gradient scaler refuses fp16 gradients",
+            symptom=f"ValueError: {UNSCALE}.",
+            remedies=_remedies(run),
+            help="keep the trainable weights in float32, or load and train in bf16",
+        )
 
 
 def _remedies(run: Run) -> Iterator[Remedy]:

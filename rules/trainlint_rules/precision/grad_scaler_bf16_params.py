@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Finding, Remedy, Rule, Run, Signature
-from trainlint_rules._step import in_training, rewrite, switch_precision, will
+from trainlint_rules._step import in_training, rewrite, switch_precision
 
 
 class GradScalerBf16Params(Rule):
@@ -39,20 +39,17 @@ class GradScalerBf16Params(Rule):
         conditions = in_training(run)
         conditions.require(run.grad_scaler, "a gradient scaler is on")
         conditions.require(run.model.trainable_bf16, "trainable weights are bf16")
-        if conditions.ruled_out:
-            return
         if run.arguments["fp16"].value:
             remedy = switch_precision(run, "fp16", "bf16")
         else:
             remedy = Remedy(
                 "turn the scaler off", rewrite(run.grad_scaler, False) if run.driver.value == "torch" else ()
             )
-        yield self.finding(
-            conditions.severity,
-            f"the first optimizer step {will(conditions)} fail: the gradient scaler cannot unscale bf16 gradients",
-            conditions.reasons,
+        yield from self.report(
+            conditions,
+            "the first optimizer step",
+            "fail: the gradient scaler cannot unscale bf16 gradients",
             symptom="RuntimeError: \"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'",
-            unknowns=conditions.unknowns,
             remedies=[remedy],
             help="train in bf16 without a scaler, or keep the trainable weights in float32",
         )

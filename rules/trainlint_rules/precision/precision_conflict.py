@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, SetKey, Signature, Truth
 from trainlint_rules._deepspeed import TRAINER_MISMATCH
 from trainlint_rules._refusals import refusal_findings
-from trainlint_rules._step import HALF, in_training, rewrite, set_argument, switch_precision, together, will
+from trainlint_rules._step import HALF, in_training, rewrite, set_argument, surest, switch_precision, together
 
 BOTH_ARGUMENTS = "At most one of fp16 and bf16 can be True"
 BOTH_BLOCKS = "bfloat16 and fp16 modes cannot be simultaneously enabled"
@@ -62,9 +62,7 @@ class PrecisionConflict(Rule):
                 findings += self._against_accelerate(run, config, asked)
         findings += refusal_findings(self, run, "precision")
         findings += self._overruled_launcher(run)
-        if findings:
-            # However many places disagree, there is one choice to make.
-            yield next((finding for finding in findings if finding.severity == "error"), findings[0])
+        yield from surest(findings)  # However many places disagree, there is one choice to make.
 
     def _both_arguments(self, run: Run, suffix: str) -> Iterator[Finding]:
         conditions, names = in_training(run), [half + suffix for half in HALF]
@@ -88,8 +86,9 @@ class PrecisionConflict(Rule):
             )
 
     def _both_blocks(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
-        conditions, deepspeed = in_training(run), run.versions["deepspeed"]
-        unfilled = config.loader not in ("trainer", "accelerate") and not config.from_accelerate
+        alone = config.loader == "unknown"  # No run is known to read it, so nothing tells what becomes of "auto".
+        conditions, deepspeed = Conditions() if alone else in_training(run), run.versions["deepspeed"]
+        unfilled = config.loader not in ("trainer", "accelerate", "unknown") and not config.from_accelerate
         _unless_alternatives(conditions, *(_enabled(config, half) for half in HALF))
         for half in HALF:
             enabled = _enabled(config, half)
@@ -129,22 +128,20 @@ class PrecisionConflict(Rule):
         elif run.precision.value == other and run.precision.span != _enabled(config, other).span:
             conditions.add(Truth.NO)
         else:
-            conditions.add(Truth.MAYBE, unknown="whether the script gives `Accelerator` a precision of its own")
+            conditions.doubt("whether the script gives `Accelerator` a precision of its own")
         conditions.require(launched, f"accelerate's mixed precision is {asked}", lambda value: value == asked)
         remedies = [_follow(config, other), Remedy(f"set `mixed_precision` to {other}", rewrite(launched, other))]
         return self._report(conditions, _accelerate_error(asked), remedies)
 
     def _report(self, conditions: Conditions, symptom: str, remedies: list[Remedy]) -> Iterator[Finding]:
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: fp16 and bf16 are both asked for",
-                conditions.reasons,
-                symptom=symptom,
-                unknowns=conditions.unknowns,
-                remedies=remedies,
-                help="ask for the same half precision everywhere",
-            )
+        return self.report(
+            conditions,
+            "the run",
+            "stop at start-up: fp16 and bf16 are both asked for",
+            symptom=symptom,
+            remedies=remedies,
+            help="ask for the same half precision everywhere",
+        )
 
 
 def _enabled(config: DeepSpeedConfig, half: str) -> Fact[object]:

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, Fact, Finding, Remedy, Rule, Run, Signature, Truth
-from trainlint_rules._step import in_training, rewrite, set_argument, switch_precision, will
+from trainlint_rules._step import in_training, rewrite, set_argument, switch_precision
 
 AMPERE = (8, 0)
 TURING = (7, 5)
@@ -69,21 +69,22 @@ class UnsupportedGpu(Rule):
         elif (autocasts or run.driver.value in ("trainer", "accelerate")) and torch.below("2.3") is not Truth.NO:
             conditions.version(torch, torch.below("2.3"), "does not emulate bf16")
         else:
-            conditions.add(Truth.MAYBE, unknown="whether every kernel that the run needs can emulate bf16")
-        outcome = "will stop at start-up" if conditions.truth is Truth.YES else "may stop, or emulate it slowly"
+            conditions.doubt("whether every kernel that the run needs can emulate bf16")
+        outcome = "stop at start-up" if conditions.truth is Truth.YES else "stop, or emulate it slowly"
         remedy = Remedy("train in fp16 instead of bf16", rewrite(run.precision, "fp16"))
         yield from self._report(
             conditions,
-            f"the card has no bf16, so the run {outcome}",
+            "the card has no bf16, so the run",
+            outcome,
             f"ValueError: {NO_BF16}" if by_argument else f"RuntimeError: {NO_AUTOCAST}",
             switch_precision(run, "bf16", "fp16") if by_argument else remedy,
         )
 
     def _tf32(self, run: Run) -> Iterator[Finding]:
         conditions = _asks(run, run.arguments["tf32"].map(lambda value: value is True), "tf32 is on")
-        message = f"the card has no tf32, so the run {will(conditions)} stop at start-up"
+        words = "the card has no tf32, so the run", "stop at start-up"
         remedy = Remedy("turn `tf32` off", set_argument(run, "tf32", False), safe=True)
-        yield from self._report(conditions, message, f"ValueError: {NO_TF32}", remedy)
+        yield from self._report(conditions, *words, f"ValueError: {NO_TF32}", remedy)
 
     def _flash(self, run: Run) -> Iterator[Finding]:
         attention = run.model.attention
@@ -93,21 +94,15 @@ class UnsupportedGpu(Rule):
         if not chosen.value and run.gpu.test(lambda gpu: gpu.capability == TURING) >= Truth.MAYBE:
             flash = run.versions["flash-attn"]
             conditions.version(flash, flash.at_least("2"), "dropped Turing cards")
-        message = f"the card cannot run flash attention, so the first forward pass {will(conditions)} fail"
+        words = "the card cannot run flash attention, so the first forward pass", "fail"
         remedy = Remedy('use the "sdpa" attention', rewrite(attention, "sdpa"))
-        yield from self._report(conditions, message, f"RuntimeError: {NO_FLASH}.", remedy)
+        yield from self._report(conditions, *words, f"RuntimeError: {NO_FLASH}.", remedy)
 
-    def _report(self, conditions: Conditions, message: str, symptom: str, remedy: Remedy) -> Iterator[Finding]:
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                message,
-                conditions.reasons,
-                symptom=symptom,
-                unknowns=conditions.unknowns,
-                remedies=[remedy],
-                help=f"{remedy.title}, or ask for an Ampere card or newer",
-            )
+    def _report(
+        self, conditions: Conditions, subject: str, outcome: str, symptom: str, remedy: Remedy
+    ) -> Iterator[Finding]:
+        advice = f"{remedy.title}, or ask for an Ampere card or newer"
+        return self.report(conditions, subject, outcome, symptom=symptom, remedies=[remedy], help=advice)
 
 
 def _asks(run: Run, setting: Fact[object], part: str) -> Conditions:

@@ -15,15 +15,13 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._step import HALF, in_training, set_argument, under_zero3, will
+from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO
+from trainlint_rules._step import HALF, in_training, set_argument, under_zero3
 
 MISMATCH = "output tensor must have the same type as input tensor"
-THRESHOLD = "stage3_param_persistence_threshold"
-DEFAULT_THRESHOLD = 100_000
 BUDGET = "stage3_model_persistence_threshold"
 AMPLE_BUDGET = 10**9
 """A limit on all the weights that stay gathered, from which on no model's small weights are left out."""
-AUTO_THRESHOLD_PER_HIDDEN = 10
 NARROWEST_PROJECTION = 16
 """How many times narrower than the hidden size a key or value projection is taken to be, at most."""
 
@@ -85,13 +83,11 @@ class Zero3DtypeMismatch(Rule):
             conditions.require(run.precision, "neither fp16 nor bf16 is on", lambda dtype: dtype == "fp32")
         _require_zero_init(conditions, run)
         conditions.version(deepspeed, deepspeed.at_most("0.10.1"), "gathers into a buffer of the parameter's dtype")
-        if conditions.ruled_out:
-            return
         remedies = [Remedy("install DeepSpeed 0.10.2 or later", (SetVersion("deepspeed", "0.10.2"),))]
         if (dtype := cast.dtype.value) and dtype in HALF and run.precision.value == "fp32":
             remedies.insert(0, Remedy(f"turn `{dtype}` on", set_argument(run, dtype, True)))
         when = "loading the weights" if cast.while_loading else "the first step"
-        yield self._report(when, conditions, remedies, "drop the cast, or train in the precision that it casts to")
+        yield from self._report(when, conditions, remedies, "drop the cast, or train in the precision that it casts to")
 
     def _adapters(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
         conditions, deepspeed, model = in_training(run), run.versions["deepspeed"], run.model
@@ -105,24 +101,21 @@ class Zero3DtypeMismatch(Rule):
         _require_persistent_adapters(conditions, run, config)
         conditions.add(run.processes.test(lambda count: count > 1), unknown="whether there is more than one process")
         conditions.version(deepspeed, deepspeed.at_least("0.19.2"), "gathers both dtypes into one buffer")
-        if conditions.ruled_out:
-            return
         remedies = [Remedy("install DeepSpeed 0.19.3 or later", (SetVersion("deepspeed", "0.19.3"),))]
         if config.root.span and not config.generated:
-            change = SetKey(config.root.span, ("zero_optimization", _spelling(config, THRESHOLD)), 0)
+            change = SetKey(config.root.span, (ZERO, _spelling(config, THRESHOLD)), 0)
             remedies.append(Remedy(f"set `{THRESHOLD}` to 0", (change,)))
         if model.adapter_call:
             change = SetKey(model.adapter_call, ("autocast_adapter_dtype",), False)
             remedies.append(Remedy("pass `autocast_adapter_dtype=False`", (change,)))
-        yield self._report("the first step", conditions, remedies, "install DeepSpeed 0.19.3 or later")
+        yield from self._report("the first step", conditions, remedies, "install DeepSpeed 0.19.3 or later")
 
-    def _report(self, when: str, conditions: Conditions, remedies: list[Remedy], advice: str) -> Finding:
-        return self.finding(
-            conditions.severity,
-            f"{when} {will(conditions)} fail: ZeRO-3 gathers shards into a buffer of another dtype",
-            conditions.reasons,
+    def _report(self, when: str, conditions: Conditions, remedies: list[Remedy], advice: str) -> Iterator[Finding]:
+        return self.report(
+            conditions,
+            when,
+            "fail: ZeRO-3 gathers shards into a buffer of another dtype",
             symptom=f"RuntimeError: {MISMATCH}",
-            unknowns=conditions.unknowns,
             remedies=remedies,
             help=advice,
         )
@@ -135,17 +128,17 @@ def _require_zero_init(conditions: Conditions, run: Run) -> None:
 
 def _spelling(config: DeepSpeedConfig, key: str) -> str:
     alias = key.removeprefix("stage3_")
-    return alias if config.root.get("zero_optimization", alias) else key
+    return alias if config.root.get(ZERO, alias) else key
 
 
 def _require_persistent_adapters(conditions: Conditions, run: Run, config: DeepSpeedConfig) -> None:
-    budget = config.root.fact("zero_optimization", _spelling(config, BUDGET), default=AMPLE_BUDGET).value
+    budget = config.root.fact(ZERO, _spelling(config, BUDGET), default=AMPLE_BUDGET).value
     if not (isinstance(budget, int | float) and budget >= AMPLE_BUDGET):
         conditions.add(Truth.NO if budget == 0 else Truth.UNKNOWN, unknown=f"whether {BUDGET} leaves room for adapters")
     key = _spelling(config, THRESHOLD)
     # DoRA's magnitude is a single row.
     rank = Fact.of(1) if run.model.adapter.value == "dora" else run.model.adapter_rank
-    threshold = config.root.fact("zero_optimization", key, default=DEFAULT_THRESHOLD)
+    threshold = config.root.fact(ZERO, key, default=DEFAULT_THRESHOLD)
     filled = key == THRESHOLD and config.loader in ("trainer", "accelerate")
     largest_rank = _largest_persistent_rank(threshold, run.model.hidden_size, filled)
     reasons = (*rank.labelled("the adapters' rank"), *threshold.labelled("weights up to this size stay gathered"))
@@ -163,7 +156,7 @@ def _require_persistent_adapters(conditions: Conditions, run: Run, config: DeepS
 def _largest_persistent_rank(threshold: Fact[object], hidden_size: Fact[int], auto_is_filled: bool) -> float | None:
     """The rank up to which an adapter as wide as the hidden size stays gathered."""
     if threshold.value == "auto" and auto_is_filled:
-        return AUTO_THRESHOLD_PER_HIDDEN
+        return AUTO_THRESHOLD_RANK
     try:
         elements = DEFAULT_THRESHOLD if threshold.value == "auto" else float(str(threshold.value))
     except ValueError:

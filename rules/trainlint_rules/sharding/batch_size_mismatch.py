@@ -2,9 +2,9 @@ from collections.abc import Iterator
 from math import prod
 
 from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, Signature, Truth
-from trainlint_rules._deepspeed import ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, cite, trains_with, whole
+from trainlint_rules._deepspeed import ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, chosen, trains_with, whole
 from trainlint_rules._refusals import refusal_findings
-from trainlint_rules._step import in_training, rewrite, set_argument, will
+from trainlint_rules._step import in_training, rewrite, set_argument
 
 NOT_EQUAL = "Check batch related parameters. train_batch_size is not equal to micro_batch_per_gpu"
 INDIVISIBLE = "must be divisible by num_generations"
@@ -84,8 +84,8 @@ class BatchSizeMismatch(Rule):
         if total % per_process == 0:  # otherwise no number of processes helps
             conditions.require(run.processes, f"the run has {_either(run.processes)} processes", fails)
             if run.uses("model-parallel").holds is not Truth.NO or run.uses("import:megatron").holds is not Truth.NO:
-                conditions.add(Truth.MAYBE, unknown="how many processes share one copy of the model")
-        cite(conditions, config)
+                conditions.doubt("how many processes share one copy of the model")
+        conditions.reasons += chosen(config)
         step = per_process * (run.processes.value or 0)
         fitting = step if given == parts.keys() or not step else max(total // step, 1) * step
         remedies = [Remedy(f"set `{GLOBAL_BATCH}` to {fitting}", rewrite(written, fitting))] if fitting else []
@@ -122,16 +122,14 @@ class BatchSizeMismatch(Rule):
         yield from self._report(conditions, what, symptom, remedies)
 
     def _report(self, conditions: Conditions, what: str, symptom: str, remedies: list[Remedy]) -> Iterator[Finding]:
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: {what}",
-                conditions.reasons,
-                symptom=symptom,
-                unknowns=conditions.unknowns,
-                remedies=remedies,
-                help="change the batch sizes or the number of processes so that they agree",
-            )
+        return self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: {what}",
+            symptom=symptom,
+            remedies=remedies,
+            help="change the batch sizes or the number of processes so that they agree",
+        )
 
 
 def _either(processes: Fact[int]) -> str:

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from trainlint.model import Finding, Reason, Remedy, Rule, Run, Signature
+from trainlint.model import Conditions, Finding, Reason, Remedy, Rule, Run, Signature, Truth
 from trainlint_rules._step import rewrite
 
 NO_DEEPSPEED_FILE = "Expected a string path to an existing deepspeed config"
@@ -47,12 +47,18 @@ class ConfigNotFound(Rule):
             named = file.named
             spelt = named.values[0] if named.values else file.path
             label = f"the {file.role} is named here"
-            yield self.finding(
-                "error" if named.known else "warning",
-                f"the run {'will' if named.known else 'may'} stop at start-up: there is no {file.role} at `{spelt}`",
-                (*named.labelled(label), *(() if named.span else (Reason(label, run.entry),))),
+            conditions = Conditions()
+            conditions.add(
+                Truth.YES if named.known else Truth.MAYBE,
+                named.labelled(label),
+                named.why_unknown or "whether the run opens it",
+            )
+            yield from self.report(
+                conditions,
+                "the run",
+                f"stop at start-up: there is no {file.role} at `{spelt}`",
+                also=() if named.span else [Reason(label, run.entry)],
                 symptom=f"ValueError: {NO_DEEPSPEED_FILE}" if "DeepSpeed" in file.role else "FileNotFoundError",
-                unknowns=() if named.known else (named.why_unknown or "whether the run opens it",),
                 remedies=[Remedy(f"use `{file.nearest}`", rewrite(named, file.nearest))] if file.nearest else (),
                 help=f"did you mean `{file.nearest}`?" if file.nearest else "add the file, or correct the path",
             )

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
-from trainlint.model import Conditions, Fact, Finding, Node, Reason, Remedy, RemoveKey, Rule, Run, Signature
-from trainlint_rules._deepspeed import cite, trains_with
+from trainlint.model import Conditions, Fact, Finding, Node, Reason, Remedy, Rule, Run, Signature
+from trainlint_rules._deepspeed import chosen, trains_with
 from trainlint_rules._refusals import refusal_findings
-from trainlint_rules._step import in_training, will
+from trainlint_rules._step import in_training, removal
 
 IGNORED_VARIABLES = "When using `deepspeed_config_file`, the following accelerate config variables will be ignored"
 BOTH_ENGINES = "Using --fsdp xxx together with --deepspeed is not possible"
@@ -98,34 +98,30 @@ class ConflictingConfigs(Rule):
         conditions.require(merged.fact("distributed_type"), "DeepSpeed is selected", lambda kind: kind == "DEEPSPEED")
         accelerate = run.versions["accelerate"]
         conditions.version(accelerate, accelerate.at_least("0.16"), "refuses the two together")
-        if not conditions.ruled_out:
-            names = ", ".join(f"`{name}`" for name in clashing)
-            advice = f"remove {names} from the accelerate config"
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: accelerate refuses {names} beside a JSON config",
-                conditions.reasons,
-                symptom=f"ValueError: {IGNORED_VARIABLES}",
-                unknowns=conditions.unknowns,
-                remedies=[Remedy(advice, tuple(RemoveKey(span) for span in spans if span))],
-                help=advice,
-            )
+        names = ", ".join(f"`{name}`" for name in clashing)
+        advice = f"remove {names} from the accelerate config"
+        yield from self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: accelerate refuses {names} beside a JSON config",
+            symptom=f"ValueError: {IGNORED_VARIABLES}",
+            remedies=[Remedy(advice, removal(*spans))],
+            help=advice,
+        )
 
     def _both_engines(self, run: Run) -> Iterator[Finding]:
         fsdp = run.arguments["fsdp"]
         conditions = in_training(run)
         conditions.require(fsdp, "FSDP is asked for")
         conditions.require(run.arguments["deepspeed"], "DeepSpeed is asked for")
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: Trainer cannot use both DeepSpeed and FSDP",
-                conditions.reasons,
-                symptom=f"ValueError: {BOTH_ENGINES}",
-                unknowns=conditions.unknowns,
-                remedies=[Remedy("remove `fsdp`", (RemoveKey(fsdp.literal),) if fsdp.literal else ())],
-                help="keep either `deepspeed` or `fsdp`",
-            )
+        yield from self.report(
+            conditions,
+            "the run",
+            "stop at start-up: Trainer cannot use both DeepSpeed and FSDP",
+            symptom=f"ValueError: {BOTH_ENGINES}",
+            remedies=[Remedy("remove `fsdp`", removal(fsdp.literal))],
+            help="keep either `deepspeed` or `fsdp`",
+        )
 
     def _two_optimizers(self, run: Run) -> Iterator[Finding]:
         config, built = run.deepspeed.config, run.optimizer.value
@@ -135,19 +131,16 @@ class ConflictingConfigs(Rule):
         conditions = trains_with(run, config)
         conditions.require(block, "the config names an optimizer", lambda value: (value is None) == dummy)
         conditions.reasons += run.optimizer.labelled(f"the script builds {built}")
-        cite(conditions, config)
-        if not conditions.ruled_out:
-            what = "neither the script nor the config" if dummy else "both the script and the config"
-            removal = (RemoveKey(block.literal),) if block.literal else ()
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: the optimizer is defined by {what}",
-                conditions.reasons,
-                symptom=f"ValueError: {NO_OPTIMIZER if dummy else TWO_OPTIMIZERS}.",
-                unknowns=conditions.unknowns,
-                remedies=[Remedy("remove the config's `optimizer` block", removal)],
-                help="use `accelerate.utils.DummyOptim` if, and only if, the config has an `optimizer` block",
-            )
+        what = "neither the script nor the config" if dummy else "both the script and the config"
+        yield from self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: the optimizer is defined by {what}",
+            also=chosen(config),
+            symptom=f"ValueError: {NO_OPTIMIZER if dummy else TWO_OPTIMIZERS}.",
+            remedies=[Remedy("remove the config's `optimizer` block", removal(block.literal))],
+            help="use `accelerate.utils.DummyOptim` if, and only if, the config has an `optimizer` block",
+        )
 
     def _replaced_file(self, run: Run, merged: Node) -> Iterator[Finding]:
         loser, winner = merged.fact("deepspeed_config", "deepspeed_config_file"), run.arguments["deepspeed"]

@@ -17,9 +17,8 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import GLOBAL_BATCH, MICRO_BATCH, ZERO, Keys, cite, entries, through_accelerate
+from trainlint_rules._deepspeed import GLOBAL_BATCH, MICRO_BATCH, ZERO, Keys, chosen, entries, through_accelerate
 from trainlint_rules._names import install_accepting
-from trainlint_rules._step import will
 from trainlint_rules.sharding._config_keys import correction, ignored_keys, intended
 from trainlint_rules.sharding._schema_faults import Fault, schema_faults
 
@@ -68,7 +67,8 @@ class DeepSpeedConfigInvalid(Rule):
 
     - a block that forbids unknown keys has one: `zero_optimization` and its offload blocks always do, and `fp16` and
       `bf16` do from 0.17.1;
-    - a value has the wrong type or range, a key has been removed, or an old key stands beside its replacement;
+    - a value has the wrong type or range, or is a null that DeepSpeed does not take;
+    - a key has been removed, or an old key stands beside its replacement;
     - a scheduler is unknown, gets a parameter that it does not take, or lacks one that it needs;
     - no batch size is given, or accelerate or Trainer finds no `zero_optimization` block;
     - the parser refuses the file. Trainer, accelerate and Lightning read strict JSON, so comments fail. DeepSpeed
@@ -124,17 +124,19 @@ class DeepSpeedConfigInvalid(Rule):
             edits = tuple(Erase(quirk.span) for quirk in quirks if removable)
             what = f"the config is read as strict JSON, and has {NOT_JSON[quirks[0].kind]}"
             remedy = Remedy("remove the comments and trailing commas", edits, safe=True)
-            yield self._stops(config, conditions, what, "json.decoder.JSONDecodeError", "make it plain JSON", [remedy])
+            yield from self._stops(
+                config, conditions, what, "json.decoder.JSONDecodeError", "make it plain JSON", [remedy]
+            )
         for quirk in config.quirks if config.parser == "hjson" else ():
             if quirk.kind == "duplicate-key":
                 conditions = _using(config, Reason("the key is repeated here", quirk.span))
                 what = f"DeepSpeed refuses the duplicate key `{quirk.detail}`"
-                yield self._stops(config, conditions, what, f"ValueError: {DUPLICATE}", "keep one of the two")
+                yield from self._stops(config, conditions, what, f"ValueError: {DUPLICATE}", "keep one of the two")
             elif quirk.kind == "python-literal" and not strict:
                 conditions = _using(config, Reason("this is not a JSON value", quirk.span))
-                conditions.add(Truth.MAYBE, unknown="whether DeepSpeed can use text for this key")
+                conditions.doubt("whether DeepSpeed can use text for this key")
                 what = f"DeepSpeed reads `{quirk.detail}` as text"
-                yield self._stops(config, conditions, what, "", "write true, false or null")
+                yield from self._stops(config, conditions, what, "", "write true, false or null")
 
     def _content(self, run: Run, config: DeepSpeedConfig, covered: Coverage) -> Iterator[Finding]:
         root = config.root
@@ -143,24 +145,23 @@ class DeepSpeedConfigInvalid(Rule):
         by_release = [[] if too_old else schema_faults(config, release) for release in releases]
         # An installer picks the newest release in a range, so a fault that only older ones have is no evidence.
         for fault in by_release[-1]:
-            yield self._fault(config, covered, fault, all(fault in faults for faults in by_release))
+            yield from self._fault(config, covered, fault, all(fault in faults for faults in by_release))
         refused = {fault.keys for fault in by_release[-1]}
         ignored = {meant: keys for keys, meant in ignored_keys(root) if keys not in refused}
         for required, conditions, symptom in _absent(run, config):
-            yield self._missing(config, required, ignored.pop((required,), None), conditions, symptom)
+            yield from self._missing(config, required, ignored.pop((required,), None), conditions, symptom)
         for meant, keys in ignored.items():
             conditions = _using(config, _line(root, keys, "nothing reads this key"))
-            cite(conditions, config)
             yield self.finding(
                 "warning",
                 f"DeepSpeed silently ignores `{'.'.join(keys)}`",
-                conditions.reasons,
+                (*conditions.reasons, *chosen(config)),
                 unknowns=conditions.unknowns,
                 remedies=[correction(root, keys, meant)],
                 help=f"did you mean `{'.'.join(meant)}`?",
             )
 
-    def _fault(self, config: DeepSpeedConfig, covered: Coverage, fault: Fault, always: bool) -> Finding:
+    def _fault(self, config: DeepSpeedConfig, covered: Coverage, fault: Fault, always: bool) -> Iterator[Finding]:
         key, root = ".".join(fault.keys), config.root
         what, symptom, advice = (
             text.format(key=key, name=fault.keys[-1], detail=fault.detail) for text in WORDING[fault.kind]
@@ -170,9 +171,9 @@ class DeepSpeedConfigInvalid(Rule):
         conditions = _using(config, _line(root, fault.keys, what, at_value=fault.kind == "value"))
         conditions.version(covered.version, Truth.YES if always and covered.version.low else Truth.MAYBE, "refuses it")
         if covered.newer or (covered.gap and fault.kind == "unknown" and not meant and not knowing):
-            conditions.add(Truth.MAYBE, unknown=f"whether a later release accepts it ({covered.gap})")
+            conditions.doubt(f"whether a later release accepts it ({covered.gap})")
         if fault.keys[0] == "scheduler" and config.loader not in ("trainer", "accelerate"):
-            conditions.add(Truth.MAYBE, unknown="whether the script passes a scheduler of its own")
+            conditions.doubt("whether the script passes a scheduler of its own")
         remedies = [correction(root, fault.keys, meant)] if meant else []
         node = root.get(*fault.keys)
         if node and node.key_span and fault.kind != "value" and not (meant and root.get(*meant) is None):
@@ -183,7 +184,7 @@ class DeepSpeedConfigInvalid(Rule):
 
     def _missing(
         self, config: DeepSpeedConfig, name: str, misspelt: Keys | None, conditions: Conditions, symptom: str
-    ) -> Finding:
+    ) -> Iterator[Finding]:
         root = config.root
         what = f"the config has no `{name}`"
         conditions.reasons.insert(0, _line(root, misspelt or (), "nothing reads this key" if misspelt else what))
@@ -200,14 +201,13 @@ class DeepSpeedConfigInvalid(Rule):
         symptom: str,
         advice: str,
         remedies: Sequence[Remedy] = (),
-    ) -> Finding:
-        cite(conditions, config)
-        return self.finding(
-            conditions.severity,
-            f"the run {will(conditions)} stop at start-up: {what}",
-            conditions.reasons,
+    ) -> Iterator[Finding]:
+        return self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: {what}",
+            also=chosen(config),
             symptom=symptom,
-            unknowns=conditions.unknowns,
             remedies=remedies,
             help=advice,
         )
@@ -229,10 +229,11 @@ def _line(root: Node, keys: Keys, part: str, at_value: bool = False) -> Reason:
 def _absent(run: Run, config: DeepSpeedConfig) -> Iterator[tuple[str, Conditions, str]]:
     """The keys that this loader needs and the config certainly lacks."""
     keys = config.root.entries.keys()
+    given = {key for key in keys if config.root.fact(key).is_(None) is not Truth.YES}
     if config.generated or config.root.open or not isinstance(config.root.value, dict):
         return
     # Lightning adds a micro batch, and DeepSpeed's elasticity works one out.
-    if config.loader != "lightning" and not keys & {GLOBAL_BATCH, MICRO_BATCH, "elasticity"}:
+    if config.loader != "lightning" and not given & {GLOBAL_BATCH, MICRO_BATCH, "elasticity"}:
         meant = {meant for _, meant in ignored_keys(config.root)}
         yield GLOBAL_BATCH if (GLOBAL_BATCH,) in meant else MICRO_BATCH, _using(config), f"AssertionError: {NO_BATCH}"
     if ZERO not in keys and (prepared := through_accelerate(run, config)) is not Truth.NO:

@@ -1,18 +1,18 @@
 from collections.abc import Iterator
 
-from trainlint.model import DeepSpeedConfig, Fact, Finding, Remedy, RemoveKey, Rule, Run, Signature, Truth
+from trainlint.model import DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, Signature, Truth
 from trainlint_rules._deepspeed import (
     ACCUMULATION,
     GLOBAL_BATCH,
     MICRO_BATCH,
     TRAINER_MISMATCH,
-    cite,
+    chosen,
     combined,
     numeric,
     trains_with,
     whole,
 )
-from trainlint_rules._step import HALF, rewrite, set_argument, will
+from trainlint_rules._step import HALF, removal, rewrite, set_argument
 
 SAME_VALUE = {
     MICRO_BATCH: "per_device_train_batch_size",
@@ -78,18 +78,16 @@ class DeepSpeedTrainerMismatch(Rule):
         conditions.reasons += run.arguments[half].labelled(f"the trainer's {half} is off")
         transformers = run.versions["transformers"]
         if transformers.between("4.57.0", "4.57.6") is not Truth.YES:
-            conditions.add(Truth.MAYBE, unknown=f"whether {transformers} compares them, as 4.57 does")
-        if not conditions.ruled_out:
-            remedy = Remedy(f"set `{half}` to true in the trainer's arguments", set_argument(run, half, True))
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: accelerate asks for {half}, and the trainer does not",
-                conditions.reasons,
-                symptom=f"ValueError: {TRAINER_MISMATCH}: - ds {half}.enabled=True vs hf {half}=False",
-                unknowns=conditions.unknowns,
-                remedies=[remedy],
-                help=remedy.title,
-            )
+            conditions.doubt(f"whether {transformers} compares them, as 4.57 does")
+        remedy = Remedy(f"set `{half}` to true in the trainer's arguments", set_argument(run, half, True))
+        yield from self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: accelerate asks for {half}, and the trainer does not",
+            symptom=f"ValueError: {TRAINER_MISMATCH}: - ds {half}.enabled=True vs hf {half}=False",
+            remedies=[remedy],
+            help=remedy.title,
+        )
 
     def _compare(
         self, run: Run, config: DeepSpeedConfig, key: str, argument: str, expected: Fact[object]
@@ -107,20 +105,17 @@ class DeepSpeedTrainerMismatch(Rule):
         conditions = trains_with(run, config)
         conditions.reasons += written.labelled(f"DeepSpeed has {value}")
         conditions.require(expected, f"the trainer has {shown}", lambda other: other != value)
-        cite(conditions, config)
-        if conditions.ruled_out:
-            return
         if config.generated:  # accelerate's YAML takes "auto" only in some releases, and fills in what is absent
-            follow = Remedy(f"remove `{key}`", (RemoveKey(written.literal),) if written.literal else ())
+            follow = Remedy(f"remove `{key}`", removal(written.literal))
         else:
             follow = Remedy(f'set `{key}` to "auto"', rewrite(written, "auto"))
         settable = argument in run.arguments.values and not key.startswith("scheduler.")
-        yield self.finding(
-            conditions.severity,
-            f"the run {will(conditions)} stop at start-up: `{key}` is {value}, and the trainer's {argument} is {shown}",
-            conditions.reasons,
+        yield from self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: `{key}` is {value}, and the trainer's {argument} is {shown}",
+            also=chosen(config),
             symptom=f"ValueError: {TRAINER_MISMATCH}: - ds {key}={value} vs hf {argument}={shown}",
-            unknowns=conditions.unknowns,
             remedies=[
                 follow,
                 Remedy(f"set `{argument}` to {value}", set_argument(run, argument, value) if settable else ()),

@@ -3,9 +3,9 @@ from collections.abc import Iterator
 
 from trainlint.knowledge.architectures import layer_classes, model_type_of_class
 from trainlint.knowledge.tables import coverage
-from trainlint.model import Conditions, Finding, Model, Remedy, Rule, Run, Signature, Truth
+from trainlint.model import Conditions, Finding, Model, Remedy, Rule, Run, Signature
 from trainlint_rules._names import nearest
-from trainlint_rules._step import in_training, rewrite, will
+from trainlint_rules._step import in_training, rewrite
 
 NOT_FOUND = "Could not find the transformer layer class"
 WORDS = re.compile(r"[a-z]+|\d+")
@@ -59,16 +59,13 @@ class FsdpWrapClass(Rule):
         conditions.require(named, "this class is to be wrapped", lambda names: absent[0] in names)
         conditions.require(run.sharding, "FSDP is on", lambda sharding: sharding.startswith("fsdp"))
         _model_is_known(conditions, run)
-        if conditions.ruled_out:
-            return
         block = nearest(absent[0], classes, cutoff=0.9) or _block(classes)
         replaceable = block is not None and named.value == (absent[0],)
-        yield self.finding(
-            conditions.severity,
-            f"the run {will(conditions)} stop at start-up: the model has no `{absent[0]}` for FSDP to wrap",
-            conditions.reasons,
+        yield from self.report(
+            conditions,
+            "the run",
+            f"stop at start-up: the model has no `{absent[0]}` for FSDP to wrap",
             symptom=f"ValueError: {NOT_FOUND} {absent[0]} in the model.",
-            unknowns=conditions.unknowns,
             remedies=[Remedy(f"wrap `{block}`", rewrite(named, block) if replaceable else ())],
             help=f"did you mean `{block}`?" if block else "name a class that the model is built from",
         )
@@ -101,14 +98,14 @@ def _fits_the_name(wrapped: str, model: Model) -> bool:
 def _model_is_known(conditions: Conditions, run: Run) -> None:
     model = run.model
     if not model.own_classes.known:
-        conditions.add(Truth.MAYBE, unknown="which classes the model's own code adds")
+        conditions.doubt("which classes the model's own code adds")
     if model.stock.value is False:
         conditions.reasons += model.own_classes.labelled("the model is built here")
         return
     conditions.require(model.model_type, f"the model is a {' or '.join(model.model_type.values)}")
     covered = coverage("transformers", run.versions["transformers"])
     if covered.newer:
-        conditions.add(Truth.MAYBE, unknown=f"whether this release has the class ({covered.gap})")
+        conditions.doubt(f"whether this release has the class ({covered.gap})")
 
 
 def _block(classes: frozenset[str]) -> str | None:

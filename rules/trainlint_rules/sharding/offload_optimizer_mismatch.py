@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, DeepSpeedConfig, Finding, Remedy, Rule, Run, SetKey, Signature, Truth
-from trainlint_rules._deepspeed import ZERO, cite, has_block, offloads_optimizer, through_accelerate, trains_with
+from trainlint_rules._deepspeed import ZERO, chosen, has_block, offloads_optimizer, through_accelerate, trains_with
 from trainlint_rules._names import install
-from trainlint_rules._step import rewrite, will
+from trainlint_rules._step import rewrite
 
 CLIENT_OPTIMIZER = "You are using ZeRO-Offload with a client provided optimizer"
 FORCE = "zero_force_ds_cpu_optimizer"
@@ -58,17 +58,15 @@ class OffloadOptimizerMismatch(Rule):
         conditions.assume(force, "DeepSpeed insists on its own optimizer")
         deepspeed = run.versions["deepspeed"]
         conditions.version(deepspeed, deepspeed.at_least("0.8.3"), "refuses other optimizers")
-        cite(conditions, config)
-        if not conditions.ruled_out:
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} stop at start-up: DeepSpeed does not offload this optimizer",
-                conditions.reasons,
-                symptom=f"ZeRORuntimeException: {CLIENT_OPTIMIZER}",
-                unknowns=conditions.unknowns,
-                remedies=_remedies(run, config),
-                help=f"use `deepspeed.ops.adam.DeepSpeedCPUAdam`, or set `{FORCE}` to false in a JSON config",
-            )
+        yield from self.report(
+            conditions,
+            "the run",
+            "stop at start-up: DeepSpeed does not offload this optimizer",
+            also=chosen(config),
+            symptom=f"ZeRORuntimeException: {CLIENT_OPTIMIZER}",
+            remedies=_remedies(run, config),
+            help=f"use `deepspeed.ops.adam.DeepSpeedCPUAdam`, or set `{FORCE}` to false in a JSON config",
+        )
 
 
 def _refused_optimizer(conditions: Conditions, run: Run, config: DeepSpeedConfig) -> None:
@@ -83,7 +81,7 @@ def _refused_optimizer(conditions: Conditions, run: Run, config: DeepSpeedConfig
 
     conditions.require(run.optimizer, f"the optimizer is {' or '.join(run.optimizer.values)}", refused)
     if configured is not Truth.NO:
-        conditions.add(Truth.MAYBE, unknown="whether DeepSpeed gets this optimizer, or builds the config's")
+        conditions.doubt("whether DeepSpeed gets this optimizer, or builds the config's")
 
 
 def _not_swapped(conditions: Conditions, run: Run, config: DeepSpeedConfig) -> None:

@@ -1,30 +1,18 @@
 from collections.abc import Iterator
 
-from trainlint.model import (
-    Conditions,
-    DeepSpeedConfig,
-    Finding,
-    Node,
-    Reason,
-    Remedy,
-    RemoveKey,
-    Rule,
-    Run,
-    Signature,
-    Truth,
-)
+from trainlint.model import Conditions, DeepSpeedConfig, Finding, Node, Reason, Remedy, Rule, Run, Signature, Truth
 from trainlint_rules._deepspeed import (
     ACCUMULATION,
     GLOBAL_BATCH,
     MICRO_BATCH,
     ZERO,
-    cite,
+    chosen,
     entries,
     through_accelerate,
     trains_with,
 )
 from trainlint_rules._refusals import refusal_findings
-from trainlint_rules._step import will
+from trainlint_rules._step import removal
 
 TEXT_COMPARED = "TypeError: '>' not supported between instances of 'str' and 'int'"
 BATCH = {GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION}
@@ -137,32 +125,31 @@ class UnresolvedAuto(Rule):
         symptom = "TypeError: '<=' not supported between instances of 'float' and 'str'"
         yield from self._report(config, under("optimizer.params."), optimizer, why, symptom)
         scheduler = trains_with(run, config)
-        scheduler.add(Truth.MAYBE, unknown="whether the script passes a scheduler of its own")
+        scheduler.doubt("whether the script passes a scheduler of its own")
         yield from self._report(config, under("scheduler.params."), scheduler, why, "")
         if (switches := under("fp16.enabled", "bf16.enabled")) and not trains_with(run, config).ruled_out:
             yield self.finding(
                 "warning",
                 'nothing fills in this "auto", which DeepSpeed takes for true before 0.17.1 and for false since',
-                (*_lines(switches), *config.used.labelled("the run uses this config")),
+                (*_lines(switches), *chosen(config)),
                 help="write true or false",
             )
 
     def _report(
         self, config: DeepSpeedConfig, autos: Autos, conditions: Conditions, why: str, symptom: str
     ) -> Iterator[Finding]:
-        if not autos or conditions.ruled_out:
+        if not autos:
             return
-        cite(conditions, config)
+        conditions.reasons[:0] = _lines(autos)
         names = ", ".join(f"`{key}`" for key in autos)
-        optional = all(key.startswith(ZERO) for key in autos)
-        removals = tuple(RemoveKey(node.key_span) for node in autos.values() if node.key_span and optional)
-        yield self.finding(
-            conditions.severity,
-            f'the run {will(conditions)} fail on the "auto" for `{next(iter(autos))}`: {why}',
-            (*_lines(autos), *conditions.reasons),
+        optional = [node.key_span for node in autos.values()] if all(key.startswith(ZERO) for key in autos) else []
+        yield from self.report(
+            conditions,
+            "the run",
+            f'fail on the "auto" for `{next(iter(autos))}`: {why}',
+            also=chosen(config),
             symptom=symptom,
-            unknowns=conditions.unknowns,
-            remedies=[Remedy(f"remove {names}, to use DeepSpeed's default", removals)],
+            remedies=[Remedy(f"remove {names}, to use DeepSpeed's default", removal(*optional))],
             help=f"write a value for {names}",
         )
 

@@ -1,19 +1,7 @@
 from collections.abc import Iterator
 
-from trainlint.model import (
-    Conditions,
-    Fact,
-    Finding,
-    ModelLoad,
-    Reason,
-    Remedy,
-    RemoveKey,
-    Rule,
-    Run,
-    Signature,
-    Truth,
-)
-from trainlint_rules._step import rewrite, stage_2_remedy, will
+from trainlint.model import Conditions, Fact, Finding, ModelLoad, Reason, Remedy, Rule, Run, Signature, Truth
+from trainlint_rules._step import removal, rewrite, stage_2_remedy
 
 INCOMPATIBLE = "DeepSpeed Zero-3 is not compatible with"
 
@@ -56,20 +44,17 @@ class Zero3DeviceMap(Rule):
             mapped = _passes(load, load.device_map, "device_map")
             lean = _passes(load, load.low_cpu_mem_usage, "low_cpu_mem_usage")
             lean.version(transformers, transformers.below("4.51"), "refuses it under ZeRO-3")
-            if not mapped.ruled_out:
-                yield self._report(run, mapped, load.device_map, "device_map")
-            if not lean.ruled_out:
-                yield self._report(run, lean, load.low_cpu_mem_usage, "low_cpu_mem_usage")
+            yield from self._report(run, mapped, load.device_map, "device_map")
+            yield from self._report(run, lean, load.low_cpu_mem_usage, "low_cpu_mem_usage")
 
-    def _report(self, run: Run, conditions: Conditions, passed: Fact[bool], name: str) -> Finding:
-        return self.finding(
-            conditions.severity,
-            f"loading the model {will(conditions)} raise ValueError: ZeRO-3 does not allow `{name}`",
-            conditions.reasons,
+    def _report(self, run: Run, conditions: Conditions, passed: Fact[bool], name: str) -> Iterator[Finding]:
+        return self.report(
+            conditions,
+            "loading the model",
+            f"raise ValueError: ZeRO-3 does not allow `{name}`",
             symptom=f"ValueError: {INCOMPATIBLE} passing a `{name}`.",
-            unknowns=conditions.unknowns,
             remedies=[
-                Remedy(f"remove `{name}`", (RemoveKey(passed.literal),) if passed.literal else ()),
+                Remedy(f"remove `{name}`", removal(passed.literal)),
                 Remedy(f"set `{name}` to None", rewrite(passed, None) if _can_say_none(passed) else ()),
                 stage_2_remedy(run),
             ],

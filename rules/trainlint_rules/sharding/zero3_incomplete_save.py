@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainlint.model import (
     Conditions,
@@ -14,15 +15,12 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import ZERO, whole
-from trainlint_rules._step import rewrite, under_zero3, will
+from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, whole
+from trainlint_rules._step import rewrite, under_zero3
 
 GATHER = "stage3_gather_16bit_weights_on_model_save"
 GATHER_SPELLINGS = (GATHER, "gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save")
 CANNOT_GATHER = f"Cannot get 16bit model weights because `{GATHER}` in DeepSpeed config is False"
-DEFAULT_THRESHOLD = 100_000
-AUTO_THRESHOLD_RANK = 10
-"""The "auto" threshold is ten times the hidden size: the size of an adapter matrix of rank 10."""
 
 
 class Zero3IncompleteSave(Rule):
@@ -74,7 +72,7 @@ class Zero3IncompleteSave(Rule):
             conditions = Conditions(reasons=[Reason("the model is saved here", save.span)])
             conditions.add(save.reached.holds, unknown="whether the run makes this call")
             under_zero3(conditions, run)
-            if config and not conditions.ruled_out:
+            if config:
                 check = self._raw if save.kind == "raw" else self._by_config
                 yield from check(run, config, save, conditions)
 
@@ -83,24 +81,20 @@ class Zero3IncompleteSave(Rule):
             conditions.add(
                 _adapters_partitioned(run, config), unknown="whether all that is saved is small enough to stay whole"
             )
-        if not conditions.ruled_out:
-            gathering = "trainer.save_model()" if run.driver.value == "trainer" else "engine.save_16bit_model()"
-            if run.driver.value == "accelerate":
-                gathering = "accelerator.get_state_dict(model)"
-            yield self.finding(
-                conditions.severity,
-                f"the saved weights {will(conditions)} be empty: `{save.function or 'this save'}` does not gather them",
-                conditions.reasons,
-                symptom="RuntimeError: size mismatch: copying a param with shape torch.Size([0]), when it is loaded",
-                unknowns=conditions.unknowns,
-                help=f"gather them with `{gathering}` on every rank, and set `{GATHER}` to true",
-            )
+        gathering = "trainer.save_model()" if run.driver.value == "trainer" else "engine.save_16bit_model()"
+        if run.driver.value == "accelerate":
+            gathering = "accelerator.get_state_dict(model)"
+        yield from self.report(
+            conditions,
+            "the saved weights",
+            f"be empty: `{save.function or 'this save'}` does not gather them",
+            symptom="RuntimeError: size mismatch: copying a param with shape torch.Size([0]), when it is loaded",
+            help=f"gather them with `{gathering}` on every rank, and set `{GATHER}` to true",
+        )
 
     def _by_config(self, run: Run, config: DeepSpeedConfig, save: Save, conditions: Conditions) -> Iterator[Finding]:
         flag = _first_set(config, GATHER_SPELLINGS, False)
         conditions.require(flag, "the config does not gather on save", lambda value: value in (False, "false"))
-        if conditions.ruled_out:
-            return
         falls_back = save.function.endswith("save_model") and run.driver.value != "accelerate"
         raises = not falls_back and not save.function.endswith("save_16bit_model")
         outcome = (
@@ -109,15 +103,15 @@ class Zero3IncompleteSave(Rule):
         root = config.root.span
         added = (SetKey(root, (ZERO, GATHER), True),) if root and not config.generated else ()
         name = "zero3_save_16bit_model" if config.generated and config.from_accelerate else GATHER
-        yield self.finding(
-            "warning" if falls_back else conditions.severity,
-            f"`{save.function or 'the save'}` {will(conditions)} {outcome}: the config does not gather the weights",
-            conditions.reasons,
+        for finding in self.report(
+            conditions,
+            f"`{save.function or 'the save'}`",
+            f"{outcome}: the config does not gather the weights",
             symptom=f"ValueError: {CANNOT_GATHER}" if raises else "",
-            unknowns=conditions.unknowns,
             remedies=[Remedy(f"set `{name}` to true", rewrite(flag, True) or added)],
             help=f"set `{name}` to true",
-        )
+        ):
+            yield replace(finding, severity="warning") if falls_back else finding  # The weights can be recovered.
 
 
 def _first_set(config: DeepSpeedConfig, spellings: tuple[str, ...], default: object) -> Fact[object]:
@@ -130,8 +124,7 @@ def _adapters_partitioned(run: Run, config: DeepSpeedConfig) -> Truth:
     rank, hidden = run.model.adapter_rank.value, run.model.hidden_size.value
     if run.model.adapter.is_("lora", "dora") is not Truth.YES or rank is None:
         return Truth.UNKNOWN
-    spellings = ("stage3_param_persistence_threshold", "param_persistence_threshold")
-    threshold = _first_set(config, spellings, DEFAULT_THRESHOLD)
+    threshold = _first_set(config, (THRESHOLD, THRESHOLD.removeprefix("stage3_")), DEFAULT_THRESHOLD)
     if threshold.value == "auto" and config.loader in ("trainer", "accelerate"):
         return Truth.of(rank > AUTO_THRESHOLD_RANK)
     limit = whole(threshold)

@@ -56,7 +56,7 @@ class Zero3Quantization(Rule):
         conditions = in_training(run)
         conditions.require(run.model.quantization, f"the weights are {method}", lambda name: name in unsharded)
         under_zero3(conditions, run)
-        if conditions.ruled_out or not (run.model.quantization.known or run.sharding.known):
+        if not (run.model.quantization.known or run.sharding.known):
             return
         remedies = [stage_2_remedy(run)]
         if method == "4bit":
@@ -65,11 +65,11 @@ class Zero3Quantization(Rule):
             remedies.append(
                 Remedy("install " + ", ".join(f"{one.library} {one.version}" for one in upgrades), upgrades)
             )
-        yield self.finding(
-            "warning",
-            f"the run may crash or run out of memory: ZeRO-3 cannot shard {method} weights",
-            conditions.reasons,
-            unknowns=conditions.unknowns,
+        conditions.add(Truth.MAYBE)  # The outcome runs from wasted memory to a crash.
+        yield from self.report(
+            conditions,
+            "the run",
+            f"crash or run out of memory: ZeRO-3 cannot shard {method} weights",
             remedies=remedies,
             help="use ZeRO stage 2, or load an unquantized checkpoint in 4 bits on current libraries",
         )
