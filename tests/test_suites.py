@@ -92,6 +92,12 @@ def test_section(page, section, tmp_path):
         pytest.fail("\n".join([f"{page}:{section.line}", *report]), pytrace=False)
 
 
+def test_the_contributor_guides_example_passes(tmp_path):
+    example = (SUITES.parents[1] / "CONTRIBUTING.md").read_text(encoding="utf-8").split("````")[1]
+    problems = [list(mismatches(section, tmp_path / str(section.line))) for section in sections(example)]
+    assert problems == [[], []]
+
+
 BOTH = 'import transformers as t\nt.Trainer(m, t.TrainingArguments("o", fp16=True, bf16=True)).train()'
 
 
