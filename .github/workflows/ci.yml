@@ -12,19 +12,27 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - python: "3.11"
+          # The oldest release in `requires-python`.
+          - python: "3.10"
+            arguments: --quick
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - uses: actions/setup-node@v4
         with:
           node-version: 20
       - uses: mamba-org/setup-micromamba@v2
-      - name: Run every check
-        run: .ci/run
+      - name: Run the checks
+        run: .ci/run ${{ matrix.arguments }}
 
   action:
     runs-on: ubuntu-latest
