@@ -1,11 +1,12 @@
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 
 from support.command_line import EXAMPLE, MODEL, REPOSITORY, spawn
-from support.projects import write
+from support.projects import FIXTURES, write
 from trainlint.engine import Checker, pipeline
 from trainlint.model import Reason, Rule, Run, Span
 from trainlint.registry import apply_rules
@@ -54,6 +55,13 @@ def test_installed_plugin(tmp_path, site):
     result = check()
     assert (result.status, sorted(result.codes)) == (2, ["ACME001", "TL102"])
     assert "the rules in acme_rules.endless did not load: ModuleNotFoundError" in result.err
+
+
+def test_a_rule_written_for_the_first_release_still_fires(tmp_path):
+    """The fixture is that release's example, word for word."""
+    rule = runpy.run_path(str(FIXTURES / "plugins" / "first_release.py"))["Zero3WithAdapter"]
+    (finding,) = Checker(rules=[rule()]).check([str(write(tmp_path, EXAMPLE))]).findings
+    assert (finding.code, finding.severity, finding.help) == ("ACME001", "error", "use ZeRO stage 2")
 
 
 def test_no_rules_is_no_pass(tmp_path):
