@@ -222,3 +222,9 @@ def test_batch_size_mismatch(tmp_path, files, expected):
 )
 def test_unresolved_auto(tmp_path, files, expected):
     assert verdict(tmp_path, files, "TL306") == expected
+
+
+@pytest.mark.parametrize(("written", "safe"), [({}, True), ({"train_micro_batch_size_per_gpus": 4}, False)])
+def test_auto_is_a_safe_batch_size_only_where_none_was_meant(tmp_path, written, safe):
+    finding = only(tmp_path, trainer({"train_micro_batch_size_per_gpu": None, **written}), "TL302")
+    assert [remedy.safe for remedy in finding.remedies if '"auto"' in remedy.title] == [safe]

@@ -40,7 +40,10 @@ class DoubleCheckpointing(Rule):
     code = "TL108"
     name = "double-checkpointing"
     evidence = "cpu"
-    signatures = (Signature(r"activation_checkpointing in FSDP config and the \w+_checkpointing in training arg"),)
+    signatures = (
+        Signature(r"activation_checkpointing in FSDP config and the \w+_checkpointing in training arg"),
+        Signature(r"FSDP's own activation checkpointing\) and the `\w+_checkpointing` training argument can't both"),
+    )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         conditions = in_training(run)

@@ -33,7 +33,8 @@ class UnsupportedGpu(Rule):
 
     ## Fix safety
 
-    Unsafe: fp16 has a narrower range than bf16, and "sdpa" can need more memory.
+    Unsafe: fp16 has a narrower range than bf16, and "sdpa" can need more memory. Turning tf32 off is safe where
+    the card certainly lacks it.
 
     ## Source
 
@@ -83,7 +84,7 @@ class UnsupportedGpu(Rule):
     def _tf32(self, run: Run) -> Iterator[Finding]:
         conditions = _asks(run, run.arguments["tf32"].map(lambda value: value is True), "tf32 is on")
         words = "the card has no tf32, so the run", "stop at start-up"
-        remedy = Remedy("turn `tf32` off", set_argument(run, "tf32", False), safe=True)
+        remedy = Remedy("turn `tf32` off", set_argument(run, "tf32", False), safe=conditions.truth is Truth.YES)
         yield from self._report(conditions, *words, f"ValueError: {NO_TF32}", remedy)
 
     def _flash(self, run: Run) -> Iterator[Finding]:

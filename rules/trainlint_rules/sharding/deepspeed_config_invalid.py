@@ -190,7 +190,8 @@ class DeepSpeedConfigInvalid(Rule):
         conditions.reasons.insert(0, _line(root, misspelt or (), "nothing reads this key" if misspelt else what))
         remedies = [correction(root, misspelt, (name,))] if misspelt else []
         if name == MICRO_BATCH and config.loader in ("trainer", "accelerate") and root.span:
-            remedies.append(Remedy(f'set `{name}` to "auto"', (SetKey(root.span, (name,), "auto"),), safe=True))
+            safe = conditions.truth is Truth.YES and not misspelt  # A misspelt key holds the size that was meant.
+            remedies.append(Remedy(f'set `{name}` to "auto"', (SetKey(root.span, (name,), "auto"),), safe))
         return self._stops(config, conditions, what, symptom, f"add `{name}`", remedies)
 
     def _stops(
