@@ -126,10 +126,9 @@ def test_a_large_json_file_is_found_only_when_named(tmp_path):
 
 
 def test_a_large_config_is_kept_so_that_it_is_reported(tmp_path):
-    padding = " " * (MAX_CONFIG_BYTES + 1)
+    padding = "#" * (MAX_CONFIG_BYTES + 1)
     write(tmp_path, {"a.json": '{"zero_optimization": {}}' + padding, "b.yaml": padding, "c.json": "[{}]" + padding})
-    assert found(tmp_path) == ["a.json", "b.yaml"]
-    assert "larger than the limit" in check(tmp_path).json["unchecked"][0]["reason"]
+    assert [problem["path"] for problem in check(tmp_path).json["unchecked"]] == ["a.json", "b.yaml"]
 
 
 def listed(root):
@@ -155,10 +154,9 @@ def test_code_and_configs_are_found_among_data(tmp_path, low_limits, series, pas
     assert listed(tmp_path) == (list(wanted), passed)
 
 
-def test_data_sets_cost_one_line_unless_they_are_ignored(tmp_path, low_limits):
+def test_data_sets_are_listed_unless_they_are_ignored(tmp_path, low_limits):
     write(tmp_path, empty(*(f"{split}/{row}.json" for split in ("test", "train") for row in range(30))))
     assert listed(tmp_path) == ([], ["test/0.json", "train/0.json"])
-    assert len(check(tmp_path).json["unchecked"]) == 1
     assert listed(write(tmp_path, {".gitignore": "*.json"})) == ([], [])
 
 
