@@ -2,8 +2,9 @@
 
 import pytest
 
-from support.projects import edited, verdict
+from support.projects import edited, verdict, write
 from support.sharded_projects import accelerate_yaml, accelerated, engine, only, requirements, table, trainer, zero
+from trainlint.engine import Checker
 
 COMMENTED = '{\n  // per GPU\n  "train_micro_batch_size_per_gpu": 8,\n  "zero_optimization": {"stage": 2},\n}'
 REPEATED = '{"train_micro_batch_size_per_gpu": 8, "zero_optimization": {"stage": 1, "stage": 2}}'
@@ -226,5 +227,5 @@ def test_unresolved_auto(tmp_path, files, expected):
 
 @pytest.mark.parametrize(("written", "safe"), [({}, True), ({"train_micro_batch_size_per_gpus": 4}, False)])
 def test_auto_is_a_safe_batch_size_only_where_none_was_meant(tmp_path, written, safe):
-    finding = only(tmp_path, trainer({"train_micro_batch_size_per_gpu": None, **written}), "TL302")
-    assert [remedy.safe for remedy in finding.remedies if '"auto"' in remedy.title] == [safe]
+    project = write(tmp_path, trainer({"train_micro_batch_size_per_gpu": None, **written}))
+    assert bool(Checker().fix([str(project)]).contents) == safe
