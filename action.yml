@@ -11,6 +11,9 @@ inputs:
   fail-on:
     description: The least severity that fails the step (error, warning or note), or never. By default, the project's setting.
     default: ""
+  strict:
+    description: Whether the step also fails when a training run could not be followed (true or false). By default, the project's setting.
+    default: ""
   baseline:
     description: A file from `trainlint check --write-baseline`, whose findings are left out.
     default: ""
@@ -38,6 +41,7 @@ runs:
       env:
         INPUT_PATHS: ${{ inputs.paths }}
         INPUT_FAIL_ON: ${{ inputs.fail-on }}
+        INPUT_STRICT: ${{ inputs.strict }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_SARIF_FILE: ${{ inputs.sarif-file }}
       run: bash "$GITHUB_ACTION_PATH/scripts/action-check" "$RUNNER_TEMP/trainlint/bin/python"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from trainlint.engine import Checker, Report
+from trainlint.masking import masked
 from trainlint.settings import Settings, load_settings
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -20,4 +21,7 @@ def check(
     `settings` default to the project's own. Raises `trainlint.settings.UsageError` if they are wrong.
     """
     names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    return Checker(settings or load_settings(names)).check(names, command)
+    settings = settings or load_settings(names)
+    report = Checker(settings).check(names, command)
+    shown: Report = masked(report.strictly() if settings.strict else report)
+    return shown

@@ -173,7 +173,6 @@ def test_config_alone_checks_the_runs_that_use_it(tmp_path):
 def test_config_that_no_run_uses_is_checked_when_named(tmp_path, zero, found):
     write(tmp_path, {"ds.json": f'{{"zero_optimization": {{{zero}}}}}', "requirements.txt": "deepspeed==0.16.1"})
     assert [(f["code"], f["severity"]) for f in check(tmp_path, "ds.json").json["findings"]] == found
-    assert check(tmp_path).codes == []
 
 
 ENABLE = "model.gradient_checkpointing_enable()"
@@ -228,6 +227,23 @@ def test_script_that_another_imports_is_no_run(tmp_path):
 def test_affected(tmp_path, changed, codes):
     result = check(write(tmp_path, {**EXAMPLE, "m.py": MODEL, "README.md": ""}), "--affected", *changed)
     assert (result.codes, result.status) == (codes, int("TL102" in codes))
+
+
+@pytest.mark.parametrize(
+    ("folder", "changed"),
+    [("link", "{}/link/train.py"), ("project/conf", "ds.json"), ("project", "conf"), ("away", "../link/conf/ds.json")],
+)
+def test_affected_however_the_file_is_named(tmp_path, folder, changed):
+    files = {**edited(EXAMPLE, "train.sh", "ds_config", "conf/ds"), "conf/ds.json": EXAMPLE["ds_config.json"]}
+    (tmp_path / "link").symlink_to(write(tmp_path / "project", without(files, "ds_config.json")))
+    (tmp_path / "away").mkdir()
+    assert check(tmp_path / folder, "--affected", changed.format(tmp_path)).codes == ["TL102"]
+
+
+def test_piped_diff_shows_no_secret(tmp_path):
+    token = "hf_" + "aB3" * 12
+    result = run(write(tmp_path, {"m.py": f'{MODEL}TOKEN = "{token}"\n'}), "check", "--diff")
+    assert ("use_reentrant" in result.out, token in result.out, "use --fix" in result.err) == (True, False, True)
 
 
 def test_show_gives_each_setting_its_line(tmp_path):

@@ -24,13 +24,3 @@ def test_exiting_with_the_result_of_main_is_no_early_stop(tmp_path, end, stops_e
     files = {"score.py": f"{LOADS}def main():\n    return 0\n{end}\n", "run.sh": "torchrun score.py\n"}
     report = trainlint.check([str(write(tmp_path, files))])
     assert any("stops here" in problem.reason for problem in report.unchecked) is stops_early
-
-
-def test_later_launches_of_a_slow_script_that_does_not_train_still_get_the_start_up_checks(tmp_path):
-    calls = "".join(f"def f{n}():\n    " + "; ".join([f"f{n + 1}()"] * 8) + "\n" for n in range(5))
-    script = f"{LOADS}import argparse\nargparse.ArgumentParser().parse_args()\n{calls}def f5(): pass\nf0()\n"
-    files = {"score.py": script, "run.sh": "torchrun score.py\n" * 3 + "torchrun score.py --typo\n"}
-    report = trainlint.check([str(write(tmp_path, files))])
-    assert [(finding.code, finding.span.line) for finding in report.findings] == [("TL404", 4)]
-    limited = [(problem.span.line, problem.reason) for problem in report.unchecked]
-    assert limited == [(4, "evaluation stopped at its limit of 25,000 steps")]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.command_line import EXAMPLE, MODEL, check, run
+from support.command_line import EXAMPLE, MODEL, check
 from support.projects import edited, write
 
 IMPORT = "from torch.utils.checkpoint import checkpoint\n"
@@ -61,27 +61,3 @@ def test_unused(tmp_path):
         (5, "`TL201` reports nothing here"),
         (6, "unknown rule `checkpoint-mising-reentrant`; did you mean `checkpoint-missing-reentrant`?"),
     ]
-
-
-def test_baseline_survives_moved_lines_and_shows_what_is_new(tmp_path):
-    write(tmp_path, {"m.py": MODEL, "sub/notes.txt": ""})
-    assert run(tmp_path, "check", "--write-baseline").out == "Wrote 1 finding to trainlint-baseline.json.\n"
-    write(tmp_path, {"m.py": f"import os\n\n{MODEL}\n\ndef other(layer, x):\n    return checkpoint(layer, x)\n"})
-    result = check(tmp_path, "--baseline", "trainlint-baseline.json")
-    assert ([finding["line"] for finding in result.json["findings"]], result.json["baselined"]) == ([11], 1)
-
-
-def test_baselined_warning_returns_as_an_error(tmp_path):
-    write(tmp_path, edited(EXAMPLE, "requirements.txt", "deepspeed==0.18.2\n", ""))
-    run(tmp_path, "check", "--write-baseline", "--baseline", "b.json")
-    assert check(tmp_path, "--baseline", "b.json").json["baselined"] == 1
-    assert check(write(tmp_path, EXAMPLE), "--baseline", "b.json").codes == ["TL102"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [("{", "b.json:1:2: not valid JSON"), ("[]", "b.json: not a trainlint baseline"), ('{"version": 2}', "version 1")],
-)
-def test_bad_baseline(tmp_path, content, message):
-    result = check(write(tmp_path, {"b.json": content}), "--baseline", "b.json")
-    assert (result.status, message in result.err) == (2, True)

@@ -69,6 +69,7 @@ def test_the_check_step(tmp_path, temp, subtests):
         ({"paths": "jobs/微调, 100%\n"}, 1, [ERROR]),
         ({"working_directory": "jobs"}, 1, [ERROR]),
         ({"baseline": "known.json"}, 0, [WARNING]),
+        ({"paths": "a", "strict": "true"}, 2, [("error", "", None), WARNING]),
         ({"paths": "$(touch marker)\n", "fail_on": "never"}, 2, [("error", "", None)]),
         ({"fail_on": "error; touch marker"}, 2, []),
     ]:

@@ -77,7 +77,7 @@ def test_file_past_a_limit_gets_a_message(tmp_path, name):
 )
 def test_valid_file_past_a_limit_is_unchecked_and_no_error(tmp_path, name, old, new):
     result = check(write(tmp_path, {**EXAMPLE, name: EXAMPLE[name].replace(old, new, 1)}))
-    assert (errors(result), result.status) == ([], 0)
+    assert (errors(result), result.status) == ([], 2)
     assert name in unchecked(result)
 
 

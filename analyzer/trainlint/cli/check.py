@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trainlint.cli import options
-from trainlint.cli.terminal import ProgressLine, emit, print_failures, print_report
+from trainlint.cli.terminal import ProgressLine, complain, emit, print_failures, print_report
 from trainlint.engine import Checker, Report
 from trainlint.engine.caching.cache import cache_folder
 from trainlint.engine.caching.workers import Workers, available_cores
+from trainlint.masking import mask
 from trainlint.model import Problem
 from trainlint.output.text import counted, printable, relative
-from trainlint.settings import UsageError
+from trainlint.settings import Settings, UsageError, load_settings
+from trainlint.sources.discovery import project_root
 
 if TYPE_CHECKING:
     from trainlint.engine.remedies.fixing import Fixed
@@ -34,6 +36,9 @@ WriteBaseline = Annotated[bool, typer.Option("--write-baseline", help="Accept to
 ReportUnused = Annotated[
     bool, typer.Option("--report-unused-suppressions", help="Warn of comments that suppress nothing.")
 ]
+Strict = Annotated[
+    bool | None, typer.Option("--strict/--no-strict", help="Exit with 2 unless every training run was followed.")
+]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
 
 
@@ -46,6 +51,7 @@ def check(
     output_format: options.OutputFormat = None,
     fail_on: options.FailOn = None,
     exit_zero: options.ExitZero = False,
+    strict: Strict = None,
     fix: Fix = False,
     unsafe_fixes: UnsafeFixes = False,
     diff: Diff = False,
@@ -73,6 +79,7 @@ def check(
         exclude=exclude,
         output_format=output_format,
         fail_on=fail_on,
+        strict=strict,
         target=target,
         python=python,
         gpu=gpu,
@@ -88,13 +95,16 @@ def check(
     )
     fixed = checker.fix(tops, context.obj, changed, unsafe=unsafe_fixes) if fix or diff else None
     unwritten = _apply(fixed) if fixed and not diff else ()
+    if write_baseline and not unwritten:
+        path = settings.baseline or os.path.abspath(DEFAULT_BASELINE)
+        _print_written(*checker.write_baseline(path, tops, context.obj), path, load_settings(tops, config))
+        raise typer.Exit(0)
     report = checker.check(tops, context.obj, changed)
     report = replace(report, failures=(*report.failures, *unwritten))
     if fixed and diff:
         status = _print_diff(fixed, report)
-    elif write_baseline:
-        status = _write_baseline(report, settings.baseline or os.path.abspath(DEFAULT_BASELINE))
     else:
+        report = report.strictly() if settings.strict else report
         print_report(report, settings.output_format)
         status = report.exit_status(settings.fail_on)
     raise typer.Exit(0 if exit_zero and status == 1 else status)
@@ -117,7 +127,9 @@ def _print_diff(fixed: Fixed, report: Report) -> int:
         piped = not sys.stdout.isatty()
         diff = unified_diff(printable(relative(path)), fixed.originals[path], content, exact=piped)
         lines = (printable(line.removesuffix("\r")) for line in diff.split("\n"))
-        emit(diff.encode(errors="surrogateescape") if piped else "\n".join(lines))
+        emit(mask(diff).encode(errors="surrogateescape") if piped else "\n".join(lines))
+        if piped and mask(diff) != diff:
+            complain(f"a secret in {relative(path)} was masked, so this patch will not apply; use --fix", "warning")
     print_failures(report)
     emit(f"Would fix {_amount(fixed)}.\n", sys.stderr)
     return 2 if report.exit_status() == 2 else int(bool(fixed.contents))
@@ -127,12 +139,13 @@ def _amount(fixed: Fixed) -> str:
     return f"{counted(fixed.count, 'finding')} in {counted(len(fixed.contents), 'file')}"
 
 
-def _write_baseline(report: Report, path: str) -> int:
-    from trainlint.engine.reporting.baseline import write_baseline
-
+def _print_written(report: Report, kept: int, path: str, on_file: Settings) -> None:
     print_failures(report)
     if report.exit_status() == 2:
         raise UsageError("the check is incomplete, so no baseline was written")
-    write_baseline(path, report.findings)
-    emit(printable(f"Wrote {counted(len(report.findings), 'finding')} to {relative(path)}.") + "\n")
-    return 0
+    others = f", and kept {kept:,} that this check did not cover" if kept else ""
+    emit(printable(f"Wrote {counted(len(report.findings), 'finding')} to {relative(path)}{others}.") + "\n")
+    if on_file.baseline != path:
+        setting = f'`baseline = "{os.path.relpath(path, on_file.root or project_root(path))}"`'
+        place = relative(on_file.source) if on_file.source else "trainlint.toml"
+        complain(f"checks and hooks ignore this file until {place} has {setting}, or they get --baseline", "note")

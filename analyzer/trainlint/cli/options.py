@@ -48,6 +48,7 @@ def settings_from(paths: Sequence[str] | None, config: str | None = None, **opti
     """The project's settings under the `options` that were given, each by its name in Settings."""
     settings = load_settings(paths or (), config)
     given = {name: value.value if isinstance(value, Enum) else value for name, value in options.items() if value}
+    given |= {"strict": False} if options.get("strict") is False else {}
     given |= {name: os.path.abspath(given[name]) for name in _FILES if name in given}
     if "select" in given:
         # As in ruff, `--select` starts afresh, so it also brings back what the file ignores.

@@ -11,7 +11,7 @@ from trainlint.engine.discovery.roles import Role
 from trainlint.engine.discovery.scope import File, Scope, is_within
 from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
 from trainlint.launch import COMMAND_LINE
-from trainlint.model import Problem, Span
+from trainlint.model import Cause, Problem, Span
 from trainlint.settings import Settings
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import matches
@@ -25,11 +25,12 @@ class Analysis:
     runs: list[CheckedRun]
     """Those that are reported on."""
     files: dict[File, Verdict]
-    """The files with call sites, and the DeepSpeed configs that were named and that no run uses."""
+    """The files with call sites, and the DeepSpeed configs that no run uses."""
     read: set[str]
     unchecked: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
     errors: list[tuple[str, str]] = field(default_factory=list)
+    unfollowed: list[Problem] = field(default_factory=list)
 
     @property
     def verdicts(self) -> list[Verdict]:
@@ -42,30 +43,28 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     finder = RunFinder(scope, roles, settings, pipeline)
     evaluated = finder.find()
     all_runs = [run for run in evaluated if run.matters]
-    changed = None if scope.affected is None or settings.source in scope.affected else scope.affected
-    runs = [run for run in all_runs if changed is None or not changed.isdisjoint(run.files | run.probed)]
-    own = {file: role for file, role in roles.items() if changed is None or file.path in changed}
+    if settings.source and scope.reports_on([settings.source]):
+        scope = replace(scope, affected=None)
+    runs = [run for run in all_runs if scope.reports_on(run.files | run.probed)]
+    own = {file: role for file, role in roles.items() if scope.reports_on([file.path])}
     used = {path for run in all_runs for path in run.files}
-    alone = [file for file, role in own.items() if file.named and role.config == "deepspeed" and file.path not in used]
+    # A run also reads the configs near it, only to guess its sharding.
+    loaded = {path for run in all_runs for path in run.files if run.run.deepspeed.configs or run.source.deepspeed}
+    alone = [file for file, role in own.items() if role.config == "deepspeed" and file.path not in loaded]
     files = [*_with_sites(own, runs, settings, pipeline), *alone]
     verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
     needed = {path for run in runs for path in run.files if is_within(path, run.source.root) or path in run.run.code}
     read = {file.path for file in own}.union(filter(pipeline.workspace.is_file, needed))
     analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read)
 
-    sources = [source for source in finder.sources if changed is None or source.path in changed]
-    others = [run for run in evaluated if not run.matters]
-    if changed is not None:
-        # A run whose analysis failed may have stopped before it got to a changed file.
-        others = [run for run in others if run.source.path in changed or _analysis_failed(run)]
+    sources = {*(source for source in finder.sources if scope.reports_on([source.path])), *(run.source for run in runs)}
+    # A run whose analysis failed may have stopped before it got to a changed file.
+    others = [run for run in evaluated if not run.matters and (scope.reports_on(run.files) or _analysis_failed(run))]
     _add_file_problems(analysis, scope, own, used)
     _add_syntax_problems(analysis, own, pipeline)
-    _add_source_problems(analysis, scope, sources, pipeline)
+    _add_source_problems(analysis, scope, [source for source in finder.sources if source in sources], pipeline)
     _add_attachment_problems(analysis, settings, pipeline)
-    analysis.unchecked += (problem for run in others if run.source.kind == "file" for problem in run.run.unreadable)
-    analysis.unchecked += (problem for verdict in analysis.verdicts for problem in verdict.problems)
-    for verdict in (*analysis.verdicts, *(run.verdict for run in others)):
-        analysis.errors += verdict.errors
+    _add_run_problems(analysis, scope, others)
     return analysis
 
 
@@ -93,6 +92,30 @@ def _with_sites(
     return [files[path] for path in sorted(files)]
 
 
+def _add_run_problems(analysis: Analysis, scope: Scope, others: Sequence[CheckedRun]) -> None:
+    """The `others` were evaluated, and did not turn out to be runs."""
+    runs = [*analysis.runs, *others]
+    analysis.failures += (problem for run in analysis.runs for problem in run.past_limits)
+    analysis.unchecked += (problem for verdict in analysis.verdicts for problem in verdict.problems)
+    analysis.unchecked += (problem for run in others for problem in (*run.run.unreadable, *run.past_limits))
+    with_training = {run.source for run in runs if run.is_training}
+    for run in runs:
+        # A job's other steps, such as preparing data, need not be followed.
+        if (run.is_training or (run.counts and run.source not in with_training)) and not run.reach.followed:
+            stop = _where_lost(run)
+            analysis.unfollowed.append(replace(stop, reason=f"a training run could not be followed: {stop.reason}"))
+            analysis.unchecked += [] if run.counts else [stop]
+    if scope.affected is None and not analysis.unfollowed and not any(run.counts for run in runs):
+        analysis.unfollowed.append(Problem(Span(next(iter(scope.paths), COMMAND_LINE)), "no training run was found"))
+    for verdict in (*analysis.verdicts, *(run.verdict for run in others)):
+        analysis.errors += verdict.errors
+
+
+def _where_lost(run: CheckedRun) -> Problem:
+    missed = "its end was not reached" if run.reach.first_step else "no optimizer step was found"
+    return (*run.reach.stops, *run.run.unreadable, *run.verdict.problems, Problem(run.entry, missed))[0]
+
+
 def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Role], used: set[str]) -> None:
     reported = {problem.span.path for run in analysis.runs for problem in run.run.unreadable}
     for problem in scope.problems:
@@ -104,10 +127,13 @@ def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Ro
             analysis.unchecked.append(role.skipped)
         if role.problem and (file.named or file.path not in reported):
             (analysis.failures if file.named else analysis.unchecked).append(role.problem)
-        elif file.named and file.kind == "config" and file.path not in used:
+        elif file.kind == "config" and (file in analysis.files or (file.named and file.path not in used)):
             extent = ", so only its own keys and values were checked" if file in analysis.files else ""
-            reason = f"no run that was checked uses this config{extent}; name it together with its script"
+            reason = f"no run was seen to use this config{extent}; name it together with its script"
             analysis.unchecked.append(Problem(Span(file.path), reason))
+    # Any of these may hold a run, but JSON that large is data.
+    unread = (role.problem for file, role in roles.items() if not file.path.endswith(".json"))
+    analysis.unfollowed += (problem for problem in unread if problem and problem.cause is Cause.LIMIT)
     accounted = used | {file.path for file in scope.files} | {problem.span.path for problem in scope.problems}
     for path in scope.named_files:
         if path not in accounted:
@@ -127,12 +153,20 @@ def _add_syntax_problems(analysis: Analysis, roles: Mapping[File, Role], pipelin
 
 
 def _add_source_problems(analysis: Analysis, scope: Scope, sources: Sequence[RunSource], pipeline: Pipeline) -> None:
+    # A launch script that was not read may be the one that a training script lacks.
+    unlaunched = any(run.run.launch is None and run.run.code for run in analysis.all_runs)
+    with_runs, entries = {run.source for run in analysis.runs}, {run.entry for run in analysis.runs}
     for source, entry in zip(sources, pipeline.plans(sources), strict=True):
         planned = entry.value
         if planned.error:
             analysis.errors.append(("", planned.error))
         asked_for = source.kind == "command" or source.path in scope.named_files
         (analysis.failures if asked_for and not planned.plans else analysis.unchecked).extend(planned.problems)
+        # A problem at a launch itself is the cap on a sweep, which leaves no file unread.
+        sweeps = {plan.entry for _, plan in planned.plans}
+        if asked_for or unlaunched or source in with_runs:
+            analysis.failures += (p for p in planned.problems if p.cause is Cause.LIMIT and p.span not in sweeps)
+        analysis.unfollowed += (p for p in planned.problems if p.span not in sweeps or p.span in entries)
         if source.kind == "command" and not (planned.plans or planned.problems or planned.error):
             analysis.failures.append(
                 Problem(Span(COMMAND_LINE), f"`{source.command[0]}` launches no run that is known")

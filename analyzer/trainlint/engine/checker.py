@@ -57,8 +57,8 @@ class Checker:
         scope = self._begin(paths, command, affected)
         if self._cache is None:
             return self._session.report(scope)
-        # The format and the exit threshold change no result.
-        settings = replace(self.settings, output_format="full", fail_on="error")
+        # The format and the exit thresholds change no result.
+        settings = replace(self.settings, output_format="full", fail_on="error", strict=False)
         codes = [rule.code for rule in self._rules or ()]
         cache = DiskCache(self._cache, scope.cwd, scope.paths, command, settings, self._versions, self._gpu, codes)
         listing = digest(
@@ -73,6 +73,10 @@ class Checker:
             report: Report = codec.decode(data)
             return report
         return self._check_and_save(scope, cache, listing)
+
+    def write_baseline(self, path: str, paths: Sequence[str] = (), command: Sequence[str] = ()) -> tuple[Report, int]:
+        """What was accepted, and how many other entries were kept. Nothing is written if the check is incomplete."""
+        return self._session.write_baseline(self._begin(paths, command, None), path)
 
     def runs(
         self, paths: Sequence[str] = (), command: Sequence[str] = (), affected: Sequence[str] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,12 +16,14 @@ from trainlint.engine.discovery.roles import Role, role_of
 from trainlint.engine.discovery.scope import File
 from trainlint.engine.unreadable import settle_unreadable
 from trainlint.model import (
+    Cause,
     DeepSpeed,
     DeepSpeedConfig,
     Fact,
     Finding,
     Plan,
     Problem,
+    Reach,
     Rule,
     Run,
     SourceFile,
@@ -32,9 +35,12 @@ from trainlint.model import (
 from trainlint.registry import collect, describe
 from trainlint.sites import scan_file
 from trainlint.sources.documents import read_document
+from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run
 from trainlint.stacks.core.recognise import may_train
+
+_TRAINING_FLAG = re.compile(r"--(?:deepspeed|learning.rate|do.train|num.train.epochs|per.device.train.batch.size)\b")
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,9 @@ class Evaluated:
     run: Run
     verdict: Verdict
     meant_to_train: bool = False
-    """The launch is a training job's, even if a fault keeps it from getting that far."""
+    """It is a training job by its command or its code, even if it is not seen to get that far."""
+    past_limits: tuple[Problem, ...] = ()
+    """The files that it needs and that were not read because of a limit."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +69,19 @@ class CheckedRun:
     run: Run
     verdict: Verdict
     meant_to_train: bool
+    past_limits: tuple[Problem, ...]
     token: str
     files: frozenset[str]
     """The files whose content it asked for."""
     probed: frozenset[str]
+
+    @property
+    def entry(self) -> Span:
+        return self.run.entry or Span(self.source.path)
+
+    @property
+    def reach(self) -> Reach:
+        return self.run.reach or Reach(self.entry)
 
     @property
     def counts(self) -> bool:
@@ -73,12 +90,28 @@ class CheckedRun:
             return True
         if self.run.launch is None:
             # The file looks like a training script, and nothing has shown that it is not.
-            return self.run.out_of_steps
+            return self.run.out_of_steps or any(
+                stop.cause is Cause.LIMIT for stop in (*self.past_limits, *self.reach.stops)
+            )
         return bool(self.run.loads or self.run.rejected)
 
     @property
     def matters(self) -> bool:
-        return self.counts or self.meant_to_train
+        """Whether its findings are reported."""
+        return self.counts or (self.meant_to_train and self.run.launch is not None)
+
+    @property
+    def is_training(self) -> bool:
+        return self.meant_to_train or self.run.trains.holds >= Truth.MAYBE
+
+    @property
+    def argument_paths(self) -> set[str]:
+        """The words of its command, taken as paths."""
+        launch = self.run.launch
+        if launch is None:
+            return set()
+        words = (word.text.rpartition("=")[2] for word in launch.arguments if word.text)
+        return {os.path.normpath(os.path.join(launch.cwd, word)) for word in words}
 
 
 class Pipeline:
@@ -115,6 +148,7 @@ class Pipeline:
                 entry.value.run,
                 _without_errors(entry.value.verdict) if source.inferred else entry.value.verdict,
                 entry.value.meant_to_train,
+                entry.value.past_limits,
                 entry.token,
                 frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
                 frozenset(planned.reads.probed | entry.reads.probed),
@@ -156,7 +190,14 @@ class Pipeline:
 
     def _role(self, file: File) -> Role:
         try:
-            return role_of(file.path, file.kind, file.named, self.workspace)
+            role = role_of(file.path, file.kind, file.named, self.workspace)
+            if not (role.trains or role.enables_checkpointing):
+                return role
+            code = _code(file.path, self.workspace)
+            enables = b".gradient_checkpointing_enable(" in code
+            return replace(role, trains=role.trains and may_train(code), enables_checkpointing=enables)
+        except Unreadable as error:
+            return Role(problem=error.problem)
         except Exception as error:
             return Role(error=_failure(file.path, error))
 
@@ -170,13 +211,17 @@ class Pipeline:
         for version in self._versions:
             plan = replace(plan, versions=plan.versions.replacing(version))
         try:
-            run = settle_unreadable(evaluate_run(plan, self.workspace), self.workspace)
+            as_read = evaluate_run(plan, self.workspace)
+            run = settle_unreadable(as_read, self.workspace)
         except Exception as error:
             failure = _failure(f"{plan.entry.path}:{plan.entry.line}", error)
             return Evaluated(Run(plan.entry, plan.launch), Verdict(errors=(("", failure),)))
         run = replace(run, entry=run.entry or plan.entry)
         verdict = self._apply(lambda rule: rule.check_run(run), plan.entry, run.unchecked)
-        return Evaluated(run, verdict, _meant_to_train(plan, self.workspace))
+        # The evaluator's own budgets are limits too, but leave no file unread.
+        unread = {problem.span for problem in as_read.unreadable}
+        past_limits = tuple(p for p in run.unchecked if p.cause is Cause.LIMIT and p.span in unread)
+        return Evaluated(run, verdict, _meant_to_train(plan, run, self.workspace), past_limits)
 
     def _scan(self, file: File, is_in_run: bool) -> SourceFile:
         """A file in a run is checked again whenever the run changes, though its sites may not have."""
@@ -205,17 +250,33 @@ def _of_config_alone(path: str, versions: Versions, workspace: Workspace) -> Run
 
 
 def _without_errors(verdict: Verdict) -> Verdict:
-    return replace(verdict, findings=tuple(finding for finding in verdict.findings if finding.severity != "error"))
+    """For a run that is partly a guess. What would be an error is listed as not checked."""
+    doubts = (
+        Problem(finding.span, f"{finding.rule} may apply here, but it is not known how this is run")
+        for finding in verdict.findings
+        if finding.severity == "error" and finding.span
+    )
+    findings = tuple(finding for finding in verdict.findings if finding.severity != "error")
+    return replace(verdict, findings=findings, problems=(*verdict.problems, *doubts))
 
 
-def _meant_to_train(plan: Plan, workspace: Workspace) -> bool:
+def _meant_to_train(plan: Plan, run: Run, workspace: Workspace) -> bool:
     launch = plan.launch
-    if launch is None or launch.launcher != "python" or launch.tool:
-        return launch is not None
+    if launch and (launch.launcher != "python" or launch.tool):
+        return True
+    if launch and any(_TRAINING_FLAG.match(word.text or word.prefix) for word in launch.arguments):
+        return True
+    script = launch.script or next(iter(run.code), "") if launch else plan.file or ""
     try:
-        return launch.script is not None and may_train(workspace.read_bytes(launch.script))
-    except Unreadable:
-        return False
+        return bool(launch or script.endswith((".py", ".ipynb"))) and may_train(_code(script, workspace))
+    except Unreadable as error:
+        return error.problem.cause is Cause.LIMIT
+
+
+def _code(path: str, workspace: Workspace) -> bytes:
+    """Without comments and strings, which must decide nothing. All of a notebook runs, as under a main guard."""
+    guard = "if __name__:\n" if path.endswith(".ipynb") else ""
+    return (guard + read_module(workspace, path).masked).encode(errors="replace")
 
 
 def _failure(place: str, error: Exception) -> str:

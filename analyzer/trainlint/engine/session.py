@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,15 +10,18 @@ from typing import TYPE_CHECKING
 from trainlint.engine.analysis import analyse
 from trainlint.engine.caching.memo import Memo
 from trainlint.engine.discovery.plans import Planner
-from trainlint.engine.discovery.scope import Scope
+from trainlint.engine.discovery.scope import Scope, find_scope
 from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.remedies.advisor import Advisor
+from trainlint.engine.reporting.baseline import Accepted, read_to_overwrite, renewed, write_baseline
 from trainlint.engine.reporting.report import Report, finding_key
 from trainlint.engine.reporting.reporter import Reporter
 from trainlint.engine.reporting.selection import require_rules
 from trainlint.model import Fact, Finding, Gpu, Remedy, Rule, Run, Version
 from trainlint.registry import load_errors, load_rules
-from trainlint.settings import Settings
+from trainlint.settings import Settings, load_settings
+from trainlint.sources.discovery import project_root
+from trainlint.sources.ignores import matches
 
 if TYPE_CHECKING:
     from trainlint.engine.remedies.fixing import Fixed
@@ -48,6 +52,33 @@ class Session:
         findings = tuple(advisor.advise(report.findings))
         errors = dict.fromkeys([*self.load_errors, *report.internal_errors, *advisor.errors])
         return replace(report, findings=findings, internal_errors=tuple(errors))
+
+    def write_baseline(self, scope: Scope, path: str) -> tuple[Report, int]:
+        settings, workspace, home = replace(self._settings, baseline=None), self._pipeline.workspace, project_root(path)
+        old = read_to_overwrite(path, workspace)
+        reporter = Reporter(settings, self.rules, scope.root, workspace)
+        analysis = analyse(scope, settings, self._pipeline)
+        report = reporter.report(analysis)
+        report = replace(report, internal_errors=(*self.load_errors, *report.internal_errors))
+        if report.exit_status() == 2:
+            return report, 0
+        part = whole = reporter.baseline_entries(analysis, home)
+        # A finding in the part that was checked may come from a launch outside it.
+        wide = replace(settings, exclude=load_settings(config=settings.source).exclude if settings.source else ())
+        if old and not (scope.holds(scope.root) and scope.affected is None and wide == settings):
+            everything = find_scope([scope.root], (), None, wide, workspace)
+            whole = reporter.baseline_entries(analyse(everything, wide, self._pipeline), home)
+
+        def was_checked(entry: Accepted) -> bool:
+            file = os.path.normpath(os.path.join(home, entry.path))
+            in_scope = (
+                scope.holds(file) and scope.reports_on([file]) and not matches(file, settings.exclude, scope.root)
+            )
+            return in_scope and reporter.looks_for(entry.code)
+
+        entries = renewed(old, part, whole, was_checked)
+        write_baseline(path, entries)
+        return report, len(entries) - len(part)
 
     def survey(self, scope: Scope) -> tuple[list[Run], Report]:
         analysis = analyse(scope, self._settings, self._pipeline)

@@ -16,11 +16,12 @@ from trainlint.model import Truth
 from trainlint.settings import DeclaredRun, Settings
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.python import read_module
-from trainlint.sources.workspace import Unreadable
+from trainlint.sources.python.mask import FILLER, STRING
+from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_NEARBY_CONFIGS = 20
 _CONFIG_FOLDER = re.compile(r"conf|deepspeed|^ds(?:$|[-_])|zero", re.IGNORECASE)
-_JSON_NAME = re.compile(r"""["']([^"'\n]{1,300}\.json)["']""")
+_STRING = re.compile(f"{STRING}[{FILLER}]+")
 _PYTHON = ("python", "notebook")
 
 
@@ -65,7 +66,7 @@ class RunFinder:
         sources = [source for source in sources if source in in_scope or self._scope.holds(source.path)]
         if self._scope.command:
             source = RunSource("command", self._scope.cwd, self._scope.root, self._scope.command, asked_for=True)
-            sources.append(self._source(source))
+            sources.append(self._source(replace(source, typed=True)))
         return sources
 
     def _launches(self) -> list[RunSource]:
@@ -140,16 +141,11 @@ class RunFinder:
         for file in unreached:
             configs = self._deepspeed_below.get(file.root)
             if configs and self._roles[file].enables_checkpointing:
-                try:
-                    code = read_module(self._pipeline.workspace, file.path).text.content
-                except Unreadable:
-                    continue
-                folders = list(folders_up(os.path.dirname(file.path), file.root))
-                paths = {
-                    os.path.normpath(os.path.join(at, name)) for name in _JSON_NAME.findall(code) for at in folders
-                }
-                if len(named := paths.intersection(configs)) == 1:
-                    yield RunSource("file", file.path, file.root, deepspeed=named.pop(), asked_for=True, inferred=True)
+                folders = folders_up(os.path.dirname(file.path), file.root)
+                names = _strings(file.path, self._pipeline.workspace)
+                paths = {os.path.normpath(os.path.join(at, name)) for name in names for at in folders}
+                for config in sorted(paths.intersection(configs)):
+                    yield RunSource("file", file.path, file.root, deepspeed=config, asked_for=True, inferred=True)
 
     def _attached_where_unknown(
         self, launched: list[CheckedRun], attachments: Sequence[tuple[str | None, str | None]]
@@ -200,18 +196,23 @@ def _declared_source(run: DeclaredRun, root: str) -> RunSource:
 
 def _arguments(runs: Iterable[CheckedRun]) -> set[str]:
     """The words of the commands that may start training, taken as paths."""
-    launches = (
-        launch
+    return {
+        path
         for checked in runs
         if (launch := checked.run.launch) and not launch.tool
         if launch.launcher != "python" or checked.run.trains.holds >= Truth.MAYBE
-    )
-    return {
-        os.path.normpath(os.path.join(launch.cwd, word.text.rpartition("=")[2]))
-        for launch in launches
-        for word in launch.arguments
-        if word.text
+        for path in checked.argument_paths
     }
+
+
+def _strings(path: str, workspace: Workspace) -> set[str]:
+    """The string literals of a Python file or notebook."""
+    try:
+        module = read_module(workspace, path)
+    except Unreadable:
+        return set()
+    literals = (module.text.content[slice(*found.span())] for found in _STRING.finditer(module.masked))
+    return {literal.lstrip("rRuUfF").strip("\"'") for literal in literals}
 
 
 def _outermost(runs: Sequence[CheckedRun]) -> list[CheckedRun]:

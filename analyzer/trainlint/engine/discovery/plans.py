@@ -34,6 +34,8 @@ class RunSource:
     gpu: str | None = None
     asked_for: bool = False
     """The user said that this is a run, so it counts even if no training is seen."""
+    typed: bool = False
+    """It is the command after `--`, which is about to be run."""
     inferred: bool = False
     """The link between script and config is only a mention, or the script is unknown: too little for an error."""
 
@@ -50,20 +52,20 @@ class Planner:
     """`versions` and `gpu` are known for certain, and beat the files and the settings."""
 
     def __init__(self, settings: Settings, versions: Mapping[str, Version], gpu: Fact[Gpu] | None) -> None:
-        self._settings = settings
+        self.settings = settings
         self._targets = {version.library: version for version in map(self._target, settings.target)} | dict(versions)
         self._gpu = gpu
         names = filter(None, (settings.gpu, *(run.gpu for run in settings.runs)))
         self._cards = {name: self._card(name) for name in names}
 
     def require_environment(self, memo: Memo) -> None:
-        python = self._settings.python
+        python = self.settings.python
         if python and not site_packages(memo.workspace, python):
-            raise self._settings.error(python, f"{python} is not a Python interpreter or environment")
+            raise self.settings.error(python, f"{python} is not a Python interpreter or environment")
 
     def versions(self, folder: str, root: str, memo: Memo, notebook: str | None = None) -> Versions:
         def resolve() -> Versions:
-            return resolve_versions(memo.workspace, folder, root, self._targets, self._settings.python, notebook)
+            return resolve_versions(memo.workspace, folder, root, self._targets, self.settings.python, notebook)
 
         return memo.get(f"versions {folder} {root} {notebook}", resolve).value
 
@@ -98,23 +100,23 @@ class Planner:
     def _gpu_fact(self, source: RunSource, launch: Launch | None) -> Fact[Gpu]:
         if self._gpu is not None:
             return self._gpu
-        if name := source.gpu or self._settings.gpu:
+        if name := source.gpu or self.settings.gpu:
             return self._cards[name]
         return gpu_of(launch.slurm) if launch and launch.slurm else Fact.unknown("no card is named; see --gpu")
 
     def _card(self, name: str) -> Fact[Gpu]:
         card = find_gpu(name)
         if card is None:
-            raise self._settings.error(name, f"unknown GPU `{name}`; name a card such as a100, or a capability: sm_80")
-        place = self._settings.places.get(name)
+            raise self.settings.error(name, f"unknown GPU `{name}`; name a card such as a100, or a capability: sm_80")
+        place = self.settings.places.get(name)
         return Fact.of(card, Reason(f"the card is {card.name}" + ("" if place else " (--gpu)"), place))
 
     def _target(self, text: str) -> Version:
         try:
             version = parse_target(text)
         except ValueError as error:
-            raise self._settings.error(text, str(error)) from None
-        place = self._settings.places.get(text)
+            raise self.settings.error(text, str(error)) from None
+        place = self.settings.places.get(text)
         return replace(version, source=Reason("the `target` setting", place)) if place else version
 
 

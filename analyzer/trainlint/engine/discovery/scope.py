@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 from trainlint.model import Problem
 from trainlint.settings import Settings
 from trainlint.sources.discovery import discover, project_root
+from trainlint.sources.ignores import folders_up
 from trainlint.sources.workspace import Workspace
 
 
@@ -32,10 +34,19 @@ class Scope:
     root: str
     command: tuple[str, ...] = ()
     affected: frozenset[str] | None = None
-    """If given, only these files and the runs that read them are reported on."""
+    """Real paths. If given, only these files and the runs that read them are reported on."""
 
     def holds(self, path: str) -> bool:
         return any(is_within(path, top) for top in self.paths)
+
+    def reports_on(self, paths: Iterable[str]) -> bool:
+        """Whether any is an affected file, or in an affected folder, by whatever link either was named."""
+        return self.affected is None or any(map(self._is_affected, paths))
+
+    @cached_property
+    def _is_affected(self) -> Callable[[str], bool]:
+        affected = self.affected or frozenset()
+        return cache(lambda path: not affected.isdisjoint(folders_up(os.path.realpath(path), os.sep)))
 
 
 def find_scope(
@@ -47,6 +58,8 @@ def find_scope(
 ) -> Scope:
     cwd = os.getcwd()
     tops = tuple(dict.fromkeys(map(os.path.abspath, paths or ([] if command else [cwd]))))
+    if affected is not None and not paths and not command:
+        tops = _projects_of(affected, cwd, settings)
     named = frozenset(filter(workspace.is_file, tops))
     if named and affected is None and not command and (project := _project_of_attachments(tops, cwd, workspace)):
         tops, affected = (project,), tops
@@ -62,7 +75,7 @@ def find_scope(
         for kind, listed in {**kinds, "makefile": found.makefiles, "config": found.configs}.items():
             files.update({path: File(path, kind, root, path in named) for path in listed})
         problems += found.problems
-    changed = None if affected is None else frozenset(map(os.path.abspath, affected))
+    changed = None if affected is None else frozenset(map(os.path.realpath, affected))
     root = settings.root or next(iter(by_root), None) or project_root(cwd)
     ordered = tuple(files[path] for path in sorted(files))
     return Scope(tops, named, ordered, tuple(problems), cwd, root, tuple(command), changed)
@@ -72,9 +85,20 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
 
 
+def _projects_of(changed: Sequence[str], cwd: str, settings: Settings) -> tuple[str, ...]:
+    """The project around the working directory, and that of each changed file outside it."""
+    home = project_root(cwd)
+    if settings.root and is_within(home, settings.root):
+        home = settings.root
+    folders = {os.path.realpath(os.path.dirname(os.path.abspath(path))) for path in changed}
+    outside = (folder for folder in folders if not is_within(folder, home) and os.path.isdir(folder))
+    return home, *sorted(set(map(project_root, outside)) - {home})
+
+
 def _project_of_attachments(paths: Sequence[str], cwd: str, workspace: Workspace) -> str | None:
     """DeepSpeed and accelerate configs mean little alone, so naming only those checks the runs that use them."""
-    root = project_root(cwd)
+    home = project_root(cwd)
+    root = next((folder for folder in folders_up(paths[0], os.sep) if os.path.realpath(folder) == home), home)
     if not all(is_within(path, root) and path.endswith((".json", ".yaml", ".yml")) for path in paths):
         return None
     from trainlint.sources.documents import read_document

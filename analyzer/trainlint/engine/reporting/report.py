@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainlint.model import Finding, Problem, Reach, Severity, Span
 from trainlint.registry import SEVERITY_ORDER
@@ -19,12 +19,22 @@ class Report:
     """How many files were read."""
     unchecked: tuple[Problem, ...] = ()
     failures: tuple[Problem, ...] = ()
-    """Paths that the user named and that could not be checked."""
+    """What makes the check incomplete: a named path, or a file that a run needs, could not be checked."""
     internal_errors: tuple[str, ...] = ()
     suppressed: int = 0
     baselined: int = 0
     reach: tuple[Reach, ...] = ()
     """How far each of `runs` was followed."""
+    unfollowed: tuple[Problem, ...] = ()
+    """Why the check does not vouch for every training run. Under `strict`, these are among the failures."""
+
+    def strictly(self) -> Report:
+        lost = {problem.span for problem in self.unfollowed}.difference(problem.span for problem in self.failures)
+        return replace(
+            self,
+            failures=(*self.failures, *(problem for problem in self.unfollowed if problem.span in lost)),
+            unchecked=tuple(problem for problem in self.unchecked if problem.span not in lost),
+        )
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)

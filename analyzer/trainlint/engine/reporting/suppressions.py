@@ -20,7 +20,15 @@ _BEFORE_COMMENT = re.compile(r"""(?:[^#"'\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*'|(?<=\
 
 
 class UnusedSuppression(Rule):
-    """A suppression comment names a rule that reports nothing there."""
+    """A suppression comment names a rule that reports nothing there.
+
+    The fault was mended, the line has moved, or the rule is misspelt. Such a comment would hide a later fault. It is
+    reported only under `--report-unused-suppressions`.
+
+    ## Remedy
+
+    Remove the comment, or correct the rule that it names.
+    """
 
     code = "TL000"
     name = "unused-suppression"
