@@ -73,6 +73,12 @@ def test_config_among_many_results_is_listed(tmp_path):
     assert "conf/zero3.json" in unchecked(check(tmp_path))
 
 
+def test_launch_that_the_calling_script_does_not_reach_is_checked(tmp_path):
+    stages = f'if [ "$1" = a ]; then\n{LAUNCH} --seed 1\nelse\n{LAUNCH}\nfi\n'
+    result = check(write(tmp_path, {**EXAMPLE, "train.sh": stages, "all.sh": "bash train.sh a\n"}))
+    assert result.entries == ["train.sh:2", "train.sh:4"]
+
+
 def test_error_that_rests_on_a_guess_is_listed(tmp_path):
     recipe = "model_name_or_path: gpt2\nstage: sft\ndo_train: true\noutput_dir: o\nfp16: true\nbf16: true\n"
     files = {"a.yaml": recipe, "run.sh": "torchrun main.py a.yaml", "main.py": "import house\nhouse.main()\n"}

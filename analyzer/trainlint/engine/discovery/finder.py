@@ -12,7 +12,7 @@ from trainlint.engine.discovery.plans import RunSource
 from trainlint.engine.discovery.roles import Role
 from trainlint.engine.discovery.scope import File, Scope
 from trainlint.engine.pipeline import CheckedRun, Pipeline
-from trainlint.model import Truth
+from trainlint.model import Span, Truth
 from trainlint.settings import DeclaredRun, Settings
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.python import read_module
@@ -37,7 +37,7 @@ class RunFinder:
 
     def find(self) -> list[CheckedRun]:
         """Scripts that turn out not to train are included: see `CheckedRun.counts`."""
-        launched = self._evaluate([*self._declared(), *self._launches()])
+        launched = [*self._evaluate(self._declared()), *self._launched()]
         reached = {path for run in launched if run.counts for path in run.files}
         free = [file for file, role in self._roles.items() if file.path not in reached and not role.problem]
         named = [file for file in free if file.named]
@@ -69,16 +69,21 @@ class RunFinder:
             sources.append(self._source(replace(source, typed=True)))
         return sources
 
-    def _launches(self) -> list[RunSource]:
-        """A script that another one runs or sources is seen through that one, with the arguments that it gives."""
+    def _launched(self) -> list[CheckedRun]:
+        """A launch that another script reaches is seen through that one, with the arguments that it gives."""
         files = [file for file, role in self._roles.items() if role.launches]
         sources = [self._source(RunSource("launches", file.path, file.root)) for file in files]
-        inner = {
-            source.path: {plan.entry.path for _, plan in planned.value.plans} - {source.path}
+        entries = {
+            source.path: {plan.entry for _, plan in planned.value.plans}
             for source, planned in zip(sources, self._pipeline.plans(sources), strict=True)
         }
-        called = {path for outer, paths in inner.items() for path in paths if outer not in inner.get(path, ())}
-        return [source for file, source in zip(files, sources, strict=True) if file.named or file.path not in called]
+        reaches = {outer: {entry.path for entry in found} for outer, found in entries.items()}
+        covered: dict[str, set[Span]] = {file.path: set() for file in files}
+        for outer, found in entries.items():
+            for inner in (reaches[outer] & covered.keys()) - self._scope.named_files - {outer}:
+                covered[inner] |= set() if outer in reaches[inner] else found
+        own = [source for source in sources if not covered[source.path] or entries[source.path] - covered[source.path]]
+        return [run for run in self._evaluate(own) if run.entry not in covered[run.source.path]]
 
     def _attachments(self, named: Sequence[File]) -> list[tuple[str | None, str | None]]:
         """Each pair of a named DeepSpeed config and a named accelerate config."""

@@ -174,7 +174,7 @@ def read_to_overwrite(path: str, workspace: Workspace) -> dict[str, Accepted]:
         entries = read_baseline(path, workspace)
         if json.loads(workspace.read_bytes(path)).keys() == {"version", "findings"}:
             return entries
-    raise UsageError("not a valid baseline, so it was not overwritten; delete it, or name another file", Span(path))
+    raise UsageError("not a baseline, so it was not overwritten; if it is a damaged one, delete it first", Span(path))
 
 
 def portable(path: str, root: str) -> str:
