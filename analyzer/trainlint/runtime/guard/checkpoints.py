@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, Literal
 
 from trainlint.model import Checkpointing, CheckpointUse, Fact, Frozen, Reason, Span
-from trainlint.runtime.guard.frames import callers, listed, module_of, span_of, tensors_in
+from trainlint.runtime.guard.frames import callers, is_a, listed, module_of, span_of, tensors_in
 
 Kind = Literal["call", "model", "wrapper"]
 
@@ -100,7 +100,7 @@ class CheckpointLog:
         self._blocks += 1
         self._starved = reentrant and not any(tensor.requires_grad for tensor in tensors_in(inputs, depth=1))
         site.hidden_inputs |= self._starved and any(tensor.requires_grad for tensor in tensors_in(inputs))
-        site.cache |= any(_is_cache(value) for value in (*inputs, *given["kwargs"].values()))
+        site.cache |= any(is_a(value, "Cache") for value in (*inputs, *given["kwargs"].values()))
         if not reentrant and given.get("determinism_check") != "none":
             self._watch_saves(site, given.get("gen"))
         return site
@@ -139,10 +139,6 @@ class CheckpointLog:
 
 def _is_checkpoint_call(frame: FrameType) -> bool:
     return frame.f_code.co_name == "checkpoint" and module_of(frame) == "torch.utils.checkpoint"
-
-
-def _is_cache(value: object) -> bool:
-    return any(base.__name__ == "Cache" for base in type(value).__mro__)
 
 
 def _origin(call: FrameType) -> tuple[Kind, Span]:

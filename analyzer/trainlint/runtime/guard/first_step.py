@@ -10,10 +10,10 @@ from typing import Any
 from trainlint import registry
 from trainlint.model import Fact, Finding, Run
 from trainlint.runtime.guard.forward import ForwardTrace
-from trainlint.runtime.guard.frames import callers, listed, module_of, tensors_in
+from trainlint.runtime.guard.frames import callers, is_a, listed, module_of, tensors_in
 from trainlint.runtime.guard.gradients import GradientWatch
 from trainlint.runtime.guard.hooks import GuardError, Hook, Hooks
-from trainlint.runtime.guard.live_run import is_a, read_run, unwrapped
+from trainlint.runtime.guard.live_run import read_run, unwrapped
 from trainlint.runtime.guard.messages import CHECKED, COMPILED, NOT_CHECKED, describe, say
 from trainlint.runtime.guard.ranks import Vote, rank
 

@@ -31,6 +31,11 @@ def span_of(frame: FrameType, line: int | None = None) -> Span:
     return Span(path, line, len(text) - len(text.lstrip()) + 1, line, len(text) + 1)
 
 
+def is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` by name, so that no library is imported for the question."""
+    return any(base.__name__ in class_names for base in type(value).__mro__)
+
+
 def tensors_in(value: object, depth: int = MAX_NESTING) -> Iterator[Any]:
     """The tensors in nested lists, tuples and mappings."""
     import torch

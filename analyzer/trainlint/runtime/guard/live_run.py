@@ -22,18 +22,13 @@ from trainlint.model import (
     Version,
     Versions,
 )
-from trainlint.runtime.guard.frames import callers, listed
+from trainlint.runtime.guard.frames import callers, is_a, listed
 
 LIBRARIES = ("torch", "transformers", "peft", "accelerate", "deepspeed")
 DTYPES: dict[str, Dtype] = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
 ZERO_STAGES: tuple[Sharding, ...] = ("zero0", "zero1", "zero2", "zero3")
 SEEN = Reason("observed")
 DDP, ENGINE, FSDP1, FSDP2 = "DistributedDataParallel", "DeepSpeedEngine", "FullyShardedDataParallel", "FSDPModule"
-
-
-def is_a(value: object, *class_names: str) -> bool:
-    """`isinstance` by name, so that no library is imported for the question."""
-    return any(base.__name__ in class_names for base in type(value).__mro__)
 
 
 def unwrapped(model: Any) -> Any:
