@@ -210,6 +210,23 @@ def test_changes_to_one_place_build_on_each_other(name, before, after):
     assert apply(path, source.encode(), changes).decode() == after
 
 
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("a.py", "f(new=1, «old»=2)"),
+        ("a.py", "f(«old»=2, **{'new': 1})"),
+        ("a.py", "x = {'«old»': 2, 'new': 1}"),
+        ("a.json", '{"a": {"«old»": 2, "new": 1}}'),
+        ("a.yaml", "new: 1\n«old»: 2"),
+        ("a.sh", "cat <<E\nnew: 1\n«old»: 2\nE"),
+        ("a.sh", """t --kw '{"«old»": 2, "new": 1}'"""),
+    ],
+)
+def test_a_name_is_never_given_twice(name, source):
+    assert edit(name, source, Replace, "new") is None
+    assert "other" in edit(name, source, Replace, "other")
+
+
 def test_clashing_changes_are_refused():
     source, (call, value) = unmarked("/a.py", "«f(r=«1»)»")
     for changes in (

@@ -60,7 +60,8 @@ def test_remedy_of_a_warning_is_tried_on_request(tmp_path):
     checker = Checker(rules=load_rules())
     (finding,) = checker.check([str(write(tmp_path, {"m.py": MODEL}))]).findings
     assert finding.remedies == ()
-    assert [edit.text for remedy in checker.remedies(finding) for edit in remedy.edits] == [", use_reentrant=True"]
+    offered = [(edit.text, remedy.safe) for remedy in checker.remedies(finding) for edit in remedy.edits]
+    assert offered == [(", use_reentrant=True", True), (", use_reentrant=False", False)]
 
 
 def test_safe_fix_and_a_second_run_changes_nothing(tmp_path):

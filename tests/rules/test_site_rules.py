@@ -68,7 +68,7 @@ def test_tl101_severity(code, torch, severities):
 )
 def test_tl101_remedy(code, fixed, safe):
     (finding,) = tl101(code)
-    (remedy,) = finding.remedies
+    remedy = finding.remedies[0]
     assert finding.span == Span(MAIN, 2, 1, 2, 11)
     assert (applied(CHECKPOINT + code, remedy), remedy.safe) == (CHECKPOINT + fixed, safe)
 
@@ -81,6 +81,11 @@ def test_tl101_advice_follows_the_run():
     assert "torch recommends" in tl101(code, replace(zero3, versions=pinned("deepspeed", "0.19.3")))[0].help
     assert tl101(code, Run(checkpointing=starved))[0].help.startswith("pass `use_reentrant=False`")
     assert tl101(code, replace(zero3, checkpointing=starved))[0].help.startswith("neither mode works")
+    runs = (zero3, Run(checkpointing=starved))
+    assert [[fix.changes[0].value for fix in tl101(code, run)[0].remedies] for run in runs] == [
+        [True, False],
+        [False, True],
+    ]
 
 
 def test_tl101_reports_once_a_call_that_a_run_resolves():
@@ -100,19 +105,19 @@ def test_tl201_is_a_note_only_where_every_run_avoids_the_call():
 
 
 @pytest.mark.parametrize(
-    ("call", "precision", "expected"),
+    "code",
     [
-        ("flash_attn_func(q, k, v)", "fp16", "flash_attn_func(q.half(), k.half(), v.half())"),
-        ("flash_attn_func(q, k, v)", None, "    q, k, v = (t.bfloat16() if t.element_size() > 2 else t for t in (q,"),
-        ("flash_attn_qkvpacked_func(qkv=q)", None, "    q = q.bfloat16() if q.element_size() > 2 else q\n"),
-        ("flash_attn_qkvpacked_func(q * 2)", None, "((q * 2).bfloat16() if (q * 2).element_size() > 2 else (q * 2))"),
-        ("flash_attn_func(*q)", "bf16", "(*(t.bfloat16() for t in q))"),
+        FLASH + "flash_attn_func(q, k, v) if fast else sdpa(q, k, v)",
+        FLASH + "[flash_attn_func(one, k, v) for one in q]",
+        FLASH + "flash_attn_func(*q)",
+        FLASH + "flash_attn_func(q, k, v, **options)",
+        FLASH + "flash_attn_func(q, k, v, return_attn_probs=True)",
+        FLASH.replace("from flash_attn", "from flash_attn_interface") + "flash_attn_func(q, k, v)",
+        FLASH.replace("return", "ctx.save_for_backward(q, k, v)\n    return") + "flash_attn_func(q, k, v)",
+        FLASH.replace("qkvpacked_func", "with_kvcache") + "flash_attn_with_kvcache(q, k, v)",
+        FLASH + "flash_attn_func(q, k, v)\nif not GPU:\n    from torch.nn.functional import sdpa as flash_attn_func",
     ],
 )
-def test_tl201_remedy_is_a_guard(call, precision, expected):
-    (finding,) = tl201(FLASH + call, *([Run(precision=Fact.of(precision))] if precision else []))
-    (remedy,) = finding.remedies
-    fixed = applied(FLASH + call, remedy)
-    assert expected in fixed
-    assert not remedy.safe
-    assert tl201(fixed) == []
+def test_tl201_has_no_fix_where_a_cast_could_do_harm(code):
+    (finding,) = tl201(code)
+    assert finding.remedies == ()

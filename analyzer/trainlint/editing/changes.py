@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import Protocol
 
-from trainlint.editing import json_syntax, python_syntax, shell_syntax, yaml_syntax
+from trainlint.editing import json_syntax, mappings, python_syntax, shell_syntax, yaml_syntax
 from trainlint.editing.draft import Draft, Refused, Splice, erasure, indentation, line_before
 from trainlint.editing.edits import TextEdit, read_text
 from trainlint.editing.files import in_model_cache
@@ -111,6 +111,8 @@ def _make(change: TextChange, draft: Draft) -> None:
     start, end = draft.locate(span, growing=isinstance(change, SetKey))
     if isinstance(change, Replace):
         draft.splice(start, end, change.text)
+        if _repeated_keys(span, draft.content, start) > _repeated_keys(span, content, start):
+            raise Refused("the new name is already given")
         return
     syntax = _syntax(span, content, start)
     if isinstance(change, Erase):
@@ -141,6 +143,19 @@ def _syntax(span: Span, content: str, offset: int) -> Syntax:
     if kind == "notebook" or span.path.endswith((".toml", ".lock")):
         raise Refused("this kind of file is not edited")
     return shell_syntax
+
+
+def _repeated_keys(span: Span, content: str, offset: int) -> int:
+    """Flags are counted in the launch instead, since variables may bring them together from anywhere."""
+    if span.path.endswith((".toml", ".lock")):
+        return 0
+    syntax = _syntax(span, content, offset)
+    if syntax is python_syntax:
+        return mappings.repeats(mappings.PYTHON, content, offset)
+    if syntax is shell_syntax:
+        content = shell_syntax.config_around(content, offset)
+    document = parse_document(span.path, content, "json" if content.lstrip().startswith("{") else "yaml")
+    return sum(quirk.kind == "duplicate-key" for quirk in document.quirks)
 
 
 def _check_result(draft: Draft) -> None:

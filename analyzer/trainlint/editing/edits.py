@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
+from trainlint.masking import mask
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Workspace
@@ -41,12 +42,18 @@ def edited_contents(edits: Iterable[TextEdit], workspace: Workspace) -> dict[str
 
 def unified_diff(name: str, before: bytes, after: bytes, exact: bool = False) -> str:
     """As `diff -u` prints it, with the file's own line ends. With `exact`, `surrogateescape` gives back its bytes."""
+    texts = [raw.decode(errors="surrogateescape") if exact else decode(name, raw).content for raw in (before, after)]
+    diff = _diff(name, texts, context=3)
+    # A patch whose context was masked would not apply, so one near a secret has none.
+    return diff if diff == _diff(name, map(mask, texts), context=3) else _diff(name, texts, context=0)
+
+
+def _diff(name: str, texts: Iterable[str], context: int) -> str:
     import difflib
 
-    texts = (raw.decode(errors="surrogateescape") if exact else decode(name, raw).content for raw in (before, after))
     old, new = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in texts)
     header = f"{name}\t" if " " in name else name  # Without the tab, `patch` ends the name at its first space.
-    lines = difflib.unified_diff(old, new, header, header)
+    lines = difflib.unified_diff(old, new, header, header, n=context)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from keyword import iskeyword
 
@@ -80,6 +80,24 @@ def remove_key(dialect: Dialect, content: str, opening: int, offset: int) -> lis
     raise Refused("no keyword or entry is there")
 
 
+def repeats(dialect: Dialect, content: str, offset: int) -> int:
+    """How many keys are given again in the brackets around `offset`."""
+    try:
+        names = [*_names(dialect, content, brackets.enclosing_opener(dialect.lexicon, content, 0, offset))]
+    except Refused:
+        return 0
+    return len(names) - len(set(names))
+
+
+def _names(dialect: Dialect, content: str, opening: int) -> Iterator[str]:
+    """The keys that are spelt out, also those of a literal that is unpacked there."""
+    for item in _mapping_at(dialect, content, opening).items:
+        if name := _entry(item, content[opening] == "(")[0]:
+            yield name
+        elif item.words[0] == "**" and (inner := _literal_opener(item.tokens[1:])) is not None:
+            yield from _names(dialect, content, inner)
+
+
 def _mapping_at(dialect: Dialect, content: str, opening: int) -> Group:
     group = brackets.group_at(dialect.lexicon, content, opening)
     for item in group.items:
@@ -128,11 +146,7 @@ def _literal_opener(written: list[Token]) -> int | None:
 
 def _unpacks(dialect: Dialect, content: str, item: Item, key: str) -> bool:
     opening = _literal_opener(item.tokens[1:])
-    if opening is None:
-        return False
-    return any(
-        _entry(inner, content[opening] == "(")[0] == key for inner in _mapping_at(dialect, content, opening).items
-    )
+    return opening is not None and key in _names(dialect, content, opening)
 
 
 def _check_room(group: Group, is_call: bool, key: str) -> None:

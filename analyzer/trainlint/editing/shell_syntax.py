@@ -23,6 +23,7 @@ _END_OF_FLAG = re.compile(rf"""{_GAP}(?:{_NOT_A_VALUE})|(?:{_GAP})?(?:[\r\n;|&)]
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _FLAG_BEFORE = re.compile(rf"""(?<![\w-]){_FLAG.pattern}(?:=|{_GAP})["']?\Z""")
 _COMMAND_PART = re.compile(rf"(?P<gap>{_GAP})?(?P<word>(?:{_QUOTED}|`[^`]*`|{_BARE})+)", re.DOTALL)
+_QUOTED_JSON = re.compile(r"""'\{[^']*\}'|"\{(?:[^"\\]|\\.)*\}\"""", re.DOTALL)
 _JSON_KEY = re.compile(r'(\\?)"[\w.-]+\\?"\s*:\s*')
 _YAML_KEY = re.compile(r" *(?:- +)?[\w.-]+:(?:[ \t]+|$)")
 _HEREDOC = re.compile(r"""<<-?[ \t]*["'\\]?(\w+)[^\n]*\n(.*?)^\t*\1\r?$""", re.DOTALL | re.MULTILINE)
@@ -81,6 +82,14 @@ def remove_key(content: str, start: int, end: int) -> list[Splice]:
         raise Refused("no flag is there")
     written = _value_after(content, flag.end())
     return _remove_words(content, flag.start(), _end_of_values(content, written.end()) if written else flag.end())
+
+
+def config_around(content: str, offset: int) -> str:
+    """The heredoc, or the quoted JSON object, that holds `offset`; empty if none does."""
+    if body := _heredoc_body(content, offset):
+        return content[body[0] : body[1]]
+    words = (word[0] for word in _QUOTED_JSON.finditer(content) if word.start() < offset < word.end())
+    return next(words, "")[1:-1].replace('\\"', '"')
 
 
 def _set_flag_word(content: str, start: int, end: int, value: object) -> list[Splice]:

@@ -82,9 +82,11 @@ class Remedy:
     """An imperative phrase: "set `use_reentrant` to true"."""
     changes: tuple[Change, ...]
     safe: bool = False
-    """It keeps the run's behaviour."""
+    """It keeps the behaviour of every run that does not crash."""
     edits: tuple[Replace, ...] = ()
     """In a report, the changes as edits of the files as saved. Empty where the remedy is only advice."""
+    relies_on: tuple[str, ...] = ()
+    """Names of functions. It is not safe if a file of the project replaces one of them in a module."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,11 @@ class CheckpointSite:
     via: tuple[Reason, ...] = ()
     """The aliases and partials that lead from the callee to torch."""
     for_old_torch: bool = False
-    """It is in one arm of a test of torch's version, and the other arm sets the mode."""
+    """It is the fallback for a torch that lacks the parameter: the other arm sets the mode."""
+    takes_mode: Fact[bool] = field(default_factory=Fact)
+    """Whether the callee takes `use_reentrant`, and has no mode bound to it. Open if it may be replaced."""
+    names: tuple[str, ...] = ()
+    """The names by which the callee is looked up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,16 @@ class FlashSite:
     """The cast, check or assertion of the inputs' dtype on the way to the call."""
     tensors: tuple[Reason, ...] = ()
     """The query, key and value arguments, or their packed forms; each text is the argument's source."""
+    replaceable: bool = False
+    """Whether a line before the call's statement can compute stand-ins for all its tensors, affecting nothing else.
+
+    The statement then always makes the call, the callee can only be a kernel that returns one tensor, and no
+    hand-written backward pass or in-place cache keeps the inputs.
+    """
+    in_module: bool = False
+    """Whether `self` is an `nn.Module` there."""
+    names_in_use: frozenset[str] = frozenset()
+    """The names that the function around it uses."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,7 +77,7 @@ class _Visit:
             self._import(node)
         elif isinstance(node, ast.Return) and node.value:
             scope.returns.append(node.value)
-        elif isinstance(node, ast.If | ast.IfExp):
+        elif isinstance(node, ast.If | ast.IfExp | ast.Try):
             scope.file.branches.append(node)
         elif isinstance(node, ast.Global | ast.Nonlocal) and scope.parent:
             outer = scope.file.root if isinstance(node, ast.Global) else scope.parent

@@ -24,7 +24,7 @@ class FileScopes:
         self.bindings: list[Binding] = []
         self.assigned: dict[str, list[Binding]] = {}
         """The bindings that set an attribute, by its name."""
-        self.branches: list[ast.If | ast.IfExp] = []
+        self.branches: list[ast.If | ast.IfExp | ast.Try] = []
         self.top_level: list[ast.stmt] = []
         self.problems: list[Problem] = []
         self._loaded: dict[Cut, Scope | None] = {}

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from trainlint.model import Reason
 from trainlint.sites.loading import FileScopes
-from trainlint.sites.scopes import END, Binding, Function, Scope, start_of
+from trainlint.sites.scopes import END, Binding, Function, Position, Scope, start_of
 from trainlint.sites.targets import LIBRARIES, is_target
 from trainlint.sources.python import last_name, read_module
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -77,8 +77,8 @@ class Resolver:
     def values(self, node: ast.expr, scope: Scope) -> list[Value]:
         self.step()
         if isinstance(node, ast.Name):
-            bindings = scope.reaching(node.id, start_of(node))
-            return self._bound(bindings) if bindings else self._starred(scope, node.id) or [External(node.id)]
+            found = self._named(scope, node.id, start_of(node))
+            return found if found or scope.reaching(node.id, start_of(node)) else [External(node.id)]
         if isinstance(node, ast.Attribute):
             return _union(self.attribute(owner, node.attr, scope) for owner in self.values(node.value, scope))
         if isinstance(node, ast.Call):
@@ -145,6 +145,10 @@ class Resolver:
                 bases = _union(self.values(base, value.parent) for base in value.node.bases)
                 found += [base for base in bases if base not in found]
         return found
+
+    def _named(self, scope: Scope, name: str, position: Position) -> list[Value]:
+        bindings = scope.reaching(name, position)
+        return self._bound(bindings) if bindings else self._starred(scope, name)
 
     def _bound(self, bindings: Iterable[Binding]) -> list[Value]:
         return _union(map(self.binding, bindings))
@@ -249,9 +253,41 @@ class Resolver:
                 root = self.file(path).root
             except Unreadable:
                 return [None]
-            found = found or self._bound(root.reaching(name, END)) or self._starred(root, name)
+            found = found or self._named(root, name, END)
         submodule = os.path.join(package.stem, name)
         return found or [Package(submodule) if self._exists(submodule) else None]
+
+
+class WaryResolver(Resolver):
+    """Gives all that an expression may ever be, where `Resolver` gives what it most likely is. A fix rests on this."""
+
+    def __init__(self, likely: Resolver) -> None:
+        super().__init__(likely._workspace, likely._root)
+        self._files = likely._files
+
+    def _named(self, scope: Scope, name: str, position: Position) -> list[Value]:
+        """A loop, or a call made early or late, may see any binding in the scope."""
+        owners = dict.fromkeys(binding.scope for binding in scope.reaching(name, position))
+        bindings = [binding for owner in owners for binding in owner.named(name)]
+        root = scope.file.root
+        settled = max((binding.since for binding in bindings if binding.block.holds(END)), default=(0, 0))
+        stars = root.named("*") if set(owners) <= {root} and name not in LIBRARIES else []
+        shadowed = any(star.since > settled and not is_target(star.imported[:-1] + name) for star in stars)
+        found = _union([self._bound(bindings), self._starred(scope, name) if shadowed or not bindings else []])
+        return [*found, None] if found and shadowed else found
+
+    def _patches(self, owner: External, name: str, scope: Scope) -> list[Value]:
+        """A patch may not have been applied."""
+        return [*super()._patches(owner, name, scope), External(f"{owner.name}.{name}")]
+
+    def _class_attribute(self, cls: Scope, name: str) -> list[Value]:
+        """Any code that holds the object may overwrite it."""
+        return [*super()._class_attribute(cls, name), None]
+
+
+def is_nothing(value: Value) -> bool:
+    """The `None` that stands in for a missing import, and is never called."""
+    return isinstance(value, Expression) and isinstance(value.node, ast.Constant)
 
 
 def _union(groups: Iterable[Iterable[Value]]) -> list[Value]:

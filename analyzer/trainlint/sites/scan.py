@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
 
 from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span
 from trainlint.sites import targets
 from trainlint.sites.checkpoints import checkpoint_site, enable_site
 from trainlint.sites.guards import Guards
-from trainlint.sites.keywords import keywords_of
+from trainlint.sites.kernels import flash_site
 from trainlint.sites.loading import FileScopes
-from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value
+from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value, WaryResolver
 from trainlint.sites.scopes import Binding, Scope, last_names_in, word
 from trainlint.sources.python import last_name
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -53,6 +52,7 @@ class _Scan:
         self.flash_calls: list[FlashSite] = []
         self.enable_calls: list[EnableSite] = []
         self._resolver = resolver
+        self._wary = WaryResolver(resolver)
         self._guards = Guards(resolver)
 
     def run(self) -> None:
@@ -111,30 +111,11 @@ class _Scan:
     def _add_site(self, call: ast.Call, scope: Scope) -> None:
         callees = [value for value in self._resolver.values(call.func, scope) if isinstance(value, External)]
         if checkpoints := [callee for callee in callees if callee.name in targets.CHECKPOINTS]:
-            self.checkpoints.append(checkpoint_site(call, scope, checkpoints, self._resolver))
+            candidates = self._wary.values(call.func, scope)
+            self.checkpoints.append(checkpoint_site(call, scope, checkpoints, candidates, self._resolver))
         elif kernels := [callee for callee in callees if targets.is_kernel(callee.name)]:
-            module = self.file.module
-            function = kernels[0].name.rpartition(".")[2]
-            tensors = [*self._tensors(call, scope, function)]
-            self.flash_calls.append(
-                FlashSite(
-                    module.span(call),
-                    module.span(call.func),
-                    function,
-                    self._guards.find(tensors, scope),
-                    tuple(scope.reason(module.source(tensor), tensor) for tensor in tensors),
-                )
-            )
-
-    def _tensors(self, call: ast.Call, scope: Scope, function: str) -> Iterator[ast.expr]:
-        names = targets.kernel_inputs(function)
-        for argument in call.args[: len(names)]:
-            yield argument
-            if isinstance(argument, ast.Starred):
-                break
-        for name, (_, value) in keywords_of([(call, scope)], self._resolver).given.items():
-            if name in names and value.scope is scope:
-                yield value.node
+            candidates = self._wary.values(call.func, scope)
+            self.flash_calls.append(flash_site(call, scope, kernels[0], candidates, self._guards, self._resolver))
 
 
 def _is_target(value: Value) -> bool:

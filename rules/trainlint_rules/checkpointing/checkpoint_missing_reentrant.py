@@ -1,4 +1,5 @@
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from trainlint.model import (
     CheckpointSite,
@@ -13,6 +14,7 @@ from trainlint.model import (
     Signature,
     SourceFile,
     Truth,
+    Version,
 )
 from trainlint_rules._step import rewrite
 
@@ -45,8 +47,11 @@ class CheckpointMissingReentrant(Rule):
 
     ## Fix safety
 
-    Adding True is safe: it states the mode in effect. Adding False is unsafe, and is proposed only where the call needs
-    that mode.
+    Both modes are offered, with the one that the runs allow first. Adding False is unsafe. Adding True states the mode
+    in effect, and is safe only where the callee can be nothing but torch's function, on a torch that has the parameter.
+    It is unsafe for a callee that other code can replace: an attribute, a parameter, or a function that a file of the
+    project patches. There is no fix where the callee is seen to be another function on some path, such as DeepSpeed's,
+    or the one that `gradient_checkpointing_enable` binds.
 
     ## Source
 
@@ -67,25 +72,56 @@ class CheckpointMissingReentrant(Rule):
         for site in _sites(file, runs):
             too_old = all(torch.below(FIRST_TORCH_WITH_PARAMETER[site.function]) is Truth.YES for torch in torches)
             if site.use_reentrant.is_(None) is Truth.YES and not too_old:
-                yield self._finding(site, runs)
+                yield from self._check(site, runs, torches)
 
-    def _finding(self, site: CheckpointSite, runs: Sequence[Run]) -> Finding:
+    def _check(self, site: CheckpointSite, runs: Sequence[Run], torches: Sequence[Version]) -> Iterator[Finding]:
         uses = [(run, use) for run in runs for use in run.checkpointing.uses if use.span == site.span]
+        if uses and all(use.kind == "model" for _, use in uses):
+            return  # The library has put its own function in place of this callee.
         needs_false = bool(site.keywords) or any(_reentrant_fails(run, use) for run, use in uses)
         needs_true = any(_non_reentrant_fails(run, site) for run in runs)
-        mode = not needs_false
-        changes = rewrite(site.use_reentrant, mode) or (SetKey(site.span, ("use_reentrant",), mode),)
-        title = f"pass `use_reentrant={mode}`" + (", which keeps the present mode" if mode else "")
-        if mode and needs_true:
-            title += " (False would crash under ZeRO-3 with frozen weights)"
-        return self.finding(
+        takes_mode = _takes_mode(site, [use for _, use in uses], torches)
+        advice = _advice(site, needs_false, needs_true)
+        if takes_mode.is_(False) >= Truth.MAYBE and not site.for_old_torch:
+            bind = "where torch's function is chosen, bind the mode with `functools.partial(..., use_reentrant=...)`"
+            advice = f"{takes_mode.why_unknown}, so leave this call as it is; {bind}"
+        yield self.finding(
             "note" if site.for_old_torch else "warning",
             f"`{site.function}` runs in the reentrant mode, because `use_reentrant` is not set",
             [Reason("no mode is chosen", site.callee), *site.use_reentrant.reasons, *site.via],
             symptom="UserWarning: torch.utils.checkpoint: the use_reentrant parameter should be passed explicitly.",
-            remedies=[] if site.for_old_torch else [Remedy(title, changes, safe=mode)],
-            help=_advice(site, needs_false, needs_true),
+            remedies=_remedies(site, takes_mode, needs_false, needs_true),
+            help=advice,
         )
+
+
+def _takes_mode(site: CheckpointSite, uses: Sequence[CheckpointUse], torches: Sequence[Version]) -> Fact[bool]:
+    """What the file says, with what the runs and the pins add."""
+    first = FIRST_TORCH_WITH_PARAMETER[site.function]
+    if any(use.kind != "call" or use.reentrant.holds is Truth.NO for use in uses):
+        return Fact((True, False), why_unknown="in some runs the callee is another function")
+    if any(torch.below(first) is Truth.YES for torch in torches):
+        return Fact((True, False), why_unknown=f"some runs use a torch before {first}, which lacks the parameter")
+    allows_old = any(torch.low and torch.at_least(first) is not Truth.YES for torch in torches)
+    return replace(site.takes_mode, open=True) if allows_old else site.takes_mode
+
+
+def _remedies(site: CheckpointSite, takes_mode: Fact[bool], needs_false: bool, needs_true: bool) -> list[Remedy]:
+    """Both modes, with the one that the runs allow first."""
+    if site.for_old_torch or takes_mode.is_(False) >= Truth.MAYBE:
+        return []
+
+    def passing(mode: bool, comment: str, safe: bool = False) -> Remedy:
+        changes = rewrite(site.use_reentrant, mode) or (SetKey(site.span, ("use_reentrant",), mode),)
+        return Remedy(f"pass `use_reentrant={mode}`{comment}", changes, safe, relies_on=site.names)
+
+    risk = " (it may crash under ZeRO-3 with frozen weights)" if needs_true else ""
+    safe = takes_mode.known and not needs_false
+    true = passing(True, ", which keeps the present mode" if safe else "", safe)
+    false = passing(False, risk if needs_true or needs_false else ", which torch recommends")
+    if site.keywords:
+        return [false]  # The reentrant mode refuses them.
+    return [false, true] if needs_false else [true, false]
 
 
 def _sites(file: SourceFile, runs: Sequence[Run]) -> list[CheckpointSite]:

@@ -6,6 +6,8 @@ from trainlint.model import Conditions, EnableCall, Finding, Reason, Remedy, Rul
 from trainlint_rules._step import CHECKPOINT_ERROR, reentrant_remedies, stage_2_remedy, under_zero3
 from trainlint_rules.checkpointing.zero3_non_reentrant_checkpoint import FIXED_DEEPSPEED
 
+FIRST_WITH_MODE = "4.35"
+
 
 class Zero3CheckpointEnable(Rule):
     """`gradient_checkpointing_enable` is called under ZeRO-3 without an effective `use_reentrant=True`.
@@ -14,6 +16,9 @@ class Zero3CheckpointEnable(Rule):
     is frozen (TL102). A bare call is reentrant on transformers 4 and non-reentrant on 5, so an upgrade, or adding LoRA,
     is all that it takes. This rule covers the runs in which that crash is not established. It is a warning where
     weights are or may be frozen. It is a note where none is, or where the pinned transformers defaults to reentrant.
+
+    Nothing is reported before transformers 4.35, which has only the reentrant mode, nor where the model's own code
+    calls `checkpoint` in the reentrant mode whatever it is told.
 
     ## Example
 
@@ -28,11 +33,13 @@ class Zero3CheckpointEnable(Rule):
 
     ## Fix safety
 
-    Safe where the mode is already reentrant by default. Otherwise unsafe, since it changes the mode.
+    Safe where the mode is already reentrant by default, and the pinned transformers takes the argument. Otherwise
+    unsafe, since it changes the mode.
 
     ## Source
 
     Run on a CPU: with DeepSpeed 0.19.2 and LoRA, the default mode trains on transformers 4.57.6 and crashes on 5.27.1.
+    By its source, the method takes no argument up to transformers 4.34.1.
     """
 
     code = "TL103"
@@ -41,8 +48,10 @@ class Zero3CheckpointEnable(Rule):
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         deepspeed = run.versions["deepspeed"]
+        if run.versions["transformers"].below(FIRST_WITH_MODE) is Truth.YES:
+            return
         for call in run.checkpointing.enable_calls:
-            if min(call.reentrant.holds, call.explicit.holds) is Truth.YES:
+            if call.reentrant.holds is Truth.YES and not _upgrade_reverses(run, call):
                 continue
             conditions = Conditions(reasons=[Reason("checkpointing is enabled here", call.span)])
             conditions.add(call.reached.holds, unknown="whether the run makes this call")
@@ -55,7 +64,7 @@ class Zero3CheckpointEnable(Rule):
         by_default = call.reentrant.holds is Truth.YES
         at_risk = not by_default and run.model.frozen.holds is not Truth.NO
         if at_risk:
-            message = "the first backward pass may raise CheckpointError: ZeRO-3 needs `use_reentrant=True` here"
+            message = "the first backward pass may raise CheckpointError: ZeRO-3 needs `use_reentrant=True`"
             conditions.assume(run.model.frozen, "weights are frozen")
             # Of a mode that is not settled, the defaults among the reasons may speak for the other value.
             cited = tuple(reason for reason in call.reentrant.reasons if reason.span or call.reentrant.known)
@@ -71,14 +80,35 @@ class Zero3CheckpointEnable(Rule):
             symptom=CHECKPOINT_ERROR if at_risk else "",
             unknowns=conditions.unknowns,
             remedies=_remedies(run, by_default),
-            help=f'pass `{{"use_reentrant": True}}` to the call, or pin DeepSpeed {FIXED_DEEPSPEED} or later',
+            help=f"{_advice(run)}, or pin DeepSpeed {FIXED_DEEPSPEED} or later",
         )
 
 
+def _upgrade_reverses(run: Run, call: EnableCall) -> bool:
+    """Whether the reentrant mode is the default of transformers 4, and not the user's, the model's or torch's."""
+    uses = run.checkpointing.uses
+    obeyed = not uses or any(use.kind == "model" and use.to_reentrant for use in uses)
+    return obeyed and call.explicit.holds is not Truth.YES and run.versions["transformers"].below("5") is not Truth.NO
+
+
+def _advice(run: Run) -> str:
+    """The last to enable checkpointing sets the mode, and that is the trainer if its own switch is on."""
+    uses, by_trainer = run.checkpointing.uses, run.arguments["gradient_checkpointing"].holds
+    in_arguments = 'set the trainer\'s `gradient_checkpointing_kwargs` to `{"use_reentrant": True}`'
+    if uses and all(use.kind != "model" for use in uses):
+        return "pass `use_reentrant=True` where the model's own code calls `checkpoint`"
+    if by_trainer is Truth.YES:
+        return f"{in_arguments} (it enables checkpointing again, which replaces this call's mode)"
+    if by_trainer is not Truth.NO and run.driver.is_("trainer") >= Truth.MAYBE:
+        return f"{in_arguments}, and give this call the same if it lacks them"
+    return 'pass `{"use_reentrant": True}` to the call'
+
+
 def _remedies(run: Run, by_default: bool) -> Iterator[Remedy]:
+    takes_mode = run.versions["transformers"].at_least(FIRST_WITH_MODE) is Truth.YES
     for use in run.checkpointing.uses:
         if by_default and use.kind == "model":
-            yield Remedy("state `use_reentrant` as true", use.to_reentrant, safe=True)
+            yield Remedy("state `use_reentrant` as true", use.to_reentrant, safe=takes_mode)
         elif not by_default:
             yield from reentrant_remedies(run, use)
     yield Remedy(f"pin DeepSpeed {FIXED_DEEPSPEED} or later", (SetVersion("deepspeed", FIXED_DEEPSPEED),))

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, Finding, Reason, Remedy, Rule, Run, SetKey, Signature, Truth
-from trainlint_rules._step import in_training, rewrite, will
+from trainlint_rules._step import in_training, rewrite
 
 HALF_ONLY = "FlashAttention only support fp16 and bf16 data type"
 
@@ -50,14 +50,15 @@ class FlashAttnFp32Run(Rule):
         forward_only = run.launch is not None and run.trains.holds is Truth.NO
         conditions = Conditions() if forward_only else in_training(run)
         conditions.add(run.flash_fp32.holds, unknown=run.flash_fp32.why_unknown or "whether the inputs are float32")
-        if conditions.ruled_out or run.flash_fp32.holds < Truth.MAYBE:
+        if run.flash_fp32.holds < Truth.MAYBE:
             return
         calls = [call for call in run.flash_calls if call.fp32.holds >= Truth.MAYBE and call.reached.holds > Truth.NO]
         calls.sort(key=lambda call: min(call.reached.holds, call.fp32.holds), reverse=True)
-        yield self.finding(
-            conditions.severity,
-            f"the first forward pass {will(conditions)} fail: flash attention gets float32",
-            [
+        yield from self.report(
+            conditions,
+            "the first forward pass",
+            "fail: flash attention gets float32",
+            also=[
                 *(Reason("this kernel takes only fp16 and bf16", call.span) for call in calls if call.span),
                 *run.flash_fp32.reasons,
                 *(reason for call in calls for reason in call.fp32.reasons),
@@ -65,9 +66,8 @@ class FlashAttnFp32Run(Rule):
                 *run.stand_ins,
             ],
             symptom=f"RuntimeError: {HALF_ONLY}",
-            unknowns=conditions.unknowns,
             remedies=_remedies(run),
-            help="cast the query, key and value to half precision before the call, or use SDPA",
+            help="cast float32 inputs to the model's half precision before the call, or use SDPA",
         )
 
 

@@ -1,7 +1,9 @@
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
 
 from trainlint.model import (
+    Change,
     Finding,
     FlashSite,
     InsertLine,
@@ -13,8 +15,6 @@ from trainlint.model import (
     SourceFile,
     Truth,
 )
-
-CASTS = {"bf16": "bfloat16", "fp16": "half"}
 
 
 class FlashAttnUnguardedDtype(Rule):
@@ -39,11 +39,17 @@ class FlashAttnUnguardedDtype(Rule):
 
     ## Remedy
 
-    Cast the inputs to the half precision in which the model trains, just before the call.
+    Cast the float32 inputs, and only those, to the half precision that the other inputs or the weights have. A fixed
+    `.bfloat16()` breaks the same model when it is loaded in fp16.
 
     ## Fix safety
 
-    Unsafe: the output takes the dtype of the cast, which the next layer must accept.
+    Unsafe: it rounds float32 inputs. The kernel gets copies in one dtype, that of the first half-precision input or
+    weight of the module. Where there is none, it computes in bf16 (fp16 if every run does) and its result is cast back.
+    Inputs that are already half precision, and all other uses of them, stay as they are.
+
+    There is no fix where the call is in a conditional expression, may go to another function or return a tuple
+    (flash-attn 3 and 4, `**kwargs`), or where a hand-written backward pass or an in-place cache keeps the inputs.
 
     ## Source
 
@@ -65,8 +71,8 @@ class FlashAttnUnguardedDtype(Rule):
                 f"{message}; no run reaches it" if avoided else message,
                 [Reason("nothing casts or checks the inputs' dtype on the way here", site.callee)],
                 symptom="RuntimeError: FlashAttention only support fp16 and bf16 data type",
-                remedies=[_cast(site, runs)],
-                help="cast the query, key and value to fp16 or bf16 before the call",
+                remedies=[_cast(site, runs)] if site.replaceable else [],
+                help="cast those of the query, key and value that are float32 to the model's own half precision",
             )
 
 
@@ -75,38 +81,30 @@ def _avoids(run: Run, site: FlashSite) -> bool:
 
 
 def _cast(site: FlashSite, runs: Sequence[Run]) -> Remedy:
-    half = _half_precision(runs)
-    method = CASTS[half or "bf16"]
-    names = [tensor.text for tensor in site.tensors]
-    if half is None and all(name.isidentifier() for name in names):
-        # The model may well run in fp16, so inputs that are already half precision are left alone.
-        cast = f"{{0}}.{method}() if {{0}}.element_size() > 2 else {{0}}"
-        listed = ", ".join(names)
-        value = cast.format(listed) if len(names) == 1 else f"({cast.format('t')} for t in ({listed}))"
-        return Remedy(
-            "cast float32 inputs to bf16 before the call", (InsertLine(site.span, f"{listed} = {value}", "before"),)
-        )
-    if half is None and any("(" in name or name.startswith("*") for name in names):
-        return Remedy("cast float32 inputs to the model's half precision before the call", ())
-    if half is None:
-        casts = ((tensor, "{0}.bfloat16() if {0}.element_size() > 2 else {0}") for tensor in site.tensors)
-        edits = tuple(Replace(tensor.span, cast.format(_operand(tensor.text))) for tensor, cast in casts if tensor.span)
-        return Remedy("cast float32 inputs to bf16", edits)
-    changes = [Replace(tensor.span, _with_cast(tensor.text, method)) for tensor in site.tensors if tensor.span]
-    return Remedy(f"cast the inputs to {half}", tuple(changes))
+    """The dtype is chosen as the code runs, since one file serves bf16 training and fp16 scoring alike."""
+    sources = [tensor.text for tensor in site.tensors]
+    parts = ("q", "k", "v") if len(sources) == 3 else ("q", "kv") if len(sources) == 2 else ("qkv",)
+    held, dtype, *casts = _unused(["flash_inputs", "half_dtype", *(f"half_{part}" for part in parts)], site)
+    inputs = f"({', '.join(sources)})" if len(sources) > 1 else f"[{sources[0]}]"
+    first_half = "next((t.dtype for t in {} if t.element_size() == 2), None)".format
+    fallback = "half" if runs and all(run.precision.value == "fp16" for run in runs) else "bfloat16"
+    targets = ", ".join(casts) if len(casts) > 1 else f"({casts[0]},)"
+    lines = (
+        f"{held} = {inputs}",
+        f"{dtype} = {first_half(held)}",
+        *([f"{dtype} = {dtype} or {first_half('self.parameters()')}"] if site.in_module else []),
+        f"{targets} = (t.to({dtype}) if {dtype} else t.{fallback}() for t in {held})",
+    )
+    end = replace(site.span, line=site.span.end_line, column=site.span.end_column)
+    changes: tuple[Change, ...] = (
+        InsertLine(site.span, "\n".join(lines), "before"),
+        *(Replace(tensor.span, cast) for tensor, cast in zip(site.tensors, casts, strict=True) if tensor.span),
+        Replace(end, f".to({dtype} or {held}[0].dtype)"),
+    )
+    return Remedy("cast float32 inputs to the module's half precision", changes)
 
 
-def _half_precision(runs: Sequence[Run]) -> str | None:
-    """The half-precision dtype in which all the runs compute, if they agree on one."""
-    dtypes = {run.precision.value if run.precision.value in CASTS else run.model.dtype.value for run in runs}
-    return next((half for half in CASTS if dtypes == {half}), None)
-
-
-def _with_cast(source: str, method: str) -> str:
-    if source.startswith("*"):
-        return f"*(t.{method}() for t in {source[1:]})"
-    return f"{_operand(source)}.{method}()"
-
-
-def _operand(source: str) -> str:
-    return source if re.fullmatch(r"[\w.]+(\[[^][]*\]|\([^()]*\))?", source) else f"({source})"
+def _unused(names: Sequence[str], site: FlashSite) -> list[str]:
+    suffixes = (f"_{number}" if number > 1 else "" for number in count(1))
+    suffix = next(suffix for suffix in suffixes if site.names_in_use.isdisjoint(name + suffix for name in names))
+    return [name + suffix for name in names]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from trainlint.engine.analysis import Analysis, code_with_sites
 from trainlint.engine.caching.stamps import digest
@@ -12,13 +13,20 @@ from trainlint.engine.discovery.scope import File
 from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
 from trainlint.engine.reporting.baseline import identity
 from trainlint.engine.reporting.report import finding_key
-from trainlint.model import Fact, Finding, Run, Truth, Version, Versions
+from trainlint.model import Fact, Finding, Remedy, Run, Severity, Truth, Version, Versions
 from trainlint.sources.pins import with_framework_ranges
 from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_RUNS_SHARING_A_PIN = 8
 """Besides the runs with the finding, this many others that use the same pin are tried with a new version."""
+
+
+class Outcome(Enum):
+    FAILS = auto()
+    CHANGES_A_RUN = auto()
+    """It cures the finding, but a run that was not at fault gets other settings or a new warning."""
+    HOLDS = auto()
 
 
 @dataclass(frozen=True)
@@ -32,17 +40,32 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, pipeline: Pipeline, analysis: Analysis) -> None:
-        self._pipeline, self._analysis = pipeline, analysis
+    def __init__(self, pipeline: Pipeline, analysis: Analysis, runs: Sequence[CheckedRun]) -> None:
+        self._pipeline, self._runs = pipeline, runs
         self._files = {file.path: file for file in analysis.files}
         self._readers: dict[str, list[CheckedRun]] = {}
         self._holders: dict[object, list[CheckedRun]] = {}
-        for checked in analysis.all_runs:
+        for checked in runs:
             for path in checked.files:
                 self._readers.setdefault(path, []).append(checked)
             for finding in checked.verdict.findings:
                 self._holders.setdefault(finding_key(finding), []).append(checked)
+        self._proposed: dict[File, dict[object, tuple[Remedy, ...]]] = {}
         self._holding_files = {finding_key(f): file for file, found in analysis.files.items() for f in found.findings}
+
+    def is_of_a_file(self, finding: Finding) -> bool:
+        return finding_key(finding) in self._holding_files
+
+    def proposed(self, finding: Finding) -> tuple[Remedy, ...]:
+        """Its remedies, as the rule judges them given all runs that import the file: the check may have seen fewer."""
+        file = self._holding_files.get(finding_key(finding))
+        if file is None:
+            return finding.remedies
+        if file not in self._proposed:
+            (verdict,) = self._pipeline.files([file], [run for run in self._readers.get(file.path, ()) if run.counts])
+            self._proposed[file] = {finding_key(found): found.remedies for found in verdict.findings}
+        asked = [remedy.changes for remedy in finding.remedies]
+        return tuple(r for r in self._proposed[file].get(finding_key(finding), ()) if r.changes in asked)
 
     def prepare(self, targets: Sequence[Finding], contents: Mapping[str, bytes], versions: Sequence[Version]) -> Trial:
         holding = [self._holding_files[key] for key in map(finding_key, targets) if key in self._holding_files]
@@ -54,7 +77,7 @@ class Trials:
         files = [*holding, *(self._files[path] for path in contents if path in self._files)]
         return Trial(targets, contents, versions, list({id(checked): checked for checked in runs}.values()), files)
 
-    def succeeds(self, trial: Trial) -> bool:
+    def outcome(self, trial: Trial) -> Outcome:
         key = digest(
             list(map(finding_key, trial.targets)),
             [(path, digest(content)) for path, content in trial.contents.items()],
@@ -67,47 +90,56 @@ class Trials:
     def _sharing_pins(self, runs: Sequence[CheckedRun], versions: Sequence[Version]) -> Iterator[CheckedRun]:
         sources = (checked.run.versions[version.library].source for checked in runs for version in versions)
         pins = {source.span for source in sources if source and source.span}
-        for checked in self._analysis.all_runs if pins else ():
+        for checked in self._runs if pins else ():
             if any(checked.run.versions[version.library].cited().span in pins for version in versions):
                 yield checked
 
-    def _run(self, trial: Trial) -> bool:
+    def _run(self, trial: Trial) -> Outcome:
         if not all(_allowed(version, checked.run) for version in trial.versions for checked in trial.runs):
-            return False
+            return Outcome.FAILS
         changed = self._pipeline.trial(trial.contents, trial.versions)
         with changed.workspace.recording() as reads:
-            cured = self._compare(trial, changed)
+            outcome = self._compare(trial, changed)
         self._pipeline.workspace.depend_on(reads)
-        return cured
+        return outcome
 
-    def _compare(self, trial: Trial, changed: Pipeline) -> bool:
+    def _compare(self, trial: Trial, changed: Pipeline) -> Outcome:
         pipeline = self._pipeline
         if any(_parses(path, pipeline.workspace) and not _parses(path, changed.workspace) for path in trial.contents):
-            return False
+            return Outcome.FAILS
         sources = dict.fromkeys(checked.source for checked in trial.runs)
         before, after = pipeline.runs(list(sources)), changed.runs(list(sources))
         aligned = len(before) == len(after)
-        if aligned and any(_blurred(old.run, new.run) for old, new in zip(before, after, strict=True)):
-            return False
+        twins = list(zip(before, after, strict=True)) if aligned else []
+        if any(_hides_facts(old.run, new.run) or _repeats(new.run) > _repeats(old.run) for old, new in twins):
+            return Outcome.FAILS
         reached = {checked.token for checked in trial.runs}
         pairs = (
-            [(old.verdict, new.verdict, old.token in reached) for old, new in zip(before, after, strict=True)]
+            [(old.verdict, new.verdict, old.token in reached) for old, new in twins]
             if aligned
             else [(_joined(before), _joined(after), True)]
         )
         code = (*code_with_sites(trial.runs, pipeline), *code_with_sites(after, changed), *trial.files)
         files = list({file.path: file for file in code}.values())
-        others = [checked for checked in self._analysis.all_runs if checked.source not in sources]
+        others = [checked for checked in self._runs if checked.source not in sources]
         old_files = pipeline.files(files, [checked for checked in (*others, *before) if checked.counts])
         new_files = changed.files(files, [checked for checked in (*others, *after) if checked.counts])
         pairs += ((old, new, True) for old, new in zip(old_files, new_files, strict=True))
 
         keys = set(map(finding_key, trial.targets))
         seen = {finding_key(finding) for old, _, must_lose in pairs if must_lose for finding in old.findings}
-        return keys <= seen and all(
-            not _harmed(old, new) and (not must_lose or self._lost(keys, old, new, changed.workspace))
+        if not keys <= seen or any(
+            _harmed(old, new, "error") or (must_lose and not self._lost(keys, old, new, changed.workspace))
             for old, new, must_lose in pairs
+        ):
+            return Outcome.FAILS
+        # Of a run with the finding, the rule itself has said whether a fix keeps its behaviour.
+        changes_a_run = any(
+            _settings(old.run) != _settings(new.run) or _harmed(old.verdict, new.verdict, "warning")
+            for old, new in twins
+            if not any(finding_key(f) in keys and any(r.safe for r in f.remedies) for f in old.verdict.findings)
         )
+        return Outcome.CHANGES_A_RUN if changes_a_run or not aligned else Outcome.HOLDS
 
     def _lost(self, keys: Collection[object], old: Verdict, new: Verdict, workspace: Workspace) -> bool:
         """Edits move lines and rewrite them, so findings are counted: by rule, and by the text of their line."""
@@ -127,17 +159,33 @@ def _joined(runs: Sequence[CheckedRun]) -> Verdict:
     return Verdict(findings, errors=tuple(error for checked in runs for error in checked.verdict.errors))
 
 
-def _harmed(old: Verdict, new: Verdict) -> bool:
-    before, after = (Counter(f.code for f in verdict.findings if f.severity == "error") for verdict in (old, new))
+def _harmed(old: Verdict, new: Verdict, severity: Severity) -> bool:
+    before, after = (Counter(f.code for f in verdict.findings if f.severity == severity) for verdict in (old, new))
     return not after <= before or len(new.errors) > len(old.errors)
 
 
-def _blurred(old: Run, new: Run) -> bool:
+def _settings(run: Run) -> dict[object, object]:
+    facts = dict(enumerate([*_main_facts(run), run.checkpointing.reentrant, run.model.attention]))
+    return {name: (fact.values, fact.open) for name, fact in (*facts.items(), *run.arguments.values.items())}
+
+
+def _main_facts(run: Run) -> list[Fact[object]]:
+    return [run.sharding, run.precision, run.model.adapter, run.model.dtype, run.checkpointing.enabled]
+
+
+def _repeats(run: Run) -> int:
+    """How many flags the launch gives again."""
+    texts = [word.text or word.prefix for word in run.launch.arguments] if run.launch else []
+    flags = [text.partition("=")[0].replace("-", "_") for text in texts if text.startswith("--")]
+    return len(flags) - len(set(flags))
+
+
+def _hides_facts(old: Run, new: Run) -> bool:
     """Rules are silent on what is unknown, so a finding also vanishes when an edit hides the facts."""
 
     def facts(run: Run) -> list[Fact[object]]:
         mode = Fact.of(None) if new.checkpointing.enabled.value is False else run.checkpointing.reentrant
-        return [run.sharding, run.precision, run.model.adapter, run.model.dtype, run.checkpointing.enabled, mode]
+        return [*_main_facts(run), mode]
 
     if old.trains.holds >= Truth.MAYBE > new.trains.holds:
         return True

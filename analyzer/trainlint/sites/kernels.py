@@ -1,0 +1,90 @@
+"""Describes a call of a flash-attn kernel."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+
+from trainlint.model import FlashSite
+from trainlint.sites.guards import Guards
+from trainlint.sites.keywords import keywords_of
+from trainlint.sites.resolve import External, Resolver, Value, is_nothing
+from trainlint.sites.scopes import Scope, last_names_in, names_in
+from trainlint.sites.targets import kernel_inputs
+
+# Versions 1 and 2, without the in-place cache. Some releases of 3 and 4 return a tuple.
+_RETURNS_A_TENSOR = re.compile(r"flash_attn\.(?:flash_attn_interface\.)?\w+_func")
+_MODULE_BASE = re.compile(r"torch\.nn\..*|transformers\.(?:.*\.modeling_.*|.*PreTrainedModel)")
+_SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Return, ast.Expr)
+_ALWAYS_EVALUATES_ITS_PARTS = (ast.Call, ast.keyword, ast.Attribute, ast.Subscript, ast.BinOp, ast.Tuple, ast.List)
+
+
+def flash_site(
+    call: ast.Call, scope: Scope, kernel: External, candidates: Sequence[Value], guards: Guards, resolver: Resolver
+) -> FlashSite:
+    """`candidates` are all that it could call."""
+    module, function = scope.file.module, kernel.name.rpartition(".")[2]
+    tensors = [*_tensors(call, scope, function, resolver)]
+    guard = guards.find(tensors, scope)
+    body = ast.Module([*getattr(scope.node, "body", ())] if scope.name else scope.file.top_level, [])
+    written = [*call.args, *(keyword.value for keyword in call.keywords)]
+    replaceable = (
+        not guard
+        and sum(node in written and not isinstance(node, ast.Starred) for node in tensors)
+        == len(kernel_inputs(function))
+        and all(
+            _returns_a_tensor(value, call, scope, resolver) for value in candidates if value and not is_nothing(value)
+        )
+        and None not in resolver.values(call.func, scope)
+        and not any({"save_for_backward", "saved_tensors"} & last_names_in(node) for node in _values(body))
+        and any(_always_makes(node, call) for node in _values(body))
+    )
+    return FlashSite(
+        module.span(call),
+        module.span(call.func),
+        function,
+        guard,
+        tuple(scope.reason(module.source(tensor), tensor) for tensor in tensors),
+        replaceable,
+        replaceable and _self_is_module(scope, resolver),
+        frozenset([*names_in(body), *scope.parameters] if replaceable else ()),
+    )
+
+
+def _tensors(call: ast.Call, scope: Scope, function: str, resolver: Resolver) -> Iterator[ast.expr]:
+    names = kernel_inputs(function)
+    for argument in call.args[: len(names)]:
+        yield argument
+        if isinstance(argument, ast.Starred):
+            break
+    for name, (_, value) in keywords_of([(call, scope)], resolver).given.items():
+        if name in names and value.scope is scope:
+            yield value.node
+
+
+def _returns_a_tensor(callee: Value, call: ast.Call, scope: Scope, resolver: Resolver) -> bool:
+    if not (isinstance(callee, External) and _RETURNS_A_TENSOR.fullmatch(callee.name)):
+        return False
+    keywords = keywords_of([*callee.partials, (call, scope)], resolver)
+    asked = (value.node for name, (_, value) in keywords.given.items() if name.startswith("return_"))
+    return not keywords.open and all(isinstance(node, ast.Constant) and not node.value for node in asked)
+
+
+def _values(body: ast.Module) -> Iterator[ast.expr]:
+    """What each simple statement computes."""
+    return (node.value for node in ast.walk(body) if isinstance(node, _SIMPLE_STATEMENTS) and node.value)
+
+
+def _always_makes(node: ast.AST, call: ast.Call) -> bool:
+    parts = ast.iter_child_nodes(node) if isinstance(node, _ALWAYS_EVALUATES_ITS_PARTS) else ()
+    return node is call or any(_always_makes(part, call) for part in parts)
+
+
+def _self_is_module(function: Scope, resolver: Resolver) -> bool:
+    if function.parameters[:1] != ["self"] or function.parent is None:
+        return False
+    if not function.parent.is_class:
+        return True  # It is patched onto a library's layer.
+    bases = resolver.lineage(function.parent)
+    return any(isinstance(base, External) and _MODULE_BASE.fullmatch(base.name) for base in bases)
