@@ -131,7 +131,7 @@ PROGRAMS = {
 def evaluated(folder, source, arguments=()):
     (folder / "main.py").write_text(source)
     argv = [Const(word) for word in ("main.py", *arguments)]
-    evaluator = Evaluator(Process(Workspace(), str(folder), str(folder), Versions(), argv), lambda event: None)
+    evaluator = Evaluator(Process(Workspace(), str(folder), str(folder), Versions(), argv))
     return to_fact(evaluator.importer.run_main(str(folder / "main.py"))["result"])
 
 

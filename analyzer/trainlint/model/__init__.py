@@ -24,10 +24,12 @@ from trainlint.model.rule import Rule, Signature
 from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
 from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
 from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile
-from trainlint.model.span import Cause, Problem, Reason, Span
+from trainlint.model.span import Cause, Doubt, Problem, Reason, Span
+from trainlint.model.trace import Absent, Event, Step
 from trainlint.model.versions import Version, Versions
 
 __all__ = [
+    "Absent",
     "Adapter",
     "Arguments",
     "Break",
@@ -42,11 +44,13 @@ __all__ = [
     "DeepSpeed",
     "DeepSpeedConfig",
     "Document",
+    "Doubt",
     "Driver",
     "Dtype",
     "EnableCall",
     "EnableSite",
     "Erase",
+    "Event",
     "Fact",
     "Finding",
     "FlashSite",
@@ -87,6 +91,7 @@ __all__ = [
     "Slurm",
     "SourceFile",
     "Span",
+    "Step",
     "Tool",
     "Truth",
     "UseLfLineEnds",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Generic, TypeVar
 
-from trainlint.model.span import Reason, Span
+from trainlint.model.span import Cause, Reason, Span
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
@@ -70,6 +70,11 @@ class Fact(Generic[T]):
     def value(self) -> T | None:
         """The value if it is known, else None."""
         return self.values[0] if self.known else None
+
+    @property
+    def cause(self) -> Cause:
+        """Of `why_unknown`."""
+        return Cause.of(self.why_unknown)
 
     @property
     def span(self) -> Span | None:

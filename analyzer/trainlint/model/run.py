@@ -17,6 +17,7 @@ from trainlint.model.launch import Gpu, Launch, MissingFile
 from trainlint.model.reach import Reach
 from trainlint.model.sharding import Ddp, DeepSpeed, Dtype, Fsdp, Sharding
 from trainlint.model.span import Problem, Reason, Span
+from trainlint.model.trace import Event
 from trainlint.model.versions import Versions
 
 Driver: TypeAlias = Literal["trainer", "accelerate", "deepspeed", "lightning", "torch"]
@@ -187,6 +188,9 @@ class Run:
     """Whether the whole step was followed, so that a call which it did not reach is avoided."""
     stand_ins: tuple[Reason, ...] = ()
     """Table entries that stood in for model code which is not on disk."""
+    trace: tuple[Event[object], ...] = ()
+    """What it does, in order: each `Step`, `Absent`, `ModelLoad`, `DeepSpeedConfig`, `Cast`, `Save`, `FlashUse`,
+    `RejectedArgument` and `Refusal`. The fields that list one of these kinds are selections from it."""
     reach: Reach | None = None
     """None for a live run, which is watched and not followed."""
     out_of_steps: bool = False

@@ -57,7 +57,7 @@ class Save:
 @dataclass(frozen=True)
 class DeepSpeed:
     configs: tuple[DeepSpeedConfig, ...] = ()
-    """The engine's config comes last."""
+    """The engine's config comes last. Where a branch chooses it, every alternative is listed."""
     zero_init: Fact[bool] = field(default_factory=Fact)
     """Whether the trained model is built under `zero.Init`."""
     shard_dtype: Fact[Dtype] = field(default_factory=Fact)

@@ -44,6 +44,25 @@ class Cause(Enum):
     """The model's config or code is not on disk."""
     LIMIT = "limit"
     """One of trainlint's own limits. The input itself may be fine."""
+    SURROUNDINGS = "surroundings"
+    """It is chosen outside the files: by a flag, a variable, the machine or what is installed."""
+    INFERRED = "inferred"
+    """The files make it likely, as a model's name does, and no more."""
+
+    @staticmethod
+    def of(why: str) -> Cause:
+        return why.cause if isinstance(why, Doubt) else Cause.NOT_FOLLOWED
+
+
+class Doubt(str):
+    """Words that say why something is unknown, with their cause. Plain words have the cause NOT_FOLLOWED."""
+
+    cause: Cause
+
+    def __new__(cls, text: str, cause: Cause = Cause.NOT_FOLLOWED) -> Doubt:
+        doubt = super().__new__(cls, text)
+        doubt.cause = cause
+        return doubt
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from trainlint.model import Span
+from trainlint.model import Absent, Span
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -61,12 +61,12 @@ def index_items(ev: Evaluator, sequence: Items, key: Value) -> Value:
     if isinstance(key, Slice):
         if key.known and sequence.exact:
             return Items(items[key.known])
-        return Items(tuple(perhaps(item, "a slice is computed at run time") for item in items), rough=True)
+        return Items(tuple(perhaps(item, "a slice is computed at run time") for item in items), sampled=True)
     if not isinstance(index, int) or not items:
         return sample(sequence)
     if sequence.exact:
         return items[index] if -len(items) <= index < len(items) else ev.fail()
-    if sequence.length and (ev.abridging or index in (0, -1, sequence.length - 1)):
+    if sequence.length and (ev.sampling_layers or index in (0, -1, sequence.length - 1)):
         return present(items[max(-len(items), min(index, len(items) - 1))])
     return join((sample(sequence), UNKNOWN), "a sequence is built at run time")
 
@@ -96,8 +96,8 @@ class List(Obj):
             seen = {item.value for item in old.items if isinstance(item, Const)}
             added = tuple(item for item in added if not (isinstance(item, Const) and item.value in seen))
         # A loop that was only sampled would have added more.
-        rough = old.rough or more.rough or self.born < ev.sampling_since
-        self.replace(ev, Items(old.items + added, rough))
+        sampled = old.sampled or more.sampled or self.born < ev.sampling_since
+        self.replace(ev, Items(old.items + added, sampled))
 
     def truth(self) -> bool | None:
         return self.contents.truth()
@@ -115,10 +115,10 @@ class List(Obj):
             items[index] = value
             self.replace(ev, Items(tuple(item for item in items if item is not MISSING)))
         else:
-            self.blur(ev, "a list is changed at run time")
+            self.invalidate(ev, "a list is changed at run time")
 
-    def blur(self, ev: Evaluator, why: str) -> None:
-        self.replace(ev, Items(tuple(perhaps(item, why) for item in self.contents.items), rough=True))
+    def invalidate(self, ev: Evaluator, why: str) -> None:
+        self.replace(ev, Items(tuple(perhaps(item, why) for item in self.contents.items), sampled=True))
 
 
 class Dict(Obj):
@@ -141,6 +141,15 @@ class Dict(Obj):
     @property
     def open(self) -> bool:
         return OPEN in self.store.slots
+
+    @property
+    def fully_known(self) -> bool:
+        return not (self.open or self.exposed) and (self.store is self or self.store.fully_known)
+
+    def expose(self) -> None:
+        super().expose()
+        if self.store is not self:
+            self.store.expose()
 
     def key_span(self, key: object) -> Span | None:
         place = self.key_spans.get(key)
@@ -174,14 +183,15 @@ class Dict(Obj):
             ev.for_each(other, lambda option: self.update(ev, option))
         elif isinstance(other, Dict):
             if other.open:
-                self.blur(ev, doubt_of(other.store[OPEN]), deep=False)
+                self.invalidate(ev, doubt_of(other.store[OPEN]), deep=False)
             for key, value in other.entries():
                 ev.write(self.store, key, or_else(value, self.store[key]))
             self.key_spans.update(other.key_spans)
+            self.exposed |= not other.fully_known
         elif not isinstance(other, Const):
             pairs = ev.elements(other)
-            if pairs.rough:
-                self.blur(ev, doubt_of(other), deep=False)
+            if pairs.sampled:
+                self.invalidate(ev, doubt_of(other), deep=False)
             for pair in pairs.items:
                 key, value = ev.unpack(present(pair), 2)
                 self.set_item(ev, key, perhaps(value, doubt_of(pair)) if may_be_missing(pair) else value)
@@ -189,6 +199,7 @@ class Dict(Obj):
     def copy(self, ev: Evaluator) -> Dict:
         twin = Dict(self.entries(), self.place)
         twin.key_spans, twin.attribute_access = dict(self.key_spans), self.attribute_access
+        twin.exposed = not self.fully_known
         if self.open:
             twin.slots[OPEN] = self.store[OPEN]
         return twin
@@ -215,25 +226,30 @@ class Dict(Obj):
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         value = self.find(key)
-        return ev.fail() if value is MISSING else present(value)
+        return (
+            ev.fail(self if isinstance(key, Const) else UNKNOWN, Absent("key", str(constant(key))))
+            if value is MISSING
+            else present(value)
+        )
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         if (plain := key_of(key)) is not _NO_KEY:
             ev.write(self.store, plain, value)
+            self.exposed |= self.born < ev.sampling_since  # The turns that were not evaluated add keys too.
             self.key_spans.setdefault(plain, (isinstance(key, Const) and key.literal) or ev.site or Span(""))
         elif isinstance(key, Either):
             ev.for_each(key, lambda option: self.set_item(ev, option, value))
         else:
-            self.blur(ev, "a key is computed at run time", deep=False)
+            self.invalidate(ev, "a key is computed at run time", deep=False)
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         ev.write(self.store, name, value)
 
-    def blur(self, ev: Evaluator, why: str, deep: bool = True) -> None:
-        blur_slots(ev, self.store, why, deep)
+    def invalidate(self, ev: Evaluator, why: str, deep: bool = True) -> None:
+        invalidate_slots(ev, self.store, why, deep)
 
 
-def blur_slots(ev: Evaluator, obj: Obj, why: str, deep: bool = True) -> None:
+def invalidate_slots(ev: Evaluator, obj: Obj, why: str, deep: bool = True) -> None:
     """Make each plain entry of `obj` "that, or something else"."""
     if OPEN in obj.slots and not deep and all(isinstance(v, Either | Unknown) for v in obj.slots.values()):
         return
@@ -243,7 +259,7 @@ def blur_slots(ev: Evaluator, obj: Obj, why: str, deep: bool = True) -> None:
         if isinstance(key, Hidden):
             continue
         if deep and not seen_before and isinstance(value, Obj):
-            value.blur(ev, why)
+            value.invalidate(ev, why)
         elif not deep or isinstance(value, Const | Either):
             ev.write(obj, key, join((value, Unknown(why)), why))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from trainlint.model import Fact, Node, Reason
+from trainlint.model import Cause, Doubt, Fact, Node, Reason
 from trainlint.script.containers import Dict, List
 from trainlint.script.values import (
     MISSING,
@@ -43,7 +43,7 @@ def to_plain(value: Value) -> Any:
         if isinstance(value, Const):
             return value.value
         if depth < MAX_DEPTH and budget > 0:
-            if isinstance(value, Items) and not value.rough:
+            if isinstance(value, Items) and not value.sampled:
                 return tuple(convert(item, depth + 1) for item in value.items)
             if isinstance(value, List):
                 return list(convert(value.contents, depth))
@@ -119,7 +119,7 @@ def to_fact(value: Value, convert: Callable[[Any], T] = lambda plain: plain) -> 
 
 
 def from_fact(fact: Fact[object]) -> Value:
-    why = fact.why_unknown or "it depends on a library's version"
+    why = fact.why_unknown or Doubt("it depends on a library's version", Cause.RELEASE)
     found = [from_plain(value, fact.reasons) for value in fact.values]
     if isinstance(known := found[0] if fact.known else None, Const):
         return Const(known.value, fact.reasons, fact.literal)

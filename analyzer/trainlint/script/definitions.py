@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trainlint.script.functions import Decorated, Descriptor, Frame, Function, Scope, guessed_context
 from trainlint.script.names import lookup, set_name
 from trainlint.script.objects import Class, Lazy
-from trainlint.script.values import UNKNOWN, Call, External, Site, Unknown, Value, options
+from trainlint.script.values import MISSING, UNKNOWN, Call, External, Site, Unknown, Value, options
 from trainlint.sources.python import Definition
 from trainlint.sources.workspace import Unreadable
 
@@ -30,8 +30,10 @@ def define(ev: Evaluator, node: Node, frame: Frame) -> None:
         set_name(ev, accessor, Function(node, closure, frame.owner), frame.scope)
     else:
         heads = (lookup(ev, decorator.partition(".")[0], frame.scope) for decorator in node.decorators)
-        eager = not frame.owner and any(not isinstance(head, External | Unknown) for head in heads)
-        set_name(ev, node.name, build() if eager else Lazy(build), frame.scope)
+        eager = not frame.owner and any(
+            head is not MISSING and not isinstance(head, External | Unknown) for head in heads
+        )
+        set_name(ev, node.name, build() if eager else Lazy(lambda: ev.paths.once(build)[0]), frame.scope)
 
 
 def _build(ev: Evaluator, definition: Node, frame: Frame) -> Value:

@@ -7,18 +7,20 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import NoReturn
 
-from trainlint.model import Problem, Reason, Span
+from trainlint.model import Absent, Cause, Doubt, Problem, Reason, Span, Step
 from trainlint.script import expressions, statements
 from trainlint.script.containers import Dict, List, index_items, sample
-from trainlint.script.functions import Frame
+from trainlint.script.functions import Frame, Function
 from trainlint.script.imports import Importer
 from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
 from trainlint.script.objects import Instance, Record, forced
 from trainlint.script.paths import Paths, Raised
-from trainlint.script.process import Listener, Process
+from trainlint.script.process import Process
 from trainlint.script.stdlib import TABLES, methods, system
+from trainlint.script.trace import Trace
 from trainlint.script.values import (
     ANY_ITEMS,
     MISSING,
@@ -28,6 +30,7 @@ from trainlint.script.values import (
     Const,
     Either,
     External,
+    Hidden,
     Items,
     Obj,
     Site,
@@ -35,14 +38,18 @@ from trainlint.script.values import (
     Value,
     doubt_of,
     each,
+    expose_all,
     is_none,
     join,
     may_be_missing,
+    now,
     options,
+    or_else,
     present,
 )
 
 MAX_STEPS = 400_000
+FIRST_BACKWARD = Hidden("when the first backward pass happened")
 
 _MUTATES = re.compile(r"(merge|update|override|overwrite)\w*$")
 _BUILT_IN = (Const, Items, List, Dict)
@@ -54,11 +61,11 @@ class OutOfSteps(Exception):
 
 
 class Evaluator:
-    def __init__(self, process: Process, listener: Listener, step_limit: int | None = None) -> None:
+    def __init__(self, process: Process) -> None:
         self.process = process
-        self.emit = listener
         self.paths = Paths()
         self.write = self.paths.write
+        self.trace = Trace(self)
         self.libraries: list[Library] = [TableLibrary(self, TABLES)]
         self.importer: Importer = Importer(self)
         self.patches = Obj()
@@ -66,8 +73,9 @@ class Evaluator:
         self.argv = system.initial_argv(process.argv)
         self.environment = system.Environment(process.env)
         self.contexts = Obj()
-        self.steps_left = self.step_limit = step_limit or MAX_STEPS
+        self.steps_left = MAX_STEPS
         self.stack: list[ast.AST] = []
+        self.loops: list[Site] = []
         self.site: Site | None = None
         """The statement or attribute being evaluated."""
         self.deciding: list[Reason] = []
@@ -76,14 +84,21 @@ class Evaluator:
         """How many enclosing `try` statements would catch an exception."""
         self.expected: frozenset[str] = frozenset()
         """The exception classes that those statements name."""
-        self.abridging = False
+        self.sampling_layers = False
         """Whether long ranges are sampled, as they are while a model's identical layers are built and run."""
         self.sampling_since = -1
         """When the innermost loop that is only sampled began."""
-        self.milestones = 0
-        """A library counts a training step here, which ends the loops around it: the first step is the one modelled."""
+        self.latest = Obj()
+        """When each `Step` last happened. The first training step is the one modelled, so it ends its loops."""
+        self.end = self.paths.new_exit()
+        """Where the paths go that train and then exit."""
+        self.exits: list[tuple[Site | None, Value]] = []
+        """For each of those, its exit and its first backward pass."""
+        # What was missed is about the analysis, and not the program, so no branch takes it back.
         self.unchecked: list[Problem] = []
         self.lost_calls = 0
+        self.outside_calls: dict[str, Call] = {}
+        """The first call of each outside name that nothing models."""
         self.literals: dict[ast.AST, Const] = {}
 
     def evaluate(self, node: ast.expr, frame: Frame) -> Value:
@@ -134,11 +149,14 @@ class Evaluator:
             for library in self.libraries:
                 if result := library.call(callee.name, call):
                     return result
-            instance = self.allocate(callee.name)
-            return instance.construct(call) if instance else self.outside(call, callee.name)
+            if not (instance := self.allocate(callee.name)):
+                return self.outside(call, callee.name)
+            # The library may call these later, when nothing follows it.
+            expose_all(given for given in (*call.args, *call.keywords.values()) if isinstance(given, Function))
+            return instance.construct(call)
         if isinstance(callee, Unknown) and any(isinstance(arg, Obj) for arg in call.args):
             self.lost_calls += 1
-        return callee.invoke(self, call) or self.outside(call)
+        return callee.invoke(self, call) or self.outside(call, why=doubt_of(callee))
 
     def call_method(self, receiver: Value, name: str, call: Call) -> Value:
         return self.for_each(_usable(receiver), lambda option: self._call_method(option, name, call))
@@ -152,20 +170,25 @@ class Evaluator:
     def allocate(self, name: str) -> Instance | None:
         return next(filter(None, (library.allocate(name) for library in self.libraries)), None)
 
-    def outside(self, call: Call, name: str = "") -> Value:
-        """The result of a call that nothing models. It leaves its arguments intact."""
+    def outside(self, call: Call, name: str = "", why: str = "") -> Value:
+        """The result of a call that nothing models, by `name` or else of an unknown callee. Arguments stay intact."""
+        call.expose()
         for argument in (*call.args, *call.keywords.values()):
             argument.escape(self)
             if (isinstance(argument, Dict) or type(argument) in (Instance, Record)) and _MUTATES.search(name):
-                argument.blur(self, f"{name}() may change it")
+                argument.invalidate(self, f"{name}() may change it")
+        if not name:
+            return Unknown(why) if Cause.of(why) is Cause.LIBRARY else UNKNOWN
+        self.outside_calls.setdefault(name, call)
         # By convention a capitalised name is a class, whose call never gives None.
-        return Unknown(f"it comes from {name}()", name.rpartition(".")[2][:1].isupper()) if name else UNKNOWN
+        return Unknown(Doubt(f"it comes from {name}()", Cause.LIBRARY), name.rpartition(".")[2][:1].isupper())
 
     def not_followed(self, call: Call, why: str) -> Value:
         """The result of project code that is not evaluated, and so may have changed its arguments."""
         self.lost_calls += 1
+        call.expose()
         for argument in (*call.args, *call.keywords.values()):
-            argument.blur(self, why)
+            argument.invalidate(self, why)
         return Unknown(why)
 
     def find_attribute(self, owner: Value, name: str) -> Value:
@@ -185,7 +208,7 @@ class Evaluator:
         found = self.find_attribute(owner, name)
         if found is MISSING and isinstance(owner, Instance):
             owner.lacks(name)
-        return self.fail() if found is MISSING else present(found)
+        return self.fail(owner, Absent("attribute", name)) if found is MISSING else present(found)
 
     def assign(self, owner: Value, name: str, value: Value) -> None:
         if isinstance(owner, Either):
@@ -266,35 +289,51 @@ class Evaluator:
             rows = [self.unpack(option, count) for option in options(_usable(value))]
             return [join(column, value.why) for column in zip(*rows, strict=True)]
         sequence = self.elements(value)
-        if not sequence.rough and len(sequence.items) == count:
+        if not sequence.sampled and len(sequence.items) == count:
             return [present(item) for item in sequence.items]
-        if sequence.rough and len(sequence.items) == 1:
+        if sequence.sampled and len(sequence.items) == 1:
             return [sample(sequence)] * count
         return [_unknown_like(value)] * count
 
-    def fail(self) -> Value:
-        """A lookup that would raise. Outside a `try`, the likelier cause is that we missed the write."""
+    def fail(self, owner: Value = UNKNOWN, absent: Absent | None = None) -> Value:
+        """A lookup that finds nothing. Unless its owner is fully known, we more likely missed a write."""
         if self.handlers:
             raise Raised(self.site)
+        if absent and owner.fully_known and not absent.name.startswith("__"):
+            self.trace.record(absent, (absent, self.site))
         return UNKNOWN
+
+    def exit(self, status: Value, site: Site | None) -> NoReturn:
+        succeeds = not status.truth()
+        if succeeds and Step.BACKWARD in self.latest.slots:
+            self.end.why = self.paths.conditions[-1] if self.paths.conditions else self.end.why
+            self.paths.arrive(self.end, UNKNOWN)
+            self.exits.append((site, self.latest[FIRST_BACKWARD]))
+        raise Raised(site, succeeds)
+
+    def step(self, step: Step) -> None:
+        self.trace.record(step)
+        self.write(self.latest, step, Const(now()))
+        if step is Step.BACKWARD:
+            self.write(self.latest, FIRST_BACKWARD, or_else(self.latest[FIRST_BACKWARD], self.latest[step]))
 
     def unreadable(self, problem: Problem) -> None:
         if self.handlers:
             self.unchecked.append(problem)
         else:
-            self.emit(problem)
+            self.trace.record(problem, problem)
 
     def because(self, text: str, span: Span | None) -> tuple[Reason, ...]:
         """The reasons for something that this line does, with the setting that led here."""
         return (Reason(text, span), *self.deciding[-1:])
 
     @contextmanager
-    def abridged(self) -> Iterator[None]:
-        outer, self.abridging = self.abridging, True
+    def sampled_layers(self) -> Iterator[None]:
+        outer, self.sampling_layers = self.sampling_layers, True
         try:
             yield
         finally:
-            self.abridging = outer
+            self.sampling_layers = outer
 
 
 def _usable(value: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trainlint.model import Reason
+from trainlint.model import Absent, Reason
 from trainlint.script import loops, narrowing
 from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.functions import Frame, Function, Scope
@@ -46,6 +46,15 @@ def _constant(ev: Evaluator, node: ast.Constant, frame: Frame) -> Value:
     return ev.literals[node]
 
 
+def _name(ev: Evaluator, node: ast.Name, frame: Frame) -> Value:
+    if (value := lookup(ev, node.id, frame.scope)) is not MISSING:
+        return value
+    if frame.scope.fully_known:
+        ev.site = Site(frame.scope.code, node)
+        ev.fail(frame.scope, Absent("name", node.id))
+    return Unknown(f"`{node.id}` is not defined in the files")
+
+
 def _attribute(ev: Evaluator, node: ast.Attribute, frame: Frame) -> Value:
     owner = ev.evaluate(node.value, frame)
     ev.site = Site(frame.scope.code, node)
@@ -74,9 +83,10 @@ def _call(ev: Evaluator, node: ast.Call, frame: Frame) -> Value:
 
 def _reflect(ev: Evaluator, builtin: str, scope: Scope) -> Value:
     """Scripts use these two to override their own constants from a file or the command line."""
+    scope.expose()
     if builtin == "globals":
         return Globals(scope)
-    Globals(scope).blur(ev, "`exec` may change it")
+    Globals(scope).invalidate(ev, "`exec` may change it")
     return NONE
 
 
@@ -115,15 +125,15 @@ def spread_keywords(ev: Evaluator, call: Call, mapping: Value) -> None:
 
 def _sequence(ev: Evaluator, node: ast.Tuple | ast.List | ast.Set, frame: Frame) -> Value:
     items: list[Value] = []
-    rough = False
+    sampled = False
     for element in node.elts:
         if isinstance(element, ast.Starred):
             spread = ev.elements(ev.evaluate(element.value, frame))
             items += spread.items
-            rough |= spread.rough
+            sampled |= spread.sampled
         else:
             items.append(ev.evaluate(element, frame))
-    contents = Items(tuple(items), rough)
+    contents = Items(tuple(items), sampled)
     return contents if isinstance(node, ast.Tuple) else List(contents, isinstance(node, ast.Set))
 
 
@@ -245,6 +255,8 @@ def _format(value: Value, spec: str | None) -> Value:
 def _walrus(ev: Evaluator, node: ast.NamedExpr, frame: Frame) -> Value:
     value = ev.evaluate(node.value, frame)
     bind(ev, node.target, value, frame)
+    if frame.scope.parent and not frame.returns:
+        frame.scope.parent.exposed = True  # In a comprehension, Python binds the name out there.
     return value
 
 
@@ -259,7 +271,7 @@ def _yield(ev: Evaluator, node: ast.Yield | ast.YieldFrom, frame: Frame) -> Valu
 
 HANDLERS: dict[type, Callable[[Evaluator, Any, Frame], Value]] = {
     ast.Constant: _constant,
-    ast.Name: lambda ev, node, frame: lookup(ev, node.id, frame.scope),
+    ast.Name: _name,
     ast.Attribute: _attribute,
     ast.Subscript: _subscript,
     ast.Slice: _slice,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from trainlint.model import Span
+from trainlint.model import Cause, Problem, Span
 from trainlint.script.containers import Dict
 from trainlint.script.paths import Exit
 from trainlint.script.values import (
@@ -51,6 +51,16 @@ class Scope(Obj):
         self.star_imports: list[str] = []
 
     @property
+    def fully_known(self) -> bool:
+        is_open = self.exposed or self.star_imports or self.code.path.endswith(".ipynb")
+        return not is_open and (self.parent is None or self.parent.fully_known)
+
+    def expose(self) -> None:
+        super().expose()
+        if self.parent:
+            self.parent.expose()
+
+    @property
     def globals(self) -> Scope:
         return self.parent.globals if self.parent else self
 
@@ -82,6 +92,9 @@ class Function(Obj):
         self.closure = closure
         self.owner = owner
         self._defaults: dict[str, Value] = {}
+
+    def expose(self) -> None:
+        self.closure.expose()
 
     @property
     def name(self) -> str:
@@ -118,6 +131,11 @@ class Function(Obj):
 
     def invoke(self, ev: Evaluator, call: Call, on_yield: Callable[[Value], None] | None = None) -> Value:
         if len(ev.stack) > MAX_CALL_DEPTH or ev.stack.count(self.definition) >= MAX_RECURSION:
+            self.expose()
+            if len(ev.stack) > MAX_CALL_DEPTH:
+                ev.unchecked.append(
+                    Problem(self.span, f"calls nest deeper than the limit of {MAX_CALL_DEPTH}", Cause.LIMIT)
+                )
             return ev.not_followed(call, f"{self.name}() recurses")
         try:
             node = self.node
@@ -137,7 +155,7 @@ class Function(Obj):
             result = ev.paths.until(frame.returns, lambda: ev.execute(node.body, frame))
         finally:
             ev.stack.pop()
-        return result if frame.yielded is None else Items(tuple(frame.yielded), rough=True)
+        return result if frame.yielded is None else Items(tuple(frame.yielded), sampled=True)
 
     def _bind(self, ev: Evaluator, spec: ast.arguments, call: Call, scope: Scope) -> None:
         count = len(spec.posonlyargs) + len(spec.args)
@@ -185,6 +203,10 @@ class Partial(Value):
             {**bound.keyword_spans, **call.keyword_spans},
         )
         return ev.call(self.function, merged)
+
+    def expose(self) -> None:
+        self.function.expose()
+        self.bound.expose()
 
     def attribute(self, ev: Evaluator, name: str) -> Value | None:
         return self.function if name in ("func", "__func__") else None

@@ -8,12 +8,25 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trainlint.model import Reason
+from trainlint.model import Absent, Cause, Doubt, Reason
 from trainlint.script.functions import Frame, Scope
 from trainlint.script.names import set_name
 from trainlint.script.objects import forced
-from trainlint.script.paths import Raised
-from trainlint.script.values import MISSING, UNKNOWN, Const, External, Site, Unknown, Value, present
+from trainlint.script.paths import Raised, Slot
+from trainlint.script.process import IMPORTED
+from trainlint.script.values import (
+    MISSING,
+    TRUE,
+    UNKNOWN,
+    Const,
+    External,
+    Obj,
+    Site,
+    Unknown,
+    Value,
+    may_be_missing,
+    present,
+)
 from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable
 
@@ -23,19 +36,35 @@ if TYPE_CHECKING:
 _ALWAYS_INSTALLED = frozenset({"torch", "transformers", "numpy", "yaml", "packaging", "datasets", "tqdm"})
 
 
-class Module(Value):
+class ProjectModule(Value):
     """A module or package of the project."""
 
     def __init__(self, folder: str | None, scope: Scope | None) -> None:
         self.folder = folder
         self.scope = scope
 
+    @property
+    def fully_known(self) -> bool:
+        # A package may also hold compiled modules.
+        return (
+            not self.folder
+            and self.scope is not None
+            and self.scope.fully_known
+            and self.scope["__getattr__"] is MISSING
+        )
+
+    def expose(self) -> None:
+        if self.scope:
+            self.scope.expose()
+
     def attribute(self, ev: Evaluator, name: str) -> Value | None:
         if self.scope and name in self.scope.slots:
             return present(self.scope[name])
         if self.folder and (child := ev.importer.load(os.path.join(self.folder, name))):
             return child
-        return External(f"{self.scope.star_imports[-1]}.{name}") if self.scope and self.scope.star_imports else None
+        if self.scope and self.scope.star_imports:
+            return External(f"{self.scope.star_imports[-1]}.{name}")
+        return MISSING if self.fully_known else None
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if self.scope:
@@ -47,22 +76,35 @@ class Importer:
         self.ev = ev
         self.files: list[str] = []
         self._modules: dict[str, Value | None] = {}
+        self._effects: dict[str, dict[Slot, Value]] = {}
+        """What each module's first import did to everything else."""
+        self._imported = Obj()
 
     def run_main(self, path: str) -> Scope | None:
         module = self._evaluate(path, None, "__main__")
-        return module.scope if isinstance(module, Module) else None
+        return module.scope if isinstance(module, ProjectModule) else None
 
     def load(self, stem: str) -> Value | None:
         """The module at this path, less its suffix; None where there is none."""
+        ev, is_new = self.ev, self._imported[stem] is MISSING
+        if is_new:
+            ev.write(self._imported, stem, TRUE)
         if stem not in self._modules:
-            workspace, init = self.ev.process.workspace, os.path.join(stem, "__init__.py")
-            if workspace.is_file(init):
-                self._evaluate(init, stem, os.path.basename(stem), stem)
-            elif workspace.is_file(f"{stem}.py"):
-                self._evaluate(f"{stem}.py", None, os.path.basename(stem), stem)
-            else:
-                self._modules[stem] = Module(stem, None) if workspace.is_dir(stem) else None
+            self._effects[stem] = ev.paths.once(lambda: self._load(stem))[1]
+        elif is_new:
+            # It was evaluated on another path, whose effects have been undone.
+            for (obj, key), value in self._effects.get(stem, {}).items():
+                ev.write(obj, key, value)
         return self._modules[stem]
+
+    def _load(self, stem: str) -> Value:
+        workspace, init = self.ev.process.workspace, os.path.join(stem, "__init__.py")
+        if workspace.is_file(init) or workspace.is_file(f"{stem}.py"):
+            path, folder = (init, stem) if workspace.is_file(init) else (f"{stem}.py", None)
+            module = self._evaluate(path, folder, os.path.basename(stem), stem)
+            return (module.scope if isinstance(module, ProjectModule) else None) or UNKNOWN
+        self._modules[stem] = ProjectModule(stem, None) if workspace.is_dir(stem) else None
+        return UNKNOWN
 
     def locate(self, dotted: str) -> str | None:
         """The folder from which the project provides this module."""
@@ -85,8 +127,9 @@ class Importer:
         parts = dotted.split(".")
         if (folder := self.locate(dotted)) is not None:
             return self._descend(folder, parts)
-        if site and not self.ev.handlers:
-            self.ev.process.imported.setdefault(parts[0], Reason(f"{parts[0]} is imported", site.span))
+        changes, key = self.ev.process.changes, (IMPORTED, parts[0])
+        if site and not self.ev.handlers and may_be_missing(changes[key]):
+            self.ev.write(changes, key, Const(True, (Reason(f"{parts[0]} is imported", site.span),)))
         return [External(".".join(parts[:count])) for count in range(1, len(parts) + 1)]
 
     def run_import(self, node: ast.Import, scope: Scope) -> None:
@@ -103,9 +146,12 @@ class Importer:
         for alias in node.names:
             if alias.name == "*":
                 self._import_all(module, scope)
-            elif isinstance(module, Module):
+            elif isinstance(module, ProjectModule):
                 # Left lazy, so that importing a class does not parse it.
-                set_name(self.ev, alias.asname or alias.name, module.attribute(self.ev, alias.name) or UNKNOWN, scope)
+                if (found := module.attribute(self.ev, alias.name) or UNKNOWN) is MISSING:
+                    self.ev.site = Site(scope.code, node)
+                    found = self.ev.fail(module, Absent("attribute", alias.name))
+                set_name(self.ev, alias.asname or alias.name, found, scope)
             else:
                 set_name(self.ev, alias.asname or alias.name, self.ev.attribute(module, alias.name), scope)
 
@@ -136,11 +182,13 @@ class Importer:
     def _import_all(self, module: Value, scope: Scope) -> None:
         if isinstance(module, External):
             scope.globals.star_imports.append(module.name)
-        elif isinstance(module, Module) and module.scope:
+        elif isinstance(module, ProjectModule) and module.scope:
             scope.globals.star_imports += module.scope.star_imports
             for name, value in list(module.scope.slots.items()):
                 if not name.startswith("_"):
                     set_name(self.ev, name, value, scope)
+        # `__all__` may name more than was seen.
+        scope.exposed |= not module.fully_known or exported(module, "__all__") is not MISSING
 
     def _evaluate(self, path: str, folder: str | None, name: str, stem: str = "") -> Value:
         ev = self.ev
@@ -157,17 +205,22 @@ class Importer:
             return broken
         scope = Scope(code)
         scope.slots.update(__name__=Const(name), __file__=Const(path))
-        self._modules[stem] = module = Module(folder, scope)
-        outer = ev.abridging, ev.handlers, ev.sampling_since
-        ev.abridging, ev.handlers, ev.sampling_since = False, 0, -1
+        self._modules[stem] = module = ProjectModule(folder, scope)
+        outer = ev.sampling_layers, ev.handlers, ev.sampling_since
+        ev.sampling_layers, ev.handlers, ev.sampling_since = False, 0, -1
         try:
             ev.execute(body, Frame(scope))
         except Raised:
             if name == "__main__":
                 raise
+            scope.exposed = True
         finally:
-            ev.abridging, ev.handlers, ev.sampling_since = outer
+            ev.sampling_layers, ev.handlers, ev.sampling_since = outer
         return module
+
+
+def whether_installed(package: str) -> Doubt:
+    return Doubt(f"it depends on whether {package} is installed", Cause.SURROUNDINGS)
 
 
 def _as_if_eager(body: Sequence[ast.stmt]) -> Sequence[ast.stmt]:
@@ -184,4 +237,4 @@ def _mentions(trees: Sequence[ast.AST], name: str) -> bool:
 
 def exported(module: Value, name: str) -> Value:
     """A module's own definition of `name`, or MISSING."""
-    return forced(present(module.scope[name])) if isinstance(module, Module) and module.scope else MISSING
+    return forced(present(module.scope[name])) if isinstance(module, ProjectModule) and module.scope else MISSING

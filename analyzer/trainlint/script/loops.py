@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from trainlint.model import Step
 from trainlint.script.containers import perhaps
 from trainlint.script.functions import Frame
 from trainlint.script.names import bind
@@ -16,6 +17,7 @@ from trainlint.script.values import (
     SOMETHING,
     Const,
     Items,
+    Site,
     Unknown,
     Value,
     constant,
@@ -35,24 +37,26 @@ _MAX_DOUBTFUL_BREAKS = 4
 def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
     source = ev.evaluate(node.iter, frame)
     sequence = ev.elements(source)
-    milestones = ev.milestones
+    backward, optimize = ev.latest[Step.BACKWARD], ev.latest[Step.OPTIMIZE]
 
     def turn(item: Value, breaks: Exit) -> None:
         bind(ev, node.target, item, frame)
-        _turn(ev, node.body, frame, breaks)
+        _turn(ev, node, frame, breaks)
 
     def unroll(breaks: Exit) -> None:
-        with _sampling(ev, sequence.rough, node.body, frame):
+        with _sampling(ev, sequence.sampled, node.body, frame):
             for item in _samples(sequence, source):
-                if len(breaks.outcomes) >= _MAX_DOUBTFUL_BREAKS and type(constant(item)) is int:
+                # Under accumulation, it is a later turn that steps the optimizer.
+                accumulates = ev.latest[Step.BACKWARD] is not backward
+                if accumulates or (len(breaks.outcomes) >= _MAX_DOUBTFUL_BREAKS and type(constant(item)) is int):
                     with _sampling(ev, True, node.body, frame):
-                        turn(SOMETHING, breaks)
+                        turn(_any_turn(item), breaks)
                     break
                 if may_be_missing(item):
                     ev.paths.branch([partial(turn, present(item), breaks), lambda: None], doubt_of(item))
                 else:
                     turn(item, breaks)
-                if ev.milestones != milestones:
+                if ev.latest[Step.BACKWARD] is not backward and ev.latest[Step.OPTIMIZE] is not optimize:
                     break
         ev.execute(node.orelse, frame)
 
@@ -60,34 +64,42 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
     ev.paths.until(breaks, partial(unroll, breaks))
 
 
+def _any_turn(item: Value) -> Value:
+    if isinstance(item, Items):
+        return Items(tuple(map(_any_turn, item.items)), item.sampled, item.length)
+    return SOMETHING if type(constant(item)) is int else present(item)
+
+
 def run_while(ev: Evaluator, node: ast.While, frame: Frame) -> None:
     def once(breaks: Exit) -> None:
         with _sampling(ev, True, node.body, frame):
-            _turn(ev, node.body, frame, breaks)
+            _turn(ev, node, frame, breaks)
 
     if ev.evaluate(node.test, frame).truth() is not False:
         breaks = ev.paths.new_exit()
         ev.paths.until(breaks, partial(once, breaks))
 
 
-def _turn(ev: Evaluator, body: Sequence[ast.stmt], frame: Frame, breaks: Exit) -> None:
+def _turn(ev: Evaluator, loop: ast.For | ast.AsyncFor | ast.While, frame: Frame, breaks: Exit) -> None:
     continues = ev.paths.new_exit()
     frame.loops.append((breaks, continues))
+    ev.loops.append(Site(frame.scope.code, loop))
     try:
-        ev.paths.until(continues, lambda: ev.execute(body, frame))
+        ev.paths.until(continues, lambda: ev.execute(loop.body, frame))
     finally:
+        ev.loops.pop()
         frame.loops.pop()
 
 
 def _samples(sequence: Items, source: Value) -> tuple[Value, ...]:
-    return sequence.items or ((Unknown(doubt_of(source)),) if sequence.rough else ())
+    return sequence.items or ((Unknown(doubt_of(source)),) if sequence.sampled else ())
 
 
 @contextmanager
-def _sampling(ev: Evaluator, rough: bool, body: Sequence[ast.stmt], frame: Frame) -> Iterator[None]:
+def _sampling(ev: Evaluator, sampled: bool, body: Sequence[ast.stmt], frame: Frame) -> Iterator[None]:
     """One turn stands for many, so the loop's counters are not known."""
     outer = ev.sampling_since
-    if rough:
+    if sampled:
         ev.sampling_since = now()
         for name in _counters(body):
             if isinstance(frame.scope[name], Const):
@@ -116,7 +128,7 @@ def comprehend(
     source = ev.evaluate(clause.iter, frame)
     sequence = ev.elements(source)
     items: list[Value] = []
-    rough = sequence.rough
+    sampled = sequence.sampled
     for item in _samples(sequence, source):
         bind(ev, clause.target, present(item), frame)
         doubts = [item] if may_be_missing(item) else []
@@ -128,8 +140,8 @@ def comprehend(
         else:
             made = _produce(ev, partial(comprehend, ev, inner, frame, element), doubts)
             items += made.items
-            rough |= made.rough
-    return Items(tuple(items), rough, None if clause.ifs or inner else sequence.length)
+            sampled |= made.sampled
+    return Items(tuple(items), sampled, None if clause.ifs or inner else sequence.length)
 
 
 def _produce(ev: Evaluator, make: Callable[[], Items], doubts: list[Value]) -> Items:
@@ -140,4 +152,4 @@ def _produce(ev: Evaluator, make: Callable[[], Items], doubts: list[Value]) -> I
         made = ev.elements(ev.paths.branch([make, Items], why))
     except PathEnded:
         return Items()
-    return Items(tuple(perhaps(item, why) for item in made.items), made.rough)
+    return Items(tuple(perhaps(item, why) for item in made.items), made.sampled)

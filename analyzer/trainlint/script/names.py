@@ -16,7 +16,6 @@ from trainlint.script.values import (
     Either,
     External,
     Items,
-    Unknown,
     Value,
     present,
 )
@@ -29,6 +28,7 @@ _INDIRECT = (Either, Lazy)
 
 
 def lookup(ev: Evaluator, name: str, scope: Scope) -> Value:
+    """MISSING where no scope is seen to have the name."""
     holder: Scope | None = scope
     while holder:
         if value := holder.slots.get(name):
@@ -39,7 +39,7 @@ def lookup(ev: Evaluator, name: str, scope: Scope) -> Value:
     for package in reversed(scope.globals.star_imports):
         if ev.knows(f"{package}.{name}"):
             return ev.outside_name(f"{package}.{name}")
-    return Unknown(f"`{name}` is not defined in the files")
+    return MISSING
 
 
 def set_name(ev: Evaluator, name: str, value: Value, scope: Scope) -> None:

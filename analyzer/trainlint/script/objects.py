@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from trainlint.script.containers import Dict, blur_slots
+from trainlint.script.containers import Dict, invalidate_slots
 from trainlint.script.functions import ContextFunction, Decorated, Descriptor, Function, Scope, method
 from trainlint.script.values import (
     MISSING,
@@ -20,6 +20,7 @@ from trainlint.script.values import (
     Const,
     Either,
     External,
+    Hidden,
     Items,
     Native,
     Obj,
@@ -28,6 +29,7 @@ from trainlint.script.values import (
     Value,
     doubt_of,
     each,
+    expose_all,
     join,
     may_be_missing,
     now,
@@ -36,6 +38,8 @@ from trainlint.script.values import (
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
+
+V = TypeVar("V", bound=Value)
 
 _INERT_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
 
@@ -61,6 +65,9 @@ class Lazy(Value):
     build: Callable[[], Value]
     built: list[Value] = field(default_factory=list)
 
+    def expose(self) -> None:
+        expose_all(self.built)
+
     def force(self) -> Value:
         if not self.built:
             self.built.append(UNKNOWN)  # what a definition sees of itself
@@ -85,7 +92,7 @@ class Globals(Dict):
     def lookup(self, key: object) -> Value:
         return forced(self.store[key])
 
-    def blur(self, ev: Evaluator, why: str, deep: bool = True) -> None:
+    def invalidate(self, ev: Evaluator, why: str, deep: bool = True) -> None:
         for name, value in self.entries():
             if isinstance(value, Const) and not str(name).startswith("__"):
                 ev.write(self.store, name, join((value, Unknown(why)), why))
@@ -111,7 +118,8 @@ class Class(Scope):
         return [entry.name for entry in self.mro if isinstance(entry, External)]
 
     @property
-    def fully_known(self) -> bool:
+    def wholly_own(self) -> bool:
+        """Whether the project defines every class in its lineage."""
         return all(isinstance(entry, Class) for entry in self.mro)
 
     def member(self, name: str) -> Value:
@@ -172,6 +180,15 @@ class Instance(Obj):
         """Whether it derives from more outside classes than the one that is modelled."""
         return self.cls is not None and sum(not isinstance(entry, Class) for entry in self.cls.mro) > 1
 
+    @property
+    def fully_known(self) -> bool:
+        lineage = self.cls.mro if self.cls else [UNKNOWN]
+        return OPEN not in self.slots and not self.exposed and all(entry.fully_known for entry in lineage)
+
+    def store(self, entries: Mapping[Any, Value]) -> None:
+        for key, value in entries.items():
+            self.ev.write(self, key, value)
+
     def construct(self, call: Call) -> Value:
         own = self.cls.member("__init__") if self.cls else MISSING
         if self.cls and self.cls.fields() and not (own is not MISSING and "__init__" in self.cls.slots):
@@ -189,16 +206,16 @@ class Instance(Obj):
         self.ev.outside(call)
         classes = [entry for entry in (self.cls.mro if self.cls else ()) if isinstance(entry, Class)]
         for name in (name for cls in classes for name in cls.annotations) if call.args or call.more_keywords else ():
-            self.slots[name] = Unknown("it is set by a constructor that is not followed")
+            self.store({name: Unknown("it is set by a constructor that is not followed")})
         if classes:
-            self.slots.update(call.keywords)
+            self.store(call.keywords)
 
     def init_fields(self, call: Call, fields: dict[str, Field]) -> None:
         positions = {name: index for index, name in enumerate(name for name in fields if fields[name].init)}
         for name, spec in fields.items():
             given = call.get(positions.get(name), name, MISSING)
             default = or_else(spec.initial(self.ev), UNKNOWN) if may_be_missing(given) else UNKNOWN
-            self.slots[name] = or_else(given, default)
+            self.store({name: or_else(given, default)})
 
     def defined(self, name: str, after: Value | None = None) -> Value | None:
         """The class's own member of this name, bound; `after` starts the search as `super()` does."""
@@ -227,7 +244,7 @@ class Instance(Obj):
         """An attribute that nothing defines: MISSING only where the whole class is known."""
         if OPEN in self.slots:
             return join((Unknown(doubt_of(self[OPEN])), MISSING), doubt_of(self[OPEN]))
-        return MISSING if self.cls and self.cls.fully_known else join((UNKNOWN, MISSING), UNKNOWN.why)
+        return MISSING if self.cls and self.cls.wholly_own else join((UNKNOWN, MISSING), UNKNOWN.why)
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         value = self[name]
@@ -278,10 +295,10 @@ class Instance(Obj):
         short = class_name.rpartition(".")[2]
         if any(base.rpartition(".")[2] == short for base in (self.cls.outside_bases if self.cls else [self.base])):
             return True
-        return False if class_name.startswith("builtins.") or (self.cls and self.cls.fully_known) else None
+        return False if class_name.startswith("builtins.") or (self.cls and self.cls.wholly_own) else None
 
-    def blur(self, ev: Evaluator, why: str) -> None:
-        blur_slots(ev, self, why)
+    def invalidate(self, ev: Evaluator, why: str) -> None:
+        invalidate_slots(ev, self, why)
 
     def _special(self, name: str, *args: Value) -> Value | None:
         function = self.defined(name)
@@ -292,6 +309,20 @@ class Instance(Obj):
         return iter(lineage[lineage.index(after) + 1 :] if after and after in lineage else lineage)
 
 
+class Slot(Hidden, Generic[V]):
+    """An attribute of a library's model that changes after it is allocated. It is kept in the object's slots."""
+
+    def __init__(self, default: V) -> None:
+        super().__init__("an attribute of a library's model")
+        self.default = default
+
+    def __get__(self, instance: Instance, owner: type | None = None) -> V:
+        return cast(V, or_else(instance[self], self.default))
+
+    def __set__(self, instance: Instance, value: V) -> None:
+        instance.ev.write(instance, self, value)
+
+
 class Record(Instance):
     """A plain bag of attributes, such as an `argparse.Namespace` or a library's config class."""
 
@@ -299,9 +330,15 @@ class Record(Instance):
     """Whether an attribute that was never set is really absent."""
 
     def call___init__(self, call: Call) -> None:
-        self.slots.update(call.keywords)
+        self.store(call.keywords)
         if call.more_keywords:
-            self.slots[OPEN] = Unknown("some arguments are computed at run time")
+            self.store({OPEN: Unknown("some arguments are computed at run time")})
+
+    @property
+    def fully_known(self) -> bool:
+        # A library's own class has more attributes than it was given.
+        is_bag = self.base.endswith("Namespace") and not self.cls
+        return is_bag and self.complete and OPEN not in self.slots and not self.exposed
 
     def fallback(self, name: str) -> Value:
         return MISSING if self.complete and OPEN not in self.slots else super().fallback(name)
@@ -346,7 +383,7 @@ def instance_of(value: Value, kind: Value) -> bool | None:
     """`isinstance(value, kind)` for one alternative of `value`."""
     if isinstance(kind, Items):
         answers = [instance_of(value, item) for item in kind.items]
-        return True if True in answers else None if None in answers or kind.rough else False
+        return True if True in answers else None if None in answers or kind.sampled else False
     if isinstance(kind, External):
         return value.is_instance(kind.name)
     if not isinstance(kind, Class) or isinstance(value, Unknown):

@@ -103,11 +103,11 @@ def _combine(ev: Evaluator, name: str, left: Value, right: Value) -> Value | Non
     first, count = ev.elements(left), constant(right)
     if name == "Add":
         second = ev.elements(right)
-        result = Items((first.items + second.items)[:MAX_ITEMS], first.rough or second.rough)
-        result.rough |= len(result.items) == MAX_ITEMS
+        result = Items((first.items + second.items)[:MAX_ITEMS], first.sampled or second.sampled)
+        result.sampled |= len(result.items) == MAX_ITEMS
     elif name == "Mult":
         fits = isinstance(count, int) and count * len(first.items) <= MAX_ITEMS
-        result = Items(first.items * count, first.rough) if fits else Items(first.items, rough=True)
+        result = Items(first.items * count, first.sampled) if fits else Items(first.items, sampled=True)
     else:
         return None
     return List(result) if isinstance(left, List) else result
@@ -157,4 +157,4 @@ def contains(ev: Evaluator, container: Value, item: Value) -> bool | None:
     answers = [(equal(present(element), item), may_be_missing(element)) for element in sequence.items]
     if (True, False) in answers:
         return True
-    return None if sequence.rough or any(answer is not False for answer, _ in answers) else False
+    return None if sequence.sampled or any(answer is not False for answer, _ in answers) else False

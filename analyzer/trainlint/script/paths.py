@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from trainlint.script.values import MISSING, NONE, Obj, Site, Value, join, now
+from trainlint.script.values import MISSING, NONE, Items, Obj, Site, Value, join, now, options
 
 Slot = tuple[Obj, object]
 
@@ -22,8 +22,10 @@ class PathEnded(Exception):
 class Raised(PathEnded):
     """The program raises or exits."""
 
-    def __init__(self, site: Site | None) -> None:
+    def __init__(self, site: Site | None, succeeds: bool = False) -> None:
         self.site = site
+        self.succeeds = succeeds
+        """It is an exit whose status may be 0."""
 
 
 class _Jump(Exception):
@@ -53,20 +55,23 @@ class Exit:
 class Paths:
     def __init__(self) -> None:
         self._trail: list[tuple[Obj, object, Value]] = []
-        self._conditions: list[str] = []
+        self.conditions: list[str] = []
+        """Why each of the enclosing branches is undecided."""
 
     def write(self, obj: Obj, key: object, value: Value) -> None:
         old = obj.slots.get(key, MISSING)
         if old is not value:
             self._trail.append((obj, key, old))
             _store(obj, key, value)
+            if obj.exposed:
+                value.expose()
 
     def branch(self, arms: Sequence[Callable[[], Value | None]], why: str) -> Value:
         """Evaluate each arm from the present state. An arm that raises is dropped: the run would not go on."""
         mark, start = len(self._trail), now()
         outcomes: list[_Outcome] = []
         ended = PathEnded()
-        self._conditions.append(why)
+        self.conditions.append(why)
         try:
             for arm in arms:
                 try:
@@ -77,19 +82,30 @@ class Paths:
                 finally:
                     self._undo(mark, start)
         finally:
-            self._conditions.pop()
+            self.conditions.pop()
         if not outcomes:
             raise ended
         return self._merge(outcomes, {}, why)
 
+    def once(self, build: Callable[[], Value]) -> tuple[Value, dict[Slot, Value]]:
+        """Build what all paths share, such as a module. Also gives its effects on older objects, to be repeated."""
+        mark, start = len(self._trail), now()
+        built = build()
+        effects = self._changes(mark, start)
+        if self.conditions:
+            # From here on it counts as older than the open branches, so that they undo their own changes to it.
+            self._trail[mark:] = [entry for entry in self._trail[mark:] if entry[0].born < start]
+            _backdate(built, start)
+        return built, effects
+
     def new_exit(self) -> Exit:
-        return Exit(len(self._trail), len(self._conditions))
+        return Exit(len(self._trail), len(self.conditions))
 
     def leave(self, target: Exit, value: Value = NONE) -> NoReturn:
-        if len(self._conditions) == target.depth:
+        if len(self.conditions) == target.depth:
             raise _Jump(target, value)
-        target.why = self._conditions[-1]
-        self._arrive(target, value)
+        target.why = self.conditions[-1]
+        self.arrive(target, value)
         raise PathEnded
 
     def until(self, target: Exit, body: Callable[[], object]) -> Value:
@@ -102,7 +118,7 @@ class Paths:
                 value = jump.value
             elif target.outcomes:
                 jump.target.why = target.why
-                self._arrive(jump.target, jump.value)
+                self.arrive(jump.target, jump.value)
                 value = None
             else:
                 raise
@@ -113,11 +129,11 @@ class Paths:
         if not target.outcomes:
             return value or NONE
         if value:
-            self._arrive(target, value)
+            self.arrive(target, value)
         before = {(obj, key): old for obj, key, old in reversed(self._trail[target.mark :])}
         return self._merge(target.outcomes, before, target.why)
 
-    def _arrive(self, target: Exit, value: Value) -> None:
+    def arrive(self, target: Exit, value: Value) -> None:
         time = now()
         target.outcomes.append(_Outcome(self._changes(target.mark, time), value, time))
 
@@ -140,6 +156,16 @@ class Paths:
             if values:
                 self.write(obj, key, join(values, why))
         return join([outcome.value for outcome in outcomes], why)
+
+
+def _backdate(value: Value, since: int) -> None:
+    for option in value.items if isinstance(value, Items) else options(value):
+        if isinstance(option, Obj) and option.born > since:
+            option.born = -1
+            for inner in option.slots.values():
+                _backdate(inner, since)
+        elif option is not value:
+            _backdate(option, since)
 
 
 def _store(obj: Obj, key: object, value: Value) -> None:

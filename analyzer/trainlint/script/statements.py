@@ -11,6 +11,7 @@ from trainlint.script import definitions, loops, narrowing
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Scope, Suspended, guessed_context
 from trainlint.script.handlers import caught_by, recovering
+from trainlint.script.imports import whether_installed
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
 from trainlint.script.operators import arithmetic, compare
@@ -20,6 +21,7 @@ from trainlint.script.values import (
     NONE,
     SOMETHING,
     TRUE,
+    UNEXPLAINED,
     UNKNOWN,
     Call,
     Site,
@@ -28,7 +30,7 @@ from trainlint.script.values import (
     each,
     reasons_of,
 )
-from trainlint.sources.python import Definition
+from trainlint.sources.python import Definition, last_name
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
@@ -80,7 +82,7 @@ def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
 
 def _doubt(test: Value, written: ast.expr, frame: Frame) -> str:
     why = doubt_of(test)
-    return f"it depends on `{' '.join(frame.scope.code.source(written).split())[:60]}`" if why == UNKNOWN.why else why
+    return f"it depends on `{' '.join(frame.scope.code.source(written).split())[:60]}`" if why is UNEXPLAINED else why
 
 
 def _choose(
@@ -156,7 +158,7 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
     frame.cleanups.append((len(frame.loops), node.finalbody))
     try:
         if optional:
-            ev.paths.branch([attempt, handle], f"it depends on whether {optional} is installed")
+            ev.paths.branch([attempt, handle], whether_installed(optional))
         else:
             attempt()
     finally:
@@ -214,7 +216,10 @@ def _jump(ev: Evaluator, node: ast.Break | ast.Continue, frame: Frame) -> None:
 
 
 def _raise(ev: Evaluator, node: ast.Raise, frame: Frame) -> None:
-    raise Raised(Site(frame.scope.code, node))
+    site, call = Site(frame.scope.code, node), node.exc if isinstance(node.exc, ast.Call) else None
+    if node.exc and last_name(call.func if call else node.exc) == "SystemExit":
+        ev.exit(ev.evaluate(call.args[0], frame) if call and call.args else NONE, site)
+    raise Raised(site)
 
 
 def _redirect(ev: Evaluator, node: ast.Global | ast.Nonlocal, frame: Frame) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 MAX_ALTERNATIVES = 6
 MAX_REASONS = 4
+UNEXPLAINED = "it is computed at run time"
+"""The doubt of a value of which nothing more can be said. Any other is preferred to it."""
 
 now = itertools.count().__next__
 
@@ -83,7 +85,15 @@ class Value:
     def escape(self, ev: Evaluator) -> None:
         """It was handed to an outside function that is not modelled."""
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def expose(self) -> None:
+        """Code that is not followed can reach it, so nothing is certainly absent from it any more."""
+
+    @property
+    def fully_known(self) -> bool:
+        """Whether a name, attribute or key that it is not seen to have is certainly absent, or only not modelled."""
+        return False
+
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         """It was handed to project code that was not followed, and which may have changed it."""
 
 
@@ -105,7 +115,7 @@ class Const(Value):
 
 @dataclass(slots=True, eq=False)
 class Unknown(Value):
-    why: str = "it is computed at run time"
+    why: str = UNEXPLAINED
     exists: bool = False
     """It is at least not None."""
 
@@ -133,9 +143,12 @@ class Either(Value):
         for option in self.options:
             option.escape(ev)
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def expose(self) -> None:
+        expose_all(self.options)
+
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         for option in self.options:
-            option.blur(ev, why)
+            option.invalidate(ev, why)
 
 
 class _Missing(Value):
@@ -156,17 +169,17 @@ NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
 class Items(Value):
     """A tuple, or the contents of another sequence.
 
-    An item that may be absent is an `Either` with MISSING. A `rough` sequence lists only samples of its items.
+    An item that may be absent is an `Either` with MISSING. A `sampled` sequence lists only samples of its items.
     """
 
     items: tuple[Value, ...] = ()
-    rough: bool = False
+    sampled: bool = False
     length: int | None = None
-    """The real length of a rough sequence, where it is known."""
+    """The real length of a sampled sequence, where it is known."""
 
     @property
     def exact(self) -> bool:
-        return not self.rough and not any(may_be_missing(item) for item in self.items)
+        return not self.sampled and not any(may_be_missing(item) for item in self.items)
 
     def truth(self) -> bool | None:
         return bool(self.items) if self.exact else True if self.length else None
@@ -179,14 +192,17 @@ class Items(Value):
             return None
         pairs = itertools.zip_longest(self.items, other.items, fillvalue=MISSING)
         items = tuple(join(pair, "a sequence is built at run time") for pair in pairs)
-        return Items(items, self.rough or other.rough, self.length if self.length == other.length else None)
+        return Items(items, self.sampled or other.sampled, self.length if self.length == other.length else None)
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def expose(self) -> None:
+        expose_all(self.items)
+
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         for item in self.items:
-            item.blur(ev, why)
+            item.invalidate(ev, why)
 
 
-ANY_ITEMS = Items(rough=True)
+ANY_ITEMS = Items(sampled=True)
 
 
 @dataclass(slots=True, frozen=True)
@@ -202,11 +218,18 @@ class External(Value):
 class Obj(Value):
     """A mutable value. Once others can see it, its slots change only through `Evaluator.write`."""
 
-    __slots__ = ("born", "slots")
+    __slots__ = ("born", "exposed", "slots")
 
     def __init__(self) -> None:
         self.slots: dict[Any, Value] = {}
         self.born = now()
+        self.exposed = False
+        """It is never undone, since it only takes certainty away."""
+
+    def expose(self) -> None:
+        if not self.exposed:
+            self.exposed = True
+            expose_all(self.slots.values())
 
     def __getitem__(self, key: object) -> Value:
         return self.slots.get(key, MISSING)
@@ -223,7 +246,7 @@ OPEN = Hidden("why a dict or object may have more entries than its slots")
 
 
 @dataclass(slots=True)
-class Call:
+class Call(Value):
     args: list[Value] = field(default_factory=list)
     keywords: dict[str, Value] = field(default_factory=dict)
     site: Site | None = None
@@ -247,6 +270,22 @@ class Call:
         place = self.keyword_spans.get(name)
         return place.span if isinstance(place, Site) else place
 
+    def expose(self) -> None:
+        expose_all((*self.args, *self.keywords.values()))
+
+    def joined(self, other: Value) -> Value | None:
+        if not isinstance(other, Call):
+            return None
+        why, calls = "the arguments differ from one path to another", (self, other)
+        args = [join(pair, why) for pair in zip(self.args, other.args, strict=False)]
+        keywords = {k: join((c.keywords.get(k, MISSING) for c in calls), why) for k in self.keywords | other.keywords}
+        more_args = self.more_args or other.more_args or len(self.args) != len(other.args)
+        spans = other.keyword_spans | self.keyword_spans
+        return Call(args, keywords, self.site, more_args, self.more_keywords or other.more_keywords, spans)
+
+    def __hash__(self) -> int:
+        return hash(self.site)
+
     def with_args(self, args: list[Value]) -> Call:
         return Call(args, self.keywords, self.site, self.more_args, self.more_keywords, self.keyword_spans)
 
@@ -259,6 +298,11 @@ class Native(Value):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value | None:
         return self.function(call) or NONE
+
+
+def expose_all(values: Iterable[Value]) -> None:
+    for value in values:
+        value.expose()
 
 
 def options(value: Value) -> tuple[Value, ...]:
@@ -283,6 +327,7 @@ def join(values: Iterable[Value], why: str) -> Value:
             if len(kept) > MAX_ALTERNATIVES:
                 # The result is unknown by now, and comparing each value with all before it would be quadratic.
                 kept += [option] if option is MISSING and MISSING not in kept else []
+                option.expose()
                 continue
             for index, seen in enumerate(kept):
                 if merged := seen if seen is option else seen.joined(option):
@@ -291,6 +336,7 @@ def join(values: Iterable[Value], why: str) -> Value:
             else:
                 kept.append(option)
     if len(kept) > MAX_ALTERNATIVES:
+        expose_all(kept)
         kept = [Unknown(why), *(option for option in kept if option is MISSING)]
     return Either(tuple(kept), why) if len(kept) > 1 else kept[0] if kept else UNKNOWN
 
@@ -326,9 +372,9 @@ def doubt_of(*values: Value) -> str:
     """Why these values are not known."""
     for value in values:
         for option in (*value.options, value) if isinstance(value, Either) else (value,):
-            if isinstance(option, _DOUBTFUL) and option.why != UNKNOWN.why:
+            if isinstance(option, _DOUBTFUL) and option.why is not UNEXPLAINED:
                 return option.why
-    return UNKNOWN.why
+    return UNEXPLAINED
 
 
 def derived(result: object, *sources: Value) -> Value:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from trainlint.masking import is_secret, mask
-from trainlint.model import Fact, Node, Word
+from trainlint.model import Doubt, Fact, Node, Word
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _CONTAINERS: dict[str, Any] = {"list": list, "set": set, "frozenset": frozenset}
@@ -40,6 +40,8 @@ def _flatten(value: Any, seen: dict[int, Any]) -> Any:
         flat: object
         if kind is str:
             flat = value
+        elif kind is Doubt:
+            flat = (_tag(kind), str(value), _flatten(value.cause, seen))
         elif kind is tuple:
             flat = [_flatten(item, seen) for item in value]
         elif kind is dict:
@@ -100,7 +102,7 @@ def _tag(kind: type) -> str:
 def _class(tag: str) -> Any:
     module, _, name = tag.partition(":")
     found = getattr(sys.modules.get(module), name, None)
-    is_data = dataclasses.is_dataclass(found) or isinstance(found, EnumMeta)
+    is_data = dataclasses.is_dataclass(found) or isinstance(found, EnumMeta) or found is Doubt
     if not module.startswith(("trainlint.model.", "trainlint.engine.")) or not is_data:
         raise TypeError(f"{tag} is not one of our dataclasses or enums")
     return found

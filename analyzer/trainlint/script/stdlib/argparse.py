@@ -75,7 +75,7 @@ class Parser(Instance):
     def escape(self, ev: Evaluator) -> None:
         ev.write(self, OPEN, Unknown("the parser is extended by code that is not in the files"))
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         self.escape(ev)
 
     def declare(self, declared: Declared) -> None:
@@ -126,7 +126,7 @@ class Parser(Instance):
 
     def call_set_defaults(self, call: Call) -> None:
         if call.more_keywords:
-            self.defaults.blur(self.ev, "the parser's defaults are computed at run time")
+            self.defaults.invalidate(self.ev, "the parser's defaults are computed at run time")
         for dest, value in call.keywords.items():
             self.ev.write(self.defaults, dest, value)
 
@@ -186,7 +186,7 @@ class Parser(Instance):
             return value
         if isinstance(value, List) and declared.convert is not UNKNOWN:
             contents = value.contents
-            return List(Items(tuple(self._converted(declared, item) for item in contents.items), contents.rough))
+            return List(Items(tuple(self._converted(declared, item) for item in contents.items), contents.sampled))
         if isinstance(value, Const) and not isinstance(value.value, str):
             return value
         try:
@@ -208,7 +208,7 @@ class Parser(Instance):
         is_caught = self.ev.handlers and not self.ev.expected.isdisjoint({"SystemExit", "BaseException"})
         certain = not is_caught and not any(may_be_missing(value) for value in self.slots.values())
         for spelt, span in command_line.refused(parsed):
-            self.ev.emit(Rejection(spelt, span, self.name, self.span, accepted, certain))
+            self.ev.trace.record(Rejection(spelt, span, self.name, self.span, accepted, certain))
 
 
 @table.class_("argparse.ArgumentParser")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING
 
+from trainlint.model import Absent
 from trainlint.script.containers import MAX_ITEMS, Dict, List, perhaps, sample
 from trainlint.script.convert import NotPlain, to_plain
 from trainlint.script.functions import Descriptor, Function, Partial
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
 MAX_UNROLLED = 160
-ABRIDGED_LENGTH = 3
+SAMPLED_LAYERS = 3
 
 table: Table[Evaluator] = Table()
 function = table.function
@@ -103,11 +104,11 @@ def _range(ev: Evaluator, call: Call, name: str) -> Value:
         numbers = range(*map(to_plain, call.args))
         count = len(numbers)
     except (NotPlain, TypeError, ValueError, OverflowError):
-        return Items((SOMETHING,), rough=True)
-    if count <= (ABRIDGED_LENGTH if ev.abridging else MAX_UNROLLED):
+        return Items((SOMETHING,), sampled=True)
+    if count <= (SAMPLED_LAYERS if ev.sampling_layers else MAX_UNROLLED):
         return Items(tuple(map(Const, numbers)))
-    sampled = (*numbers[: ABRIDGED_LENGTH - 1], numbers[-1]) if ev.abridging else ()
-    return Items(tuple(map(Const, sampled)) or (SOMETHING,), rough=True, length=count)
+    samples = (*numbers[: SAMPLED_LAYERS - 1], numbers[-1]) if ev.sampling_layers else ()
+    return Items(tuple(map(Const, samples)) or (SOMETHING,), sampled=True, length=count)
 
 
 @function("builtins.list", "builtins.set", "builtins.frozenset", "builtins.tuple")
@@ -138,23 +139,23 @@ def _next(ev: Evaluator, call: Call, name: str) -> Value:
 @function("builtins.sorted")
 def _sorted(ev: Evaluator, call: Call, name: str) -> Value:
     result = pure(sorted, call)
-    return result if isinstance(result, List) else List(Items((sample(ev.elements(call.get(0))),), rough=True))
+    return result if isinstance(result, List) else List(Items((sample(ev.elements(call.get(0))),), sampled=True))
 
 
 @function("builtins.reversed")
 def _reversed(ev: Evaluator, call: Call, name: str) -> Value:
     sequence = ev.elements(call.get(0))
-    return Items(sequence.items[::-1], sequence.rough, sequence.length)
+    return Items(sequence.items[::-1], sequence.sampled, sequence.length)
 
 
 @function("builtins.enumerate")
 def _enumerate(ev: Evaluator, call: Call, name: str) -> Value:
     sequence, start = ev.elements(call.get(0, "iterable")), constant(call.get(1, "start", Const(0)))
     numbers: list[Value] = [SOMETHING] * max(1, len(sequence.items))
-    if isinstance(start, int) and (sequence.exact or (sequence.length and len(sequence.items) == ABRIDGED_LENGTH)):
+    if isinstance(start, int) and (sequence.exact or (sequence.length and len(sequence.items) == SAMPLED_LAYERS)):
         positions = [*range(len(sequence.items) - 1), (sequence.length or len(sequence.items)) - 1]
         numbers = [Const(start + position) for position in positions]
-    return _rows([Items(tuple(numbers), sequence.rough, sequence.length), sequence])
+    return _rows([Items(tuple(numbers), sequence.sampled, sequence.length), sequence])
 
 
 @function("builtins.zip")
@@ -163,15 +164,15 @@ def _zip(ev: Evaluator, call: Call, name: str) -> Value:
 
 
 def _rows(columns: list[Items]) -> Items:
-    rough = any(column.rough for column in columns)
-    listed = [len(column.items) for column in columns if not column.rough or column.length]
+    sampled = any(column.sampled for column in columns)
+    listed = [len(column.items) for column in columns if not column.sampled or column.length]
     count = min(listed) if listed else max([1, *(len(column.items) for column in columns)])
     rows: list[Value] = []
     for index in range(count):
         cells = [column.items[index] if index < len(column.items) else sample(column) for column in columns]
         row = Items(tuple(map(present, cells)))
         rows.append(perhaps(row, doubt_of(*cells)) if any(map(may_be_missing, cells)) else row)
-    return Items(tuple(rows), rough, min((column.length for column in columns if column.length), default=None))
+    return Items(tuple(rows), sampled, min((column.length for column in columns if column.length), default=None))
 
 
 @function("builtins.any", "builtins.all")
@@ -180,7 +181,7 @@ def _quantify(ev: Evaluator, call: Call, name: str) -> Value:
     for item in sequence.items:
         if not may_be_missing(item) and item.truth() is decisive:
             return derived(decisive, item)
-    settled = not sequence.rough and all(present(item).truth() is (not decisive) for item in sequence.items)
+    settled = not sequence.sampled and all(present(item).truth() is (not decisive) for item in sequence.items)
     return derived(not decisive if settled else None, *sequence.items)
 
 
@@ -190,7 +191,7 @@ def _map(ev: Evaluator, call: Call, name: str) -> Value:
     if not all(isinstance(row, Items) for row in rows.items):
         return ANY_ITEMS
     results = tuple(ev.call(call.get(0), Call(list(ev.elements(row).items), site=call.site)) for row in rows.items)
-    return Items(results, rows.rough, rows.length)
+    return Items(results, rows.sampled, rows.length)
 
 
 @function("builtins.filter")
@@ -200,14 +201,14 @@ def _filter(ev: Evaluator, call: Call, name: str) -> Value:
         test = item if is_none(call.get(0)) else ev.call(call.get(0), Call([present(item)], site=call.site))
         if test.truth() is not False:
             kept.append(item if test.truth() else perhaps(item, doubt_of(test)))
-    return Items(tuple(kept), sequence.rough)
+    return Items(tuple(kept), sequence.sampled)
 
 
 @function("itertools.chain")
 def _chain(ev: Evaluator, call: Call, name: str) -> Value:
     parts = [ev.elements(argument) for argument in call.args]
     items = tuple(item for part in parts for item in part.items)
-    return Items(items[:MAX_ITEMS], call.more_args or len(items) > MAX_ITEMS or any(part.rough for part in parts))
+    return Items(items[:MAX_ITEMS], call.more_args or len(items) > MAX_ITEMS or any(part.sampled for part in parts))
 
 
 @function("builtins.dict", "collections.OrderedDict")
@@ -228,7 +229,7 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
         return True if True in answers else None if None in answers else False
     if not isinstance(kind, External) or not isinstance(value, Const | Items | List | Dict):
         return instance_of(value, kind)
-    if isinstance(value, Items) and value.rough:
+    if isinstance(value, Items) and value.sampled:
         return None
     plain = value.value if isinstance(value, Const) else {} if isinstance(value, Dict) else ()
     plain = (set() if value.is_set else []) if isinstance(value, List) else plain
@@ -260,9 +261,9 @@ def _getattr(ev: Evaluator, call: Call, name: str) -> Value:
         if not isinstance(attribute, str):
             return Unknown(doubt_of(key))
         found = ev.find_attribute(call.get(0), attribute)
-        found = (
-            or_else(found, call.args[2]) if len(call.args) > 2 else ev.fail() if found is MISSING else present(found)
-        )
+        if len(call.args) > 2:
+            found = or_else(found, call.args[2])
+        found = ev.fail(call.get(0), Absent("attribute", attribute)) if found is MISSING else present(found)
         # `getattr(torch, name)` is spelt where the name is.
         named_by_key = isinstance(call.get(0), External) and isinstance(found, Const) and isinstance(key, Const)
         return derived(constant(found), key) if named_by_key else found
@@ -275,7 +276,7 @@ def _setattr(ev: Evaluator, call: Call, name: str) -> None:
     if isinstance(attribute := constant(call.get(1)), str):
         ev.assign(call.get(0), attribute, call.get(2, default=MISSING))
     else:
-        call.get(0).blur(ev, "attributes are set by a computed name")
+        call.get(0).invalidate(ev, "attributes are set by a computed name")
 
 
 @function("builtins.vars")

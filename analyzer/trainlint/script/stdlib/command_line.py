@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from trainlint.model import Span
+from trainlint.model import Cause, Doubt, Span
 from trainlint.script.containers import List
 from trainlint.script.stdlib.files import parse_json_text
 from trainlint.script.values import (
@@ -24,7 +24,7 @@ from trainlint.script.values import (
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
-NO_LAUNCH = "no launch command gives the script's arguments"
+NO_LAUNCH = Doubt("no launch command gives the script's arguments", Cause.SURROUNDINGS)
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -86,7 +86,7 @@ def span_of(word: Value) -> Span | None:
 
 
 def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -> Parsed:
-    parsed = Parsed(doubt=NO_LAUNCH if given.rough else "")
+    parsed = Parsed(doubt=NO_LAUNCH if given.sampled else "")
     by_flag = {flag: option for option in options for flag in option.flags}
     positionals = [option for option in options if not option.flags]
     queue = list(given.items)

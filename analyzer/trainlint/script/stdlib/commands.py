@@ -45,7 +45,7 @@ table: Table[Evaluator] = Table()
 
 
 @dataclass(eq=False)
-class Parameter(Value):
+class CommandParameter(Value):
     """One parameter of a command. Its default is MISSING where it has to be given."""
 
     options: tuple[Option, ...]
@@ -68,11 +68,11 @@ def _refuse_rank(ev: Evaluator, words: Sequence[Value], parser: str, call: Call)
     """Of all words, only a launcher's is certain to be refused: a command may have options that are not followed."""
     for flag in (command_line.split_assignment(word)[0] for word in words if not command_line.span_of(word)):
         if flag in ("--local_rank", "--local-rank"):
-            ev.emit(Rejection(flag, None, parser, call.span, (), not ev.handlers))
+            ev.trace.record(Rejection(flag, None, parser, call.span, (), not ev.handlers), flag)
 
 
 def _run(
-    ev: Evaluator, target: Value, parameters: Sequence[Parameter], words: Items, call: Call, strict: str = ""
+    ev: Evaluator, target: Value, parameters: Sequence[CommandParameter], words: Items, call: Call, strict: str = ""
 ) -> Value:
     """`strict` names a parser that stops at unknown flags before it calls the command."""
     parsed = command_line.parse([option for one in parameters for option in one.options], words, abbreviations=False)
@@ -104,7 +104,9 @@ def _from_signature(ev: Evaluator, call: Call, name: str) -> Value:
     if not isinstance(target, Function) and not (isinstance(target, Class) and target.is_dataclass):
         return UNKNOWN
     parameters = [
-        Parameter((Option(_spellings(key), key, "?", TRUE), Option(_spellings(key, "no_"), key, 0, FALSE)), default)
+        CommandParameter(
+            (Option(_spellings(key), key, "?", TRUE), Option(_spellings(key, "no_"), key, 0, FALSE)), default
+        )
         for key, default in _defaults(ev, target).items()
     ]
     return _run(ev, target, parameters, command_line.words(ev), call)
@@ -124,7 +126,7 @@ def _typer_info(ev: Evaluator, call: Call, name: str) -> Value:
     return _TyperInfo(MISSING if constant(default) is Ellipsis else default, flags, name.endswith("Argument"))
 
 
-def _typer_parameter(name: str, default: Value, annotation: ast.expr | None) -> Parameter:
+def _typer_parameter(name: str, default: Value, annotation: ast.expr | None) -> CommandParameter:
     nodes = list(ast.walk(annotation or ast.Pass()))
     names = set(map(last_name, nodes))
     texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
@@ -133,7 +135,7 @@ def _typer_parameter(name: str, default: Value, annotation: ast.expr | None) -> 
     info = info or _TyperInfo(default, tuple(text for text in texts if text.startswith("-")), positional)
     is_switch = "bool" in names or isinstance(constant(info.default), bool)
     options = (Option((), name),) if info.positional else _named(name, is_switch, info.flags)
-    return Parameter(options, info.default, "str" in names)
+    return CommandParameter(options, info.default, "str" in names)
 
 
 def _run_typer(ev: Evaluator, target: Value, words: Items, call: Call) -> Value:
@@ -182,7 +184,7 @@ def _click_parameter(ev: Evaluator, call: Call, name: str) -> Value:
     is_switch = bool(call.get(None, "is_flag").truth()) or any("/" in flag for flag in flags)
     required = call.get(None, "required", Const(not flags)).truth()
     default = call.get(None, "default", MISSING if required else FALSE if is_switch else NONE)
-    parameter = Parameter(_named(dest, is_switch, flags) if flags else (Option((), dest),), default)
+    parameter = CommandParameter(_named(dest, is_switch, flags) if flags else (Option((), dest),), default)
 
     def declare(decorating: Call) -> Value:
         if isinstance(function := decorating.get(0), Function):
@@ -198,7 +200,7 @@ def _click_command(ev: Evaluator, call: Call, name: str) -> Value:
 
     def start(function: Value, started: Call) -> Value:
         declared = ev.elements(function[_DECLARED]).items if isinstance(function, Function) else ()
-        parameters = [parameter for parameter in declared if isinstance(parameter, Parameter)]
+        parameters = [parameter for parameter in declared if isinstance(parameter, CommandParameter)]
         return _run(ev, function, parameters, command_line.words(ev), started, strict)
 
     if isinstance(call.get(0), Function):
@@ -230,6 +232,6 @@ def _override(ev: Evaluator, settings: Value) -> None:
         for key in parents:
             owner = ev.item(owner, Const(key))
         if assigned is None or path.startswith("-") or isinstance(ev.item(owner, Const(last)), Dict):
-            settings.blur(ev, "Hydra composes the config")
+            settings.invalidate(ev, "Hydra composes the config")
         else:
             owner.set_item(ev, Const(last), command_line.literal(assigned))

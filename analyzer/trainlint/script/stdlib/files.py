@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from trainlint.model import QuirkKind
+from trainlint.model import Cause, Doubt, QuirkKind
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import NotPlain, from_node, from_plain, to_plain
 from trainlint.script.library import Table
 from trainlint.script.objects import Record
-from trainlint.script.process import AbsentConfig
+from trainlint.script.process import CWD, WRITTEN, AbsentConfig
 from trainlint.script.values import (
+    MISSING,
     OPEN,
     SOMETHING,
     TRUE,
@@ -32,6 +33,7 @@ from trainlint.script.values import (
     each,
     reasons_of,
 )
+from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.documents import parse_document, read_document
 from trainlint.sources.python import read_module
 from trainlint.sources.refusals import ENCODING, UNBUILDABLE, Reader, refusal
@@ -40,8 +42,8 @@ from trainlint.sources.workspace import Unreadable
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
-MAX_SETTINGS_BYTES = 256 * 1024
-"""A larger file that a script opens is data, and is not read."""
+MAX_DATA_BYTES = 256 * 1024
+"""A larger JSON file that is not known to be a config is data, and is not read."""
 
 _YAML_READERS: dict[str, Reader] = {
     **dict.fromkeys(("safe_load", "SafeLoader"), "yaml"),
@@ -72,25 +74,33 @@ def absolute(ev: Evaluator, path: Value) -> str | None:
     text = constant(path)
     if not isinstance(text, str | PurePosixPath) or str(text).startswith("~") or not str(text):
         return None
-    return os.path.normpath(os.path.join(ev.process.cwd, text))
+    return ev.process.resolve(str(text))
 
 
 def read_settings(
     ev: Evaluator, path: Value, reader: Reader, role: str = "config", accepted: Set[QuirkKind] = frozenset()
 ) -> Value:
     """The content of a config that the program gives to `reader`. With no `role`, it may be absent."""
-    file, workspace = absolute(ev, path), ev.process.workspace
+    file = absolute(ev, path)
     if file is None:
         return Unknown(doubt_of(path) if isinstance(path, Unknown) else "a config's path is computed at run time", True)
-    if file in ev.process.written:
-        return deep_copy(ev, ev.process.written[file])
-    name = os.path.basename(file)
+
+    def content(written: Value) -> Value:
+        return _saved(ev, file, path, reader, role, accepted) if written is MISSING else deep_copy(ev, written)
+
+    return ev.for_each(ev.process.written(file), content)
+
+
+def _saved(ev: Evaluator, file: str, path: Value, reader: Reader, role: str, accepted: Set[QuirkKind]) -> Value:
+    name, workspace = os.path.basename(file), ev.process.workspace
     try:
-        workspace.read_bytes(file, MAX_SETTINGS_BYTES)
-    except Unreadable:
-        if role and not ev.handlers and not workspace.exists(file):
-            ev.emit(AbsentConfig(file, role, path))
-        return Unknown(f"{name} could not be read", exists=True)
+        workspace.read_bytes(file, MAX_CONFIG_BYTES if role else MAX_DATA_BYTES)
+    except Unreadable as error:
+        if role and workspace.exists(file):
+            ev.unreadable(error.problem) if error.problem.cause is Cause.LIMIT else ev.unchecked.append(error.problem)
+        elif role and not ev.handlers:
+            ev.trace.record(AbsentConfig(file, role, path), file)
+        return Unknown(Doubt(f"{name} was not read: {error.problem.reason}", error.problem.cause), exists=True)
     document = read_document(workspace, file, "json" if reader == "json" else "yaml")
     if any(quirk.kind in UNBUILDABLE for quirk in document.quirks) and _may_extend_yaml(ev):
         accepted = UNBUILDABLE | accepted
@@ -137,7 +147,7 @@ def allow_attributes(value: Value, depth: int = 0) -> Value:
 def _open(ev: Evaluator, call: Call, name: str) -> Value:
     path, mode = call.get(0, "file"), constant(call.get(1, "mode", Const("r")))
     if (file := absolute(ev, path)) and not str(mode).startswith("r"):
-        ev.process.written[file] = Unknown(f"{os.path.basename(file)} is written at run time", exists=True)
+        ev.write(ev.process.changes, (WRITTEN, file), Unknown(f"{os.path.basename(file)} is written at run time", True))
     if "b" in str(mode) or len(call.args) > 2 or call.keywords.keys() - {"file", "mode", "encoding"}:
         return File(path)
     if "encoding" not in call.keywords:
@@ -183,7 +193,7 @@ def _ruamel(ev: Evaluator, call: Call, name: str) -> Value:
 def _dump(ev: Evaluator, call: Call, name: str) -> Value:
     target = call.get(1)
     if isinstance(target, File) and (file := absolute(ev, target.path)):
-        ev.process.written[file] = deep_copy(ev, call.get(0))
+        ev.write(ev.process.changes, (WRITTEN, file), deep_copy(ev, call.get(0)))
     return SOMETHING
 
 
@@ -241,13 +251,13 @@ def _expand(ev: Evaluator, call: Call, name: str) -> Value:
 
 @table.function("os.getcwd", "pathlib.Path.cwd")
 def _cwd(ev: Evaluator, call: Call, name: str) -> Value:
-    return Const(ev.process.cwd if name.startswith("os") else PurePosixPath(ev.process.cwd))
+    folder = ev.process.resolve(os.curdir)
+    return derived(PurePosixPath(folder) if folder and name.startswith("pathlib") else folder, ev.process.cwd)
 
 
 @table.function("os.chdir")
 def _chdir(ev: Evaluator, call: Call, name: str) -> None:
-    # Somewhere outside the project stands for a folder that is not known, so no path is called missing.
-    ev.process.cwd = absolute(ev, call.get(0)) or os.devnull
+    ev.write(ev.process.changes, CWD, derived(absolute(ev, call.get(0)), call.get(0)))
 
 
 @table.function("os.path.exists", "os.path.isfile", "os.path.isdir")
@@ -256,7 +266,7 @@ def _exists(ev: Evaluator, call: Call, name: str) -> Value:
     file, workspace = absolute(ev, call.get(0)), ev.process.workspace
     if file and workspace.exists(file):
         return TRUE if name.endswith("exists") else Const(workspace.is_dir(file) == name.endswith("dir"))
-    return Unknown("it depends on files that are not in the project")
+    return Unknown(Doubt("it depends on files that are not in the project", Cause.SURROUNDINGS))
 
 
 def path_method(ev: Evaluator, path: Const, name: str, call: Call) -> Value:

@@ -114,7 +114,7 @@ def _list_method(ev: Evaluator, owner: List, name: str, call: Call) -> Value:
     elif name == "copy":
         return List(contents, owner.is_set)
     elif name == "insert" and isinstance(index := constant(call.get(0)), int):
-        owner.replace(ev, Items((*contents.items[:index], call.get(1), *contents.items[index:]), contents.rough))
+        owner.replace(ev, Items((*contents.items[:index], call.get(1), *contents.items[index:]), contents.sampled))
     elif name in ("pop", "remove", "discard") and (index := _position(contents, name, call)) is not None:
         owner.replace(ev, Items(contents.items[:index] + contents.items[index + 1 :]))
         return contents.items[index] if name == "pop" else NONE
@@ -122,7 +122,7 @@ def _list_method(ev: Evaluator, owner: List, name: str, call: Call) -> Value:
         return pure(lambda items, item: getattr(items, name)(item), call.with_args([contents, *call.args]))
     else:
         if name in ("pop", "remove", "discard", "clear", "sort", "reverse", "insert"):
-            owner.blur(ev, "a list is changed at run time")
+            owner.invalidate(ev, "a list is changed at run time")
         return UNKNOWN
     return NONE
 
@@ -153,7 +153,7 @@ def update_dict(ev: Evaluator, owner: Dict, call: Call) -> Value:
     for source in call.args:
         owner.update(ev, source)
     if call.more_keywords:
-        owner.blur(ev, "some entries are computed at run time", deep=False)
+        owner.invalidate(ev, "some entries are computed at run time", deep=False)
     for key, value in call.keywords.items():
         ev.write(owner.store, key, or_else(value, owner.store[key]))
     owner.key_spans.update(call.keyword_spans.items())

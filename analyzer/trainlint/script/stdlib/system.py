@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from trainlint.model import Cause, Doubt
 from trainlint.model.versions import release
 from trainlint.script.containers import Dict, List
+from trainlint.script.imports import whether_installed
 from trainlint.script.library import Table
 from trainlint.script.operators import VersionText
-from trainlint.script.paths import Raised
-from trainlint.script.process import UnsetVariable
+from trainlint.script.process import ON_PATH, UnsetVariable
 from trainlint.script.stdlib.methods import update_dict
 from trainlint.script.values import (
     ANY_ITEMS,
@@ -39,25 +40,25 @@ table: Table[Evaluator] = Table()
 class Environment(Obj):
     """`os.environ`. A variable that the launch does not set takes the script's default, or else is unknown."""
 
-    def __init__(self, variables: dict[str, Value]) -> None:
+    def __init__(self, variables: Mapping[str, Value]) -> None:
         super().__init__()
         self.slots.update((name, NONE if value is MISSING else value) for name, value in variables.items())
 
     def read(self, key: Value, default: Value = MISSING) -> Value:
         name = constant(key)
-        unknown = Unknown(f"the environment variable {name} is not set in the files")
+        unknown = Unknown(Doubt(f"the environment variable {name} is not set in the files", Cause.SURROUNDINGS))
         value = self[name] if isinstance(name, str) else unknown
         return or_else(default, NONE) if value is NONE else or_else(value, or_else(default, unknown))
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         found = self.read(key)
         if found is NONE and not ev.handlers and ev.site:
-            ev.emit(UnsetVariable(constant(key), ev.site.span))
+            ev.trace.record(UnsetVariable(constant(key), ev.site.span), ev.site)
         return ev.fail() if found is NONE else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         if not isinstance(key, Const):
-            return self.blur(ev, "the environment is set at run time")
+            return self.invalidate(ev, "the environment is set at run time")
         return ev.write(self, key.value, or_else(value, NONE))
 
     def contains(self, key: Value) -> bool | None:
@@ -75,11 +76,11 @@ class Environment(Obj):
         more = Dict()
         update_dict(ev, more, call)
         if more.open:
-            self.blur(ev, "the environment is set at run time")
+            self.invalidate(ev, "the environment is set at run time")
         for key, value in more.entries():
             ev.write(self, key, or_else(value, self[key]))
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         for name in [name for name, value in self.slots.items() if value is NONE]:
             ev.write(self, name, MISSING)
 
@@ -91,7 +92,7 @@ def _environ(ev: Evaluator, name: str) -> Value:
 
 @table.function("dotenv.load_dotenv")
 def _load_dotenv(ev: Evaluator, call: Call, name: str) -> None:
-    ev.environment.blur(ev, "a .env file is loaded")
+    ev.environment.invalidate(ev, "a .env file is loaded")
 
 
 @table.function("os.getenv")
@@ -104,19 +105,20 @@ def _argv(ev: Evaluator, name: str) -> Value:
     return ev.argv
 
 
-def initial_argv(words: list[Value] | None) -> List:
+def initial_argv(words: Sequence[Value] | None) -> List:
     return List(ANY_ITEMS if words is None else Items(tuple(words)))
 
 
 @table.function("sys.path.append", "sys.path.insert")
 def _extend_path(ev: Evaluator, call: Call, name: str) -> None:
-    if call.args and (folder := constant(call.args[-1])) is not None:
-        ev.process.search_path.append(os.path.normpath(os.path.join(ev.process.cwd, str(folder))))
+    folder = constant(call.args[-1]) if call.args else None
+    if folder is not None and (path := ev.process.resolve(str(folder))):
+        ev.write(ev.process.changes, (ON_PATH, path), TRUE)
 
 
 @table.function("sys.exit", "builtins.exit", "builtins.quit", "os._exit", r"^os\.exec[lv]")
 def _exit(ev: Evaluator, call: Call, name: str) -> None:
-    raise Raised(call.site)
+    ev.exit(TRUE if name.startswith("os.exec") else call.get(0), call.site)
 
 
 @table.value("typing.TYPE_CHECKING")
@@ -134,7 +136,7 @@ def _import_module(ev: Evaluator, call: Call, name: str) -> Value:
 def _available(ev: Evaluator, call: Call, name: str) -> Value:
     package = constant(call.get(0)) if name.endswith("find_spec") else name.rpartition("is_")[2][: -len("_available")]
     package = str(package).removesuffix("_2")
-    return TRUE if ev.importer.installed(package) else Unknown(f"it depends on whether {package} is installed")
+    return TRUE if ev.importer.installed(package) else Unknown(whether_installed(package))
 
 
 @table.value(r"^\w+\.__version__$")
@@ -150,7 +152,7 @@ def _metadata_version(ev: Evaluator, call: Call, name: str) -> Value:
 def _installed_version(ev: Evaluator, package: str) -> Value:
     version = ev.process.versions[package.replace("_", "-")]
     if not version.exact:
-        return Unknown(f"it depends on the release of {package}", exists=True)
+        return Unknown(Doubt(f"it depends on the release of {package}", Cause.RELEASE), exists=True)
     return (VersionText if package == "torch" else Const)(version.text, (version.cited(),))
 
 

@@ -28,6 +28,8 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.accelerate import fsdp, prepare_checks
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, negation, only_if, pick, test
 from trainlint.stacks.core.state import Modelled, RunState, library
@@ -42,7 +44,7 @@ from trainlint.stacks.torch.step import backward, describe
 from trainlint.stacks.torch.tensors import NUMBER
 
 FULL_PRECISION = by_default(DType.fp32, "no mixed precision is chosen")
-EXPORTED_PRECISION = "the precision of the TrainingArguments built last"
+EXPORTED_PRECISION = Key("the precision of the TrainingArguments built last", keys.float_name)
 
 
 def distributed_type(state: RunState) -> Value:
@@ -77,7 +79,7 @@ def _default_precision(state: RunState) -> Value:
     launched = launch_precision(state)
     if launched is FULL_PRECISION and _launcher_is_unseen(state):
         launched = doubted(launched, "no launch command says whether precision is mixed")
-    if (exported := state.facts[EXPORTED_PRECISION]) is MISSING:
+    if (exported := state[EXPORTED_PRECISION]) is MISSING:
         return launched
     # Read in training_args.py: 4.34.1 to 4.57.6 set ACCELERATE_MIXED_PRECISION, and 5.0.0 does not.
     chosen = each(exported, lambda dtype: launched if dtype is MISSING or constant(dtype) is DType.fp32 else dtype)
@@ -133,7 +135,7 @@ class Strategy:
     precision: Value
     deepspeed: Value = NONE
     fsdp: Value = NONE
-    """An `fsdp.Settings`, or None."""
+    """An `fsdp.FsdpSettings`, or None."""
     find_unused: Value = FALSE
     static_graph: Value = FALSE
     reasons: tuple[Reason, ...] = field(default=())
@@ -152,8 +154,8 @@ def distribute(state: RunState, model: Value, strategy: Strategy) -> Value:
     def with_fsdp(settings: Value, config: Value) -> Value:
         engine = Engine(state, "accelerate.Prepared")
         engine.autocast = convert(strategy.precision, lambda dtype: dtype if dtype in HALF else None)
-        state.note("precision", strategy.precision)
-        if isinstance(settings, fsdp.Settings):
+        state.note(keys.PRECISION, strategy.precision)
+        if isinstance(settings, fsdp.FsdpSettings):
             engine.compute = fsdp.shard(state, model, settings, strategy)
         elif isinstance(config, Unknown) or isinstance(settings, Unknown):
             _distribute_somehow(state, strategy, Unknown(doubt_of(config, settings)))
@@ -168,8 +170,8 @@ def distribute(state: RunState, model: Value, strategy: Strategy) -> Value:
 
 def _distribute_somehow(state: RunState, strategy: Strategy, unknown: Unknown) -> None:
     def sharded() -> None:
-        state.note("sharding", unknown)
-        state.note("grad_scaler", FALSE)
+        state.note(keys.SHARDING, unknown)
+        state.note(keys.GRAD_SCALER, FALSE)
         use_ddp(state, FALSE)
 
     launch = state.plan.launch
@@ -178,12 +180,14 @@ def _distribute_somehow(state: RunState, strategy: Strategy, unknown: Unknown) -
         state.ev.paths.branch([lambda: _replicate(state, strategy), sharded], unknown.why)
     else:
         sharded()
-        state.note("grad_scaler", only_if(test(strategy.precision, lambda dtype: dtype is DType.fp16), UNKNOWN, FALSE))
+        state.note(
+            keys.GRAD_SCALER, only_if(test(strategy.precision, lambda dtype: dtype is DType.fp16), UNKNOWN, FALSE)
+        )
 
 
 def _replicate(state: RunState, strategy: Strategy) -> None:
-    state.note("sharding", convert(is_distributed(state), lambda distributed: "ddp" if distributed else "none"))
-    state.note("grad_scaler", test(strategy.precision, lambda dtype: dtype is DType.fp16))
+    state.note(keys.SHARDING, convert(is_distributed(state), lambda distributed: "ddp" if distributed else "none"))
+    state.note(keys.GRAD_SCALER, test(strategy.precision, lambda dtype: dtype is DType.fp16))
     use_ddp(state, strategy.find_unused, strategy.static_graph)
 
 
@@ -206,7 +210,7 @@ def deepspeed_of_launch(state: RunState) -> Value:
 
 
 def fsdp_of_launch(state: RunState) -> Value:
-    return chosen_by_launch(state, "FSDP", fsdp.Settings.of_launch(state))
+    return chosen_by_launch(state, "FSDP", fsdp.FsdpSettings.of_launch(state))
 
 
 class State(Modelled):
@@ -253,7 +257,7 @@ class Accelerator(State):
             config = launch_deepspeed(state)
         sharded = each(
             call.get(None, "fsdp_plugin"),
-            lambda p: fsdp_of_launch(state) if is_none(p) else fsdp.Settings(state, UNKNOWN),
+            lambda p: fsdp_of_launch(state) if is_none(p) else fsdp.FsdpSettings(state, UNKNOWN),
         )
         self.strategy = Strategy("accelerate", precision, zero.amended(config, wanted=precision), sharded)
         for handler in self.ev.elements(call.get(None, "kwargs_handlers", Items())).items:
@@ -264,12 +268,12 @@ class Accelerator(State):
                 self.strategy.static_graph = or_else(handler["static_graph"], FALSE)
         if not is_none(config):
             state.note(zero.KNOWN_TO_TRANSFORMERS, self.strategy.deepspeed)
-        if state.facts["has_arguments"].truth() and not call.args and not call.keywords:
-            state.note(("feature", "late-accelerator"), state.here(True, "a bare Accelerator is built", call.span))
+        if state[keys.HAS_ARGUMENTS].truth() and not call.args and not call.keywords:
+            state.note(keys.feature("late-accelerator"), state.here(True, "a bare Accelerator is built", call.span))
         accumulation = call.get(None, "gradient_accumulation_steps", by_default(1, "accelerate's default"))
         state.note(
-            ("argument", "gradient_accumulation_steps"),
-            state.fact(("argument", "gradient_accumulation_steps"), accumulation),
+            keys.ARGUMENT.of("gradient_accumulation_steps"),
+            state.get(keys.ARGUMENT.of("gradient_accumulation_steps"), accumulation),
         )
 
     def get_state(self) -> Value:
@@ -293,7 +297,7 @@ class Accelerator(State):
         return pick(test(self.strategy.precision, lambda dtype: dtype is DType.fp16), Scaler(self.state), NONE)
 
     def get_fsdp_plugin(self) -> Value:
-        return each(self.strategy.fsdp, lambda s: fsdp.Plugin(self.state) if isinstance(s, fsdp.Settings) else s)
+        return each(self.strategy.fsdp, lambda s: fsdp.Plugin(self.state) if isinstance(s, fsdp.FsdpSettings) else s)
 
     def get_sync_gradients(self) -> Value:
         return TRUE
@@ -308,14 +312,14 @@ class Accelerator(State):
         state = self.state
         is_model = any(isinstance(option, Module) for option in options(item))
         unknown_model = item is call.args[0] and isinstance(item, Unknown) and len(call.args) > 1
-        if is_model and state.facts["driver"].truth():
+        if is_model and state[keys.DRIVER].truth():
             engine = Engine(state, "accelerate.Prepared")
             is_plain = is_none(self.strategy.deepspeed) and is_none(self.strategy.fsdp)
             engine.autocast = self._autocast if is_plain else UNKNOWN
             return engine.wrap_in_place(item)
-        if not (is_model or unknown_model) or state.facts["driver"].truth():
+        if not (is_model or unknown_model) or state[keys.DRIVER].truth():
             return item
-        state.note("driver", state.here("accelerate", "accelerate prepares the model", call.span))
+        state.note(keys.DRIVER, state.here("accelerate", "accelerate prepares the model", call.span))
         note_optimizer(
             state, next((a for a in call.args if any(isinstance(o, Optimizer) for o in options(a))), UNKNOWN)
         )
@@ -330,7 +334,7 @@ class Accelerator(State):
         return backward(self.state, call.get(0, "loss"), call)
 
     def call_accumulate(self, call: Call) -> Value:
-        self.state.note(("feature", "accumulate"), self.state.here(True, "gradients are accumulated", call.span))
+        self.state.note(keys.feature("accumulate"), self.state.here(True, "gradients are accumulated", call.span))
         return SOMETHING
 
     @property
@@ -381,7 +385,7 @@ def _state(state: RunState, call: Call, name: str) -> Value:
 def _shared_state(state: RunState, call: Call, name: str) -> Value:
     shared = State(state, name)
     shared.slots["deepspeed_plugin"] = each(
-        state.fact(zero.KNOWN_TO_TRANSFORMERS, NONE),
+        state.get(zero.KNOWN_TO_TRANSFORMERS, NONE),
         lambda c: plugin_of(state, c) if isinstance(c, zero.Config) else c,
     )
     return shared

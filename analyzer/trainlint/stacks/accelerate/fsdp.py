@@ -24,6 +24,8 @@ from trainlint.script.values import (
     options,
     reasons_of,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, by_default, citing, convert, pick, test
 from trainlint.stacks.core.state import Modelled, RunState
 from trainlint.stacks.torch.checkpoint import Mode, wrap_layers
@@ -36,25 +38,26 @@ if TYPE_CHECKING:
     from trainlint.stacks.accelerate.distribution import Strategy
 
 
+_PLUGIN_FIELD = Key[object]("what the script assigns to this field of the FSDP plugin")
 FIRST_VERSION = Const(1)
 
 
 @dataclass(frozen=True, eq=False)
-class Settings(Value):
+class FsdpSettings(Value):
     state: RunState
     block: Value
     """The `fsdp_config` mapping."""
     chosen: tuple[Reason, ...] = ()
     default_version: Value = FIRST_VERSION
-    launcher: Settings | None = None
+    launcher: FsdpSettings | None = None
     """The launcher's settings, which a trainer's own add to."""
     auto_wraps: bool = True
 
     @staticmethod
-    def of_launch(state: RunState) -> Settings:
+    def of_launch(state: RunState) -> FsdpSettings:
         node = state.accelerate.get("fsdp_config") if state.accelerate else None
         block = from_node(node) if node else UNKNOWN if state.accelerate and state.accelerate.open else NONE
-        return Settings(state, block, reasons_of(state.setting("distributed_type")))
+        return FsdpSettings(state, block, reasons_of(state.setting("distributed_type")))
 
     def get(self, name: str) -> Value:
         """The `fsdp_` prefix is optional."""
@@ -70,23 +73,23 @@ class Plugin(Modelled):
     """`accelerator.state.fsdp_plugin`, through which a script changes the launcher's settings."""
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
-        self.state.note(("fsdp plugin", name), value)
+        self.state.note(_PLUGIN_FIELD.of(name), value)
 
 
-def shard(state: RunState, model: Value, settings: Settings, strategy: Strategy) -> Value:
+def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strategy) -> Value:
     """Note what FSDP does to the run, and give the dtype that it computes in."""
     version = each(settings.get("version"), lambda given: settings.default_version if is_none(given) else given)
     sharding = citing(convert(version, lambda number: "fsdp2" if str(number) == "2" else "fsdp1"), *settings.chosen)
     compute = convert(strategy.precision, lambda dtype: dtype if dtype in HALF else None)
-    state.note("sharding", sharding)
-    state.note("grad_scaler", FALSE)
-    state.note("fsdp.param_dtype", compute)
-    state.note("fsdp.wrap_classes", _wrap_classes(state, settings))
+    state.note(keys.SHARDING, sharding)
+    state.note(keys.GRAD_SCALER, FALSE)
+    state.note(keys.FSDP_PARAM_DTYPE, compute)
+    state.note(keys.FSDP_WRAP_CLASSES, _wrap_classes(state, settings))
     modules = [option for option in options(model) if isinstance(option, Module)]
     by_trainer = strategy.loader == "trainer" and any(module.find(ADAPTER) is not MISSING for module in modules)
     wraps = by_default(True, "Trainer gives a peft model peft's wrap policy, which makes each adapter a unit")
     state.note(
-        "fsdp.wraps_adapters", pick(state.since("transformers", "4.39"), wraps, FALSE) if by_trainer else UNKNOWN
+        keys.FSDP_WRAPS_ADAPTERS, pick(state.since("transformers", "4.39"), wraps, FALSE) if by_trainer else UNKNOWN
     )
     _apply_changes(state)
     upcasts = all_of(state.since("accelerate", "0.30"), test(compute, bool))
@@ -94,8 +97,8 @@ def shard(state: RunState, model: Value, settings: Settings, strategy: Strategy)
     for parameter in (parameter for module in modules for parameter in module.parameters()):
         if parameter.grad.truth() is not False and constant(parameter["dtype"]) is not DType.fp32:
             parameter.cast(pick(upcasts, master, parameter["dtype"]))
-    checkpoints = state.fact(("fsdp plugin", "activation_checkpointing"), settings.switch("activation_checkpointing"))
-    state.note("fsdp.activation_checkpointing", checkpoints)
+    checkpoints = state.get(_PLUGIN_FIELD.of("activation_checkpointing"), settings.switch("activation_checkpointing"))
+    state.note(keys.FSDP_ACTIVATION_CHECKPOINTING, checkpoints)
     if checkpoints.truth():
         wrap_layers(state, model, Mode(by_default(False, "FSDP's checkpointing is non-reentrant")), checkpoints)
     return compute
@@ -103,16 +106,16 @@ def shard(state: RunState, model: Value, settings: Settings, strategy: Strategy)
 
 def _apply_changes(state: RunState) -> None:
     changed = Unknown("the script changes FSDP's settings")
-    policy = state.facts["fsdp plugin", "auto_wrap_policy"]
+    policy = state[_PLUGIN_FIELD.of("auto_wrap_policy")]
     if policy == PEFT_WRAP_POLICY:
-        state.note("fsdp.wraps_adapters", by_default(True, "the script gives FSDP peft's wrap policy"))
-    elif policy is not MISSING or state.facts["fsdp plugin", "transformer_cls_names_to_wrap"] is not MISSING:
-        state.note("fsdp.wrap_classes", changed)
-    if state.facts["fsdp plugin", "mixed_precision_policy"] is not MISSING:
-        state.note("fsdp.param_dtype", changed)
+        state.note(keys.FSDP_WRAPS_ADAPTERS, by_default(True, "the script gives FSDP peft's wrap policy"))
+    elif policy is not MISSING or state[_PLUGIN_FIELD.of("transformer_cls_names_to_wrap")] is not MISSING:
+        state.note(keys.FSDP_WRAP_CLASSES, changed)
+    if state[_PLUGIN_FIELD.of("mixed_precision_policy")] is not MISSING:
+        state.note(keys.FSDP_PARAM_DTYPE, changed)
 
 
-def _wrap_classes(state: RunState, settings: Settings) -> Value:
+def _wrap_classes(state: RunState, settings: FsdpSettings) -> Value:
     policy = constant(settings.get("auto_wrap_policy"))
     named = settings.get("transformer_layer_cls_to_wrap")
     if is_none(named) or not settings.auto_wraps or str(policy).upper() in ("NO_WRAP", "SIZE_BASED_WRAP"):

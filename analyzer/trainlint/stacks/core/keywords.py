@@ -69,4 +69,6 @@ def check_override(state: RunState, owner: Instance, method: str, keyword: str, 
         reason = state.ev.process.versions["transformers"].cited("passes it")
         rejected = Fact.maybe(True, "whether something adapts Trainer's call", reason)
         advice = f"give `{method}` the parameter `{keyword}=None`, or `**kwargs`"
-        state.record(RejectedArgument(keyword, function.span, f"the project's {method}()", rejected, advice=advice))
+        state.trace.record(
+            RejectedArgument(keyword, function.span, f"the project's {method}()", rejected, advice=advice)
+        )

@@ -24,6 +24,7 @@ from trainlint.script.values import (
     options,
     or_else,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, convert, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
@@ -32,7 +33,7 @@ from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.layers import PARTITIONING
 from trainlint.stacks.torch.optim import GATHERED_BY_HAND, gather, note_optimizer, save_by_config
-from trainlint.stacks.torch.step import backward, describe
+from trainlint.stacks.torch.step import backward, describe, optimize
 from trainlint.stacks.torch.tensors import NUMBER
 
 
@@ -41,7 +42,11 @@ class DeepSpeedEngine(Engine):
         return backward(self.state, call.get(0, "loss"), call)
 
     def call_step(self, call: Call) -> None:
-        pass
+        optimize(self.state)
+
+    def call_train_batch(self, call: Call) -> Value:
+        self.state.uncheck("a pipeline engine's training step is not followed", call.span)
+        return UNKNOWN
 
     def call_save_16bit_model(self, call: Call) -> Value:
         return save_by_config(self.state, "save_16bit_model", call)
@@ -67,11 +72,11 @@ class DeepSpeedEngine(Engine):
 def start_engine(state: RunState, model: Value, config: zero.Config, precision: Value | None = None) -> DeepSpeedEngine:
     """Note what DeepSpeed does to a run, whoever starts it."""
     precision = precision or config.precision
-    state.note("sharding", config.sharding)
-    state.note("precision", precision)
-    state.note("grad_scaler", FALSE)
+    state.note(keys.SHARDING, config.sharding)
+    state.note(keys.PRECISION, precision)
+    state.note(keys.GRAD_SCALER, FALSE)
     if state.ev.environment["RANK"] is NONE:
-        state.note(("feature", "deepspeed-without-ranks"), TRUE)
+        state.note(keys.feature("deepspeed-without-ranks"), TRUE)
     forget_ranks(state)
     engine = DeepSpeedEngine(state, "deepspeed.DeepSpeedEngine")
     engine.compute = convert(precision, lambda dtype: dtype if dtype in HALF else None)
@@ -95,23 +100,23 @@ def _initialize(state: RunState, call: Call, name: str) -> Value:
         both, all_of(truthy(from_args), state.here(True, "a config is passed here too", call.span), truthy(direct))
     )
     if any(not is_none(call.keywords.get(key, NONE)) for key in ("mpu", "mesh_param")):
-        state.note(("feature", "model-parallel"), TRUE)
+        state.note(keys.feature("model-parallel"), TRUE)
     model = call.get(1, "model")
 
     def start(config: Value) -> Value:
         if not isinstance(config, zero.Config):
             config = zero.Config(UNKNOWN)
         zero.hand_to(state, config, "deepspeed")
-        state.note("driver", state.here("deepspeed", "DeepSpeed is started here", call.span))
+        state.note(keys.DRIVER, state.here("deepspeed", "DeepSpeed is started here", call.span))
         note_optimizer(state, call.get(2, "optimizer"))
         return start_engine(state, model, config)
 
     source = each(direct, lambda value: from_args if is_none(value) else value)
     if lent := _lent_config(state, source):
         engine: Value = DeepSpeedEngine(state, "deepspeed.DeepSpeedEngine").wrap(model)
-        if not lent.from_accelerate and state.facts["driver"] is MISSING:
-            state.note("driver", Unknown("DeepSpeed is started with a config that transformers has filled in"))
-            state.note("sharding", lent.sharding)
+        if not lent.from_accelerate and state[keys.DRIVER] is MISSING:
+            state.note(keys.DRIVER, Unknown("DeepSpeed is started with a config that transformers has filled in"))
+            state.note(keys.SHARDING, lent.sharding)
     else:
         engine = ev.for_each(zero.read(state, source, "hjson"), start)
     return Items((engine, SOMETHING, UNKNOWN, UNKNOWN))
@@ -120,13 +125,13 @@ def _initialize(state: RunState, call: Call, name: str) -> Value:
 def _lent_config(state: RunState, source: Value) -> zero.Config | None:
     """The trainer's own config, or a copy, as given to a reference model's engine. Its "auto" values are filled in."""
     places = [given.place for given in options(source) if isinstance(given, Dict)]
-    configs = (config for config in options(state.facts[zero.KNOWN_TO_TRANSFORMERS]) if isinstance(config, zero.Config))
+    configs = (config for config in options(state[zero.KNOWN_TO_TRANSFORMERS]) if isinstance(config, zero.Config))
     return next((c for c in configs if c.filled and isinstance(c.settings, Dict) and c.settings.place in places), None)
 
 
 @library.function("deepspeed:PipelineModule")
 def _pipeline(state: RunState, call: Call, name: str) -> Value:
-    state.note(("feature", "model-parallel"), TRUE)
+    state.note(keys.feature("model-parallel"), TRUE)
     return SOMETHING
 
 
@@ -142,7 +147,7 @@ def _add_arguments(state: RunState, call: Call, name: str) -> Value:
 
 @library.function("deepspeed.init_distributed")
 def _init_distributed(state: RunState, call: Call, name: str) -> None:
-    state.note("process-group", TRUE)
+    state.note(keys.PROCESS_GROUP, TRUE)
     forget_ranks(state)  # it fills them in from MPI
 
 
@@ -167,7 +172,7 @@ def _zero_init(state: RunState, call: Call, name: str) -> Value:
         zero.hand_to(state, config, "zero.Init")
     stated = call.get(None, "dtype")
     dtype = stated if not is_none(stated) else config.precision if isinstance(config, zero.Config) else UNKNOWN
-    state.note("shard_dtype", dtype)
+    state.note(keys.SHARD_DTYPE, dtype)
     return Setting(PARTITIONING, dtype)
 
 
@@ -179,7 +184,7 @@ class HfDeepSpeedConfig(Modelled):
         # The Trainer's subclass is filled in by a later call that is not followed.
         self.state.note(zero.KNOWN_TO_TRANSFORMERS, zero.amended(config, filled="Trainer" in self.base))
         if isinstance(config, zero.Config):
-            self.slots["config"] = config.settings
+            self.store({"config": config.settings})
 
     def call_is_zero3(self, call: Call) -> Value:
         return zero.known_to_transformers(self.state)

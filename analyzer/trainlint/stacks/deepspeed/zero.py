@@ -30,11 +30,13 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sources.documents import read_document
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import by_default, citing, doubted, pick, test, truthy
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import DType
 
-KNOWN_TO_TRANSFORMERS = "the DeepSpeed config that transformers consults while loading"
+KNOWN_TO_TRANSFORMERS = Key[object]("the DeepSpeed config that transformers consults while loading")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,14 +109,22 @@ def read(state: RunState, source: Value, parser: Literal["json", "hjson"]) -> Va
 
     if isinstance(source, Unknown) and not source.exists:
         return source
-    return each(source, lambda option: option if isinstance(option, Unknown) and not option.exists else one(option))
+    return state.ev.for_each(
+        source, lambda option: option if isinstance(option, Unknown) and not option.exists else one(option)
+    )
 
 
-def _from_file(state: RunState, path: Const, parser: Literal["json", "hjson"]) -> Config:
+def _from_file(state: RunState, path: Const, parser: Literal["json", "hjson"]) -> Value:
+    written = state.ev.process.written(absolute(state.ev, path))
+    return state.ev.for_each(written, partial(_as_written, state, path, parser))
+
+
+def _as_written(state: RunState, path: Const, parser: Literal["json", "hjson"], written: Value) -> Config:
+    """`written` is MISSING where the run leaves the file as it is saved."""
     ev, file = state.ev, absolute(state.ev, path)
     named = tuple(Reason("this DeepSpeed config is chosen", reason.span) for reason in path.reasons[:2] if reason.span)
-    if file in ev.process.written:
-        return Config(ev.process.written[file], named)
+    if written is not MISSING:
+        return Config(written, named)
     if file is None or not ev.process.workspace.exists(file):
         if file:
             state.attempt(AbsentConfig(file, "DeepSpeed config", path), file)
@@ -164,16 +174,20 @@ def known_to_transformers(state: RunState) -> Value:
             return FALSE if config.truth() is False else Unknown(doubt_of(config))
         return pick(config.initialises, test(config.sharding, lambda sharding: sharding == "zero3"), FALSE)
 
-    return each(state.facts[KNOWN_TO_TRANSFORMERS], at_stage_3)
+    return each(state[KNOWN_TO_TRANSFORMERS], at_stage_3)
 
 
 def partition_on_load(state: RunState, partitions: Value) -> Value:
     """The dtype of the shards that `from_pretrained` makes."""
-    configs = [option for option in options(state.facts[KNOWN_TO_TRANSFORMERS]) if isinstance(option, Config)]
+    configs = [option for option in options(state[KNOWN_TO_TRANSFORMERS]) if isinstance(option, Config)]
     if not configs or partitions.truth() is False:
         return MISSING
-    if not configs[0].filled and partitions.truth():
-        hand_to(state, configs[0], "zero.Init")
+
+    def load(config: Value) -> None:
+        if isinstance(config, Config) and not config.filled and partitions.truth():
+            hand_to(state, config, "zero.Init")
+
+    state.ev.for_each(state[KNOWN_TO_TRANSFORMERS], load)
     dtype = configs[0].precision if len(configs) == 1 else UNKNOWN
-    state.note("shard_dtype", dtype)
+    state.note(keys.SHARD_DTYPE, dtype)
     return dtype

@@ -23,6 +23,7 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import (
     all_of,
     any_of,
@@ -38,7 +39,7 @@ from trainlint.stacks.core.logic import (
 )
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.frameworks import framework
-from trainlint.stacks.frameworks.settings import Settings
+from trainlint.stacks.frameworks.settings import FrameworkSettings
 from trainlint.stacks.frameworks.trl_trainers import TrlTrainer
 from trainlint.stacks.torch.distributed import world_size
 from trainlint.stacks.torch.dtypes import DType
@@ -64,7 +65,7 @@ _GEMMA_4 = re.compile(r"gemma-?4(?!b)", re.IGNORECASE)
 
 
 def train(state: RunState) -> None:
-    settings = Settings(state, "axolotl")
+    settings = FrameworkSettings(state, "axolotl")
     if "sweep" in settings:
         return state.uncheck("a sweep changes the settings for each of its runs")
     if settings.on("use_ray").truth():
@@ -84,20 +85,20 @@ def _without_default_config(state: RunState) -> Iterator[None]:
         state.ev.write(
             state.ev.environment, variable, or_else(state.ev.environment[variable], state.setting("mixed_precision"))
         )
-        state.accelerate = None
+        state.revise(accelerate=None)
     try:
         yield
     finally:
-        state.accelerate = launcher
+        state.revise(accelerate=launcher)
     if isinstance(chosen, Unknown):
-        for fact in ("grad_scaler", "sharding"):
-            if constant(state.facts[fact]) in (True, "ddp", "none"):
-                state.note(fact, doubted(state.facts[fact], "accelerate's default config may choose DeepSpeed or FSDP"))
+        for fact in (keys.GRAD_SCALER, keys.SHARDING):
+            if constant(state[fact]) in (True, "ddp", "none"):
+                state.note(fact, doubted(state[fact], "accelerate's default config may choose DeepSpeed or FSDP"))
 
 
-def _train(settings: Settings) -> None:
+def _train(settings: FrameworkSettings) -> None:
     state = settings.state
-    state.note(("feature", "patched-no-sync"), settings.does("patches no_sync"))
+    state.note(keys.feature("patched-no-sync"), settings.does("patches no_sync"))
     method = _TRL_METHODS.get(constant(settings.get("rl")))
     args = _arguments(settings, method)
     _check(settings)
@@ -113,7 +114,7 @@ def _train(settings: Settings) -> None:
     framework.groups_its_own_parameters(state, any_of(map(settings.on, _OWN_GROUPS)))
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: FrameworkSettings) -> None:
     is_fsdp2 = all_of(test(_fsdp_version(settings), lambda version: str(version) == "2"), settings.get("fsdp_config"))
     settings.check_refusals(
         {
@@ -124,7 +125,7 @@ def _check(settings: Settings) -> None:
     )
 
 
-def _offloads(settings: Settings) -> Value:
+def _offloads(settings: FrameworkSettings) -> Value:
     """Whether activations are offloaded in place of the trainer's checkpointing."""
     old_spelling = test(settings.get("gradient_checkpointing"), ("offload", "offload_disk").__contains__)
     return any_of(
@@ -135,7 +136,7 @@ def _offloads(settings: Settings) -> Value:
     )
 
 
-def _generations(settings: Settings) -> dict[str, Value]:
+def _generations(settings: FrameworkSettings) -> dict[str, Value]:
     """GRPO's arguments, which come from the `trl` block."""
     given = {name: settings.get(f"trl.{name}") for name in ("num_generations", "generation_batch_size")}
     if any(name in settings for name in ("context_parallel_size", "sequence_parallel_degree")):
@@ -143,7 +144,7 @@ def _generations(settings: Settings) -> dict[str, Value]:
     return {name: value for name, value in given.items() if not is_none(value)}
 
 
-def _arguments(settings: Settings, method: str | None) -> TrainingArguments:
+def _arguments(settings: FrameworkSettings, method: str | None) -> TrainingArguments:
     fields = {
         **(_generations(settings) if method == "GRPO" else {}),
         **_precision(settings),
@@ -165,7 +166,7 @@ def _arguments(settings: Settings, method: str | None) -> TrainingArguments:
     return args
 
 
-def _precision(settings: Settings) -> dict[str, Value]:
+def _precision(settings: FrameworkSettings) -> dict[str, Value]:
     stated, tf32 = settings.get("bf16"), test(settings.get("tf32"), lambda value: value is True)
     if "bf16" in settings.values.slots and constant(settings.values["bf16"]) in (None, "full"):
         return {"bf16": UNKNOWN, "fp16": settings.on("fp16"), "tf32": tf32}
@@ -182,7 +183,7 @@ def _precision(settings: Settings) -> dict[str, Value]:
     }
 
 
-def _card_has_bf16(settings: Settings) -> Value:
+def _card_has_bf16(settings: FrameworkSettings) -> Value:
     """What `bf16: auto` comes to."""
     state, gpu = settings.state, settings.state.plan.gpu.value
     emulates = state.since("torch", FIRST_TORCH_TO_EMULATE_BF16)
@@ -195,14 +196,14 @@ def _card_has_bf16(settings: Settings) -> Value:
     return doubted(Const(True), "`bf16: auto` gives fp16 on a card without bf16")
 
 
-def _fsdp_version(settings: Settings) -> Value:
+def _fsdp_version(settings: FrameworkSettings) -> Value:
     inner = (settings.get(f"fsdp_config.{key}") for key in ("fsdp_version", "version"))
     first, second = (by_default(number, f"{TITLE}'s default") for number in (1, 2))
     usual = second if settings.does("has only FSDP2").truth() else first
     return settings.get("fsdp_version", next((value for value in inner if not is_none(value)), usual))
 
 
-def _fsdp(settings: Settings) -> dict[str, Value]:
+def _fsdp(settings: FrameworkSettings) -> dict[str, Value]:
     block = settings.get("fsdp_config")
     implied: Value = NONE
     if isinstance(block, Dict) and block.truth():
@@ -212,12 +213,12 @@ def _fsdp(settings: Settings) -> dict[str, Value]:
     return {"fsdp": settings.get("fsdp", implied), "fsdp_config": block}
 
 
-def _is_gemma_4(settings: Settings) -> bool:
+def _is_gemma_4(settings: FrameworkSettings) -> bool:
     named = _GEMMA_4.search(str(constant(settings.get("base_model"))))
     return bool(named) and settings.does("special-cases Gemma 4").truth() is not False
 
 
-def _find_unused(settings: Settings) -> Value:
+def _find_unused(settings: FrameworkSettings) -> Value:
     if "rl" in settings:
         # Only the builder for supervised runs passes it on. With QLoRA, Axolotl's own refusal names that fault.
         is_trls = constant(settings.get("rl")) in _TRL_METHODS
@@ -228,7 +229,7 @@ def _find_unused(settings: Settings) -> Value:
     return UNKNOWN if decides_itself else settings.on("ddp_find_unused_parameters")
 
 
-def _checkpointing_kwargs(settings: Settings) -> Value:
+def _checkpointing_kwargs(settings: FrameworkSettings) -> Value:
     given = settings.get(checkpointing.KWARGS)
     # Unknown keys do not raise, so a mode that is written outside the kwargs is lost in silence.
     for written in (get_or_none(given, "use_reentrant"), settings.get("use_reentrant")):
@@ -252,19 +253,19 @@ def _checkpointing_kwargs(settings: Settings) -> Value:
     return UNKNOWN if settings.doubt else Dict([("use_reentrant", reentrant)])
 
 
-def _attention(settings: Settings) -> Value:
+def _attention(settings: FrameworkSettings) -> Value:
     flex = labelled_if("flex_attention", settings.on("flex_attention"), NONE)
     return settings.get("attn_implementation", labelled_if("flash_attention_2", settings.on("flash_attention"), flex))
 
 
-def _weights_dtype(settings: Settings, args: TrainingArguments) -> Value:
+def _weights_dtype(settings: FrameworkSettings, args: TrainingArguments) -> Value:
     # An adapter's dtype on fp16 weights depends on peft's release and on Axolotl's later casts, which are not followed.
     fp16 = pick(truthy(settings.get("adapter")), UNKNOWN, Const(DType.fp16, reasons_of(args.value("fp16"))))
     unset = pick(any_of(map(settings.on, ("float16", "load_in_8bit"))), UNKNOWN, args.precision)
     return labelled_if(DType.bf16, args.value("bf16"), pick(args.value("fp16"), fp16, unset))
 
 
-def _load(settings: Settings, args: TrainingArguments) -> Value:
+def _load(settings: FrameworkSettings, args: TrainingArguments) -> Value:
     state, name = settings.state, settings.get("base_model", UNKNOWN)
     method: Value = NONE
     for key, label in (("gptq", "gptq"), ("load_in_4bit", "4bit"), ("load_in_8bit", "8bit")):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from trainlint.script.containers import List
 from trainlint.script.values import FALSE, SOMETHING, UNKNOWN, Call, Value, each, is_none, options
 from trainlint.stacks.core.logic import negation, only_if
-from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.core.state import Loaded, RunState, library
 from trainlint.stacks.frameworks import framework, releases
-from trainlint.stacks.peft.wrapping import add_adapter
+from trainlint.stacks.peft.adapters import add_adapter
 from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
 from trainlint.stacks.torch.dtypes import FLOAT32, NEW_PARAMETERS, DType
 from trainlint.stacks.torch.layers import Embedding
@@ -53,7 +53,7 @@ def _from_pretrained(state: RunState, call: Call, name: str) -> Value:
     with state.ev.within(NEW_PARAMETERS, dtype):
         build_body(model, model.architecture, 2)
     model.slots["config"] = SOMETHING
-    state.loaded.append(model)
+    state.trace.record(Loaded(model), model)
     return model
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from trainlint.model import Fact, Reason
+from trainlint.model import Cause, Doubt, Fact, Reason
 from trainlint.script.convert import from_fact
 from trainlint.script.values import (
     NONE,
@@ -20,10 +20,12 @@ from trainlint.script.values import (
     join,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import by_default, doubted, pick, test
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.deepspeed import zero
-from trainlint.stacks.peft.wrapping import adapter_config, get_peft_model
+from trainlint.stacks.peft.adapters import adapter_config
+from trainlint.stacks.peft.wrapping import get_peft_model
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers.config import Quantization
@@ -71,7 +73,9 @@ def freeze_part(model: Value, setting: Value) -> None:
     """A setting freezes weights by name, and which of the sketch's those are is not known."""
     for parameter in model.parameters() if isinstance(model, Module) else ():
         frozen = Const(False, tuple(Reason("this freezes some weights", reason.span) for reason in reasons_of(setting)))
-        parameter.slots["requires_grad"] = join((frozen, parameter.grad), "it depends on the weights' names")
+        parameter.set_trainable(
+            join((frozen, parameter.grad), Doubt("it depends on the weights' names", Cause.INFERRED))
+        )
 
 
 def hook_input(state: RunState, model: Value, title: str) -> None:
@@ -84,7 +88,7 @@ def forget_processes(state: RunState, why: str = "Ray starts the workers") -> No
     if launch := state.plan.launch:
         count: Fact[int] = Fact.unknown(why)
         launch = replace(launch, distributed=Fact.unknown(why), processes=count, local_processes=count)
-        state.plan = replace(state.plan, launch=launch)
+        state.revise(plan=replace(state.plan, launch=launch))
 
 
 def gpus_each(state: RunState, predicate: Callable[[float], object]) -> Value:
@@ -104,12 +108,12 @@ def run_trainer(state: RunState, model: Value, args: Value, trainer: Trainer | N
 
 def replicates_by_default(state: RunState) -> None:
     """For a framework that starts one process on each GPU: with no other strategy in view, that is DDP or none."""
-    if isinstance(sharding := state.facts["sharding"], Unknown) and not state.fact(zero.KNOWN_TO_TRANSFORMERS).truth():
+    if isinstance(sharding := state[keys.SHARDING], Unknown) and not state.get(zero.KNOWN_TO_TRANSFORMERS).truth():
         usual = join((by_default("ddp", "it starts one process on each GPU"), Const("none")), sharding.why)
-        state.note("sharding", doubted(usual, sharding.why))
+        state.note(keys.SHARDING, doubted(usual, sharding.why))
 
 
 def groups_its_own_parameters(state: RunState, when: Value) -> None:
     """Trainer's own group of undecayed weights, which may be empty, is then not used."""
-    key = "model.trains_undecayed"
-    state.note(key, pick(when, Unknown("the framework groups the parameters itself"), state.fact(key, UNKNOWN)))
+    key = keys.MODEL_TRAINS_UNDECAYED
+    state.note(key, pick(when, Unknown("the framework groups the parameters itself"), state.get(key, UNKNOWN)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from trainlint.script.containers import Dict, List
-from trainlint.script.objects import Instance, Record
+from trainlint.script.objects import Instance, Record, Slot
 from trainlint.script.paths import PathEnded
 from trainlint.script.stdlib.command_line import literal
 from trainlint.script.values import (
@@ -26,6 +26,7 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, labelled_if, negation, pick, test, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
@@ -37,7 +38,7 @@ from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, NEW_PARAMETER
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.optim import note_optimizer
-from trainlint.stacks.torch.step import backward, describe
+from trainlint.stacks.torch.step import backward, describe, optimize
 
 _PACKAGE = r"^(lightning|lightning_fabric|pytorch_lightning)\.(.*\.)?"
 _DEEPSPEED = re.compile(r"deepspeed(?:_stage_([123]))?(_offload\w*)?")
@@ -63,12 +64,12 @@ class LightningModule(Module):
 class Driver(Modelled):
     """What Trainer and Fabric share."""
 
-    given = Call()
+    given = Slot(Call())
 
     def call___init__(self, call: Call) -> None:
         self.given = call
         # A script may edit `strategy.config` before it trains.
-        self.slots["strategy"] = each(self._argument("strategy"), self._strategy)
+        self.store({"strategy": each(self._argument("strategy"), self._strategy)})
 
     def _argument(self, name: str) -> Value:
         default = by_default(_DEFAULTS[name], "Lightning's default")
@@ -119,15 +120,15 @@ class Driver(Modelled):
     def _start(self, model: Value) -> Engine:
         """Note what the strategy does to the run. The engine holds the dtypes that the forward pass runs in."""
         state = self.state
-        state.note("driver", state.here("lightning", "Lightning runs the training", self.given.span))
+        state.note(keys.DRIVER, state.here("lightning", "Lightning runs the training", self.given.span))
         for name in _DEFAULTS:
-            state.note(("argument", name), self._argument(name))
-        state.note(("argument", "accelerator"), self.given.get(None, "accelerator", UNKNOWN))
-        state.note("processes", self.get_world_size())
-        state.note("precision", self.precision)
+            state.note(keys.ARGUMENT.of(name), self._argument(name))
+        state.note(keys.ARGUMENT.of("accelerator"), self.given.get(None, "accelerator", UNKNOWN))
+        state.note(keys.PROCESSES, self.get_world_size())
+        state.note(keys.PRECISION, self.precision)
         self.ev.for_each(self["strategy"], lambda strategy: self._distribute(model, strategy))
-        half = convert(state.facts["precision"], lambda dtype: dtype if dtype in HALF else None)
-        casts = test(state.facts["sharding"], lambda sharding: sharding.startswith("zero"))
+        half = convert(state[keys.PRECISION], lambda dtype: dtype if dtype in HALF else None)
+        casts = test(state[keys.SHARDING], lambda sharding: sharding.startswith("zero"))
         engine = Engine(state, "lightning.Prepared")
         engine.autocast = pick(casts, NONE, pick(self.mixed, half, NONE))
         engine.compute = pick(all_of(casts, half), half, self.ev.contexts[COMPUTE])
@@ -139,10 +140,10 @@ class Driver(Modelled):
         if isinstance(config := options[_CONFIG], zero.Config):
             return self._start_deepspeed(model, config)
         kind = next((kind for prefix, kind in _SHARDING.items() if name.startswith(prefix)), None)
-        by_count = convert(state.facts["processes"], lambda count: "ddp" if count > 1 else "none")
-        state.note("sharding", Const(kind, chosen) if kind else by_count if name == "auto" else UNKNOWN)
+        by_count = convert(state[keys.PROCESSES], lambda count: "ddp" if count > 1 else "none")
+        state.note(keys.SHARDING, Const(kind, chosen) if kind else by_count if name == "auto" else UNKNOWN)
         scales = all_of(test(self.precision, lambda dtype: dtype is DType.fp16), self.mixed)
-        state.note("grad_scaler", FALSE if kind == "fsdp1" else scales)
+        state.note(keys.GRAD_SCALER, FALSE if kind == "fsdp1" else scales)
         stated = name.partition("find_unused_parameters_")[2]
         find_unused = Const(stated == "true", chosen) if stated else self._finds_unused()
         use_ddp(state, or_else(options["find_unused_parameters"], find_unused), or_else(options["static_graph"], FALSE))
@@ -160,7 +161,7 @@ class Driver(Modelled):
         precision = each(config.precision, lambda own: self.precision if constant(own) is DType.fp32 else own)
         start_engine(self.state, model, config, precision)
         # Lightning starts its own processes, and gives them their ranks.
-        self.state.note(("feature", "deepspeed-without-ranks"), FALSE)
+        self.state.note(keys.feature("deepspeed-without-ranks"), FALSE)
 
 
 class LightningTrainer(Driver):
@@ -205,6 +206,7 @@ class LightningTrainer(Driver):
         except PathEnded:
             loss = UNKNOWN
         backward(self.state, loss["loss"] if isinstance(loss, Dict) else loss, Call(site=call.site))
+        optimize(self.state)
 
 
 class Fabric(Driver):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainlint.model import IgnoredSetting, Reason, SetKey
+from trainlint.model import Cause, Doubt, IgnoredSetting, Reason, SetKey
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_plain
 from trainlint.script.stdlib import command_line
@@ -35,7 +35,7 @@ from trainlint.stacks.core.logic import (
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework
-from trainlint.stacks.frameworks.settings import Settings
+from trainlint.stacks.frameworks.settings import FrameworkSettings
 from trainlint.stacks.torch.distributed import is_distributed
 from trainlint.stacks.torch.dtypes import HALF, DType
 from trainlint.stacks.torch.modules import PART_FROZEN, Module
@@ -57,7 +57,7 @@ def _run_exp(state: RunState, call: Call, name: str) -> None:
 
 
 def train(state: RunState, given: Value | None = None) -> None:
-    settings = Settings(state, "llamafactory", ["llamafactory.train"], given)
+    settings = FrameworkSettings(state, "llamafactory", ["llamafactory.train"], given)
     if _uses_other_engine(settings):
         return state.uncheck(f"this run uses one of {TITLE}'s other engines")
     lenient = _enabled(state, "ALLOW_EXTRA_ARGS") and settings.does("allows extra arguments").truth() is not False
@@ -81,12 +81,12 @@ def _enabled(state: RunState, variable: str) -> bool:
     return str(constant(state.ev.environment[variable])).lower() in ("1", "true", "y")
 
 
-def _uses_other_engine(settings: Settings) -> bool:
+def _uses_other_engine(settings: FrameworkSettings) -> bool:
     by_variable = any(_enabled(settings.state, name) for name in _OTHER_ENGINES)
     return by_variable or bool(settings.on("use_kt").truth()) or "tensor_model_parallel_size" in settings
 
 
-def _method_is(settings: Settings, *names: str) -> Value:
+def _method_is(settings: FrameworkSettings, *names: str) -> Value:
     return test(settings.get("finetuning_type"), names.__contains__)
 
 
@@ -94,17 +94,21 @@ def _sharded(state: RunState, args: TrainingArguments) -> Value:
     """Whether the weights are sharded as they load: transformers counts FSDP only with RAM-efficient loading."""
 
     def loads_in_shards(settings: Value) -> Value:
-        if not isinstance(settings, fsdp.Settings):
+        if not isinstance(settings, fsdp.FsdpSettings):
             return truthy(settings)
-        by_launcher = isinstance(distribution.fsdp_of_launch(state), fsdp.Settings)
+        by_launcher = isinstance(distribution.fsdp_of_launch(state), fsdp.FsdpSettings)
         stated = settings.get("cpu_ram_efficient_loading")
         on = Const(by_launcher, settings.chosen) if is_none(stated) else settings.switch("cpu_ram_efficient_loading")
-        return on if by_launcher or not on.truth() else doubted(on, "it depends on the release of transformers")
+        return (
+            on
+            if by_launcher or not on.truth()
+            else doubted(on, Doubt("it depends on the release of transformers", Cause.RELEASE))
+        )
 
     return any_of((zero.known_to_transformers(state), each(args.fsdp, loads_in_shards)))
 
 
-def _arguments(settings: Settings) -> TrainingArguments:
+def _arguments(settings: FrameworkSettings) -> TrainingArguments:
     method = settings.get("finetuning_type")
     # It turns DDP's search off for LoRA alone, so OFT gets Trainer's default for a peft model.
     by_method = {"lora": by_default(False, f"{TITLE}'s default for LoRA"), "oft": Const(True, reasons_of(method))}
@@ -120,7 +124,7 @@ def _arguments(settings: Settings) -> TrainingArguments:
     return args
 
 
-def _check(settings: Settings, args: TrainingArguments, lenient: bool) -> None:
+def _check(settings: FrameworkSettings, args: TrainingArguments, lenient: bool) -> None:
     state = settings.state
     flags = [word for word in settings.overrides if command_line.is_flag(word) and not lenient]
     assignments = [word for word in settings.overrides if not command_line.is_flag(word)]
@@ -148,7 +152,7 @@ def _displaced_config(state: RunState) -> Value:
     return Const(displaced, reasons_of(config, rank))
 
 
-def _prequantized(settings: Settings) -> Value:
+def _prequantized(settings: FrameworkSettings) -> Value:
     """Whether the checkpoint is quantized in a way that is not undone while loading."""
     name = settings.get("model_name_or_path", UNKNOWN)
     config = load_config(settings.state, Call([name], {"cache_dir": settings.get("cache_dir")}))
@@ -157,10 +161,12 @@ def _prequantized(settings: Settings) -> Value:
         method = get_or_none(config.setting("quantization_config"), "quant_method")
         return all_of(evidence, test(method, lambda name: name not in (None, "mxfp4", "fp8")))
     named = catalogue.suggested_quantization(str(constant(name)))
-    return doubted(evidence, "only the model's name says that it is quantized") if named else FALSE
+    return (
+        doubted(evidence, Doubt("only the model's name says that it is quantized", Cause.INFERRED)) if named else FALSE
+    )
 
 
-def _load(settings: Settings, args: TrainingArguments) -> Value:
+def _load(settings: FrameworkSettings, args: TrainingArguments) -> Value:
     state = settings.state
     compute = labelled_if(DType.bf16, settings.on("pure_bf16"), args.precision)
     # With no precision, the card and the checkpoint choose between the two half types.
@@ -182,7 +188,7 @@ def _load(settings: Settings, args: TrainingArguments) -> Value:
     return framework.load_model(state, Call([settings.get("model_name_or_path", UNKNOWN)], keywords))
 
 
-def _tune(settings: Settings, args: TrainingArguments, model: Value) -> None:
+def _tune(settings: FrameworkSettings, args: TrainingArguments, model: Value) -> None:
     state, ev = settings.state, settings.state.ev
     upcast = settings.on("upcast_layernorm")
     widened = Const(DType.fp32, reasons_of(upcast))
@@ -202,7 +208,7 @@ def _tune(settings: Settings, args: TrainingArguments, model: Value) -> None:
     framework.run_trainer(state, tuned, args)
 
 
-def _add_adapter(settings: Settings, model: Value) -> Value:
+def _add_adapter(settings: FrameworkSettings, model: Value) -> Value:
     saved = settings.get("additional_target")
     if isinstance(text := constant(saved), str):
         saved = from_plain([name.strip() for name in text.split(",")])
@@ -212,25 +218,25 @@ def _add_adapter(settings: Settings, model: Value) -> Value:
     return framework.add_lora(settings.state, model, settings.get("finetuning_type"), **options)
 
 
-def _reentrant(settings: Settings) -> Value:
+def _reentrant(settings: FrameworkSettings) -> Value:
     if settings.on("use_unsloth").truth() or settings.on("use_unsloth_gc").truth():
         return UNKNOWN
     # It reads the variables that `accelerate launch` sets, and not the trainer's `fsdp_config`.
     launcher = distribution.fsdp_of_launch(settings.state)
-    is_fsdp2 = isinstance(launcher, fsdp.Settings) and str(constant(launcher.get("version"))) == "2"
+    is_fsdp2 = isinstance(launcher, fsdp.FsdpSettings) and str(constant(launcher.get("version"))) == "2"
     forced = settings.does("non-reentrant under FSDP2") if is_fsdp2 else FALSE
     return pick(forced, by_default(False, f"{TITLE}'s choice under FSDP2"), settings.on("use_reentrant_gc"))
 
 
-def _enable_checkpointing(settings: Settings, model: Module) -> None:
+def _enable_checkpointing(settings: FrameworkSettings, model: Module) -> None:
     state = settings.state
     switch = by_default(True, f"{TITLE} turns checkpointing on by default")
     stated = settings.get("gradient_checkpointing")
     if constant(stated) is False and settings.place and (written := reasons_of(stated)):
         change = SetKey(settings.place, ("disable_gradient_checkpointing",), True)
         off = Reason("checkpointing is switched off", written[0].span)
-        state.record(IgnoredSetting(off, switch.reasons, (change,)))
+        state.trace.record(IgnoredSetting(off, switch.reasons, (change,)))
     # It replaces the model's enable method, so a model's own override of that has no say.
-    model.slots["gradient_checkpointing_enable"] = checkpointing.stock_enable(model)
+    model.store({"gradient_checkpointing_enable": checkpointing.stock_enable(model)})
     request = checkpointing.Request(switch, settings.place, ("use_reentrant_gc",))
     checkpointing.enable_for(state, model, Dict([("use_reentrant", _reentrant(settings))]), request)

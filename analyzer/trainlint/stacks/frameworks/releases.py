@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainlint.knowledge.tables import load
-from trainlint.model import Fact, Refusal, Truth
+from trainlint.model import Cause, Doubt, Fact, Refusal, Truth
 from trainlint.script.values import TRUE, Const, Value, each, is_none, options
 from trainlint.stacks.core.logic import all_of, any_of, doubted, negation, test, truthy
 from trainlint.stacks.core.state import RunState
@@ -30,7 +30,11 @@ def check_refusals(state: RunState, library: str, title: str, lookup: Callable[[
     """Record each refusal that may apply. `lookup` gives the settings and conditions that the rows name."""
     last = load("frameworks")[library]["read"][1]
     is_newer = state.ev.process.versions[library].at_most(last) is Truth.NO
-    unread = doubted(TRUE, f"{title} is newer than {last}, the last release that was read") if is_newer else TRUE
+    unread = (
+        doubted(TRUE, Doubt(f"{title} is newer than {last}, the last release that was read", Cause.RELEASE))
+        if is_newer
+        else TRUE
+    )
     for row in load("frameworks")[library]["refusals"]:
         entries = (_holds(lookup(name), wanted) for name, wanted in row["when"].items())
         bounds = _bounds(state, library, row, state.since if row.get("pinned") else state.at_least)

@@ -33,7 +33,7 @@ from trainlint.stacks.core.keywords import check_names
 from trainlint.stacks.core.logic import by_default, doubted, test, truthy
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.frameworks import releases
-from trainlint.stacks.transformers.arguments import Arguments
+from trainlint.stacks.transformers.arguments import ArgumentsObject
 from trainlint.stacks.transformers.parser import typed
 
 TITLES = {"llamafactory": "LLaMA-Factory", "axolotl": "Axolotl", "ms-swift": "ms-swift", "trl": "TRL"}
@@ -45,7 +45,7 @@ _TEMPLATED = Unknown("the config is a template that is filled in later")
 _OFF = ("false", "no", "0", "none", "")
 
 
-class Settings:
+class FrameworkSettings:
     """`tables` are the keys of the argument tables that list its names. `given` replaces the command line."""
 
     def __init__(self, state: RunState, library: str, tables: Sequence[str] = (), given: Value | None = None) -> None:
@@ -101,7 +101,7 @@ class Settings:
             self.state.uncheck(f"the {self.title} config was not checked: {self.doubt}")
 
     def _take(self, given: Items) -> None:
-        self.doubt = command_line.NO_LAUNCH if given.rough else ""
+        self.doubt = command_line.NO_LAUNCH if given.sampled else ""
         words = list(given.items)
         config = _config_position(words, anywhere=self.library == "axolotl")
         if config is not None:
@@ -202,7 +202,7 @@ class Settings:
             span = command_line.span_of(word) if word else self.values.key_span(key)
             check_names(self.state, self.tables, name, Rejection(spelt, span, self.title, None, (), True, value))
 
-    def fill(self, args: Arguments, inherit: bool = True, **given: Value) -> None:
+    def fill(self, args: ArgumentsObject, inherit: bool = True, **given: Value) -> None:
         """Build a library's arguments. With `inherit`, the settings that they also have pass straight through."""
         table = args.table
         passed = {name: self.values[name] for name in table.names if name in self} if table and inherit else {}

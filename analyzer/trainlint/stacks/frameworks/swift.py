@@ -11,7 +11,8 @@ from trainlint.model import Reason, Version
 from trainlint.model.versions import release
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_fact, from_plain
-from trainlint.script.objects import Instance, Record
+from trainlint.script.objects import Instance, Record, Slot
+from trainlint.script.process import VERSIONS
 from trainlint.script.stdlib.files import read_settings
 from trainlint.script.values import (
     FALSE,
@@ -45,7 +46,7 @@ from trainlint.stacks.core.logic import (
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework
-from trainlint.stacks.frameworks.settings import Settings
+from trainlint.stacks.frameworks.settings import FrameworkSettings
 from trainlint.stacks.torch.checkpoint import FORCED_MODE, Mode
 from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.dtypes import DType, as_dtype
@@ -66,7 +67,7 @@ class PythonArguments(Record):
     """One of its argument classes, as a script builds it."""
 
     complete = False
-    given = Call()
+    given = Slot(Call())
 
     def call___init__(self, call: Call) -> None:
         super().call___init__(call)
@@ -101,7 +102,7 @@ def _main(state: RunState, call: Call, name: str) -> None:
 
 def train(state: RunState, command: str | None = None, given: Value | None = None) -> None:
     command = command or (state.plan.launch.subcommand if state.plan.launch else None)
-    settings = Settings(state, LIBRARY, [f"swift.{command}"] if command else [], given)
+    settings = FrameworkSettings(state, LIBRARY, [f"swift.{command}"] if command else [], given)
     settings.values.slots.pop("ENV", None)
     if command and not settings.on("ignore_args_error").truth():
         settings.reject_unknown()
@@ -125,7 +126,7 @@ def train(state: RunState, command: str | None = None, given: Value | None = Non
     framework.groups_its_own_parameters(state, own_groups)
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: FrameworkSettings) -> None:
     state = settings.state
     shares = constant(state.ev.environment["SWIFT_SINGLE_DEVICE_MODE"]) == "1"
     settings.check_refusals(
@@ -138,7 +139,7 @@ def _check(settings: Settings) -> None:
     )
 
 
-def _generations_left_over(settings: Settings) -> Value:
+def _generations_left_over(settings: FrameworkSettings) -> Value:
     """Whether GRPO's groups fail to fill a generation batch. Before 3.4 that batch is smaller, and divides this one."""
     one_step = Const(1) if settings.does("accumulates one step for GRPO").truth() else UNKNOWN
     steps = settings.first("steps_per_generation", "gradient_accumulation_steps", default=one_step)
@@ -155,13 +156,13 @@ def _generations_left_over(settings: Settings) -> Value:
     return doubted(fails, "the other nodes may start another number of processes") if by_hand else fails
 
 
-def _freeze_part(settings: Settings, model: Value) -> Value:
+def _freeze_part(settings: FrameworkSettings, model: Value) -> Value:
     if (freezes := any_of(map(settings.cited, _FREEZING))).truth():
         framework.freeze_part(model, freezes)
     return model
 
 
-def _narrow_release(settings: Settings) -> None:
+def _narrow_release(settings: FrameworkSettings) -> None:
     """Where nothing pins ms-swift, a flag that only some releases take tells which it is."""
     process = settings.state.ev.process
     flags = load("frameworks")[LIBRARY]["flags"]
@@ -171,10 +172,10 @@ def _narrow_release(settings: Settings) -> None:
         text = f">={since}" if since else f"<{before}"
         bounds = (release(bound) if bound else None for bound in (since, before))
         narrowed = Version(LIBRARY, next(bounds), next(bounds), text, Reason(f"as `{flag}` shows"))
-        process.versions = process.versions.replacing(narrowed)
+        settings.state.ev.write(process.changes, VERSIONS, Const(process.versions.replacing(narrowed)))
 
 
-def _dtype(settings: Settings, name: Value) -> Value:
+def _dtype(settings: FrameworkSettings, name: Value) -> Value:
     stated = settings.first("torch_dtype", "dtype")
     if constant(stated) not in (None, "auto", "AUTO"):
         return as_dtype(stated)
@@ -184,14 +185,14 @@ def _dtype(settings: Settings, name: Value) -> Value:
     return only_if(follows_flags, by_flags, saved)
 
 
-def _loaded_dtype(settings: Settings, dtype: Value, args: TrainingArguments) -> Value:
+def _loaded_dtype(settings: FrameworkSettings, dtype: Value, args: TrainingArguments) -> Value:
     """With both flags on the run stops before the load, so bf16 weights meet fp16 only where bf16 is turned off."""
     if args.value("fp16").truth() and not ("bf16" in settings and args.value("bf16").truth() is False):
         return each(dtype, lambda chosen: UNKNOWN if constant(chosen) is DType.bf16 else chosen)
     return dtype
 
 
-def _saved_dtype(settings: Settings, name: Value) -> Value:
+def _saved_dtype(settings: FrameworkSettings, name: Value) -> Value:
     saved = load_config(settings.state, Call([name])).setting("torch_dtype")
     for row in load("frameworks")[LIBRARY]["saved dtypes"]:
         if is_none(saved) and re.fullmatch(row["model"], str(constant(name)).lower()):
@@ -202,11 +203,11 @@ def _saved_dtype(settings: Settings, name: Value) -> Value:
     return citing(saved, *named, first=True)
 
 
-def _flagged(settings: Settings) -> bool:
+def _flagged(settings: FrameworkSettings) -> bool:
     return any(settings.on(half).truth() for half in ("fp16", "bf16"))
 
 
-def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
+def _precision(settings: FrameworkSettings, dtype: Value) -> dict[str, Value]:
     """bfloat16 weights give bf16, and any others fp16."""
     # These flags are not spelt out where the dtype is, so no fix may rewrite them there.
     is_bf16 = each(
@@ -223,7 +224,7 @@ def _precision(settings: Settings, dtype: Value) -> dict[str, Value]:
     return {"bf16": flag("bf16", is_bf16), "fp16": flag("fp16", negation(is_bf16))}
 
 
-def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
+def _arguments(settings: FrameworkSettings, dtype: Value) -> TrainingArguments:
     state, named = settings.state, settings.get("deepspeed")
     table = signature(next(iter(settings.tables), "swift.sft"), state.ev.process.versions)
     is_preset = (
@@ -250,7 +251,7 @@ def _arguments(settings: Settings, dtype: Value) -> TrainingArguments:
     return args
 
 
-def _find_unused(settings: Settings) -> Value:
+def _find_unused(settings: FrameworkSettings) -> Value:
     own = citing(negation(settings.on("gradient_checkpointing")), Reason(f"{LIBRARY} 2's default"))
     return only_if(settings.does("version 2"), own, NONE)
 
@@ -269,7 +270,7 @@ def _preset(named: Value) -> Value:
     return Dict([*((key, Const("auto")) for key in batch), *halves, ("zero_optimization", block)])
 
 
-def _fsdp(settings: Settings) -> dict[str, Value]:
+def _fsdp(settings: FrameworkSettings) -> dict[str, Value]:
     """The trainer's arguments that `--fsdp` stands for, where it names a preset or a config."""
     named = settings.get("fsdp")
     if settings.does("fsdp names a config").truth() is False:
@@ -291,7 +292,7 @@ def _fsdp(settings: Settings) -> dict[str, Value]:
     }
 
 
-def _load(settings: Settings, name: Value, dtype: Value, is_full: Value) -> Value:
+def _load(settings: FrameworkSettings, name: Value, dtype: Value, is_full: Value) -> Value:
     bits = convert(settings.first("quant_bits", "quantization_bit"), lambda bits: f"{bits}bit" if bits else None)
     # Version 2 takes `quantization_bit` alone to mean bitsandbytes.
     method = settings.get("quant_method", "bnb" if "quantization_bit" in settings else None)
@@ -310,7 +311,7 @@ def _load(settings: Settings, name: Value, dtype: Value, is_full: Value) -> Valu
     return framework.load_model(settings.state, Call([name], keywords))
 
 
-def _add_adapter(settings: Settings, model: Value, tuner: Value) -> Value:
+def _add_adapter(settings: FrameworkSettings, model: Value, tuner: Value) -> Value:
     options = {"r": settings.get("lora_rank"), "use_dora": settings.on("use_dora")}
     # Whether peft undoes `lora_dtype` depends on both releases, and the other tuners are not peft's LoRA.
     is_plain = constant(tuner) == "lora" and not any(name in settings for name in ("lora_dtype", "use_swift_lora"))
@@ -324,7 +325,7 @@ def _add_adapter(settings: Settings, model: Value, tuner: Value) -> Value:
     return tuned
 
 
-def _mode(settings: Settings, args: TrainingArguments) -> Mode:
+def _mode(settings: FrameworkSettings, args: TrainingArguments) -> Mode:
     """From version 3 it patches torch's checkpoint, so that this mode beats even a model's own literal."""
     state = settings.state
     plain_ddp = all_of(is_distributed(state), negation(args.deepspeed), negation(args.fsdp))

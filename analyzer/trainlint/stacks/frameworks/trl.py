@@ -9,8 +9,8 @@ from trainlint.script.values import FALSE, NONE, UNKNOWN, Call, Const, External,
 from trainlint.stacks.core.logic import all_of, pick
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.frameworks import framework, trl_trainers
-from trainlint.stacks.frameworks.settings import Settings
-from trainlint.stacks.transformers.arguments import Arguments, TrainingArguments
+from trainlint.stacks.frameworks.settings import FrameworkSettings
+from trainlint.stacks.transformers.arguments import ArgumentsObject, TrainingArguments
 
 _SCRIPT_NAMES = frozenset(
     {"env", "accelerate_config", "datasets", "streaming", "test_split_size", "reward_funcs"}
@@ -32,7 +32,7 @@ def train(state: RunState) -> None:
     command = (launch.subcommand or "") if launch else ""
     method = "Reward" if command == "reward" else command.upper()
     tables = [f"trl.{method}Config", "trl.ModelConfig", "trl.ScriptArguments"] if method else []
-    settings = Settings(state, "trl", tables)
+    settings = FrameworkSettings(state, "trl", tables)
     # The scripts themselves, when they are started directly, pass over what they do not know.
     if launch and not launch.target and settings.does("command rejects flags").truth() is not False:
         keys_too = settings.does("command rejects config keys").truth() is not False
@@ -42,7 +42,7 @@ def train(state: RunState) -> None:
     if not launch and not state.ev.process.versions["trl"].source and not any(name in settings for name in _OWN_NAMES):
         return _train_plainly(settings)
     method = method or _guess_method(settings)
-    args, model_args = TrainingArguments(state, f"trl.{method}Config"), Arguments(state, "trl.ModelConfig")
+    args, model_args = TrainingArguments(state, f"trl.{method}Config"), ArgumentsObject(state, "trl.ModelConfig")
     settings.fill(args)
     settings.fill(model_args)
     adapter = trl_trainers.peft_config(state, Call([model_args]))
@@ -51,30 +51,29 @@ def train(state: RunState) -> None:
     return None
 
 
-def _drop_launcher_flags(settings: Settings, launch: Launch) -> None:
+def _drop_launcher_flags(settings: FrameworkSettings, launch: Launch) -> None:
     """accelerate then runs with its default config, whatever the command says."""
     state, file = settings.state, launch.accelerate_file
     spans = [*(word.span for word in launch.options.values()), *([file.span] if file else [])]
     settings.check_refusals(
         {"launcher_flags": Const(bool(spans), tuple(Reason("it is ignored", at) for at in spans[:1]))}
     )
-    state.accelerate = Node({}, open=True)
-    state.plan = replace(
-        state.plan, launch=replace(launch, options={}, accelerate=state.accelerate, accelerate_file=None)
-    )
+    unread = Node({}, open=True)
+    launch = replace(launch, options={}, accelerate=unread, accelerate_file=None)
+    state.revise(accelerate=unread, plan=replace(state.plan, launch=launch))
     framework.forget_processes(state, "accelerate's default config decides")
 
 
-def _train_plainly(settings: Settings) -> None:
+def _train_plainly(settings: FrameworkSettings) -> None:
     """Nothing says that TRL reads this recipe, so none of its defaults apply."""
     state, args = settings.state, TrainingArguments(settings.state)
-    state.framework = None
+    state.revise(framework=None)
     settings.fill(args)
     # What the script that reads it does to the model is not known.
     framework.run_trainer(state, UNKNOWN, args)
 
 
-def _for_launcher(settings: Settings) -> set[str]:
+def _for_launcher(settings: FrameworkSettings) -> set[str]:
     """The names that the command hands on to `accelerate launch` or torchrun."""
     from trainlint.launch.accelerate_launcher import section_of
     from trainlint.launch.grammars import ACCELERATE, TORCHRUN
@@ -86,11 +85,11 @@ def _for_launcher(settings: Settings) -> set[str]:
     }
 
 
-def _guess_method(settings: Settings) -> str:
+def _guess_method(settings: FrameworkSettings) -> str:
     return "GRPO" if "num_generations" in settings else "DPO" if "beta" in settings else "SFT"
 
 
-def _load(settings: Settings, model_args: Arguments, method: str) -> Value:
+def _load(settings: FrameworkSettings, model_args: ArgumentsObject, method: str) -> Value:
     state, name = settings.state, settings.get("model_name_or_path", UNKNOWN)
     if state.plan.launch and settings.does("command loads the model as it is told", method).truth() is False:
         return name

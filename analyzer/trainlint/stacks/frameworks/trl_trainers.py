@@ -14,22 +14,25 @@ from trainlint.script.values import (
     Call,
     Const,
     Items,
+    Obj,
     Value,
     each,
     is_none,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, doubted, labelled_if, negation, only_if, pick, test, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework, releases
-from trainlint.stacks.peft.wrapping import PeftModel, adapter_config, get_peft_model, prepare_for_kbit
+from trainlint.stacks.peft.adapters import adapter_config
+from trainlint.stacks.peft.wrapping import PeftModel, get_peft_model, prepare_for_kbit
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.step import ADAPTER, backward
 from trainlint.stacks.transformers import checkpointing
-from trainlint.stacks.transformers.arguments import Arguments, TrainingArguments
+from trainlint.stacks.transformers.arguments import ArgumentsObject, TrainingArguments
 from trainlint.stacks.transformers.pretrained import Pretrained
 from trainlint.stacks.transformers.trainer import Trainer
 
@@ -138,26 +141,26 @@ class OwnLoopTrainer(Trainer):
     def call___init__(self, call: Call) -> None:
         check_keywords(self.state, self.key, call)
         self.span = call.span
-        self.slots.update(args=call.get(0, "config" if "config" in call.keywords else "args"), model=UNKNOWN)
+        self.store({"args": call.get(0, "config" if "config" in call.keywords else "args"), "model": UNKNOWN})
 
     def call_train(self, call: Call) -> Value:
         state = self.state
-        state.note("driver", state.here("accelerate", "the trainer's own loop", self.span))
-        state.note("trainer", state.here(self.base.rpartition(".")[2], "the trainer", self.span))
-        state.note("arguments", Const(self.arguments.copy()))
-        state.note("checkpointing.asked", UNKNOWN)
+        state.note(keys.DRIVER, state.here("accelerate", "the trainer's own loop", self.span))
+        state.note(keys.TRAINER, state.here(self.base.rpartition(".")[2], "the trainer", self.span))
+        state.note(keys.ARGUMENTS, Const(self.arguments.copy()))
+        state.note(keys.CHECKPOINTING_ASKED, UNKNOWN)
         # Only the arguments' own config is certainly the one that its `Accelerator` meets.
         if isinstance(config := self.arguments.deepspeed, zero.Config):
             why = "the trainer's own loop is not followed"
-            state.note("sharding", doubted(config.sharding, why) if config.from_accelerate else config.sharding)
+            state.note(keys.SHARDING, doubted(config.sharding, why) if config.from_accelerate else config.sharding)
         state.uncheck("this trainer's own training loop is not followed", self.span)
         return backward(state, UNKNOWN, Call(site=call.site))
 
 
 def _forget_adapter_call(model: Value) -> None:
     """The call is the trainer's, which takes none of `get_peft_model`'s keywords."""
-    if isinstance(model, Module) and isinstance(facts := model[ADAPTER], Instance):
-        facts.slots["adapter_call"] = NONE
+    if isinstance(model, Module) and isinstance(facts := model[ADAPTER], Obj):
+        model.ev.write(facts, keys.MODEL_ADAPTER_CALL, NONE)
 
 
 def _predates_trainer(state: RunState, name: str) -> bool:
@@ -178,7 +181,7 @@ def _config(state: RunState, name: str) -> Instance | None:
 
 @library.class_("trl:ModelConfig", "trl:ScriptArguments")
 def _plain_arguments(state: RunState, name: str) -> Instance:
-    return Arguments(state, name)
+    return ArgumentsObject(state, name)
 
 
 @library.function("trl:get_peft_config")

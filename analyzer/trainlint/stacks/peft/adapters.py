@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from trainlint.model import Reason
+from trainlint.model import Cause, Doubt, Reason
 from trainlint.script.containers import List
 from trainlint.script.expressions import spread_keywords
 from trainlint.script.objects import Record
@@ -17,6 +17,7 @@ from trainlint.script.values import (
     Call,
     Const,
     Items,
+    Obj,
     Unknown,
     Value,
     constant,
@@ -24,6 +25,7 @@ from trainlint.script.values import (
     is_none,
     or_else,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, doubted, labelled_if, pick, test, truthy
 from trainlint.stacks.core.state import RunState, library
@@ -86,10 +88,26 @@ def add_adapter(state: RunState, model: Module, config: Value, call: Call) -> No
         ev.write(parameter, "requires_grad", frozen)
     _inject(state, model, config, call)
     _unfreeze(state, model, config)
-    facts = Record(ev)
+    facts = Obj()
     rank = config.option("r", by_default(8, "LoRA's default rank"))
-    facts.slots.update(adapter=_kind(config, cause), adapter_rank=rank, adapter_call=Const(call.span))
+    facts.slots = {
+        keys.MODEL_ADAPTER: _kind(config, cause),
+        keys.MODEL_ADAPTER_RANK: rank,
+        keys.MODEL_ADAPTER_CALL: Const(call.span),
+    }
     ev.write(model, ADAPTER, facts)
+
+
+@library.function("peft:inject_adapter_in_model")
+def _inject_in_place(state: RunState, call: Call, name: str) -> Value:
+    def inject(model: Value) -> None:
+        if isinstance(model, Module):
+            add_adapter(
+                state, model, call.get(0, "peft_config"), Call([], {"autocast_adapter_dtype": UNKNOWN}, call.site)
+            )
+
+    state.ev.for_each(call.get(1, "model"), inject)
+    return call.get(1, "model")
 
 
 def _kind(config: AdapterConfig, cause: tuple[Reason, ...]) -> Value:
@@ -126,7 +144,7 @@ def _names(state: RunState, listed: Value) -> list[str] | None:
     """The strings of a list that is fully known."""
     if is_none(listed):
         return []
-    contents = state.ev.elements(listed) if isinstance(listed, List | Items) else Items(rough=True)
+    contents = state.ev.elements(listed) if isinstance(listed, List | Items) else Items(sampled=True)
     names = [constant(item) for item in contents.items]
     return names if contents.exact and all(isinstance(name, str) for name in names) else None
 
@@ -159,7 +177,9 @@ def _embedding_targeted(config: AdapterConfig) -> Value:
 
     def targeted(targets: Value) -> Value:
         if isinstance(targets, Unknown):
-            return doubted(FALSE, "the adapter's targets are not known, and may include the embedding")
+            return doubted(
+                FALSE, Doubt("the adapter's targets are not known, and may include the embedding", Cause.INFERRED)
+            )
         return Const(isinstance(constant(targets), str) and bool(_EMBEDDING_NAME.search(constant(targets))))
 
     return each(config.option("target_modules"), targeted)
@@ -179,7 +199,7 @@ def _unfreeze(state: RunState, model: Module, config: AdapterConfig) -> None:
             state.ev.write(module, "modules_to_save.default", _holding(state, module["weight"]))
     biases = test(config.option("bias", Const("none")), lambda bias: bias != "none")
     unseen = names is None or not all(matches) or not config.is_lora
-    state.note("model.trains_bias", any_of((biases, UNKNOWN if unseen or classifies else FALSE)))
+    state.note(keys.MODEL_TRAINS_BIAS, any_of((biases, UNKNOWN if unseen or classifies else FALSE)))
     if (targets := _embedding_targeted(config)).truth() is not False:
         for module in model.modules():
             if isinstance(module, Embedding):

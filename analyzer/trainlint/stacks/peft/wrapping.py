@@ -19,8 +19,9 @@ from trainlint.script.values import (
     is_none,
     options,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, by_default, negation, or_if_none, pick, test, truthy
-from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.core.state import Loaded, RunState, library
 from trainlint.stacks.peft.adapters import adapter_config, add_adapter
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
@@ -28,8 +29,6 @@ from trainlint.stacks.torch.modules import Module, Wrapper, without_engine
 from trainlint.stacks.torch.optim import save_pretrained
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.pretrained import Pretrained
-
-__all__ = ["PeftModel", "adapter_config", "add_adapter", "get_peft_model", "prepare_for_kbit"]
 
 
 @library.value(r"^peft\.(.*\.)?(TaskType|PeftType)\.\w+$")
@@ -44,7 +43,7 @@ class PeftModel(Wrapper):
         return self.ev.attribute(self.inner, "model")
 
     def call_merge_and_unload(self, call: Call) -> Value:
-        is_export = self.state.facts["trains"].truth()
+        is_export = self.state[keys.TRAINS].truth()
         return self.call_get_base_model(call) if is_export else Unknown("the adapter is merged in", exists=True)
 
     def call_print_trainable_parameters(self, call: Call) -> None:
@@ -95,8 +94,7 @@ def _with_its_base(state: RunState, call: Call, name: str) -> Value:
 def _with_value_head(state: RunState, call: Call, name: str) -> Value:
     """Only the load is followed."""
     if not any(isinstance(option, Module) for option in options(call.get(0))):
-        state.ev.call(External("transformers.AutoModelForCausalLM.from_pretrained"), call)
-        state.loaded.pop()
+        state.trace.retract(Loaded, state.ev.call(External("transformers.AutoModelForCausalLM.from_pretrained"), call))
     return SOMETHING
 
 

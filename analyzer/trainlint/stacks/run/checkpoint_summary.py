@@ -2,44 +2,45 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from trainlint.model import Checkpointing, CheckpointUse, EnableCall, Fact, IgnoredSetting, Reason, Truth
+from trainlint.model import Cause, Checkpointing, CheckpointUse, EnableCall, Fact, IgnoredSetting, Reason, Truth
 from trainlint.script.convert import to_fact
-from trainlint.script.values import FALSE, MISSING, UNKNOWN, Value, present
+from trainlint.script.values import FALSE, MISSING, UNKNOWN, Value, doubt_of, present
 from trainlint.sites import scan_file
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.torch import checkpoint
 from trainlint.stacks.torch.checkpoint import Use, frozen_kind
 from trainlint.stacks.transformers.checkpointing import Chosen, Enabled
 
-_UNFOLLOWED = re.compile("computed at run time|it comes from [\\w.]+\\(|it depends on `|config.json is not on disk")
+_REAL_CHOICES = (Cause.RELEASE, Cause.SURROUNDINGS, Cause.INFERRED)
 
 
 def summarise(state: RunState) -> Checkpointing:
-    found = list(state.records(Use))
+    found = [(event.what, event.reached) for event in state.trace.events(Use)]
     uses = tuple(_use(state, use, reached) for use, reached in found)
-    asked = state.fact("checkpointing.asked")
+    asked = state.get(keys.CHECKPOINTING_ASKED)
     if uses:
         certain = next((use.active for use in uses if use.active.known), None)
         enabled = certain or (to_fact(asked, bool) if asked.truth() else uses[0].active)
-        reentrant = to_fact(state.merged([present(state.facts[use, "reentrant"]) for use, _ in found]), bool)
+        reentrant = to_fact(state.merged([present(state[checkpoint.REENTRANT.of(use)]) for use, _ in found]), bool)
         explicit = Fact.of(all(use.mode.explicit for use, _ in found))
     else:
         enabled, reentrant = _without_a_use(state, asked)
-        explicit = to_fact(state.fact("checkpointing.explicit"), bool)
-    calls = [EnableCall(call.span, reached, reentrant, explicit) for call, reached in state.records(Enabled)]
+        explicit = to_fact(state.get(keys.CHECKPOINTING_EXPLICIT), bool)
+    calls = [EnableCall(call.what.span, call.reached, reentrant, explicit) for call in state.trace.events(Enabled)]
     calls += _unreached_enable_calls(state, calls)
     return Checkpointing(enabled, reentrant, uses, tuple(calls), tuple(_ignored(state, uses, asked)))
 
 
 def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
-    def flag(name: str, default: Value = FALSE) -> Fact[bool]:
-        value = state.facts[use, name]
-        return to_fact(default if value is MISSING else value, bool)
+    def flag(key: Key[bool], default: Value = FALSE) -> Fact[bool]:
+        return state.fact(key.of(use), default)
 
-    active, transformers = flag("active"), state.ev.process.versions["transformers"]
+    active, transformers = flag(checkpoint.ACTIVE), state.ev.process.versions["transformers"]
     if use.kind == "model" and not use.mode.explicit and transformers.source and transformers.source.span:
         active = replace(active, reasons=(*active.reasons, transformers.cited("is installed")))
     # With no loss to follow back, nothing says how the backward pass meets the block.
@@ -47,17 +48,17 @@ def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
         use.kind,
         use.span,
         active if reached.known else replace(active, open=True, why_unknown=reached.why_unknown),
-        flag("reentrant"),
+        flag(checkpoint.REENTRANT),
         to_fact(frozen_kind(state, use)),
-        flag("trainable"),
-        _starved(state, flag("starved")),
-        flag("repeated", UNKNOWN),
-        flag("partial_backward", UNKNOWN),
-        flag("hidden_inputs"),
-        flag("hidden_outputs"),
+        flag(checkpoint.TRAINABLE),
+        _starved(state, flag(checkpoint.STARVED)),
+        flag(checkpoint.REPEATED, UNKNOWN),
+        flag(checkpoint.PARTIAL_BACKWARD, UNKNOWN),
+        flag(checkpoint.HIDDEN_INPUTS),
+        flag(checkpoint.HIDDEN_OUTPUTS),
         use.keywords,
-        flag("cache"),
-        flag("recast_inputs"),
+        flag(checkpoint.CACHE),
+        flag(checkpoint.RECAST_INPUTS),
         use.mode.changes(True),
         use.mode.changes(False),
         use.mode.keys[-1] if use.mode.keys else "use_reentrant",
@@ -66,16 +67,16 @@ def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
 
 def _starved(state: RunState, fact: Fact[bool]) -> Fact[bool]:
     """Once the input is hooked, or where values are lost, a path that seems to lose the gradient is no evidence."""
-    is_hooked = state.facts["input_hooked"].truth() or state.facts["unseen_input_hooked"] is not MISSING
-    is_gap = is_hooked or _UNFOLLOWED.search(fact.why_unknown)
+    is_hooked = state[keys.INPUT_HOOKED].truth() or state[keys.UNSEEN_INPUT_HOOKED] is not MISSING
+    is_gap = is_hooked or fact.cause not in _REAL_CHOICES
     return Fact.unknown(fact.why_unknown) if is_gap and not fact.known else state.evidenced(fact)
 
 
 def _without_a_use(state: RunState, asked: Value) -> tuple[Fact[bool], Fact[bool]]:
     off: Fact[bool] = Fact.unknown("checkpointing is off")
     if asked.truth() is not False and not state.complete:
-        return to_fact(asked, bool), to_fact(state.fact("checkpointing.mode", UNKNOWN), bool)
-    if state.facts["trains"] is MISSING or not (state.complete or state.facts["driver"].truth()):
+        return to_fact(asked, bool), to_fact(state.get(keys.CHECKPOINTING_MODE, UNKNOWN), bool)
+    if state[keys.TRAINS] is MISSING or not (state.complete or state[keys.DRIVER].truth()):
         return Fact.unknown("no training step was followed"), Fact.unknown("no training step was followed")
     return Fact.of(False, Reason("nothing turns checkpointing on")), off
 
@@ -96,17 +97,17 @@ def _unreached_enable_calls(state: RunState, reached: list[EnableCall]) -> Itera
 def _default_mode(state: RunState, says_nothing: bool) -> Fact[bool]:
     newer = state.since("transformers", "5.0")
     if not says_nothing or newer.truth() is None:
-        return Fact.unknown("it depends on the release of transformers" if says_nothing else "it is computed")
+        return Fact.unknown(doubt_of(newer) if says_nothing else "it is computed")
     return to_fact(state.default(not newer.truth(), "transformers"), bool)
 
 
 def _ignored(state: RunState, uses: tuple[CheckpointUse, ...], asked: Value) -> Iterator[IgnoredSetting]:
-    yield from (setting for setting, reached in state.records(IgnoredSetting) if reached.known)
+    yield from (event.what for event in state.trace.events(IgnoredSetting) if event.reached.known)
     if (
         not uses
         and state.complete
         and asked.truth()
-        and (override := state.facts["checkpointing.override"]) is not MISSING
+        and (override := state[keys.CHECKPOINTING_OVERRIDE]) is not MISSING
     ):
         switch = to_fact(asked, bool)
         if switch.span:
@@ -115,8 +116,8 @@ def _ignored(state: RunState, uses: tuple[CheckpointUse, ...], asked: Value) -> 
             )
     if not uses or not all(use.reentrant.known for use in uses) or uses[0].active.holds is not Truth.YES:
         return
-    for chosen, reached in state.records(Chosen):
-        if reached.known and all(use.reentrant.value != chosen.reentrant for use in uses):
+    for chosen in (event.what for event in state.trace.events(Chosen) if event.reached.known):
+        if all(use.reentrant.value != chosen.reentrant for use in uses):
             setting = Reason(f"use_reentrant is set to {chosen.reentrant}", chosen.reason.span)
             changes = uses[0].to_reentrant if chosen.reentrant else uses[0].to_non_reentrant
             yield IgnoredSetting(setting, uses[0].reentrant.labelled("this decides the mode instead"), changes)

@@ -7,22 +7,21 @@ from dataclasses import replace
 from trainlint.model import Fact, Reason
 from trainlint.script.convert import to_fact
 from trainlint.script.process import UnsetVariable
-from trainlint.script.values import Const
+from trainlint.script.values import FALSE, Const, or_else
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState
 
 
 def features_of(state: RunState) -> dict[str, Fact[bool]]:
-    features = {f"import:{package}": Fact.of(True, reason) for package, reason in state.ev.process.imported.items()}
+    imported = state.ev.process.imported
+    features = {f"import:{package}": to_fact(or_else(line, FALSE), bool) for package, line in imported.items()}
     features["patched-model"] = Fact.of(any(".modeling_" in name for name in state.ev.patches.slots))
-    features["spread-model"] = to_fact(state.fact("model.is_spread"), bool)
+    features["spread-model"] = to_fact(state.get(keys.MODEL_IS_SPREAD), bool)
     features["too-few-devices"] = _hides_devices(state)
-    for unset, reached in list(state.records(UnsetVariable))[:1]:
-        reason = Reason(f"{unset.name} is read from the environment", unset.span)
-        features["rank-variable"] = replace(reached, reasons=(reason,))
-    for key in state.facts.slots:
-        if isinstance(key, tuple) and key[0] == "feature":
-            features[key[1]] = to_fact(state.fact(key), bool)
-    return features
+    for unset in state.trace.events(UnsetVariable)[:1]:
+        reason = Reason(f"{unset.what.name} is read from the environment", unset.what.span)
+        features["rank-variable"] = replace(unset.reached, reasons=(reason,))
+    return features | {name: to_fact(state.get(keys.feature(name)), bool) for name in state.subjects(keys.FEATURE)}
 
 
 def _hides_devices(state: RunState) -> Fact[bool]:

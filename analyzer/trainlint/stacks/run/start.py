@@ -7,17 +7,18 @@ import re
 import sys
 from collections.abc import Callable
 
-from trainlint.model import Launch, Plan, Reason, Truth, Versions, Word
+from trainlint.model import Cause, Doubt, Launch, Plan, Problem, Reason, Truth, Versions, Word
 from trainlint.script.convert import from_fact, from_node
-from trainlint.script.evaluator import OutOfSteps
+from trainlint.script.evaluator import FIRST_BACKWARD, MAX_STEPS, OutOfSteps
 from trainlint.script.library import TableLibrary
 from trainlint.script.paths import PathEnded, Raised
-from trainlint.script.process import Process
+from trainlint.script.process import WRITTEN, Process
 from trainlint.script.stdlib.command_line import Argument
-from trainlint.script.values import MISSING, Const, Unknown, Value
+from trainlint.script.values import MISSING, Const, Site, Unknown, Value, constant, options
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.workspace import Unreadable, Workspace
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
 from trainlint.stacks.core.state import RunState, library
@@ -33,8 +34,6 @@ _EXPECTS_RANKS = re.compile(
     rb"\$\{?(LOCAL_RANK|RANK|WORLD_SIZE)\b|^[ \t]*(source|\.)[ \t]+[/~$](?!.*(activate|conda|rc\b|profile))",
     re.MULTILINE,
 )
-_EXIT_WITH_RESULT = re.compile(r"(?s)(?:(?:sys\.)?exit|raise SystemExit)\([\w.]*(?:main|run|train|cli)\w*\(.*\)\)")
-"""`sys.exit(main())` is the program's ordinary end."""
 
 LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
@@ -50,29 +49,42 @@ FRAMEWORKS: dict[str, Callable[[RunState], None]] = {
 
 def start(plan: Plan, workspace: Workspace) -> RunState:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    state = _follow(plan, workspace, may_skim=plan.launch is not None and not plan.deepspeed)
-    # Training code may be imported only after the model is loaded.
-    return _follow(plan, workspace, may_skim=False) if state.skimmed and not state.skims() else state
-
-
-def _follow(plan: Plan, workspace: Workspace, may_skim: bool) -> RunState:
     state = RunState(plan, _process(plan, workspace))
-    state.may_skim = may_skim
-    state.ev.libraries.append(TableLibrary(state, [library]))
+    ev = state.ev
+    ev.libraries.append(TableLibrary(state, [library]))
+    for path, node in plan.launch.written.items() if plan.launch else ():
+        content = from_node(node) if node else Unknown("the launch script writes it")
+        ev.write(ev.process.changes, (WRITTEN, path), content)
+    try:
+        ev.paths.until(ev.end, lambda: _follow(state))
+    except OutOfSteps:
+        _stop(state, Doubt(f"evaluation stopped at its limit of {MAX_STEPS:,} steps", Cause.LIMIT), ev.site)
+    except RecursionError:
+        _stop(state, Doubt("evaluation stopped: the code is nested too deeply", Cause.LIMIT), ev.site)
+    return state
+
+
+def _follow(state: RunState) -> None:
+    """Paths that train and then exit are merged with the one that goes on, unless that one trains as well."""
+    ev = state.ev
     try:
         _enter(state)
-        state.finished = True
-    except OutOfSteps:
-        state.uncheck(f"evaluation stopped at its limit of {state.ev.step_limit:,} steps")
-    except RecursionError:
-        state.uncheck("evaluation stopped: the code is nested too deeply")
     except PathEnded as ended:
-        site = ended.site if isinstance(ended, Raised) else None
-        if site and _EXIT_WITH_RESULT.fullmatch(site.module.source(site.node)):
-            state.finished = True
-        elif not state.facts["trains"].truth() and (state.loaded or state.facts["has_arguments"].truth()):
-            state.uncheck("with these settings the script stops here, before it trains", site.span if site else None)
-    return state
+        if ev.end.outcomes and state[keys.TRAINS] is MISSING:
+            raise
+        if not (isinstance(ended, Raised) and ended.succeeds):
+            when = "" if state[keys.TRAINS].truth() else ", before it trains"
+            _stop(state, f"with these settings the script stops here{when}", getattr(ended, "site", None))
+    if state[keys.TRAINS] is not MISSING:
+        ev.end.outcomes.clear()
+        kept = set(map(constant, options(ev.latest[FIRST_BACKWARD])))
+        for site, backward in ev.exits:
+            if kept.isdisjoint(map(constant, options(backward))):
+                state.uncheck("the path that ends here trains too, and was not checked", site and site.span)
+
+
+def _stop(state: RunState, why: str, site: Site | None) -> None:
+    state.note(keys.STOP, Const(Problem(site.span if site else state.plan.entry, str(why), Cause.of(why))))
 
 
 def _enter(state: RunState) -> None:
@@ -109,7 +121,6 @@ def _process(plan: Plan, workspace: Workspace) -> Process:
     # A project is often installed, so its packages are importable from every folder above the script.
     above = [path for folder in folders_up(os.path.dirname(entry), plan.root) for path in (folder, f"{folder}/src")]
     search_path = [*above[:1], *(os.path.normpath(os.path.join(cwd, path)) for path in extra if path), cwd, *above]
-    written = launch.written if launch else {}
     return Process(
         workspace,
         cwd,
@@ -121,9 +132,6 @@ def _process(plan: Plan, workspace: Workspace) -> Process:
         LIBRARIES,
         flags_expected=bool(plan.deepspeed or plan.nearby_deepspeed),
         vendored=vendored,
-        written={
-            path: from_node(node) if node else Unknown("the launch script writes it") for path, node in written.items()
-        },
     )
 
 
@@ -167,7 +175,9 @@ def _rank_flag(launch: Launch, versions: Versions) -> str:
 def _word(word: Word) -> Value:
     assigned = _word(word.assigned) if word.assigned else None
     if word.text is None and not (assigned and "=" in word.prefix):
-        return Unknown("it comes from a shell variable that is not set in the files", exists=True)
+        return Unknown(
+            Doubt("it comes from a shell variable that is not set in the files", Cause.SURROUNDINGS), exists=True
+        )
     reasons = (Reason("passed here", word.span), *word.via) if word.span else ()
     return Argument(word.prefix if word.text is None else word.text, reasons, word.literal, word.span, assigned)
 
@@ -175,7 +185,7 @@ def _word(word: Word) -> Value:
 def _environment(launch: Launch | None, workspace: Workspace) -> dict[str, Value]:
     """The variables of rank 0."""
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-    unknown = Unknown("it depends on how the script is launched")
+    unknown = Unknown(Doubt("it depends on how the script is launched", Cause.SURROUNDINGS))
     ranks: dict[str, Value]
     if launch is None or not launch.distributed.known:
         ranks = dict.fromkeys(names, unknown)

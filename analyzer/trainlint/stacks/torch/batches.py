@@ -25,14 +25,14 @@ class Batch(Tensor):
         return self._part()
 
     def elements(self, ev: Evaluator) -> Items:
-        return Items((self._part(),), rough=True)
+        return Items((self._part(),), sampled=True)
 
     def is_instance(self, class_name: str) -> bool | None:
         return None
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         if name == "items":
-            return Native(lambda call: Items((Items((SOMETHING, self._part())),), rough=True))
+            return Native(lambda call: Items((Items((SOMETHING, self._part())),), sampled=True))
         return UNKNOWN if name in _NOT_OF_TENSORS else super().attribute(ev, name)
 
 

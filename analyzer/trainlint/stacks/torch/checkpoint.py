@@ -24,16 +24,33 @@ from trainlint.script.values import (
     each,
     is_none,
     join,
+    now,
     options,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, labelled_if, negation, pick, truthy
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch.dtypes import NO_GRAD
+from trainlint.stacks.torch.dtypes import BLOCK, DEPTH, FORWARD, NO_GRAD
 from trainlint.stacks.torch.modules import Module, Wrapper
-from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, tensors_in
+from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, open_block, tensors_in
 
 WRAPPED = Hidden("the mode in which a checkpoint wrapper was applied to the model's layers")
-FORCED_MODE = "a framework's patch of torch's checkpoint"
+FORCED_MODE = Key[object]("the `Mode` that a framework's patch of torch's checkpoint forces")
+LAST_PASSAGE = Key[object]("the latest `Block` that ran this module")
+
+# Each is noted of one `Use`, and becomes the field of `CheckpointUse` with its name.
+ACTIVE = Key("a step gets to this use", bool)
+REENTRANT = Key("it is reentrant", bool)
+TRAINABLE = Key("its blocks hold trainable weights", bool)
+FROZEN = Key("its blocks hold frozen weights of this kind", bool)
+STARVED = Key("a block with trainable weights gets no input that needs a gradient", bool)
+REPEATED = Key("a block runs twice for one backward pass", bool)
+PARTIAL_BACKWARD = Key("a backward pass for some gradients only goes through it", bool)
+HIDDEN_INPUTS = Key("the inputs that need a gradient are inside containers", bool)
+HIDDEN_OUTPUTS = Key("its outputs are inside containers", bool)
+CACHE = Key("its blocks write a KV cache", bool)
+RECAST_INPUTS = Key("an FSDP2 unit inside it casts float32 inputs", bool)
 
 _OWN_KEYWORDS = ("use_reentrant", "preserve_rng_state", "determinism_check", "early_stop", "function")
 _NON_REENTRANT_ONLY = ("debug", "context_fn")
@@ -51,6 +68,12 @@ class Mode(Value):
     """Keys beside the mode that torch does not know."""
     verifies: bool = True
     """Whether torch compares what is recomputed with what was saved."""
+
+    def joined(self, other: Value) -> Value | None:
+        if not isinstance(other, Mode):
+            return None
+        reentrant = join((self.reentrant, other.reentrant), "checkpointing is enabled in more than one way")
+        return Mode(reentrant, self.explicit and other.explicit, self.place, self.keys)
 
     def changes(self, reentrant: bool) -> tuple[Change, ...]:
         if self.explicit and isinstance(self.reentrant, Const) and self.reentrant.literal:
@@ -76,14 +99,11 @@ class Block(Value):
     touched: list[Parameter] = field(default_factory=list)
     """The parameters that its code uses directly."""
     depth: int = 0
-    outermost_call: int = 0
+    outermost_call: Value = MISSING
     """Tells apart two forward passes of the model."""
     previous: Value = MISSING
     """The last passage through the same module, on the path that led here."""
-
-    def enter(self, module: Module) -> None:
-        if len(module.state.running) == self.depth:
-            self.modules.append(module)
+    began: int = field(default_factory=now)
 
     @property
     def learner(self) -> Module | None:
@@ -98,30 +118,25 @@ def run_block(state: RunState, use: Use, function: Value, call: Call, active: Va
     ev = state.ev
     if ev.contexts[NO_GRAD].truth():
         return ev.call(function, call)
-    if isinstance(forced := state.facts[FORCED_MODE], Mode) and use.kind in ("call", "model"):
+    if isinstance(forced := state[FORCED_MODE], Mode) and use.kind in ("call", "model"):
         use = Use(use.kind, use.span, forced, use.keywords)
     arguments = [*call.args, *call.keywords.values()]
-    block = Block(
-        use, history_of(Items(tuple(arguments))), depth=len(state.running), outermost_call=state.forward_passes
-    )
-    state.record(use)
-    state.since_backward.append(block)
-    state.note((use, "active"), active)
-    state.note((use, "reentrant"), use.mode.reentrant)
-    state.blocks.append(block)
-    try:
+    depth, outer = constant(ev.contexts[DEPTH]) or 0, open_block(state)
+    block = Block(use, history_of(Items(tuple(arguments))), depth=depth, outermost_call=ev.contexts[FORWARD])
+    state.trace.record(use, use)
+    state.note(ACTIVE.of(use), active)
+    state.note(REENTRANT.of(use), use.mode.reentrant)
+    with ev.within(BLOCK, block):
         output = ev.call(function, call)
-    finally:
-        state.blocks.pop()
-    if state.blocks:
-        state.blocks[-1].modules += block.modules
-    state.note(block, TRUE)
+    if outer:
+        outer.modules += block.modules
+    state.trace.record(block)
     if module := block.learner:
-        block.previous = state.facts["passage", module]
-        state.note(("passage", module), block)
+        block.previous = state[LAST_PASSAGE.of(module)]
+        state.note(LAST_PASSAGE.of(module), block)
     direct = any_of([*map(grad_of, arguments), *([UNKNOWN] if call.more_args else [])])
     trainable = _describe(state, block, direct, arguments)
-    state.flag((use, "hidden_outputs"), each(output, lambda result: _hides_tensors(state, result, call)))
+    state.flag(HIDDEN_OUTPUTS.of(use), each(output, lambda result: _hides_tensors(state, result, call)))
     return _through(output, block, pick(use.mode.reentrant, direct, any_of((direct, trainable))))
 
 
@@ -137,10 +152,10 @@ def _describe(state: RunState, block: Block, direct: Value, arguments: list[Valu
         held = (parameter for parameter in parameters if (parameter.kind == "linear") == (kind == "linear"))
         frozen = any_of([*(negation(p.grad) for p in held if p.grad is not TRUE), *unseen])
         frozen = frozen if use.mode.verifies else Unknown("torch's check of the recompute is turned off")
-        state.flag((use, f"frozen_{kind}"), _reasons_of_first(frozen, recomputed))
-    state.flag((use, "trainable"), trainable)
-    state.flag((use, "hidden_inputs"), all_of(nested, negation(direct)))
-    state.flag((use, "starved"), _reasons_of_first(_lacks_grad(direct, arguments), trainable, negation(nested)))
+        state.flag(FROZEN.of((use, kind)), _reasons_of_first(frozen, recomputed))
+    state.flag(TRAINABLE.of(use), trainable)
+    state.flag(HIDDEN_INPUTS.of(use), all_of(nested, negation(direct)))
+    state.flag(STARVED.of(use), _reasons_of_first(_lacks_grad(direct, arguments), trainable, negation(nested)))
     return trainable
 
 
@@ -165,7 +180,7 @@ def _hides_tensors(state: RunState, output: Value, call: Call) -> Value:
 def _through(output: Value, block: Block, grad: Value) -> Value:
     def passed(value: Value) -> Value:
         if isinstance(value, Items):
-            return Items(tuple(each(item, passed) for item in value.items), value.rough, value.length)
+            return Items(tuple(each(item, passed) for item in value.items), value.sampled, value.length)
         if not isinstance(value, Tensor):
             return value
         return Tensor(value.state, value.dtype, grad, value.history | block.inputs | {block})
@@ -241,11 +256,8 @@ class Checkpointer(Value):
         return run_block(self.state, use, call.get(0), inner, self.switch)
 
     def joined(self, other: Value) -> Value | None:
-        if not isinstance(other, Checkpointer):
-            return None
-        reentrant = join((self.mode.reentrant, other.mode.reentrant), "checkpointing is enabled in more than one way")
-        mode = Mode(reentrant, self.mode.explicit and other.mode.explicit, self.mode.place, self.mode.keys)
-        return Checkpointer(self.state, mode, self.switch)
+        mode = self.mode.joined(other.mode) if isinstance(other, Checkpointer) else None
+        return Checkpointer(self.state, mode, self.switch) if isinstance(mode, Mode) else None
 
 
 def _wrapper_mode(call: Call) -> Mode:
@@ -267,7 +279,7 @@ class CheckpointWrapper(Wrapper):
 def run_wrapped(state: RunState, mode: Mode, layer: Value, call: Call, switch: Value) -> Value:
     use = Use("wrapper", None, mode)
     output = run_block(state, use, layer, call, switch)
-    state.flag((use, "cache"), truthy(call.get(None, "use_cache", FALSE)))
+    state.flag(CACHE.of(use), truthy(call.get(None, "use_cache", FALSE)))
     return output
 
 
@@ -288,8 +300,8 @@ def _wrap_layers(state: RunState, call: Call, name: str) -> None:
 
 def wrap_layers(state: RunState, model: Value, mode: Mode, switch: Value) -> None:
     """Put torch's checkpoint wrapper on each layer of the stock architectures in `model`."""
-    state.note("checkpointing.asked", switch)
-    state.note("checkpointing.mode", mode.reentrant)
+    state.note(keys.CHECKPOINTING_ASKED, switch)
+    state.note(keys.CHECKPOINTING_MODE, mode.reentrant)
     for option in options(model):
         for module in option.modules() if isinstance(option, Module) else ():
             if "gradient_checkpointing" in module.slots and not module.overrides("forward"):
@@ -297,6 +309,6 @@ def wrap_layers(state: RunState, model: Value, mode: Mode, switch: Value) -> Non
 
 
 def frozen_kind(state: RunState, use: Use) -> Value:
-    linear, other = state.facts[use, "frozen_linear"], state.facts[use, "frozen_other"]
+    linear, other = state[FROZEN.of((use, "linear"))], state[FROZEN.of((use, "other"))]
 
     return labelled_if("other", other, labelled_if("linear", linear, Const("none")))

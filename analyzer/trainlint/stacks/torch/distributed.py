@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from trainlint.model import Reason
+from trainlint.model import Cause, Doubt, Reason
 from trainlint.script.containers import List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
@@ -30,13 +30,18 @@ from trainlint.script.values import (
     is_none,
     options,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, by_default, citing, pick, test, truthy
 from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.torch import checkpoint
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, DType
 from trainlint.stacks.torch.modules import AROUND, Module, Wrapper
-from trainlint.stacks.torch.tensors import Tensor, dtype_of
+from trainlint.stacks.torch.tensors import Tensor, dtype_of, open_block
 
-BYPASSES_DDP = "the model is wrapped, but no forward pass has gone through the wrapper"
+BYPASSES_DDP = Key("the model is wrapped, but no forward pass has gone through the wrapper", bool)
+_SPAWNED = Key("the script has started processes of its own", bool)
+_NO_LAUNCH = Doubt("no launch command was found", Cause.SURROUNDINGS)
 PEFT_WRAP_POLICY = External("peft.fsdp_auto_wrap_policy")
 
 
@@ -44,7 +49,7 @@ def world_size(state: RunState) -> Value:
     launch = state.plan.launch
     if launch:
         return from_fact(launch.processes)
-    return state.setting("num_processes") if state.accelerate else Unknown("no launch command was found", exists=True)
+    return state.setting("num_processes") if state.accelerate else Unknown(_NO_LAUNCH, exists=True)
 
 
 def is_distributed(state: RunState) -> Value:
@@ -53,8 +58,8 @@ def is_distributed(state: RunState) -> Value:
     if state.accelerate:
         return test(state.setting("distributed_type", default="NO"), lambda kind: kind not in ("NO", False))
     if state.plan.entry.path.endswith(".ipynb") and not state.plan.deepspeed:
-        return state.fact("spawned", by_default(False, "a notebook is one process"))
-    return Unknown("no launch command was found")
+        return state.get(_SPAWNED, by_default(False, "a notebook is one process"))
+    return Unknown(_NO_LAUNCH)
 
 
 @library.function("torch.distributed.get_world_size", "deepspeed:get_world_size")
@@ -69,16 +74,16 @@ def _rank(state: RunState, call: Call, name: str) -> Value:
 
 @library.function("torch.distributed.is_initialized")
 def _initialized(state: RunState, call: Call, name: str) -> Value:
-    return state.fact("process-group", FALSE if is_distributed(state).truth() is False else UNKNOWN)
+    return state.get(keys.PROCESS_GROUP, FALSE if is_distributed(state).truth() is False else UNKNOWN)
 
 
 @library.function("torch.distributed.init_process_group")
 def _init_process_group(state: RunState, call: Call, name: str) -> None:
-    state.note("process-group", TRUE)
-    state.note(("feature", "gloo"), test(call.get(0, "backend"), lambda backend: backend == "gloo"))
+    state.note(keys.PROCESS_GROUP, TRUE)
+    state.note(keys.feature("gloo"), test(call.get(0, "backend"), lambda backend: backend == "gloo"))
     explicit = len(call.args) > 1 or call.more_keywords or call.keywords.keys() & {"rank", "store", "init_method"}
     if not explicit and not state.ev.handlers and state.ev.environment["RANK"] is NONE:
-        state.note(("feature", "process-group"), state.here(True, "this reads the rank variables", call.span))
+        state.note(keys.feature("process-group"), state.here(True, "this reads the rank variables", call.span))
 
 
 def forget_ranks(state: RunState, also_known: bool = False) -> None:
@@ -98,7 +103,7 @@ def _foreign_start(state: RunState, call: Call, name: str) -> Value:
 def _spawn(state: RunState, call: Call, name: str) -> None:
     arguments = state.ev.elements(call.get(1, "args", Items()))
     rank = [Const(0)] if name.startswith("torch") else []
-    state.note("spawned", Unknown("the script starts its own processes"))
+    state.note(_SPAWNED, Unknown("the script starts its own processes"))
     forget_ranks(state, also_known=True)
     state.ev.call(call.get(0, "fn"), Call([*rank, *arguments.items], site=call.site, more_args=not arguments.exact))
 
@@ -135,17 +140,17 @@ class Engine(Wrapper):
         return self.wrap(model)
 
     def call__set_static_graph(self, call: Call) -> None:
-        self.state.note("ddp.static_graph", self.state.here(True, "the graph is static", call.span))
+        self.state.note(keys.DDP_STATIC_GRAPH, self.state.here(True, "the graph is static", call.span))
 
 
 def use_ddp(state: RunState, find_unused: Value, static_graph: Value = FALSE) -> None:
-    state.note("ddp.find_unused", truthy(find_unused))
-    state.note("ddp.static_graph", truthy(static_graph))
+    state.note(keys.DDP_FIND_UNUSED, truthy(find_unused))
+    state.note(keys.DDP_STATIC_GRAPH, truthy(static_graph))
 
 
 @library.function("torch:DistributedDataParallel")
 def _ddp(state: RunState, call: Call, name: str) -> Value:
-    state.note("sharding", state.here("ddp", "the model is wrapped in DDP", call.span))
+    state.note(keys.SHARDING, state.here("ddp", "the model is wrapped in DDP", call.span))
     use_ddp(state, call.get(None, "find_unused_parameters", FALSE), call.get(None, "static_graph", FALSE))
     state.note(BYPASSES_DDP, TRUE)
     return Engine(state, name).wrap(call.get(0, "module"))
@@ -177,9 +182,9 @@ def _fsdp1(state: RunState, call: Call, name: str) -> Value:
     engine = Engine(state, name)
     engine.compute = _policy_field(state, call.get(None, "mixed_precision"), "param_dtype")
     policy = call.get(None, "auto_wrap_policy")
-    state.note("sharding", state.here("fsdp1", "the model is wrapped in FSDP", call.span))
-    state.note("fsdp.param_dtype", engine.compute)
-    state.note("fsdp.wraps_adapters", each(policy, lambda option: _wraps_adapters(state, option, call)))
+    state.note(keys.SHARDING, state.here("fsdp1", "the model is wrapped in FSDP", call.span))
+    state.note(keys.FSDP_PARAM_DTYPE, engine.compute)
+    state.note(keys.FSDP_WRAPS_ADAPTERS, each(policy, lambda option: _wraps_adapters(state, option, call)))
     return engine.wrap(call.get(0, "module"))
 
 
@@ -203,10 +208,10 @@ class _Unit(Value):
         module, *arguments = call.args
         assert isinstance(module, Module)
         casts = test(self.compute, lambda dtype: dtype in HALF)
-        block = self.state.blocks[-1] if self.state.blocks else None
+        block = open_block(self.state)
         if block and module in block.modules and arguments:
             is_fp32 = test(dtype_of(arguments[0]), lambda dtype: dtype is DType.fp32)
-            self.state.flag((block.use, "recast_inputs"), all_of(is_fp32, casts))
+            self.state.flag(checkpoint.RECAST_INPUTS.of(block.use), all_of(is_fp32, casts))
         arguments = [_recast(argument, pick(casts, self.compute, NONE)) for argument in arguments]
         with ev.within(COMPUTE, pick(casts, self.compute, ev.contexts[COMPUTE])):
             return _recast(module.forward(call.with_args(arguments)), self.output)
@@ -222,9 +227,9 @@ def _recast(value: Value, dtype: Value) -> Value:
 def _fsdp2(state: RunState, call: Call, name: str) -> Value:
     policy, reason = call.get(None, "mp_policy"), Reason("FSDP2 shards this module", call.span)
     compute = citing(_policy_field(state, policy, "param_dtype"), reason)
-    state.note("sharding", Const("fsdp2", (reason,)))
-    state.note("fsdp.param_dtype", compute)
-    state.note("fsdp.wraps_adapters", FALSE)
+    state.note(keys.SHARDING, Const("fsdp2", (reason,)))
+    state.note(keys.FSDP_PARAM_DTYPE, compute)
+    state.note(keys.FSDP_WRAPS_ADAPTERS, FALSE)
     given = call.get(0, "module")
     for module in state.ev.elements(given).items if isinstance(given, List) else options(given):
         if isinstance(module, Module):

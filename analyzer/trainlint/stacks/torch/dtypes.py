@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 
-from trainlint.model import Dtype, Reason
+from trainlint.model import Reason
 from trainlint.script.values import Const, Either, Hidden, Unknown, Value, constant, doubt_of, each, reasons_of
 from trainlint.stacks.core.state import RunState, library
 
@@ -14,6 +14,9 @@ NO_GRAD = Hidden("whether gradients are off")
 NEW_PARAMETERS = Hidden("the dtype that constructors default to")
 LOADING = Hidden("from_pretrained is building the model")
 COMPUTE = Hidden("the dtype to which a sharding engine casts parameters")
+DEPTH = Hidden("how many modules' forward passes enclose this code")
+FORWARD = Hidden("the outermost forward pass: how many `try` statements enclose it")
+BLOCK = Hidden("the innermost checkpointed block")
 
 
 class DType(Enum):
@@ -34,7 +37,6 @@ FLOAT32 = Const(DType.fp32, (Reason("float32 is torch's default"),))
 
 SCALAR = Unknown("a tensor with no dimensions does not widen what it is combined with")
 
-_NAMES: dict[object, Dtype] = {DType.fp32: "fp32", DType.fp16: "fp16", DType.bf16: "bf16"}
 _SPELLINGS = {
     **dict.fromkeys(("float32", "float", "fp32"), DType.fp32),
     **dict.fromkeys(("float16", "half", "fp16"), DType.fp16),
@@ -63,13 +65,6 @@ def as_dtype(value: Value) -> Value:
         return option if isinstance(option, Const) else Unknown(doubt_of(option))
 
     return each(value, spell)
-
-
-def float_name(dtype: object) -> Dtype:
-    """The model's name for a floating-point type; ValueError for any other."""
-    if dtype not in _NAMES:
-        raise ValueError(dtype)
-    return _NAMES[dtype]
 
 
 def promote(left: Value, right: Value) -> Value:

@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trainlint.model import Span
-from trainlint.script.values import Call, Unknown, Value
+from trainlint.script.values import Call, Unknown, Value, constant
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import any_of, test
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch.dtypes import DType
+from trainlint.stacks.torch.dtypes import FORWARD, DType
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import dtype_of, result_of
+
+GETS_FP32 = Key("the kernel call at this place gets float32", bool)
 
 
 @dataclass(frozen=True)
@@ -19,11 +23,11 @@ class KernelCall:
 
 
 def reach_kernel(state: RunState, span: Span | None, fp32: Value) -> None:
-    if state.ev.handlers > state.handlers_around_forward:
+    if state.ev.handlers > (constant(state.ev.contexts[FORWARD]) or 0):
         fp32 = Unknown("the model catches the kernel's error")
-    state.record(KernelCall(span))
-    state.flag(("fp32", span), fp32)
-    state.flag("flash_fp32", fp32)
+    state.trace.record(KernelCall(span), (span,))
+    state.flag(GETS_FP32.of(span), fp32)
+    state.flag(keys.FLASH_FP32, fp32)
 
 
 @library.function(r"^flash_attn\w*\.(.*\.)?flash_attn_(\w*func|with_kvcache)$")

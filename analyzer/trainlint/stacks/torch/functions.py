@@ -13,6 +13,7 @@ from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Decorated, Function
 from trainlint.script.values import (
     FALSE,
+    MISSING,
     NONE,
     TRUE,
     UNKNOWN,
@@ -29,10 +30,13 @@ from trainlint.script.values import (
     join,
     or_else,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import citing, negation, pick, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
+    DEPTH,
     FLOAT32,
     INTEGER,
     NEW_PARAMETERS,
@@ -43,7 +47,7 @@ from trainlint.stacks.torch.dtypes import (
 )
 from trainlint.stacks.torch.tensors import NUMBER, Tensor, apply_function, dtype_of, result_of
 
-DEFAULT_DTYPE = "torch.set_default_dtype"
+DEFAULT_DTYPE = Key("torch.set_default_dtype", keys.float_name)
 _MAY_AUTOCAST = re.compile(r"cast|amp(?![a-z])|precision|fp16|bf16|ctx|context", re.IGNORECASE)
 
 
@@ -73,13 +77,13 @@ def _unknown_context(state: RunState, call: Call, name: str) -> Value:
     if not _MAY_AUTOCAST.search(constant(call.get(0))):
         return NONE
     setting = Unknown("a context manager that is not followed may turn autocast on")
-    if not state.running:
-        state.note("autocast", state.fact("autocast", setting))
+    if state.ev.contexts[DEPTH] is MISSING:
+        state.note(keys.AUTOCAST, state.get(keys.AUTOCAST, setting))
     return Setting(AUTOCAST, setting)
 
 
 def default_dtype(state: RunState) -> Value:
-    return or_else(state.ev.contexts[NEW_PARAMETERS], state.fact(DEFAULT_DTYPE, FLOAT32))
+    return or_else(state.ev.contexts[NEW_PARAMETERS], state.get(DEFAULT_DTYPE, FLOAT32))
 
 
 def chosen_dtype(state: RunState, call: Call, default: Value | None = None) -> Value:
@@ -100,7 +104,7 @@ def _autocast(state: RunState, call: Call, name: str) -> Value:
     dtype = citing(dtype, Reason("autocast is on", call.span), first=True)
     enabled = call.get(0 if legacy else 2, "enabled", FALSE if constant(given) is DType.fp32 else TRUE)
     setting = pick(enabled, dtype, NONE)
-    state.note("autocast", setting)
+    state.note(keys.AUTOCAST, setting)
     return Setting(AUTOCAST, setting)
 
 
@@ -253,7 +257,7 @@ class _Unpadded(Value):
     tensor: Value
 
     def elements(self, ev: Evaluator) -> Items:
-        return Items((self.tensor,), rough=True)
+        return Items((self.tensor,), sampled=True)
 
 
 @library.function("transformers:apply_rotary_pos_emb")

@@ -73,7 +73,7 @@ class Layer(Module):
     def _used(self, output: Tensor) -> Tensor:
         """A gradient for these weights has to pass through all that comes after."""
         if output.grad.truth() is not False:
-            output.history |= set(self.parameters())
+            output.depend_on(frozenset(self.parameters()))
         return output
 
     def fallback(self, name: str) -> Value:
@@ -174,7 +174,7 @@ class Container(Module):
 
     def children(self) -> list[tuple[str, Value]]:
         contents = self.layers.contents
-        # The last sample of an abridged stack stands for its real last layer.
+        # The last sample of a sampled stack stands for its real last layer.
         numbers = [*range(len(contents.items) - 1), (contents.length or len(contents.items)) - 1]
         return [*zip(map(str, numbers), contents.items, strict=False), *super().children()]
 
@@ -186,7 +186,7 @@ class Container(Module):
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         found = index_items(ev, self.layers.contents, key)
-        for layer in self.layers.contents.items if self.layers.contents.rough else ():
+        for layer in self.layers.contents.items if self.layers.contents.sampled else ():
             if isinstance(layer, Module):
                 layer.stands_for_several = True
         return Container(self.state, self.base).fill(ev.elements(found)) if isinstance(key, Slice) else found

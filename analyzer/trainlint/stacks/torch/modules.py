@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from trainlint.model import Cause, Doubt, Step
 from trainlint.script.containers import Dict, List, perhaps
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Partial
@@ -31,18 +32,31 @@ from trainlint.script.values import (
     options,
     or_else,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import any_of, citing, doubted, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
-from trainlint.stacks.torch.dtypes import FLOAT
-from trainlint.stacks.torch.tensors import NUMBER, Buffer, Parameter, Tensor, cast_target, dtype_of, note_cast
+from trainlint.stacks.torch.dtypes import DEPTH, FLOAT, FORWARD
+from trainlint.stacks.torch.tensors import (
+    NUMBER,
+    Buffer,
+    Parameter,
+    Tensor,
+    cast_target,
+    dtype_of,
+    note_cast,
+    open_block,
+)
 
 PRE_HOOKS = Hidden("a module's forward pre-hooks")
 HOOKS = Hidden("forward hooks")
 OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this module")
 AROUND = Hidden("what a sharding engine does around the forward pass")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
+BUILT = Key("the script itself has built this module of its own", bool)
+CALLED = Key("the script itself has called this module", bool)
 
-_MODULE_METHODS = frozenset({"zero_grad", "buffers", "named_buffers"})
+_MODULE_METHODS = frozenset({"buffers", "named_buffers"})
 MAX_FORWARD_STEPS = 40_000
 BODY_NAMES = ("model", "language_model", "llm", "transformer")
 """What architectures call the part that holds their decoder."""
@@ -54,11 +68,12 @@ class Module(Modelled):
     """Whether the names of its children are the real ones."""
 
     stands_for_several = False
-    """It is a sample from an abridged stack, which different indexes may have led to."""
+    """It is a sample from a sampled stack, which different indexes may have led to."""
 
     def construct(self, call: Call) -> Value:
-        self.state.built += [self] if self.cls and not self.ev.abridging else []
-        with self.ev.abridged():
+        if self.cls and not self.ev.sampling_layers:
+            self.state.note(BUILT.of(self), TRUE)
+        with self.ev.sampled_layers():
             return super().construct(call)
 
     def call___init__(self, call: Call) -> None:
@@ -112,40 +127,39 @@ class Module(Modelled):
 
     def _enter(self, call: Call) -> Value:
         state, ev = self.state, self.ev
-        if state.running:
+        if ev.contexts[DEPTH] is not MISSING:
             return self._run(ev, call)
-        state.forward_passes += 1
-        state.handlers_around_forward = ev.handlers
-        state.called += [self] if self not in state.called else []
-        if output := ev.within_steps(MAX_FORWARD_STEPS, partial(self._run, ev, call)):
-            return output
-        state.lost_in_step += 1
-        state.uncheck(f"this forward pass was followed only for its limit of {MAX_FORWARD_STEPS:,} steps", call.span)
-        return Unknown("the forward pass was not followed to its end")
-
-    def _run(self, ev: Evaluator, call: Call) -> Value:
-        state = self.state
-        if state.blocks:
-            state.blocks[-1].enter(self)
-        state.running.append(self)
+        ev.step(Step.FORWARD)
+        state.note(CALLED.of(self), TRUE)
         lost = ev.lost_calls
         try:
-            with ev.abridged():
-                for hook in self._hooks(PRE_HOOKS):
-                    changed = ev.call(hook, Call([self, Items(tuple(call.args)), Dict(call.keywords.items())]))
-                    if not is_none(changed):
-                        call = Call([], {}, call.site, more_args=True, more_keywords=True)
-                around = self[AROUND]
-                output = (
-                    self.forward(call) if around is MISSING else ev.call(around, call.with_args([self, *call.args]))
-                )
-                for hook in self._hooks(HOOKS):
-                    replaced = ev.call(hook, Call([self, Items(tuple(call.args)), output]))
-                    output = output if is_none(replaced) else replaced
-                return each(output, self._hooked) if OUTPUT_NEEDS_GRAD in self.slots else output
+            with ev.within(FORWARD, Const(ev.handlers)):
+                output = ev.within_steps(MAX_FORWARD_STEPS, partial(self._run, ev, call))
         finally:
-            state.running.pop()
-            state.lost_in_step += ev.lost_calls - lost
+            if ev.lost_calls != lost:
+                state.note(keys.STEP_HAS_GAPS, TRUE)
+        if output:
+            return output
+        state.note(keys.STEP_HAS_GAPS, TRUE)
+        why = Doubt(f"this forward pass was followed only for its limit of {MAX_FORWARD_STEPS:,} steps", Cause.LIMIT)
+        state.uncheck(why, call.span)
+        return Unknown(why)
+
+    def _run(self, ev: Evaluator, call: Call) -> Value:
+        depth = constant(ev.contexts[DEPTH]) or 0
+        if (block := open_block(self.state)) and block.depth == depth:
+            block.modules.append(self)
+        with ev.within(DEPTH, Const(depth + 1)), ev.sampled_layers():
+            for hook in self._hooks(PRE_HOOKS):
+                changed = ev.call(hook, Call([self, Items(tuple(call.args)), Dict(call.keywords.items())]))
+                if not is_none(changed):
+                    call = Call([], {}, call.site, more_args=True, more_keywords=True)
+            around = self[AROUND]
+            output = self.forward(call) if around is MISSING else ev.call(around, call.with_args([self, *call.args]))
+            for hook in self._hooks(HOOKS):
+                replaced = ev.call(hook, Call([self, Items(tuple(call.args)), output]))
+                output = output if is_none(replaced) else replaced
+            return each(output, self._hooked) if OUTPUT_NEEDS_GRAD in self.slots else output
 
     def forward(self, call: Call) -> Value:
         return self.ev.call_method(self, "forward", call)
@@ -179,10 +193,10 @@ class Module(Modelled):
             return True
         return False if self.base.startswith("torch.") or short.startswith(("Peft", "Distributed", "DataPar")) else None
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         ev.write(self, OPEN, Unknown(why))
         for parameter in self.parameters():
-            parameter.blur(ev, why)
+            parameter.invalidate(ev, why)
 
     def copy(self) -> Value:
         return SOMETHING
@@ -202,6 +216,9 @@ class Module(Modelled):
         for module in self.modules():
             if module.cls or module is self or module.slots.keys() & {"training", "gradient_checkpointing"}:
                 self.ev.write(module, "training", mode)
+
+    def call_zero_grad(self, call: Call) -> None:
+        self.ev.step(Step.ZERO_GRAD)
 
     def call_cuda(self, call: Call) -> Value:
         return self
@@ -261,15 +278,15 @@ class Module(Modelled):
                 item = Items(pair) if with_names else pair[1]
                 # What a loop does to a parameter holds wherever that parameter exists.
                 items.append(perhaps(item, doubt) if doubt and pair[1] is module else item)
-        return Items(tuple(items), rough=True)
+        return Items(tuple(items), sampled=True)
 
     def call_named_children(self, call: Call) -> Value:
         pairs = [(Const(name) if self.named else _UNNAMED, m) for name, m in self.children() if isinstance(m, Module)]
-        return Items(tuple(Items(pair) for pair in pairs), rough=bool(pairs))
+        return Items(tuple(Items(pair) for pair in pairs), sampled=bool(pairs))
 
     def call_children(self, call: Call) -> Value:
         found = tuple(child for _, child in self.children() if isinstance(child, Module))
-        return Items(found, rough=bool(found))
+        return Items(found, sampled=bool(found))
 
     def call_get_submodule(self, call: Call) -> Value:
         path, found = constant(call.get(0, "target")), each(self, lambda module: module)
@@ -340,7 +357,7 @@ class RawWeights(Value):
 
 
 class Part(Unknown):
-    """Some module or parameter of `owner` that the files do not let us name. Changing it blurs the whole."""
+    """Some module or parameter of `owner` that the files do not let us name. Changing it invalidates the whole."""
 
     def __init__(self, owner: Module, method: str = "", includes: Sequence[Parameter] = ()) -> None:
         super().__init__("the model's structure is not in the files")
@@ -357,7 +374,7 @@ class Part(Unknown):
         return self
 
     def elements(self, ev: Evaluator) -> Items:
-        return Items((Part(self.owner, includes=self.includes),), rough=True)
+        return Items((Part(self.owner, includes=self.includes),), sampled=True)
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name in ("requires_grad", "data"):
@@ -365,7 +382,7 @@ class Part(Unknown):
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         if self.method in ("register_forward_hook", "register_forward_pre_hook"):
-            self.owner.state.note("input_hooked", TRUE)
+            self.owner.state.note(keys.INPUT_HOOKED, TRUE)
             Part(self.owner)._touch("requires_grad", TRUE)
         elif self.method == "requires_grad_":
             self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
@@ -383,7 +400,7 @@ class Part(Unknown):
             if slot == "requires_grad" and parameter in self.includes:
                 parameter.require_grad(value)
             elif slot == "dtype" or parameter[slot].truth() is not value.truth():
-                ev.write(parameter, slot, doubted(parameter[slot], self.why))
+                ev.write(parameter, slot, doubted(parameter[slot], Doubt(self.why, Cause.INFERRED)))
 
 
 class Wrapper(Module):

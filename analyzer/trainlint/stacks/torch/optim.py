@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
-from trainlint.model import Fact, Save
+from trainlint.model import Fact, Save, Step
 from trainlint.script.containers import Dict
 from trainlint.script.evaluator import Evaluator
+from trainlint.script.objects import Slot
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -20,34 +19,38 @@ from trainlint.script.values import (
     Value,
     each,
     is_none,
+    options,
     present,
 )
-from trainlint.stacks.core.logic import citing, doubted, truthy
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
+from trainlint.stacks.core.logic import citing, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
-from trainlint.stacks.torch.step import backward
+from trainlint.stacks.torch.step import TRAINED, Optimizes, backward, optimize
 from trainlint.stacks.torch.tensors import Tensor
 
 GATHERED = Hidden("inside GatheredParameters")
-_UNSCALES = re.compile(rb"\.step\(\s*\w|unscale_\(")
-PATCHED_SCALER = "the script replaces the scaler's unscaling, which is how people allow half-precision gradients"
-GATHERED_BY_HAND = "the script has gathered the weights since it trained, and is taken to write those last"
+PATCHED_SCALER = Key("the script replaces the scaler's unscaling, to allow half-precision gradients", bool)
+OWN_SCALER = Key("the script's own scaler scales the loss", bool)
+GATHERED_BY_HAND = Key("the script has gathered the weights since it trained, and is taken to write those last", bool)
 
 
 class Optimizer(Modelled):
-    kind: Value = UNKNOWN
+    kind = Slot[Value](UNKNOWN)
 
     def call___init__(self, call: Call) -> None:
-        self.state.optimizers.append(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN))))
+        self.state.trace.record(Optimizes(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))))
         self.kind = self.state.here(
             self.base if self.cls is None else self.class_name, "the optimizer is built", call.span
         )
 
     def call_step(self, call: Call) -> None:
-        pass
+        optimize(self.state)
 
-    call_zero_grad = call_step
+    def call_zero_grad(self, call: Call) -> None:
+        self.ev.step(Step.ZERO_GRAD)
 
 
 @library.class_(
@@ -64,7 +67,7 @@ def _optimizer(state: RunState, name: str) -> Optimizer:
 
 
 class Scheduler(Modelled):
-    built: Value = TRUE
+    built = Slot[Value](TRUE)
     has_callable = False
 
     def call___init__(self, call: Call) -> None:
@@ -85,13 +88,13 @@ def note_optimizer(state: RunState, optimizer: Value) -> None:
     """The optimizer that the user's code hands to a library."""
     absent = Const("none")
     state.note(
-        "optimizer",
+        keys.OPTIMIZER,
         each(optimizer, lambda o: o.kind if isinstance(o, Optimizer) else absent if is_none(o) else UNKNOWN),
     )
 
 
 class Scaler(Modelled):
-    enabled: Value = TRUE
+    enabled = Slot[Value](TRUE)
 
     def call___init__(self, call: Call) -> None:
         enabled = truthy(call.get(None, "enabled", TRUE))
@@ -102,11 +105,17 @@ class Scaler(Modelled):
             self.state.note(PATCHED_SCALER, TRUE)
 
     def call_scale(self, call: Call) -> Value:
-        unscales = self.state.mentions(_UNSCALES)
-        self.state.note(
-            "grad_scaler", self.enabled if unscales else doubted(self.enabled, "nothing is seen to unscale")
-        )
+        self.state.note(OWN_SCALER, TRUE)
+        self.state.note(keys.GRAD_SCALER, self.enabled)
         return _Scaled(self.state, call.get(0, "outputs"))
+
+    def call_unscale_(self, call: Call) -> None:
+        self.ev.step(Step.UNSCALE)
+
+    def call_step(self, call: Call) -> Value:
+        self.call_unscale_(call)
+        optimize(self.state)
+        return UNKNOWN
 
 
 class _Scaled(Modelled):
@@ -128,7 +137,7 @@ def _scaler(state: RunState, name: str) -> Scaler:
 @library.function("torch.autograd.grad")
 def _grad(state: RunState, call: Call, name: str) -> Value:
     backward(state, call.get(0, "outputs"), Call([], {"inputs": call.get(1, "inputs")}, call.site))
-    return Items((Tensor(state, UNKNOWN, UNKNOWN),), rough=True)
+    return Items((Tensor(state, UNKNOWN, UNKNOWN),), sampled=True)
 
 
 @library.function("torch.autograd.backward")
@@ -136,27 +145,23 @@ def _backward(state: RunState, call: Call, name: str) -> Value:
     return backward(state, call.get(0, "tensors"), call)
 
 
-def raw_owner(value: Value, depth: int = 2) -> Module | None:
-    """The module whose `state_dict()` this is, or holds."""
+def raw_owner(value: Value, depth: int = 2) -> Value:
+    """The module whose `state_dict()` this is, or holds; else MISSING."""
     if isinstance(value, RawWeights):
         return value.owner
     if isinstance(value, Tensor) and value.shows_weights:
-        return value.state.trained
+        return value.state[TRAINED]
     entries = value.entries() if depth and isinstance(value, Dict) else ()
     found = (raw_owner(present(item), depth - 1) for _, item in entries)
-    return next(filter(None, found), None)
+    return next((owner for owner in found if owner is not MISSING), MISSING)
 
 
-def save_raw(state: RunState, model: Module | None, function: str, call: Call) -> None:
-    trained = state.trained if state.facts[GATHERED_BY_HAND] is MISSING else None
-    if (
-        model
-        and trained
-        and call.span
-        and not state.ev.contexts[GATHERED].truth()
-        and without_engine(model) in trained.modules()
-    ):
-        state.record(Save(call.span, Fact(), "raw", function), call.span)
+def save_raw(state: RunState, model: Value, function: str, call: Call) -> None:
+    if not call.span or state[GATHERED_BY_HAND] is not MISSING or state.ev.contexts[GATHERED].truth():
+        return
+    trained = {module for root in options(state[TRAINED]) if isinstance(root, Module) for module in root.modules()}
+    if trained.intersection(options(without_engine(model))):
+        state.trace.record(Save(call.span, Fact(), "raw", function), call.span)
 
 
 def save_pretrained(model: Module, call: Call) -> None:
@@ -166,22 +171,22 @@ def save_pretrained(model: Module, call: Call) -> None:
 
 def gather(state: RunState) -> Value:
     _supersede_raw_saves(state)
-    if state.facts["trains"] is not MISSING:
+    if state[keys.TRAINS] is not MISSING:
         state.note(GATHERED_BY_HAND, TRUE)
     return Setting(GATHERED, TRUE)
 
 
 def _supersede_raw_saves(state: RunState) -> None:
     """A script that goes on to gather the weights writes them again, properly."""
-    for save, _ in list(state.records(Save)):
+    for save in state.trace.of(Save):
         if save.kind == "raw":
-            state.note((Save, save.span), MISSING)
+            state.trace.retract(Save, save.span)
 
 
 def save_by_config(state: RunState, function: str, call: Call) -> Value:
     _supersede_raw_saves(state)
-    if call.span and state.trained:
-        state.record(Save(call.span, Fact(), "by-config", function), call.span)
+    if call.span and state[TRAINED] is not MISSING:
+        state.trace.record(Save(call.span, Fact(), "by-config", function), call.span)
     return SOMETHING
 
 

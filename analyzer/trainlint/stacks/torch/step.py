@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import is_
 
+from trainlint.model import Step
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -15,37 +17,61 @@ from trainlint.script.values import (
     Call,
     Const,
     Hidden,
+    Obj,
     Unknown,
     Value,
     constant,
     each,
     is_none,
     join,
-    may_be_missing,
     options,
     or_else,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, negation, test
 from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.torch import checkpoint
 from trainlint.stacks.torch.checkpoint import Block
 from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
-from trainlint.stacks.torch.modules import PART_FROZEN, Module, Wrapper, parameters_in
+from trainlint.stacks.torch.modules import BUILT, CALLED, PART_FROZEN, Module, Wrapper, parameters_in
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of
 
 MAX_PASSAGES_BACK = 3
-ORIGIN = Hidden("how a pretrained model was loaded: a Record whose slots are facts of the model")
-ADAPTER = Hidden("the adapter that peft added: a Record whose slots are facts of the model")
+ORIGIN = Hidden("how a pretrained model was loaded: an object whose slots are keys of the run's state")
+ADAPTER = Hidden("the adapter that peft added: an object whose slots are keys of the run's state")
+TRAINED = Key[object]("the module that is trained")
+
+
+@dataclass(frozen=True, eq=False)
+class Optimizes:
+    """An event: the script builds an optimizer."""
+
+    parameters: Sequence[Value]
+
+
+def optimize(state: RunState) -> None:
+    """An optimizer steps. Before any backward pass that means nothing."""
+    if state[keys.TRAINS] is not MISSING:
+        state.ev.step(Step.OPTIMIZE)
+
+
+@library.function("unknown.step")
+def _unknown_step(state: RunState, call: Call, name: str) -> Value:
+    optimize(state)
+    return UNKNOWN
 
 
 def backward(state: RunState, loss: Value, call: Call) -> Value:
     _pass_gradient(state, loss, call.get(None, "inputs"), call)
-    state.ev.milestones += 1
-    if state.facts["trains"].truth():
+    state.ev.site = call.site or state.ev.site
+    state.ev.step(Step.BACKWARD)
+    if state[keys.TRAINS].truth():
         return NONE
-    state.note("trains", state.here(True, "training starts here", call.span))
-    state.note("loss_has_grad", grad_of(loss))
-    if state.facts["driver"] is MISSING:
+    state.note(keys.TRAINS, state.here(True, "training starts here", call.span))
+    state.note(keys.LOSS_HAS_GRAD, grad_of(loss))
+    if state[keys.DRIVER] is MISSING:
         _plain_loop(state)
     return NONE
 
@@ -54,39 +80,41 @@ def backward(state: RunState, loss: Value, call: Call) -> Value:
 def _unknown_backward(state: RunState, call: Call, name: str) -> Value:
     """`loss.backward()` on a loss from unmodelled code, or `engine.backward(loss)` on an unmodelled engine."""
     receiver, *arguments = call.args
-    if (arguments or not state.called) and state.facts["driver"] is MISSING:
-        state.note("driver", Unknown("the training step is run by code that is not modelled"))
-        state.note("model", UNKNOWN)
+    if (arguments or not any(state.subjects(CALLED))) and state[keys.DRIVER] is MISSING:
+        state.note(keys.DRIVER, Unknown("the training step is run by code that is not modelled"))
+        state.note(keys.MODEL, UNKNOWN)
     return backward(state, arguments[0] if arguments else receiver, call)
 
 
 def _plain_loop(state: RunState) -> None:
-    state.note("driver", Const("torch"))
+    state.note(keys.DRIVER, Const("torch"))
     alone = by_default("none", "nothing wraps the model")
-    state.note("sharding", state.fact("sharding", alone if is_distributed(state).truth() is not None else UNKNOWN))
-    state.note("grad_scaler", state.fact("grad_scaler"))
-    if state.facts[BYPASSES_DDP].truth() and state.called:
-        state.note("sharding", Unknown("the forward pass does not go through DDP"))
+    state.note(keys.SHARDING, state.get(keys.SHARDING, alone if is_distributed(state).truth() is not None else UNKNOWN))
+    state.note(keys.GRAD_SCALER, state.get(keys.GRAD_SCALER))
+    called: list[Module] = list(state.subjects(CALLED))
+    if state[BYPASSES_DDP].truth() and called:
+        state.note(keys.SHARDING, Unknown("the forward pass does not go through DDP"))
     full = by_default(DType.fp32, "no autocast")
-    state.note("precision", each(state.fact("autocast", NONE), lambda dtype: full if is_none(dtype) else dtype))
-    learning = [module for module in state.called if any_of(p.grad for p in module.parameters()).truth() is not False]
+    state.note(keys.PRECISION, each(state.get(keys.AUTOCAST, NONE), lambda dtype: full if is_none(dtype) else dtype))
+    learning = [module for module in called if any_of(p.grad for p in module.parameters()).truth() is not False]
     describe(state, max(learning, key=lambda module: len(module.parameters()), default=UNKNOWN))
 
 
 def _pass_gradient(state: RunState, outputs: Value, targets: Value, call: Call) -> None:
     """Note what a backward pass from `outputs` does to the checkpointed blocks. `targets` restricts it."""
-    history = history_of(outputs)
-    blocks = [block for block in state.facts.slots if isinstance(block, Block) and block in history]
-    # Of a loss that was not followed, all that is known is which blocks ran before it.
-    presumed = isinstance(outputs, Unknown)
-    blocks, state.since_backward = state.since_backward if presumed else blocks, []
-    for block in blocks:
-        repeats = _repeats(state, block, frozenset(blocks), call)
-        if presumed or may_be_missing(state.facts[block]):
+    history, presumed = history_of(outputs), isinstance(outputs, Unknown)
+    # Of a loss that was not followed, all that is known is which blocks ran since the last one.
+    since = max(constant(time) or 0 for time in options(state.ev.latest[Step.BACKWARD]))
+    passages = [e for e in state.trace.events(Block) if (e.what.began > since if presumed else e.what in history)]
+    in_graph = frozenset(passage.what for passage in passages)
+    for block, certain in ((passage.what, passage.reached.known) for passage in passages):
+        repeats = _repeats(state, block, in_graph, call)
+        if presumed or not certain:
             repeats = all_of(repeats, join((TRUE, FALSE), "it is not known which forward passes the loss comes from"))
-        state.flag((block.use, "repeated"), repeats)
+        state.flag(checkpoint.REPEATED.of(block.use), repeats)
         state.flag(
-            (block.use, "partial_backward"), FALSE if is_none(targets) else _reaches(state, block, targets, call)
+            checkpoint.PARTIAL_BACKWARD.of(block.use),
+            FALSE if is_none(targets) else _reaches(state, block, targets, call),
         )
 
 
@@ -101,7 +129,7 @@ def _repeats(state: RunState, block: Block, in_graph: frozenset[Block], call: Ca
             return each(earlier.previous, lambda before: search(before, depth - 1))
         # Within one pass, a sampled layer may have stood for two different ones.
         sampled = any(module.stands_for_several for module in block.modules)
-        distinct = earlier.outermost_call != block.outermost_call or not sampled
+        distinct = earlier.outermost_call is not block.outermost_call or not sampled
         return twice if distinct else UNKNOWN
 
     return each(block.previous, lambda earlier: search(earlier, MAX_PASSAGES_BACK))
@@ -129,37 +157,44 @@ def _describe(state: RunState, model: Value) -> None:
     while isinstance(model, Wrapper) and model.holds == "module":
         model = model.inner
     if not isinstance(model, Module):
-        state.note("model", UNKNOWN)
+        state.note(keys.MODEL, UNKNOWN)
         return
-    state.trained = model
-    state.note("model", TRUE)
+    state.note(TRAINED, model)
+    state.note(keys.MODEL, TRUE)
     modules, parameters = model.modules(), model.parameters()
     opaque = not parameters or any(
         isinstance(module, Wrapper) and isinstance(module.inner, Unknown) for module in modules
     )
-    for name, default in (("adapter", "none"), ("quantization", "none"), ("attention", "default")):
-        state.note(f"model.{name}", UNKNOWN if opaque else by_default(default, f"no {name} is chosen"))
+    for key, name, default in (
+        (keys.MODEL_ADAPTER, "adapter", "none"),
+        (keys.MODEL_QUANTIZATION, "quantization", "none"),
+        (keys.MODEL_ATTENTION, "attention", "default"),
+    ):
+        state.note(key, UNKNOWN if opaque else by_default(default, f"no {name} is chosen"))
     for slot in (ORIGIN, ADAPTER):
-        for record in options(model.find(slot)):
-            for name, value in getattr(record, "slots", {}).items():
-                state.note(f"model.{name}", value)
+        state.ev.for_each(model.find(slot), lambda facts: _note_all(state, facts))
     adapters = [parameter["dtype"] for parameter in parameters if parameter.kind == "adapter"]
     weights = [parameter["dtype"] for parameter in parameters if parameter.kind != "adapter"]
-    state.note("model.adapter_dtype", state.merged(adapters))
-    state.note("model.dtype", weights[0] if weights else UNKNOWN)
-    state.note("model.own_classes", Const(frozenset(module.class_name for module in modules if module.cls)))
+    state.note(keys.MODEL_ADAPTER_DTYPE, state.merged(adapters))
+    state.note(keys.MODEL_DTYPE, weights[0] if weights else UNKNOWN)
+    state.note(keys.MODEL_OWN_CLASSES, Const(frozenset(module.class_name for module in modules if module.cls)))
     state.note(
-        "model.stock",
+        keys.MODEL_STOCK,
         Const(any(not module.cls and not module.base.startswith(("torch", "peft")) for module in modules)),
     )
-    state.note("model.has_config", _has_config(state, model))
+    state.note(keys.MODEL_HAS_CONFIG, _has_config(state, model))
     state.note(
-        "zero_init", state.fact("model.zero_init", Const(any(parameter.partitioned for parameter in parameters)))
+        keys.ZERO_INIT, state.get(keys.MODEL_ZERO_INIT, Const(any(parameter.partitioned for parameter in parameters)))
     )
     unseen = [Unknown("part of the model is not in the files")] if opaque else []
     frozen = (negation(parameter.grad) for parameter in parameters if parameter.grad is not TRUE)
-    state.note("model.frozen", any_of([*frozen, or_else(model.find(PART_FROZEN), FALSE), *unseen]))
-    _describe_trainable(state, _optimised(state, parameters), unseen)
+    state.note(keys.MODEL_FROZEN, any_of([*frozen, or_else(model.find(PART_FROZEN), FALSE), *unseen]))
+    _describe_trainable(state, parameters, unseen)
+
+
+def _note_all(state: RunState, facts: Value) -> None:
+    for key, value in facts.slots.items() if isinstance(facts, Obj) else ():
+        state.note(key, value)
 
 
 def _has_config(state: RunState, model: Module) -> Value:
@@ -169,24 +204,31 @@ def _has_config(state: RunState, model: Module) -> Value:
     return each(config, lambda option: FALSE if option is MISSING else TRUE)
 
 
-def _optimised(state: RunState, parameters: list[Parameter]) -> Sequence[Value]:
-    """The parameters that an optimizer steps: those given to the script's own, or else all."""
-    return [parameter for given in state.optimizers for parameter in given] or parameters
-
-
 def _describe_trainable(state: RunState, parameters: Sequence[Value], unseen: list[Unknown]) -> None:
-    known = [parameter for parameter in parameters if isinstance(parameter, Parameter)]
-    unseen = unseen if len(known) == len(parameters) else [UNKNOWN]
+    """The parameters that count are those given to the script's own optimizers, or else all."""
+    built = [event for event in state.trace.events(Optimizes) if event.what.parameters]
+    certain = [parameter for event in built if event.reached.known for parameter in event.what.parameters]
+    groups = [[*certain, *event.what.parameters] for event in built if not event.reached.known]
+    groups += [certain or [*parameters]] if certain or not groups else []
     # Of several models in a plain loop, an optimizer that is not followed may step any.
-    is_guess = not state.optimizers and constant(state.facts["driver"]) == "torch" and len(state.built) > 1
+    is_guess = not built and constant(state[keys.DRIVER]) == "torch" and len(list(state.subjects(BUILT))) > 1
+
+    def holds(predicate: Callable[[Sequence[Parameter]], Iterable[Value]]) -> Value:
+        def of_group(group: Sequence[Value]) -> Value:
+            known = [parameter for parameter in group if isinstance(parameter, Parameter)]
+            return any_of([*predicate(known), *(unseen if len(known) == len(group) else [UNKNOWN])])
+
+        return join(map(of_group, groups), "which optimizer is built differs from one path to another")
+
+    for key, half in ((keys.MODEL_TRAINABLE_FP16, DType.fp16), (keys.MODEL_TRAINABLE_BF16, DType.bf16)):
+        trainable = holds(partial(_trainable_in, half))
+        state.note(key, doubted(trainable, "the optimizer is not known") if is_guess else trainable)
+    bias = state.get(keys.MODEL_TRAINS_BIAS)
+    state.note(keys.MODEL_TRAINS_UNDECAYED, holds(lambda known: [*(p.grad for p in known if p.kind == "norm"), bias]))
+
+
+def _trainable_in(half: DType, parameters: Sequence[Parameter]) -> Iterable[Value]:
     # Most parameters share their values, so each pair is judged once. A set would cite tied pairs in any order.
-    pairs = dict.fromkeys((parameter["dtype"], parameter.grad) for parameter in known if not parameter.quantized)
+    pairs = dict.fromkeys((parameter["dtype"], parameter.grad) for parameter in parameters if not parameter.quantized)
     ordered = sorted(pairs, key=lambda pair: str(constant(pair[0])) + str(pair[1].truth()))
-    for half in (DType.fp16, DType.bf16):
-        found = (all_of(test(dtype, partial(is_, half)), grad) for dtype, grad in ordered)
-        trainable = any_of([*found, *unseen])
-        state.note(
-            f"model.trainable_{half.name}", doubted(trainable, "the optimizer is not known") if is_guess else trainable
-        )
-    undecayed = (parameter.grad for parameter in known if parameter.kind == "norm")
-    state.note("model.trains_undecayed", any_of([*undecayed, state.fact("model.trains_bias"), *unseen]))
+    return (all_of(test(dtype, partial(is_, half)), grad) for dtype, grad in ordered)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
-from trainlint.model import Cast, Fact, Reason, Span
+from trainlint.model import Cast, Cause, Doubt, Fact, Reason, Span
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import Evaluator
@@ -17,6 +18,8 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    External,
+    Hidden,
     Items,
     Native,
     Obj,
@@ -27,12 +30,15 @@ from trainlint.script.values import (
     join,
     options,
     or_else,
+    present,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import any_of, citing, doubted, pick, truthy
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
+    BLOCK,
     COMPUTE,
     FLOAT,
     INTEGER,
@@ -41,10 +47,12 @@ from trainlint.stacks.torch.dtypes import (
     SCALAR,
     SCRIPTED,
     DType,
-    float_name,
     named,
     promote,
 )
+
+if TYPE_CHECKING:
+    from trainlint.stacks.torch.checkpoint import Block
 
 KEEPS_DTYPE = frozenset(
     {"view", "reshape", "transpose", "permute", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze", "t"}
@@ -77,7 +85,7 @@ class Number(Unknown):
         return self
 
     def elements(self, ev: Evaluator) -> Items:
-        return Items((self,), rough=True)
+        return Items((self,), sampled=True)
 
     def joined(self, other: Value) -> Value | None:
         return other if isinstance(other, Unknown) else None
@@ -86,8 +94,19 @@ class Number(Unknown):
 NUMBER = Number("it depends on the data", exists=True)
 
 
+_ADDED_HISTORY = Hidden("what operations in place have added to a tensor's history")
+
+
+@dataclass(slots=True, eq=False)
+class _Sources(Value):
+    sources: frozenset[object]
+
+    def joined(self, other: Value) -> Value | None:
+        return _Sources(self.sources | other.sources) if isinstance(other, _Sources) else None
+
+
 class Tensor(Obj):
-    __slots__ = ("history", "state", "whole")
+    __slots__ = ("_history", "state", "whole")
 
     def __init__(
         self, state: RunState, dtype: Value, grad: Value = FALSE, history: frozenset[object] = frozenset()
@@ -95,10 +114,18 @@ class Tensor(Obj):
         super().__init__()
         self.state = state
         self.slots.update(dtype=dtype, requires_grad=grad)
-        self.history = history
-        """The checkpointed blocks and the leaf tensors that a gradient from here flows back to."""
+        self._history = history
         self.whole: Tensor | None = None
         """What this may be a view of."""
+
+    @property
+    def history(self) -> frozenset[object]:
+        """The checkpointed blocks and the leaf tensors that a gradient from here may flow back to."""
+        added = present(self[_ADDED_HISTORY])
+        return self._history | added.sources if isinstance(added, _Sources) else self._history
+
+    def depend_on(self, sources: frozenset[object]) -> None:
+        self.state.ev.write(self, _ADDED_HISTORY, _Sources(self.history | sources))
 
     @property
     def dtype(self) -> Value:
@@ -153,7 +180,7 @@ class Tensor(Obj):
     def absorb(self, *sources: Value) -> None:
         """An operation in place makes the tensor depend on its sources."""
         if not self.state.ev.contexts[NO_GRAD].truth() and not isinstance(self, Parameter):
-            self.history |= history_of(Items(sources))
+            self.depend_on(history_of(Items(sources)))
             self.state.ev.write(self, "requires_grad", any_of((self.grad, *map(grad_of, sources))))
             self._tell_whole()
 
@@ -164,7 +191,7 @@ class Tensor(Obj):
             whole = whole.whole
 
     def elements(self, ev: Evaluator) -> Items:
-        return Items((self.like(),), rough=True)
+        return Items((self.like(),), sampled=True)
 
     def operate(self, ev: Evaluator, operator: str, other: Value) -> Value:
         if operator == "MatMult":
@@ -196,7 +223,7 @@ class Tensor(Obj):
         span = ev.site.span if ev.site else None
         ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
         if not isinstance(self, Parameter):
-            self.history |= {self}
+            self.depend_on(frozenset({self}))
             self._tell_whole()
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
@@ -232,12 +259,10 @@ class Tensor(Obj):
             self.require_grad(call.get(0, "requires_grad", TRUE))
             return self
         if name == "backward":
-            from trainlint.stacks.torch.step import backward
-
-            return backward(self.state, self, call)
+            return self.state.ev.call(External("torch.autograd.backward"), call.with_args([self]))
         return apply_function(self.state, name, call.with_args([self, *call.args]))
 
-    def blur(self, ev: Evaluator, why: str) -> None:
+    def invalidate(self, ev: Evaluator, why: str) -> None:
         for slot in ("dtype", "requires_grad"):
             ev.write(self, slot, doubted(self[slot], why))
 
@@ -263,7 +288,7 @@ class Parameter(Tensor):
     def set_trainable(self, needed: Value) -> None:
         self.state.ev.write(self, "requires_grad", needed)
         if self.twin and needed.truth() is not False and not self.twin.grad.truth():
-            why = "the embedding may be tied to the head, which trains"
+            why = Doubt("the embedding may be tied to the head, which trains", Cause.INFERRED)
             self.state.ev.write(self.twin, "requires_grad", doubted(self.twin.grad, why))
 
     @property
@@ -294,8 +319,10 @@ class Buffer(Tensor):
 
 def note_cast(state: RunState, dtype: Value, span: Span) -> None:
     """A cast of parameters that `zero.Init` has partitioned."""
-    if constant(dtype) in FLOAT and state.facts["trains"] is MISSING:
-        state.record(Cast(span, to_fact(dtype, float_name), Fact(), bool(state.ev.contexts[LOADING].truth())), span)
+    if constant(dtype) in FLOAT and state[keys.TRAINS] is MISSING:
+        state.trace.record(
+            Cast(span, to_fact(dtype, keys.float_name), Fact(), bool(state.ev.contexts[LOADING].truth())), span
+        )
 
 
 def cast_target(state: RunState, method: str, call: Call) -> Value | None:
@@ -352,13 +379,18 @@ def history_of(value: Value) -> frozenset[object]:
     return frozenset[object]().union(*(tensor.history for tensor in tensors_in(value) if isinstance(tensor, Tensor)))
 
 
+def open_block(state: RunState) -> Block | None:
+    block = state.ev.contexts[BLOCK]
+    return None if block is MISSING else cast("Block", block)
+
+
 def result_of(state: RunState, dtype: Value, inputs: Iterable[Value]) -> Tensor:
     """The result of a differentiable operation."""
     if state.ev.contexts[NO_GRAD].truth():
         return Tensor(state, dtype)
     sources = [source for value in inputs for source in (options(value) if isinstance(value, Tensor) else (value,))]
-    if state.blocks:
-        state.blocks[-1].touched += [source for source in sources if isinstance(source, Parameter)]
+    if block := open_block(state):
+        block.touched += [source for source in sources if isinstance(source, Parameter)]
     grads = [grad_of(source) for source in sources]
     grads += [grad_of(inner) for source in sources if isinstance(source, Items | List) for inner in tensors_in(source)]
     history = sources[0].history if len(sources) == 1 and isinstance(sources[0], Tensor) else None

@@ -7,7 +7,7 @@ from trainlint.model import Span
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
-from trainlint.script.objects import Field, Instance
+from trainlint.script.objects import Field, Instance, Slot
 from trainlint.script.stdlib.command_line import NO_LAUNCH
 from trainlint.script.stdlib.files import parse_json_text, read_settings
 from trainlint.script.values import (
@@ -31,6 +31,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.accelerate import distribution, fsdp
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import by_default, convert, doubted, labelled_if, pick
 from trainlint.stacks.core.state import RunState, library
@@ -50,7 +51,7 @@ _COMPARED_WHEN_BUILT = (
 _MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config", "model_init_kwargs")
 
 
-class Arguments(distribution.State):
+class ArgumentsObject(distribution.State):
     """A library's dataclass. Fields that were not given take their defaults from the tables."""
 
     def __init__(self, state: RunState, base: str) -> None:
@@ -74,12 +75,11 @@ class Arguments(distribution.State):
         if not self.has_other_bases:
             check_keywords(self.state, self.key, call, fields)
         positional = self.table.positional if self.table else ()
-        self.slots.update(zip(positional, call.args, strict=False))
-        self.slots.update(call.keywords)
+        self.store(dict(zip(positional, call.args, strict=False)) | call.keywords)
         super().init_fields(Call([], call.keywords, call.site, False, call.more_keywords), fields)
         if call.more_keywords:
             computed = "some of the trainer's arguments are computed at run time"
-            self.slots[OPEN] = Unknown(NO_LAUNCH if self.ev.process.argv is None else computed)
+            self.store({OPEN: Unknown(NO_LAUNCH if self.ev.process.argv is None else computed)})
 
     def call___post_init__(self, call: Call) -> None:
         pass
@@ -98,11 +98,9 @@ class Arguments(distribution.State):
         return or_else(self.ev.find_attribute(self, name), UNKNOWN)
 
 
-class TrainingArguments(Arguments):
+class TrainingArguments(ArgumentsObject):
     def __init__(self, state: RunState, base: str = "transformers.TrainingArguments") -> None:
         super().__init__(state, base)
-        self.config: Value = UNKNOWN
-        """The DeepSpeed config, which is read when the arguments are built."""
 
     @property
     def table(self) -> Signature | None:
@@ -149,7 +147,7 @@ class TrainingArguments(Arguments):
         if state.plan.deepspeed:
             ev.write(self, "deepspeed", Const(state.plan.deepspeed))
         self.read_deepspeed()
-        state.note("has_arguments", TRUE)
+        state.note(keys.HAS_ARGUMENTS, TRUE)
         state.note(distribution.EXPORTED_PRECISION, self.precision)
 
     def read_deepspeed(self) -> None:
@@ -161,7 +159,9 @@ class TrainingArguments(Arguments):
         if not is_none(self.config):
             state.note(zero.KNOWN_TO_TRANSFORMERS, self.config)
 
-    source: Value = MISSING
+    config = Slot[Value](UNKNOWN)
+    """The DeepSpeed config, which is read when the arguments are built."""
+    source = Slot[Value](MISSING)
     precision_without_flags: Value | None = None
 
     @property
@@ -193,14 +193,14 @@ class TrainingArguments(Arguments):
         version = pick(
             state.since("transformers", "5.10"), state.default(2, "transformers"), state.default(1, "transformers")
         )
-        inherited = launcher if isinstance(launcher, fsdp.Settings) else None
+        inherited = launcher if isinstance(launcher, fsdp.FsdpSettings) else None
         chosen = reasons_of(*self.ev.elements(own).items, own)
         block, legacy = self.value("fsdp_config"), self["fsdp_transformer_layer_cls_to_wrap"]
         if legacy.truth() and is_none(block):
             block = Dict([("transformer_layer_cls_to_wrap", legacy)])
         words = [word for item in self.ev.elements(own).items for word in str(constant(item)).split()]
         auto_wraps = inherited is not None or not words or "auto_wrap" in words
-        settings = fsdp.Settings(state, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
+        settings = fsdp.FsdpSettings(state, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from trainlint.model import Reason, RejectedArgument, Span
+from trainlint.model import Cause, Doubt, Reason, RejectedArgument, Span
 from trainlint.script.containers import Dict
 from trainlint.script.convert import to_fact
 from trainlint.script.functions import Function
@@ -30,6 +30,7 @@ from trainlint.script.values import (
     present,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.core.logic import by_default, doubted, negation, pick, truthy
 from trainlint.stacks.core.state import RunState
@@ -68,8 +69,8 @@ class Chosen:
 
 def enable_for(state: RunState, model: Value, kwargs: Value, request: Request) -> None:
     """Enable checkpointing as a trainer or framework does: through the model's method, which may be overridden."""
-    state.note("checkpointing.asked", request.switch)
-    state.note("checkpointing.mode", mode_from(state, kwargs, request).reentrant)
+    state.note(keys.CHECKPOINTING_ASKED, request.switch)
+    state.note(keys.CHECKPOINTING_MODE, mode_from(state, kwargs, request).reentrant)
     for option in options(model):
         inner = unwrapped(option)
         override = (
@@ -77,7 +78,8 @@ def enable_for(state: RunState, model: Value, kwargs: Value, request: Request) -
         )
         if isinstance(override, Function):
             state.note(
-                "checkpointing.override", Const(True, (Reason("the model's own method leaves it off", override.span),))
+                keys.CHECKPOINTING_OVERRIDE,
+                Const(True, (Reason("the model's own method leaves it off", override.span),)),
             )
     with state.ev.within(ON_BEHALF, request):
         state.ev.call_method(
@@ -112,25 +114,25 @@ def _strays(kwargs: Dict) -> tuple[Reason, ...]:
 
 
 def _is_written(value: Const) -> bool:
-    return bool(value.reasons) and value.reasons[0].span is not None and not value.reasons[0].text.endswith("default")
+    return bool(value.reasons) and value.reasons[0].span is not None and not value.reasons[0].is_pin
 
 
 def remember_choice(state: RunState, value: Value) -> None:
     """Note a mode that the user wrote, so that it can be reported if nothing ends up using it."""
     if isinstance(value, Const) and isinstance(value.value, bool) and _is_written(value):
-        state.record(Chosen(value.reasons[0], value.value))
+        state.trace.record(Chosen(value.reasons[0], value.value), value.reasons[0].span)
 
 
 def enable(model: Module, call: Call) -> None:
     state, ev = model.state, model.ev
     request = ev.contexts[ON_BEHALF]
     if not isinstance(request, Request):
-        keys = () if call.args else (next(iter(call.keywords), KWARGS), "use_reentrant")
+        path = () if call.args else (next(iter(call.keywords), KWARGS), "use_reentrant")
         request = Request(
-            state.here(True, "checkpointing is enabled here", call.span), call.span if keys else None, keys
+            state.here(True, "checkpointing is enabled here", call.span), call.span if path else None, path
         )
         if call.span:
-            state.record(Enabled(call.span))
+            state.trace.record(Enabled(call.span), call.span)
         _check_keywords(state, call)
     kwargs = call.get(
         0, "activation_checkpointing_kwargs" if "activation_checkpointing_kwargs" in call.keywords else KWARGS
@@ -138,9 +140,9 @@ def enable(model: Module, call: Call) -> None:
     mode = mode_from(state, kwargs, request)
     if mode.explicit:
         remember_choice(state, mode.reentrant)
-    state.note("checkpointing.asked", request.switch)
-    state.note("checkpointing.mode", mode.reentrant)
-    state.note("checkpointing.explicit", Const(mode.explicit))
+    state.note(keys.CHECKPOINTING_ASKED, request.switch)
+    state.note(keys.CHECKPOINTING_MODE, mode.reentrant)
+    state.note(keys.CHECKPOINTING_EXPLICIT, Const(mode.explicit))
     _switch(model, request.switch, mode)
 
 
@@ -169,8 +171,8 @@ def set_function(model: Module, call: Call) -> None:
     mode = Mode(
         by_default(True, "torch's checkpoint is called without use_reentrant") if is_none(function) else UNKNOWN
     )
-    state.note("checkpointing.asked", switch)
-    state.note("checkpointing.mode", mode.reentrant)
+    state.note(keys.CHECKPOINTING_ASKED, switch)
+    state.note(keys.CHECKPOINTING_MODE, mode.reentrant)
     _switch(model, switch, mode)
     for module in () if is_none(function) else model.modules():
         if "_gradient_checkpointing_func" in module.slots:
@@ -179,7 +181,7 @@ def set_function(model: Module, call: Call) -> None:
 
 
 def disable(model: Module) -> None:
-    model.state.note("checkpointing.asked", FALSE)
+    model.state.note(keys.CHECKPOINTING_ASKED, FALSE)
     _switch(model, FALSE, Mode(UNKNOWN))
 
 
@@ -207,7 +209,7 @@ def _effective(model: Module, mode: Mode) -> Mode:
         return own
     if own is MISSING:
         return mode
-    why = "the model's own code is not on disk, and may choose the mode itself"
+    why = Doubt("the model's own code is not on disk, and may choose the mode itself", Cause.MODEL)
     return Mode(doubted(mode.reentrant, why), mode.explicit, mode.place, mode.keys)
 
 

@@ -6,6 +6,7 @@ import os
 from functools import partial
 from pathlib import PurePath
 
+from trainlint.model import Cause, Doubt
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_node
 from trainlint.script.expressions import spread_keywords
@@ -36,6 +37,7 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import as_dtype
 from trainlint.stacks.transformers import hub
 
+NOT_ON_DISK = Doubt("the model's config.json is not on disk", Cause.MODEL)
 _ALIASES = {"dtype": "torch_dtype", "attn_implementation": "_attn_implementation"}
 _LOADING_OPTIONS = frozenset({"cache_dir", "trust_remote_code", "revision", "token", "subfolder", "local_files_only"})
 _DEFAULTS: dict[str, Value] = {
@@ -55,7 +57,7 @@ class ModelConfig(Modelled):
         for key, value in call.keywords.items():
             self.assign(self.ev, key, value)
         if call.more_keywords:
-            self.slots[OPEN] = Unknown("the model's config.json is not on disk")
+            self.store({OPEN: Unknown(NOT_ON_DISK)})
 
     def assign(self, ev: object, name: str, value: Value) -> None:
         if name in ("dtype", "torch_dtype"):
@@ -76,7 +78,7 @@ class ModelConfig(Modelled):
             return join((Const("sdpa"), Const("eager")), "transformers chooses the attention")
         if name in ("torch_dtype", "dtype") and self.folder:
             return NONE
-        why = f"the model's config may set {name}" if self.folder else "the model's config.json is not on disk"
+        why = f"the model's config may set {name}" if self.folder else NOT_ON_DISK
         return join((Unknown(why), MISSING), why)
 
     def call_update(self, call: Call) -> None:
@@ -99,7 +101,11 @@ def remote_class(state: RunState, config: ModelConfig, auto_class: str) -> Value
     module_name, _, class_name = dotted.rpartition(".")
     module = state.ev.importer.load(os.path.join(folder, os.path.basename(module_name)))
     found = exported(module, class_name) if module else MISSING
-    return found if isinstance(found, Class) else Unknown(f"{module_name}.py is not on disk, or does not parse")
+    return (
+        found
+        if isinstance(found, Class)
+        else Unknown(Doubt(f"{module_name}.py is not on disk, or does not parse", Cause.MODEL))
+    )
 
 
 def load_config(state: RunState, call: Call, cls: Class | None = None) -> ModelConfig:
@@ -142,7 +148,7 @@ def use_cache(config: Value) -> Value:
         if not isinstance(option, ModelConfig):
             return UNKNOWN
         default = by_default(True, "use_cache defaults to true")
-        unread = join((default, UNKNOWN), "the model's config.json is not on disk")
+        unread = join((default, UNKNOWN), NOT_ON_DISK)
         return option.setting("use_cache", unread if OPEN in option.slots else default)
 
     return each(config, read)
@@ -162,7 +168,7 @@ class Quantization(Modelled):
     method: Value = UNKNOWN
 
     def call___init__(self, call: Call) -> None:
-        self.slots.update(call.keywords)
+        self.store(call.keywords)
         method = self.class_name.removesuffix("Config").lower()
         self.method = self.state.here(method, "the model is quantized", call.span)
         if method == "bitsandbytes":

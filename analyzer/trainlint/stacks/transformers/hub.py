@@ -17,8 +17,8 @@ _SAME_PUBLISHER = ("THUDM", "zai-org", "ZhipuAI")
 def model_folder(state: RunState, name: str, cache_dir: Value) -> str | None:
     """The folder that holds the model's config.json."""
     workspace = state.ev.process.workspace
-    local = os.path.normpath(os.path.join(state.ev.process.cwd, os.path.expanduser(name)))
-    for folder in (local, *_cached(state, name, constant(cache_dir))):
+    local = state.ev.process.resolve(os.path.expanduser(name))
+    for folder in filter(None, (local, *_cached(state, name, constant(cache_dir)))):
         if workspace.is_file(os.path.join(folder, "config.json")):
             return folder
     return None
@@ -31,7 +31,7 @@ def code_folder(state: RunState, repository: str) -> str | None:
 
 def _variable(state: RunState, name: str) -> str | None:
     value = constant(state.ev.environment[name]) or os.environ.get(name)
-    return os.path.normpath(os.path.join(state.ev.process.cwd, os.path.expanduser(str(value)))) if value else None
+    return state.ev.process.resolve(os.path.expanduser(str(value))) if value else None
 
 
 def _cached(state: RunState, name: str, cache_dir: object) -> Iterator[str]:
@@ -42,7 +42,7 @@ def _cached(state: RunState, name: str, cache_dir: object) -> Iterator[str]:
     user_cache = _variable(state, "XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     home = _variable(state, "HF_HOME") or os.path.join(user_cache, "huggingface")
     hubs = [
-        os.path.normpath(os.path.join(state.ev.process.cwd, cache_dir)) if isinstance(cache_dir, str) else None,
+        state.ev.process.resolve(cache_dir) if isinstance(cache_dir, str) else None,
         _variable(state, "TRANSFORMERS_CACHE"),
         _variable(state, "HF_HUB_CACHE") or _variable(state, "HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub"),
     ]

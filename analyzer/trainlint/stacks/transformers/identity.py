@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any
 
 from trainlint.knowledge.architectures import model_type_of_class
-from trainlint.model import Reason
+from trainlint.model import Cause, Doubt, Reason
 from trainlint.script.objects import Class
 from trainlint.script.values import (
     MISSING,
@@ -21,15 +22,16 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.sites import scan_file
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import convert, doubted
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.checkpoint import Mode
 from trainlint.stacks.transformers import catalogue
-from trainlint.stacks.transformers.config import ModelConfig, remote_class
+from trainlint.stacks.transformers.config import NOT_ON_DISK, ModelConfig, remote_class
 from trainlint.stacks.transformers.pretrained import split_class_name
 from trainlint.stacks.transformers.sketch import Architecture
 
-NOT_ON_DISK = "the model's config.json is not on disk"
 MAX_TIED_WIDTH = 3072
 
 
@@ -86,7 +88,9 @@ class Identity:
             return self._stand_in(custom)
         if remote is MISSING and (self.stock or not trusted):
             return Code(self.cls, sketch)
-        self.state.uncheck(f"the code of the model {self.text or 'that it loads'} is not on disk", self.call.span)
+        self.state.uncheck(
+            Doubt(f"the code of the model {self.text or 'that it loads'} is not on disk", Cause.MODEL), self.call.span
+        )
         return Code(self.cls, sketch, UNKNOWN)
 
     def _mode_of_named_file(self) -> Mode | None:
@@ -104,22 +108,22 @@ class Identity:
         title, reentrant = entry.row["title"], entry.row["reentrant"]
         span = next((reason.span for reason in reasons_of(self.name) if reason.span), self.call.span)
         note = f"the model's code is not on disk, so a table entry for {title} stands in for it"
-        self.state.record(StandIn(Reason(note)))
-        self.state.uncheck(note, span)
+        self.state.trace.record(StandIn(Reason(note)), note)
+        self.state.uncheck(Doubt(note, Cause.MODEL), span)
         how = "leaves out use_reentrant" if reentrant else "hard-codes use_reentrant=False"
         reasons = (Reason("this model's own code chooses the mode", span), Reason(f"{title}'s code {how}"))
         mode: Value = Const(reentrant, reasons)
         rotary = Reason(f"under autocast, {title}'s TorchScript rotary hands float32 to its flash call", span)
         scripted = (rotary,) if entry.row.get("scripted_rotary") and entry.certain else ()
-        mode = mode if entry.certain else doubted(mode, f"the model is only named like {title}")
+        mode = mode if entry.certain else doubted(mode, Doubt(f"the model is only named like {title}", Cause.INFERRED))
         return Code(self.cls, Architecture(None, "", self.config, scripted), Mode(mode))
 
-    def facts(self) -> dict[str, Value]:
+    def facts(self) -> dict[Key[Any], Value]:
         return {
-            "name": self.name,
-            "model_type": self._model_type(),
-            "hidden_size": self._hidden_size(),
-            "head_size": self._head_size(),
+            keys.MODEL_NAME: self.name,
+            keys.MODEL_TYPE: self._model_type(),
+            keys.MODEL_HIDDEN_SIZE: self._hidden_size(),
+            keys.MODEL_HEAD_SIZE: self._head_size(),
         }
 
     def _model_type(self) -> Value:
@@ -128,7 +132,11 @@ class Identity:
         if self.config.folder or not self.stock or not self.stock.row["type"]:
             return or_else(self.config["model_type"], Unknown(NOT_ON_DISK))
         by_name = Const(self.stock.row["type"], reasons_of(self.name))
-        return by_name if self.stock.certain else doubted(by_name, "only its name says what the model is")
+        return (
+            by_name
+            if self.stock.certain
+            else doubted(by_name, Doubt("only its name says what the model is", Cause.INFERRED))
+        )
 
     def _hidden_size(self) -> Value:
         if isinstance(stated := self.config["hidden_size"], Const):

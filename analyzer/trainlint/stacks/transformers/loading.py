@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from trainlint.model import Fact, ModelLoad, Reason, RejectedArgument
+from trainlint.model import Cause, Doubt, Fact, ModelLoad, Reason, RejectedArgument
 from trainlint.script.convert import to_fact
 from trainlint.script.functions import Function
-from trainlint.script.objects import Class, Record
+from trainlint.script.objects import Class
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -15,6 +15,7 @@ from trainlint.script.values import (
     Call,
     Const,
     External,
+    Obj,
     Unknown,
     Value,
     constant,
@@ -26,6 +27,7 @@ from trainlint.script.values import (
     or_else,
     reasons_of,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.core.logic import (
     all_of,
@@ -40,7 +42,7 @@ from trainlint.stacks.core.logic import (
     test,
     truthy,
 )
-from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.core.state import Loaded, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.torch.dtypes import FLOAT32, LOADING, NEW_PARAMETERS, DType, as_dtype
 from trainlint.stacks.torch.functions import default_dtype
@@ -87,7 +89,7 @@ def from_pretrained(state: RunState, cls: Value, call: Call) -> Value:
     else:
         _override(config, call, tuple(key for key in call.keywords if key in _ALWAYS_IN_CONFIG or key in config.slots))
         if not is_none(given):
-            config.blur(state.ev, "the config that is passed in is not known")
+            config.invalidate(state.ev, "the config that is passed in is not known")
     chosen = labelled_if("flash_attention_2", call.keywords.get("use_flash_attention_2", FALSE), MISSING)
     if chosen is not MISSING:
         config.assign(state.ev, "_attn_implementation", or_else(chosen, Const("sdpa")))
@@ -139,11 +141,6 @@ class _Load:
         shards = zero.partition_on_load(state, partitions)
         if with_weights:
             self._record()
-        # Flash attention fails on float32 in a forward pass alone, so such a model is worth building.
-        if not self.config.folder and "_attn_implementation" not in self.config.slots and state.skims():
-            state.skimmed = True
-            state.loaded.append(unbuilt := Unknown("the script does not train", exists=True))
-            return unbuilt
         code = self.identity.code()
         with (
             ev.within(NEW_PARAMETERS, dtype),
@@ -158,7 +155,7 @@ class _Load:
             self._finish(model, pick(ev.contexts[PARTITIONING], TRUE, partitions))
             if with_weights:
                 model.set_training(_EVALUATING)
-        state.loaded.append(model)
+        state.trace.record(Loaded(model), model)
         return model
 
     def _constructor_keywords(self, cls: Value) -> dict[str, Value]:
@@ -171,7 +168,10 @@ class _Load:
         saved = or_if_none(self.ev.attribute(self.config, "torch_dtype"), UNKNOWN)
         if isinstance(saved, Unknown) and (usual := catalogue.find("saved", self.identity.text)):
             reasons = (Reason("the model keeps the dtype it was saved in", span), *reasons_of(self.identity.name))
-            saved = doubted(as_dtype(Const(usual.row["dtype"], reasons)), "only the model's name tells its saved dtype")
+            saved = doubted(
+                as_dtype(Const(usual.row["dtype"], reasons)),
+                Doubt("only the model's name tells its saved dtype", Cause.INFERRED),
+            )
         by_release = state.ev.process.versions["transformers"].cited("loads float32 by default")
         full: Value = Const(DType.fp32, (Reason("no dtype is given, so the weights are float32", span), by_release))
         full = full if default_dtype(state) is FLOAT32 else default_dtype(state)
@@ -188,7 +188,7 @@ class _Load:
         none: Value = by_default("none", "no quantization is chosen")
         if not self.config.folder and (suggested := catalogue.suggested_quantization(identity.text)):
             by_name = Const(suggested, reasons_of(identity.name))
-            none = doubted(by_name, "only the model's name says that it is quantized")
+            none = doubted(by_name, Doubt("only the model's name says that it is quantized", Cause.INFERRED))
         return or_if_none(or_if_none(configured, bare), none)
 
     def _record(self) -> None:
@@ -238,15 +238,16 @@ class _Load:
             self._quantize(model)
         if self.identity.may_tie_embeddings:
             _tie(model)
-        model.slots[ORIGIN] = origin = Record(self.ev)
-        origin.slots.update(
-            self.identity.facts(),
-            zero_init=zero_init,
-            quantization=self.quantization,
-            is_spread=test(self.call.get(None, "device_map"), lambda name: name in ("auto", "balanced")),
-            quant_storage=self._storage(),
-            attention=self.config.setting("_attn_implementation", by_default("default", "transformers chooses it")),
-        )
+        model.slots[ORIGIN] = origin = Obj()
+        origin.slots = self.identity.facts() | {
+            keys.MODEL_ZERO_INIT: zero_init,
+            keys.MODEL_QUANTIZATION: self.quantization,
+            keys.MODEL_IS_SPREAD: test(self.call.get(None, "device_map"), lambda name: name in ("auto", "balanced")),
+            keys.MODEL_QUANT_STORAGE: self._storage(),
+            keys.MODEL_ATTENTION: self.config.setting(
+                "_attn_implementation", by_default("default", "transformers chooses it")
+            ),
+        }
         switch = self.config.setting("gradient_checkpointing", FALSE)
         if switch.truth():
             checkpointing.enable_for(self.state, model, NONE, checkpointing.Request(truthy(switch), None))

@@ -7,6 +7,7 @@ from trainlint.script.containers import Dict
 from trainlint.script.convert import from_node
 from trainlint.script.stdlib.files import with_exponents
 from trainlint.script.values import FALSE, UNKNOWN, Call, Unknown
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.transformers.arguments import TrainingArguments
 from trainlint.stacks.transformers.trainer import Trainer
@@ -14,8 +15,8 @@ from trainlint.stacks.transformers.trainer import Trainer
 
 def train(state: RunState, root: Node) -> None:
     why = "the script that reads these arguments is not known"
-    state.ev.paths.branch([lambda: _train(state, root), lambda: state.note("trains", FALSE)], why)
-    state.note("checkpointing.asked", state.fact("checkpointing.asked", Unknown(why)))
+    state.ev.paths.branch([lambda: _train(state, root), lambda: state.note(keys.TRAINS, FALSE)], why)
+    state.note(keys.CHECKPOINTING_ASKED, state.get(keys.CHECKPOINTING_ASKED, Unknown(why)))
 
 
 def _train(state: RunState, root: Node) -> None:

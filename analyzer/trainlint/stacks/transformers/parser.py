@@ -35,7 +35,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.core.keywords import check_names
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.transformers.arguments import Arguments
+from trainlint.stacks.transformers.arguments import ArgumentsObject
 
 _TRUE_WORDS, _FALSE_WORDS = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
 _KINDS = {
@@ -110,7 +110,7 @@ def _shape(state: RunState, cls: Value) -> Shape:
         if isinstance(cls, External)
         else None
     )
-    table = blank.table if isinstance(blank, Arguments) else None
+    table = blank.table if isinstance(blank, ArgumentsObject) else None
     kinds: dict[str, str] = {name: table.kind(name) for name in table.names} if table else {}
     aliases = {}
     for name, spec in (cls.fields() if isinstance(cls, Class) else {}).items():
@@ -124,7 +124,7 @@ def _shape(state: RunState, cls: Value) -> Shape:
             for item in (state.ev.elements(listed).items if isinstance(listed, List) else (listed,))
             if constant(item)
         )
-    tabled = isinstance(blank, Arguments) and table is not None and table.key == blank.key
+    tabled = isinstance(blank, ArgumentsObject) and table is not None and table.key == blank.key
     one_base = not isinstance(cls, Class) or len([entry for entry in cls.mro if not isinstance(entry, Class)]) <= 1
     complete = (tabled and one_base) or (isinstance(cls, Class) and cls.fully_known and cls.is_dataclass)
     return Shape(cls, kinds, aliases, table.key if table and tabled else None, complete)
@@ -234,7 +234,7 @@ class HfArgumentParser(Parser):
         for shape in self.shapes:
             keywords = {str(name): value for name, value in values.entries() if name in shape.kinds}
             built = self.ev.call(shape.cls, Call([], keywords, None, False, bool(doubt)))
-            if isinstance(built, Arguments):
+            if isinstance(built, ArgumentsObject):
                 built.place = place
             outputs.append(built)
         return outputs

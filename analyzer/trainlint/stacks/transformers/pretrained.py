@@ -6,7 +6,8 @@ import re
 from functools import partial
 
 from trainlint.knowledge.architectures import model_type_of_class
-from trainlint.script.objects import Instance
+from trainlint.model import Cause, Doubt
+from trainlint.script.objects import Instance, Slot
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -16,6 +17,7 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    External,
     Hidden,
     Items,
     Native,
@@ -25,9 +27,10 @@ from trainlint.script.values import (
     join,
     present,
 )
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, any_of, doubted, test
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.peft.adapters import add_adapter
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
@@ -45,6 +48,7 @@ from trainlint.stacks.transformers.stock import (
 )
 
 STAND_IN = Hidden("the architecture to sketch for a model that no class names")
+_BODY_RAN = Key("this decoder's forward pass has run", bool)
 OWN_ADAPTER = Hidden("an adapter was added through transformers' own peft integration")
 
 _TASK = re.compile(r"(For[A-Z]\w+|LMHeadModel|Model)$")
@@ -75,7 +79,7 @@ class Pretrained(StockPart):
         return super().inherited(name.replace("activation_checkpointing", "gradient_checkpointing"), base)
 
     def _initialise(self, base: str, call: Call) -> None:
-        config = self.slots["config"] = call.get(0, "config", UNKNOWN)
+        self.store({"config": (config := call.get(0, "config", UNKNOWN))})
         prefix, task = split_class_name(base)
         if not task or prefix.lower().endswith("pretrained"):
             self.named = True
@@ -103,7 +107,7 @@ class Pretrained(StockPart):
 
     def call_forward(self, call: Call) -> Value:
         if self.has_body:
-            self.state.note(("ran", self), TRUE)
+            self.state.note(_BODY_RAN.of(self), TRUE)
             hidden = run_body(self, self.architecture, call)
             return output_of(
                 self.state, last_hidden_state=hidden, pooler_output=hidden, hidden_states=Items((hidden,), True)
@@ -155,7 +159,7 @@ class Pretrained(StockPart):
     def get_is_loaded_in_8bit(self) -> Value:
         return test(self.quantization, lambda method: method == "8bit")
 
-    quantization: Value = Const("none")
+    quantization = Slot[Value](Const("none"))
 
     def call_post_init(self, call: Call) -> None:
         pass
@@ -167,7 +171,9 @@ class Pretrained(StockPart):
         if self.state.since("transformers", "4.36").truth() is False:
             for weight in (module["weight"] for module in self.modules() if isinstance(module, Embedding)):
                 if isinstance(weight, Parameter) and not weight.grad.truth():
-                    weight.set_trainable(doubted(weight.grad, "resizing makes a new, trainable embedding"))
+                    weight.set_trainable(
+                        doubted(weight.grad, Doubt("resizing makes a new, trainable embedding", Cause.INFERRED))
+                    )
 
     def call_set_attn_implementation(self, call: Call) -> None:
         self.ev.assign(self["config"], "_attn_implementation", call.get(0, "attn_implementation"))
@@ -190,7 +196,7 @@ class Pretrained(StockPart):
         self.hook_input(FALSE)
 
     def hook_input(self, cause: Value) -> None:
-        self.state.note("input_hooked", cause)
+        self.state.note(keys.INPUT_HOOKED, cause)
         found = present(self.ev.call_method(self, "get_input_embeddings", Call()))
         if isinstance(found, Module):
             return self.ev.write(found, OUTPUT_NEEDS_GRAD, cause)
@@ -215,8 +221,8 @@ class Pretrained(StockPart):
         checkpointing.disable(self)
 
     def call_add_adapter(self, call: Call) -> None:
-        add_adapter(
-            self.state, self, call.get(0, "adapter_config"), Call([], {"autocast_adapter_dtype": UNKNOWN}, call.site)
+        self.ev.call(
+            External("peft.inject_adapter_in_model"), Call([call.get(0, "adapter_config"), self], site=call.site)
         )
         self.ev.write(self, OWN_ADAPTER, TRUE)
 
@@ -232,7 +238,7 @@ def run_missed_decoder(model: Module) -> None:
     bodies = [module for module in model.modules() if isinstance(module, Pretrained) and module.has_body]
     if (
         len(bodies) == 1
-        and model.state.facts["ran", bodies[0]] is MISSING
+        and model.state[_BODY_RAN.of(bodies[0])] is MISSING
         and bodies[0]["gradient_checkpointing"].truth()
     ):
         bodies[0].call_forward(Call([], {"inputs_embeds": Tensor(model.state, UNKNOWN, UNKNOWN)}))
@@ -240,7 +246,7 @@ def run_missed_decoder(model: Module) -> None:
 
 @library.function("unknown.enable_input_require_grads")
 def _hook_unseen_model(state: RunState, call: Call, name: str) -> Value:
-    state.note("unseen_input_hooked", TRUE)
+    state.note(keys.UNSEEN_INPUT_HOOKED, TRUE)
     return NONE
 
 

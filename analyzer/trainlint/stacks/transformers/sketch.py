@@ -8,6 +8,7 @@ from typing import Any
 
 from trainlint.model import Reason
 from trainlint.script.values import UNKNOWN, Value, constant
+from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.functions import default_dtype
@@ -16,7 +17,7 @@ from trainlint.stacks.torch.layers import Embedding, Layer, LayerNorm, Linear, R
 USUAL_DEPTH = 32
 MAX_DEPTH = 128
 
-_PICKS_LAYERS = re.compile(rb"layers?[\[.]|\.(layers?|h)\b|split\(.\..\)|\\d")
+_PICKS_LAYERS = re.compile(r"layers?[\[.]|\.(layers?|h)\b|split\(.\..\)|\\d")
 _NORM = re.compile(r"norm$|^ln_", re.IGNORECASE)
 
 _UNNAMED_LAYOUT: dict[str, Any] = {
@@ -78,6 +79,8 @@ def depth_of(state: RunState, architecture: Architecture) -> int:
 
 def _picks_layers(state: RunState, path: str) -> bool:
     try:
-        return _PICKS_LAYERS.search(state.ev.process.workspace.read_bytes(path)) is not None
+        module = read_module(state.ev.process.workspace, path)
     except Unreadable:
         return False
+    # Strings count, as in `"layers.3" in name`. Comments are blank in the mask.
+    return any(module.masked[found.start()] != " " for found in _PICKS_LAYERS.finditer(module.text.content))

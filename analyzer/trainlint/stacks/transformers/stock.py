@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
+from trainlint.model import Cause, Doubt
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Record
 from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    TRUE,
     UNKNOWN,
     Call,
     Const,
@@ -23,6 +25,7 @@ from trainlint.script.values import (
     options,
     present,
 )
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, any_of, citing, negation, test, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.checkpoint import WRAPPED, Mode, run_wrapped
@@ -74,7 +77,7 @@ class StockPart(Module):
         name = next((name for name in self.ev.patches.slots if name.endswith(wanted)), None)
         if name is None or not self.base.endswith((*_OWN_CLASSES, "Model", "CausalLM")):
             return MISSING
-        self.state.applied_patches.add(name)
+        self.state.note(keys.PATCH_APPLIED.of(name), TRUE)
         patch = self.ev.patches[name]
         return patch if known else join((patch, MISSING), "the model's architecture is not known")
 
@@ -189,7 +192,7 @@ def _embed(body: Module, architecture: Architecture, call: Call) -> Tensor:
     grad = any_of(ev.attribute(ev.attribute(other, "weight"), "requires_grad") for other in others)
     may_be_frozen = any(option.truth() is False for option in options(grad_of(embedded)))
     if not architecture.layout and may_be_frozen and grad.truth() is not False:
-        grad = join((grad, FALSE), "the model may have trainable weights ahead of its blocks")
+        grad = join((grad, FALSE), Doubt("the model may have trainable weights ahead of its blocks", Cause.INFERRED))
     grad = any_of((grad_of(embedded), grad))
     return Tensor(body.state, dtype_of(embedded), grad, history_of(embedded))
 

@@ -6,11 +6,11 @@ import ast
 from contextlib import suppress
 
 from trainlint.knowledge.signatures import signature
-from trainlint.model import Fact, Refusal, Span
+from trainlint.model import Fact, Refusal, Span, Step
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.expressions import spread_keywords
 from trainlint.script.functions import Function
-from trainlint.script.objects import Class, Instance
+from trainlint.script.objects import Class, Instance, Slot
 from trainlint.script.paths import PathEnded
 from trainlint.script.values import (
     FALSE,
@@ -22,6 +22,7 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    Items,
     Unknown,
     Value,
     doubt_of,
@@ -32,13 +33,14 @@ from trainlint.script.values import (
     or_else,
 )
 from trainlint.stacks.accelerate import distribution
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_keywords, check_override
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
-from trainlint.stacks.torch.step import backward
+from trainlint.stacks.torch.step import backward, optimize
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
@@ -81,14 +83,15 @@ class Trainer(Modelled):
         )
         self.span = call.span
         given = self.given.keywords.get("args", UNKNOWN if self.given.more_keywords else NONE)
-        self.slots["args"] = each(given, lambda args: self.default_arguments() if is_none(args) else args)
+        self.store({"args": each(given, lambda args: self.default_arguments() if is_none(args) else args)})
         model = self.given.get(None, "model")
         if is_none(model) and "model_init" in call.keywords:
             model = self.ev.call(call.keywords["model_init"], Call(site=call.site))
-        self.slots["model"] = self.prepare_model(UNKNOWN if is_none(model) else model)
+        self.store({"model": self.prepare_model(UNKNOWN if is_none(model) else model)})
 
-    given = started = Call()
-    callbacks: tuple[Value, ...] = ()
+    given = Slot(Call())
+    started = Slot(Call())
+    callbacks = Slot[Value](Items())
 
     def default_arguments(self) -> Value:
         return TrainingArguments(self.state).construct(Call())
@@ -111,7 +114,7 @@ class Trainer(Modelled):
         return args.value(checkpointing.KWARGS)
 
     def call_train(self, call: Call) -> Value:
-        if not self.state.facts["trains"].truth():
+        if not self.state[keys.TRAINS].truth():
             self.ev.for_each(or_else(self["model"], UNKNOWN), lambda model: self._train(model, call))
         return SOMETHING
 
@@ -121,10 +124,10 @@ class Trainer(Modelled):
 
     def _train(self, model: Value, call: Call) -> None:
         state, ev, args = self.state, self.ev, self.arguments
-        state.note("driver", state.here("trainer", "the trainer", self.span))
-        state.note("trainer", state.here(self.base.rpartition(".")[2], "the trainer", self.span))
-        state.note("arguments", Const(args.as_checked()))
-        state.note("model.handle", Const(self._handle(model)))
+        state.note(keys.DRIVER, state.here("trainer", "the trainer", self.span))
+        state.note(keys.TRAINER, state.here(self.base.rpartition(".")[2], "the trainer", self.span))
+        state.note(keys.ARGUMENTS, Const(args.as_checked()))
+        state.note(keys.MODEL_HANDLE, Const(self._handle(model)))
         switch, kwargs = truthy(args.value("gradient_checkpointing")), self.checkpointing_kwargs(args)
         request = checkpointing.Request(
             citing(_switched_on(switch), *ev.because("Trainer enables it", self.span)[:1]), args.place
@@ -165,7 +168,7 @@ class Trainer(Modelled):
             self.state.refuse(_OWN_OPTIMIZER, all_of(given, any_of((truthy(args.fsdp), old_deepspeed))))
 
     def call_add_callback(self, call: Call) -> None:
-        self.callbacks = (*self.callbacks, call.get(0, "callback"))
+        self.callbacks = Items((*self.ev.elements(self.callbacks).items, call.get(0, "callback")))
 
     def _tell_callbacks(self, model: Value, events: tuple[str, ...]) -> None:
         """The project's own may freeze, cast, hook or save the model."""
@@ -178,7 +181,10 @@ class Trainer(Modelled):
                     with suppress(PathEnded):
                         self.ev.call_method(callback, event, told)
 
-        for given in (*self.ev.elements(self.given.get(None, "callbacks")).items, *self.callbacks):
+        for given in (
+            *self.ev.elements(self.given.get(None, "callbacks")).items,
+            *self.ev.elements(self.callbacks).items,
+        ):
             self.ev.for_each(given, tell)
 
     def _check_overrides(self, model: Value, checkpoints: Value) -> None:
@@ -202,14 +208,15 @@ class Trainer(Modelled):
         if self.overrides("training_step"):
             with suppress(PathEnded):
                 self.ev.call_method(self, "training_step", Call([engine, batch(self.state, engine)]))
-        if not self.state.facts["trains"].truth():
+        if not self.state[keys.TRAINS].truth():
             self.call_training_step(Call([engine]))
+        optimize(self.state)
 
     def call_training_step(self, call: Call) -> Value:
         state, engine = self.state, call.get(0, "model")
-        passes = state.forward_passes
+        forward = self.ev.latest[Step.FORWARD]
         loss = self._own_loss(engine) if self.overrides("compute_loss") else UNKNOWN
-        if state.forward_passes == passes:
+        if self.ev.latest[Step.FORWARD] is forward:
             loss = self.call_compute_loss(Call([engine, self._inputs(engine)]))
         if isinstance(engine, Module):
             run_missed_decoder(engine)
@@ -241,7 +248,7 @@ class Trainer(Modelled):
             try:
                 output = self.ev.call(call.get(0, "model"), inputs)
             except PathEnded:
-                self.state.lost_in_step += 1
+                self.state.note(keys.STEP_HAS_GAPS, TRUE)
                 return UNKNOWN
             one = each(output, lambda result: result if isinstance(result, Tensor) else self._loss_of(result))
             loss = one if loss is MISSING else loss.operate(self.ev, "Add", one) or UNKNOWN
