@@ -127,8 +127,8 @@ def test_not_launches(tmp_path, command):
 
 
 def test_a_training_launcher_whose_script_is_absent_is_a_problem(tmp_path):
-    found = find(tmp_path, "torchrun absent.py")
-    assert (found.launches, text_at(found.problems[0].span)) == ((), "absent.py")
+    found = find(tmp_path, "torchrun other/absent.py")
+    assert (found.launches, text_at(found.problems[0].span)) == ((), "other/absent.py")
 
 
 @pytest.mark.parametrize(

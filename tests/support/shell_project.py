@@ -16,7 +16,7 @@ needs_bash = pytest.mark.skipif(BASH is None, reason="bash is not installed")
 def find(folder, script, files=None, name="run.sh", arguments=()):
     for path, content in {"train.py": "", **(files or {}), name: script}.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(content.encode())
+        (folder / path).write_bytes(content if isinstance(content, bytes) else content.encode())
     return find_launches(str(folder / name), Workspace(), str(folder), arguments)
 
 

@@ -27,6 +27,7 @@ class Found:
 def may_launch(content: bytes) -> bool:
     """A cheap test that a script, Makefile or notebook is worth following."""
     is_notebook = content[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b'"cell_type"' in content
+    content = content.replace(b"\0", b"")  # UTF-16, which bash refuses.
     return bool(_MENTIONS.search(content) and (not is_notebook or _SHELL_IN_NOTEBOOK.search(content)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import replace
+from typing import Literal
 
 from trainlint.launch.context import Context, at_program, count_devices, default
 from trainlint.launch.grammars import ACCELERATE_KEYS, ACCELERATE_PREFIXES, ACCELERATE_TYPES
@@ -14,6 +15,7 @@ from trainlint.model import Fact, Launch, Node, Problem, Reason, Scalar, Word
 from trainlint.shell.flags import Flags
 from trainlint.shell.slurm import share
 from trainlint.sources.documents import read_document
+from trainlint.sources.refusals import refusal
 
 
 def under_accelerate(context: Context, flags: Flags, preset: Node | None = None) -> Launch:
@@ -52,11 +54,13 @@ def _with_config(launch: Launch, context: Context, flags: Flags) -> Launch:
         if missing and launch.cwd_known:
             return replace(launch, missing=(missing,))
         return _unchecked(launch, word, f"the accelerate config {word.text} is not on disk")
-    document = read_document(context.workspace, path, "json" if path.endswith(".json") else "yaml")
-    if document.root is None or not isinstance(document.root.value, dict):
-        problem = document.problem or Problem(word.span or launch.span, "the accelerate config is not a mapping")
-        return replace(launch, unreadable=(problem,))
-    return replace(launch, accelerate_file=document.root)
+    syntax: Literal["json", "yaml"] = "json" if path.endswith(".json") else "yaml"
+    document = read_document(context.workspace, path, syntax)
+    root = document.root if document.root and isinstance(document.root.value, dict) else None
+    problem = refusal(document, syntax)
+    if root is None and problem is None:
+        problem = Problem(word.span or launch.span, "the accelerate config is not a mapping")
+    return replace(launch, accelerate_file=root, unreadable=(problem,) if problem else ())
 
 
 def _unchecked(launch: Launch, word: Word | None, reason: str) -> Launch:

@@ -11,14 +11,15 @@ from trainlint.launch import grammars
 from trainlint.launch.accelerate_launcher import under_accelerate
 from trainlint.launch.context import Context
 from trainlint.launch.deepspeed_launcher import under_deepspeed
+from trainlint.launch.targets import looks_like_training, missing_module, missing_script
 from trainlint.launch.tools import SUBCOMMANDS, TOOLS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
-from trainlint.model import Launch, Problem, Word
+from trainlint.model import Cause, Launch, Problem, Word
 from trainlint.shell.command import program_name
 from trainlint.shell.flags import is_flag, split_flags
+from trainlint.shell.wrappers import PYTHON, is_launcher
 from trainlint.sources.documents import CONFIG_SUFFIXES
 
-_PYTHON = re.compile(r"python(?:3(?:\.\d+)?)?")
 _SCRIPT = r"\.py$|^-m$|^--module$"
 _PROGRAMS_BY_MODULE = {
     "accelerate.commands.accelerate_cli": "accelerate",
@@ -38,16 +39,29 @@ def read_launch(context: Context) -> Launch | None:
     name = program_name(context.command.fields[0])
     if name.endswith(".py"):
         launch = _python(context, context.command.words)
+    elif is_launcher(name):
+        launch = _read(context, name, context.command.words[1:])
     else:
-        launch = _read(context, name, context.command.words[1:] if _is_launcher(name) else ())
+        _note_unknown_program(context)
+        return None
     for word in launch.arguments if launch else ():
         if (text := (word.assigned or word).text) and text.endswith(CONFIG_SUFFIXES):
             context.probe(text)
     return launch
 
 
-def _is_launcher(name: str) -> bool:
-    return name in TOOLS or name in _PROGRAMS_BY_MODULE.values() or name == "ds" or bool(_PYTHON.fullmatch(name))
+def _note_unknown_program(context: Context) -> None:
+    """A program that is not known, or is not followed, may start a run."""
+    command, program = context.command, context.command.fields[0]
+    names = [program_name(field) for field in command.fields[1:]]
+    has_script = any(name.endswith(".py") for name in names)
+    if program.limit:
+        reason = f"what this command starts is unknown because of {program.limit}"
+        context.problems.append(Problem(command.span, reason, Cause.LIMIT))
+    elif has_script and not program.known and looks_like_training(command.words):
+        context.problems.append(Problem(command.span, "the program that this command starts is only known at run time"))
+    elif has_script and any(map(is_launcher, names)) and looks_like_training(command.words):
+        context.problems.append(Problem(command.span, f"what `{program_name(program)}` starts is not followed"))
 
 
 def _read(context: Context, name: str, words: Sequence[Word]) -> Launch | None:
@@ -78,7 +92,7 @@ def _read(context: Context, name: str, words: Sequence[Word]) -> Launch | None:
         return None
     rest = words[flags.end :]
     if "no_python" in flags.options:
-        rest = rest[1:] if rest and _PYTHON.fullmatch(rest[0].text or "") else [Word(None)]
+        rest = rest[1:] if rest and PYTHON.fullmatch(rest[0].text or "") else [Word(None)]
         rest = rest[split_flags(rest, grammars.PYTHON).end :]
     return _with_target(launch, context, rest, is_module="module" in flags.options)
 
@@ -103,7 +117,7 @@ def _python(context: Context, words: Sequence[Word]) -> Launch | None:
 
 
 def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_module: bool) -> Launch | None:
-    """Plain `python` runs much besides training, so it counts only where its target is in view."""
+    """Plain `python` runs much besides training, so its target has to be in view, or look like training."""
     is_plain = launch.launcher in ("python", "mpirun")
     if not words or (words[0].text or "").startswith((" ", "\t", "#")):  # What a misplaced backslash escapes.
         return launch if any(found.lost for found in launch.breaks) else None
@@ -112,15 +126,25 @@ def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_
         tool = TOOLS[entry[1] or entry[2]][0]
         if tool != "trl" or is_module or not context.probe(entry.string):
             return replace(launch, tool=tool, subcommand=entry[3]) if entry[3] in SUBCOMMANDS[tool] else None
+    is_other = is_plain and not looks_like_training(words)
     if target.text is None:
         unknown = Problem(target.span or launch.span, "the script to launch is only known at run time")
+        context.problems += [unknown] if is_plain and not is_other else []
         return None if is_plain else replace(launch, unchecked=(*launch.unchecked, unknown))
     if is_module:
-        return replace(launch, module=target.text) if _has_module(context, target.text) or not is_plain else None
-    if context.probe(target.text) and context.path(target.text) not in launch.written:
+        is_in_view = _has_module(context, target.text)
+        if not is_other and (obstacle := missing_module(context, target)):
+            return replace(launch, module=target.text, obstacles=(*launch.obstacles, obstacle))
+        return replace(launch, module=target.text) if is_in_view or not is_plain else None
+    is_written = context.path(target.text) in launch.written
+    if context.probe(target.text) and not is_written:
         return replace(launch, script=context.path(target.text))
-    if not is_plain:
-        context.problems.append(Problem(target.span or launch.span, f"the script {target.text} is not on disk"))
+    if is_other:
+        return None
+    if not is_written and (obstacle := missing_script(context, target)):
+        return replace(launch, obstacles=(*launch.obstacles, obstacle))
+    state = "written by an earlier command" if is_written else "not on disk"
+    context.problems.append(Problem(target.span or launch.span, f"the script {target.text} is {state}"))
     return None
 
 

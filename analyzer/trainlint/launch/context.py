@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 
+from trainlint.launch.makers import Earlier
 from trainlint.model import Fact, Launch, Problem, Reason, Word
 from trainlint.shell.command import Command
 from trainlint.shell.flags import number_of
@@ -18,6 +19,7 @@ class Context:
     command: Command
     workspace: Workspace
     root: str
+    earlier: Earlier
     problems: list[Problem] = field(default_factory=list)
     paths_found: list[float] = field(default_factory=list)
     """For each relative path: 1 if it is there, a half if only its folder is, else 0."""
@@ -45,6 +47,7 @@ class Context:
             visible_gpus=self.visible_gpus,
             slurm=command.slurm,
             breaks=command.breaks,
+            obstacles=(command.obstacle,) if command.obstacle else (),
             written={path: parse_written(path, content) for path, content in command.written.items()},
         )
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from trainlint.launch.commands import read_launch
 from trainlint.launch.context import Context
-from trainlint.model import Launch, Problem, Span
+from trainlint.launch.makers import Earlier
+from trainlint.model import Cause, Launch, Problem, Span, Word
 from trainlint.shell.cells import run_cells
 from trainlint.shell.chars import Chars
 from trainlint.shell.interpreter import Interpreter, read_code
 from trainlint.shell.makefile import Makefile
+from trainlint.shell.refusals import stray_characters
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.notebook import read_notebook
@@ -70,22 +71,50 @@ def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Re
         follow(shell)
     launches: list[Launch] = []
     problems, found = list(shell.problems), list(map(float, shell.paths_found))
-    counts: Counter[Span] = Counter()
+    by_command: dict[Span, list[Launch]] = {}
     strays = {found.lost[0].span for command in shell.commands for found in command.breaks if found.lost}
+    earlier = Earlier(tested=shell.tested, unseen=shell.sources_unseen)
     for command in shell.commands:
         if strays and command.words[0].span in strays:
             continue
-        if counts[command.span] == MAX_LAUNCHES_PER_COMMAND:
-            reason = f"only the first {MAX_LAUNCHES_PER_COMMAND} runs that this command starts are checked"
-            problems.append(Problem(command.span, reason))
+        context = Context(command, shell.workspace, shell.root, earlier)
+        siblings = by_command.setdefault(command.span, [])
+        if len(siblings) > MAX_LAUNCHES_PER_COMMAND:
             continue
-        context = Context(command, shell.workspace, shell.root)
         launch = read_launch(context)
         problems += context.problems
         found += context.paths_found
-        if launch and not command.cwd_known and 1 not in context.paths_found:
-            launch = replace(launch, cwd=os.path.join(os.sep, "<unknown>"), missing=())
-        if launch and launch not in launches:
-            launches.append(launch)
-            counts[command.span] += 1
+        if launch and launch not in siblings:
+            siblings.append(launch)
+            if len(siblings) > MAX_LAUNCHES_PER_COMMAND:
+                reason = f"only the first {MAX_LAUNCHES_PER_COMMAND} runs that this command starts are checked"
+                problems.append(Problem(command.span, reason, Cause.LIMIT))
+            else:
+                launches.append(_completed(launch, context, shell))
+        earlier.add(command, launch)
+    reported = {obstacle for launch in launches for obstacle in launch.obstacles}
+    for mistake in shell.mistakes:
+        if mistake not in reported and (span := mistake.holds.span):
+            problems.append(Problem(span, f"{mistake.subject} will {mistake.outcome}; the rest is not checked"))
     return (tuple(launches), tuple(dict.fromkeys(problems))), found
+
+
+def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
+    """With what the rest of the script says about it."""
+    command, earlier = context.command, context.earlier
+    if not command.cwd_known and 1 not in context.paths_found:
+        launch = replace(launch, cwd=os.path.join(os.sep, "<unknown>"), missing=())
+    if command.is_loose:
+        names = ("span", "cwd", "launcher", "script", "module", "tool", "subcommand", "target", "obstacles")
+        launch = Launch(arguments=(Word(None),), **{name: getattr(launch, name) for name in names})
+    elif not launch.obstacles and not any(found.kind == "crlf" for found in launch.breaks):
+        launch = replace(launch, obstacles=stray_characters(command))
+    limits = dict.fromkeys(field.limit for field in command.fields if field.limit)
+    cut = (Problem(launch.span, f"a word here is unknown because of {limit}", Cause.LIMIT) for limit in limits)
+    return replace(
+        launch,
+        unchecked=(*launch.unchecked, *cut),
+        may_inherit_ranks=shell.may_inherit_ranks or shell.sources_unseen,
+        fetched=tuple(earlier.fetched),
+        earlier_scripts=tuple(script for script in earlier.scripts if script != launch.script),
+    )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from trainlint.launch.context import Context, at_program, default
 from trainlint.model import Fact, Launch, Launcher, Reason
+from trainlint.model.launch import RANK_VARIABLES
 from trainlint.shell.flags import Flags, number_of
 from trainlint.shell.slurm import multiply
 
@@ -27,7 +28,7 @@ def under_python(context: Context) -> Launch:
         )
     if rank := command.env.get("LOCAL_RANK") or command.env.get("RANK"):
         distributed = Fact.of(True, Reason("the rank is set here", rank.span))
-        if not command.env.keys() >= {"RANK", "LOCAL_RANK", "WORLD_SIZE"}:
+        if not command.env.keys() >= set(RANK_VARIABLES[:3]):
             distributed = replace(distributed, open=True, why_unknown="only some of the rank variables are set")
         processes = context.variable("WORLD_SIZE", Fact.unknown("WORLD_SIZE is not set"))
         return replace(launch, distributed=distributed, processes=processes)

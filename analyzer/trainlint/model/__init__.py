@@ -18,7 +18,7 @@ from trainlint.model.finding import (
     Severity,
     UseLfLineEnds,
 )
-from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Plan, Slurm, Tool, Word
+from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Obstacle, Plan, Slurm, Tool, Word
 from trainlint.model.reach import Reach
 from trainlint.model.rule import Rule, Signature
 from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
@@ -67,6 +67,7 @@ __all__ = [
     "Model",
     "ModelLoad",
     "Node",
+    "Obstacle",
     "Plan",
     "Problem",
     "Quirk",

@@ -8,12 +8,15 @@ from typing import Literal, TypeAlias
 
 from trainlint.model.config import Node
 from trainlint.model.fact import Fact
-from trainlint.model.finding import Replace
+from trainlint.model.finding import Remedy, Replace
 from trainlint.model.span import Problem, Reason, Span
 from trainlint.model.versions import Versions
 
 Launcher: TypeAlias = Literal["python", "torchrun", "torch.distributed.launch", "deepspeed", "accelerate", "mpirun"]
 Tool: TypeAlias = Literal["llamafactory", "axolotl", "swift", "trl"]
+
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+"""What a distributed launcher sets for each process."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,19 @@ class Break:
     lost: tuple[Word, ...] = ()
     repair: Replace | None = None
     """The edit that would join the two lines."""
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    """What stops a launch before its program starts: "`subject` will `outcome`"."""
+
+    topic: Literal["file", "target", "launcher"]
+    subject: str
+    outcome: str
+    holds: Fact[bool]
+    advice: str
+    symptom: str = ""
+    remedy: Remedy | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +119,13 @@ class Launch:
     """The word that names the script or module."""
     cwd_known: bool = True
     """False where no path or `cd` settles it, or a `cd` could not be followed; `cwd` is then the likeliest folder."""
+    obstacles: tuple[Obstacle, ...] = ()
+    may_inherit_ranks: bool = False
+    """The script reads a rank variable that it does not set, or sources an unseen file: a scheduler may set them."""
+    fetched: tuple[str, ...] = ()
+    """The names of the files and folders that earlier commands download, unpack or copy."""
+    earlier_scripts: tuple[str, ...] = ()
+    """The Python scripts that run before it."""
 
 
 @dataclass(frozen=True, slots=True)

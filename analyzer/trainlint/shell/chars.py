@@ -6,11 +6,12 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, takewhile
 from typing import NamedTuple
 
+from trainlint.masking import is_secret
 from trainlint.model import Reason, Span, Word
-from trainlint.sources.shell.limits import MAX_VALUE_LENGTH, MAX_VALUE_PIECES, ScriptError
+from trainlint.sources.shell.limits import MAX_ITERATIONS, MAX_VALUE_LENGTH, MAX_VALUE_PIECES, PastLimit
 from trainlint.sources.text import Text
 
 HOLE = "\0"
@@ -47,6 +48,10 @@ class Piece(NamedTuple):
     via: tuple[Reason, ...] = ()
     absent: bool = False
     """A hole left by a variable or argument that nothing set."""
+    secret: str = ""
+    """The variable that it came from, if that has a secret's name."""
+    limit: str = ""
+    """For a hole left by one of our limits, that limit."""
 
     @property
     def place(self) -> Place | None:
@@ -72,6 +77,11 @@ class Chars:
         return Chars([Piece(HOLE if text is None else str(text))])
 
     @staticmethod
+    def past(limit: str) -> Chars:
+        """A value that is unknown only because of this limit."""
+        return Chars([Piece(HOLE, limit=limit)])
+
+    @staticmethod
     def from_source(source: Source) -> Chars:
         """A whole script, read as if its lines ended in LF."""
         stretches = re.finditer(r"(?:[^\r]+|\r(?!\n))+", source.text.content)
@@ -85,7 +95,7 @@ class Chars:
             pieces += [Piece(separator), *value.pieces] if index and separator else value.pieces
             length += len(value.text)
             if length > MAX_VALUE_LENGTH or len(pieces) > MAX_VALUE_PIECES:
-                raise ScriptError(
+                raise PastLimit(
                     f"a value exceeds the limit of {MAX_VALUE_LENGTH:,} characters or {MAX_VALUE_PIECES:,} parts"
                 )
         return Chars(pieces)
@@ -106,6 +116,10 @@ class Chars:
         return self.text == HOLE and any(piece.absent for piece in self.pieces)
 
     @property
+    def limit(self) -> str:
+        return next((piece.limit for piece in self.pieces if piece.limit), "")
+
+    @property
     def empty(self) -> bool | None:
         """What `[ -z ... ]` says when the script is run with nothing set."""
         if self.absent or not self.text:
@@ -119,8 +133,8 @@ class Chars:
         if end - start == len(self.text):
             return self
         if len(self.pieces) == 1:
-            _, source, offset, _, via, absent = self.pieces[0]
-            return Chars([Piece(self.text[start:end], source, offset + start, (), via, absent)])
+            _, source, offset, _, via, absent, secret, limit = self.pieces[0]
+            return Chars([Piece(self.text[start:end], source, offset + start, (), via, absent, secret, limit)])
         cut = {
             place for at in (start - 1, end) if 0 <= at < len(self.text) for place in self.pieces[self._at(at)].trail
         }
@@ -130,7 +144,7 @@ class Chars:
             skipped = max(start - base, 0)
             trail = tuple(place for place in piece.trail if place not in cut) if cut else piece.trail
             text = piece.text[skipped : end - base]
-            pieces.append(Piece(text, piece.source, piece.offset + skipped, trail, piece.via, piece.absent))
+            pieces.append(piece._replace(text=text, offset=piece.offset + skipped, trail=trail))
         return Chars(pieces)
 
     def _at(self, offset: int) -> int:
@@ -158,8 +172,8 @@ class Chars:
         if place is None:
             return self
         return Chars(
-            Piece(text, source, offset, (*trail[-_MAX_HISTORY:], place), via, absent)
-            for text, source, offset, trail, via, absent in self.pieces or (Piece(""),)
+            Piece(text, source, offset, (*trail[-_MAX_HISTORY:], place), via, absent, secret, limit)
+            for text, source, offset, trail, via, absent, secret, limit in self.pieces or (Piece(""),)
         )
 
     def assigned(self, name: str, place: Place | None) -> Chars:
@@ -167,7 +181,19 @@ class Chars:
         if place is None:
             return self
         reason = Reason(f"{name} is set here", place.span)
-        return Chars(piece._replace(via=(*piece.via[:_MAX_HISTORY], reason)) for piece in self.pieces)
+        secret = name if self.known and is_secret(name, self.text) else ""
+        return Chars(p._replace(via=(*p.via[:_MAX_HISTORY], reason), secret=p.secret or secret) for p in self.pieces)
+
+    def concealed(self, stand_in: str = "${}") -> Chars:
+        """As it leaves the shell, whose own tests needed the real text: with each secret as its variable's name."""
+        if not any(piece.secret for piece in self.pieces):
+            return self
+        runs = [(name, list(pieces)) for name, pieces in groupby(self.pieces, lambda piece: piece.secret)]
+        return Chars(
+            piece._replace(text=stand_in.format(name), source=None) if name else piece
+            for name, pieces in runs
+            for piece in (pieces[:1] if name else pieces)
+        )
 
     def as_code(self) -> Chars:
         """Without the references that cover all of it, so that its commands are placed inside the string."""
@@ -209,7 +235,7 @@ class Chars:
         return [piece for piece in self.pieces if piece.text] or self.pieces[:1]
 
     def word(self) -> Word:
-        self._word = self._word or self._described(with_assigned=True)
+        self._word = self._word or self.concealed()._described(with_assigned=True)
         return self._word
 
     def _described(self, *, with_assigned: bool) -> Word:
@@ -228,14 +254,16 @@ class Chars:
 
 EMPTY = Chars()
 UNKNOWN = Chars.of(None)
+PAST_ITERATIONS = Chars.past(f"the limit of {MAX_ITERATIONS} turns of a loop")
 ABSENT = Chars([Piece(HOLE, absent=True)])
 
 
 def agreed(first: Chars, second: Chars) -> Chars:
     """What two values have in common: the whole words at their start, and a hole for the rest."""
     if first.text == second.text:
-        return second if first.absent else first
+        return second if first.absent or second.limit else first
     pairs = zip(first.text + " ", second.text + " ", strict=False)
     shared = "".join(mine for mine, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     end = max(shared.rfind(" "), shared.rfind("\n"))
-    return first.slice(0, end) + Chars.of(" " + HOLE) if end > 0 else UNKNOWN
+    hole = Chars.past(limit) if (limit := first.limit or second.limit) else UNKNOWN
+    return first.slice(0, end) + Chars.of(" ") + hole if end > 0 else hole

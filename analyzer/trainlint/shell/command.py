@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainlint.model import Break, Slurm, Span, Word
-from trainlint.shell.chars import Chars
+from trainlint.model import Break, Obstacle, Slurm, Span, Word
+from trainlint.shell.chars import HOLE, Chars
 from trainlint.shell.flags import Flags
 
 
@@ -25,6 +25,10 @@ class Command:
     breaks: tuple[Break, ...]
     slurm: Slurm | None
     mpirun: Flags | None
+    obstacle: Obstacle | None
+    """Why bash will not get to it."""
+    is_loose: bool = False
+    """It follows a syntax error, so which branches lead to it is not known."""
 
     @cached_property
     def words(self) -> tuple[Word, ...]:
@@ -32,7 +36,8 @@ class Command:
 
     @cached_property
     def env(self) -> dict[str, Word]:
-        return {name: value.word() for name, value in self.environment.items()}
+        """A secret is unknown here, since the script may test its shape."""
+        return {name: value.concealed(HOLE).word() for name, value in self.environment.items()}
 
 
 def program_name(field: Chars) -> str:

@@ -90,6 +90,7 @@ def _unary(flag: str, value: Chars, expander: Expander) -> bool | None:
     path = shell.state.path(value)
     if path and flag in ("-e", "-f", "-r", "-d"):
         shell.presumed.append("")
+        shell.tested.add(path)
         exists = {"-d": shell.workspace.is_dir, "-f": shell.workspace.is_file}.get(flag, shell.workspace.exists)
         return True if shell.in_project(path) and exists(path) else None
     return None

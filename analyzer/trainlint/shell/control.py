@@ -9,11 +9,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trainlint.shell.arithmetic import calculate
-from trainlint.shell.chars import UNKNOWN, Chars
+from trainlint.shell.chars import PAST_ITERATIONS, UNKNOWN, Chars
 from trainlint.shell.conditions import any_of
 from trainlint.shell.expansion import Expander
 from trainlint.shell.patterns import matches
-from trainlint.shell.state import State, Variable
+from trainlint.shell.state import Variable
+from trainlint.shell.wrappers import STARTER
 from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.shell.limits import MAX_ITERATIONS
 from trainlint.sources.shell.syntax import Block, Case, Chain, For, If, Simple, Statement, While
@@ -92,7 +93,8 @@ class Control:
         """The variable that starts this command, where earlier branches left different launchers in it."""
         variables = self.shell.state.variables
         words = [word for word in command.words if not ASSIGNMENT.match(word.text)]
-        for word in words[:2] if words and words[0].text in ("eval", "exec", "nohup", "srun", "time") else words[:1]:
+        is_wrapped = words and (words[0].text == "eval" or STARTER.match(words[0].text))
+        for word in words if is_wrapped else words[:1]:
             for part in word.parts:
                 if part.name in variables and variables[part.name].choices:
                     return part.name
@@ -175,7 +177,7 @@ class Control:
             self._iterate(body)
             outcome = False if shell.state.flow else advance()
         if outcome is not False and not shell.state.flow:
-            self._iterate_unknown_times(advance, body)
+            self._iterate_unknown_times(advance, body, past_limit=outcome is True)
         shell.resume("break", mark)
 
     def _iterate(self, body: Block) -> None:
@@ -183,15 +185,18 @@ class Control:
         self.shell.execute(body, self.code)
         self.shell.resume("continue", mark)
 
-    def _iterate_unknown_times(self, advance: Callable[[], bool | None], body: Block) -> None:
+    def _iterate_unknown_times(self, advance: Callable[[], bool | None], body: Block, *, past_limit: bool) -> None:
         """A trial pass finds what the body changes; the real one then runs with that unknown."""
         shell = self.shell
         commands = len(shell.commands)
         for is_trial in (True, False):
-            skipped: State = shell.state.copy()
+            skipped, before = shell.state.copy(), dict(shell.state.variables)
             self._iterate(body)
             if not shell.state.flow:
                 advance()
             shell.join([skipped, shell.state])
             if is_trial:
                 del shell.commands[commands:]
+                for name, old in before.items() if past_limit else ():
+                    if old.known and not shell.state.variables.get(name, old).known:
+                        shell.state.set(name, PAST_ITERATIONS)

@@ -8,17 +8,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from trainlint.model.launch import RANK_VARIABLES
 from trainlint.shell.arithmetic import calculate
 from trainlint.shell.chars import ABSENT, EMPTY, HOLE, UNKNOWN, Chars
 from trainlint.shell.patterns import glob_of, substitute, trim
 from trainlint.shell.programs import count_through, unescape
 from trainlint.sources.shell.lexer import Part, Parts, Token
-from trainlint.sources.shell.limits import MAX_WORDS, ScriptError
+from trainlint.sources.shell.limits import MAX_WORDS, PastLimit
 
 if TYPE_CHECKING:
     from trainlint.shell.interpreter import Interpreter
 
 _BRACES = re.compile(r"\{(?:(-?[1-9]?[0-9]{1,8})\.\.(-?[0-9]{1,9})|([^{},]*,[^{}]*))\}")
+_PAST_WORDS = Chars.past(f"the limit of {MAX_WORDS:,} words")
 _BLANKS = " \t\n"
 _PLAIN = re.compile(r"[-\w./:=,+]+")
 _LIST = re.compile(r"\[@\]|\$\{?@")
@@ -44,7 +46,7 @@ class Expander:
             is_plain = _PLAIN.fullmatch(token.text)
             result += [_plain_field(self.code, token.start, token.end)] if is_plain else self._expanded(token)
             if len(result) > MAX_WORDS:
-                raise ScriptError(f"a command has more words than the limit of {MAX_WORDS:,}")
+                raise PastLimit(f"a command has more words than the limit of {MAX_WORDS:,}")
         return result
 
     def _expanded(self, token: Token) -> list[Chars]:
@@ -169,6 +171,7 @@ class Expander:
         if name == "?":
             return [Chars.of(0 if state.status else None)]
         if name not in state.variables or name == "PWD":
+            self.shell.may_inherit_ranks |= name in RANK_VARIABLES
             return [state.get(name) if name.isidentifier() else UNKNOWN]
         return self._items(name, index or "0")
 
@@ -255,7 +258,7 @@ def _expand_braces(stretches: list[_Stretch]) -> list[list[_Stretch]]:
             for variant in variants:
                 variant.append(stretch._replace(value=choices[0]))
         elif len(variants) * len(choices) > MAX_WORDS:
-            return [[_Stretch(UNKNOWN, True)]]
+            return [[_Stretch(_PAST_WORDS, True)]]
         else:
             variants = [[*variant, stretch._replace(value=choice)] for variant in variants for choice in choices]
     return variants
@@ -272,7 +275,7 @@ def _brace_choices(value: Chars) -> list[Chars]:
         else:
             middles = [Chars.of(text) for text in match[3].split(",")]
         if len(choices) * len(middles) > MAX_WORDS:
-            return [UNKNOWN]
+            return [_PAST_WORDS]
         choices = [choice + value.slice(position, match.start()) + middle for choice in choices for middle in middles]
         position = match.end()
     return [choice + value.slice(position) for choice in choices]

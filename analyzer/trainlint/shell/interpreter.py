@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 
-from trainlint.model import Problem, Span
+from trainlint.model import Cause, Obstacle, Problem, Span
 from trainlint.shell import slurm
 from trainlint.shell.assignments import DECLARATIONS, assign, declare
 from trainlint.shell.breaks import find_breaks
-from trainlint.shell.builtins import BUILTINS
+from trainlint.shell.builtins import BUILTINS, change_folder
 from trainlint.shell.chars import EMPTY, UNKNOWN, Chars, Source
 from trainlint.shell.command import Command
 from trainlint.shell.conditions import extended_test, negate, plain_test
@@ -20,9 +21,17 @@ from trainlint.shell.control import Control
 from trainlint.shell.expansion import Expander
 from trainlint.shell.flags import Flags
 from trainlint.shell.processes import Process
+from trainlint.shell.refusals import as_meant, syntax_obstacle
 from trainlint.shell.state import State, Variable
 from trainlint.sources.shell.lexer import ASSIGNMENT, Token
-from trainlint.sources.shell.limits import MAX_NESTING, MAX_SCRIPT_BYTES, MAX_STEPS, MAX_VALUE_LENGTH, ScriptError
+from trainlint.sources.shell.limits import (
+    MAX_NESTING,
+    MAX_SCRIPT_BYTES,
+    MAX_STEPS,
+    MAX_VALUE_LENGTH,
+    PastLimit,
+    ScriptError,
+)
 from trainlint.sources.shell.syntax import (
     Block,
     Case,
@@ -35,10 +44,13 @@ from trainlint.sources.shell.syntax import (
     Simple,
     Statement,
     While,
+    loose_commands,
     parse,
 )
 from trainlint.sources.text import decode
 from trainlint.sources.workspace import Unreadable, Workspace
+
+_ACTIVATES = re.compile(r"activate|conda|rc\b|profile")
 
 
 def _parse_source(path: str, content: bytes) -> Chars:
@@ -69,6 +81,15 @@ class Interpreter:
         """Paths that left by `break`, `continue` or `return`, waiting for the loop or function to end."""
         self.span = entry
         """The command being followed."""
+        self.obstacle: Obstacle | None = None
+        """Why bash will not get to that command."""
+        self.mistakes: list[Obstacle] = []
+        """The syntax errors that bash gets to."""
+        self.tested: set[str] = set()
+        """The paths whose existence the script asks about."""
+        self.may_inherit_ranks = False
+        self.sources_unseen = False
+        """Whether it sources a file that is not in view, other than to activate an environment."""
         self._scripts: list[str] = []
         self._steps = 0
         self._depth = 0
@@ -79,16 +100,16 @@ class Interpreter:
     def step(self, count: int = 1) -> None:
         self._steps += count
         if self._steps > MAX_STEPS:
-            raise ScriptError(f"following the script takes more than the limit of {MAX_STEPS:,} steps")
+            raise PastLimit(f"following the script takes more than the limit of {MAX_STEPS:,} steps")
 
     @contextmanager
     def stopping_at_limits(self) -> Iterator[None]:
         try:
             yield
         except ScriptError as error:
-            self.problems.append(Problem(self.span, f"{error.reason}; the rest is not checked"))
+            self.problems.append(Problem(self.span, f"{error.reason}; the rest is not checked", error.cause))
         except RecursionError:
-            self.problems.append(Problem(self.span, "nested too deeply; the rest is not checked"))
+            self.problems.append(Problem(self.span, "nested too deeply; the rest is not checked", Cause.LIMIT))
 
     @contextmanager
     def subshell(self) -> Iterator[None]:
@@ -120,11 +141,30 @@ class Interpreter:
 
     def run_code(self, code: Chars) -> None:
         script = parse(code.text)
-        if script.error and code.known:
+        self.execute(script.body, code)
+        if script.error and (code.known or script.error.cause is Cause.LIMIT):
             place = code.slice(script.error.offset, script.error.offset + 1).place
             reason = f"{script.error.reason}; the rest is not checked"
-            self.problems.append(Problem(place.span if place else self.span, reason))
-        self.execute(script.body, code)
+            self.problems.append(Problem(place.span if place else self.span, reason, script.error.cause))
+
+    def _run_file(self, code: Chars, *, is_job: bool = False) -> None:
+        """Where bash refuses the file, or its end, the commands that it was meant to run are still collected."""
+        outer = self.obstacle
+        refused, code = as_meant(code, is_job=is_job)
+        self.obstacle = outer or refused
+        script = parse(code.text)
+        if found := syntax_obstacle(code, script):
+            mistake, lost_from = found
+            self.execute(parse(code.text[:lost_from]).body, code)
+            self.obstacle, reached = self.obstacle or mistake, len(self.commands)
+            with self.subshell():
+                self.execute(Block(loose_commands(code.text, lost_from)), code)
+            self.commands[reached:] = [replace(command, is_loose=True) for command in self.commands[reached:]]
+            if not self.state.flow:
+                self.mistakes.append(mistake)
+        else:
+            self.run_code(code)
+        self.obstacle = outer
 
     def capture(self, code: Chars) -> Chars:
         """What `$(code)` gives."""
@@ -142,8 +182,9 @@ class Interpreter:
         try:
             if path and self.in_project(path):
                 return self.workspace.parsed(path, _parse_source, MAX_VALUE_LENGTH // 10)
-        except Unreadable:
-            pass
+        except Unreadable as error:
+            if error.problem.cause is Cause.LIMIT:
+                return Chars.past(f"the limit of {MAX_VALUE_LENGTH // 10:,} bytes in a file that the shell reads")
         return UNKNOWN
 
     @contextmanager
@@ -166,11 +207,12 @@ class Interpreter:
     def source(self, name: Chars, arguments: Sequence[Chars]) -> None:
         with self.opened(name) as code:
             if code is None:
+                self.sources_unseen |= not _ACTIVATES.search(name.text)
                 return
             saved, outer, mark = self.state.get("BASH_SOURCE"), self.state.arguments, len(self.suspended)
             self.state.set("BASH_SOURCE", Chars.of(self.state.path(name)))
             self.state.arguments = tuple(arguments) or outer
-            self.run_code(code)
+            self._run_file(code)
             self.resume("return", mark)
             self.state.set("BASH_SOURCE", saved)
             self.state.arguments = outer if arguments else self.state.arguments
@@ -192,7 +234,9 @@ class Interpreter:
         if header or submitted:
             flags = submitted or Flags()
             slurm.start_job(state, replace(flags, options=(header or flags).options | flags.options))
-        self.run_code(code)
+            if folder := (state.allocation or flags).options.get("chdir"):
+                change_folder(self, [Chars.of(folder.text)])
+        self._run_file(code, is_job=bool(header or submitted))
 
     def execute(self, statement: Statement, code: Chars) -> None:
         if self.state.flow:
@@ -200,7 +244,7 @@ class Interpreter:
         self.step()
         self._depth += 1
         if self._depth > MAX_NESTING * 3:
-            raise ScriptError(f"statements and calls are nested deeper than the limit of {MAX_NESTING * 3}")
+            raise PastLimit(f"statements and calls are nested deeper than the limit of {MAX_NESTING * 3}")
         control = Control(self, code)
         match statement:
             case Simple() if launcher := control.undecided_launcher(statement):

@@ -30,6 +30,10 @@ def _compile(glob: str, subject: str) -> re.Pattern[str] | None:
         return None
 
 
+def _unmatched(subject: Chars, glob: str) -> Chars:
+    return Chars.past("the limit on matching a pattern") if subject.known and HOLE not in glob else UNKNOWN
+
+
 def _translate(element: str) -> str:
     if element[0] == "[" and len(element) > 1:
         negated = element[1] in "!^"
@@ -51,7 +55,7 @@ def trim(subject: Chars, operator: str, glob: str) -> Chars:
     text = subject.text
     pattern = _compile(glob, text)
     if pattern is None or not subject.known:
-        return UNKNOWN
+        return _unmatched(subject, glob)
     cuts = range(len(text) + 1)
     for cut in reversed(cuts) if operator in ("##", "%") else cuts:
         if operator[0] == "#" and pattern.fullmatch(text, 0, cut):
@@ -64,7 +68,9 @@ def trim(subject: Chars, operator: str, glob: str) -> Chars:
 def substitute(subject: Chars, operator: str, glob: str, replacement: Chars) -> Chars:
     """`${subject/glob/replacement}`, and likewise `//`, `/#` and `/%`."""
     pattern = _compile(glob, subject.text)
-    if pattern is None or not subject.known or "&" in replacement.text:  # Since bash 5.2, `&` is the matched text.
+    if pattern is None or not subject.known:
+        return _unmatched(subject, glob)
+    if "&" in replacement.text:  # Since bash 5.2, `&` is the matched text.
         return UNKNOWN
     if not glob and operator in ("/", "//"):
         return subject

@@ -14,9 +14,10 @@ from trainlint.shell.assignments import set_from_field
 from trainlint.shell.builtins import change_folder
 from trainlint.shell.chars import UNKNOWN, Chars
 from trainlint.shell.command import Command, program_name
-from trainlint.shell.flags import Flags, Grammar, split_flags
+from trainlint.shell.flags import Flags, split_flags
 from trainlint.shell.programs import PROGRAMS
 from trainlint.shell.state import Variable
+from trainlint.shell.wrappers import LAUNCHERS, MPI, PYTHON, SBATCH, SCRIPT_SUFFIXES, SHELLS, WRAPPERS
 from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.shell.limits import check_nesting
@@ -25,55 +26,8 @@ if TYPE_CHECKING:
     from trainlint.shell.interpreter import Interpreter
 
 
-@dataclass(frozen=True)
-class _Wrapper:
-    grammar: Grammar
-    operands: int = 0
-    """How many words stand between its flags and the command, such as a container image."""
-
-
-_CONDA = _Wrapper(Grammar("no_capture_output live_stream debug_wrapper_scripts dev v"))
-_CONTAINER = _Wrapper(
-    Grammar("nv nvccli rocm cleanenv contain containall no_home fakeroot writable writable_tmpfs userns e c C f w"), 1
-)
-_MPI = _Wrapper(
-    Grammar(
-        "allow_run_as_root oversubscribe tag_output report_bindings display_map verbose l",
-        "np npernode ppn host hostfile machinefile bind_to map_by x",
-        {"n": "np", "c": "np", "N": "npernode", "ppn": "npernode", "H": "host"},
-    )
-)
-_WRAPPERS = {
-    "apptainer exec": _CONTAINER,
-    "command": _Wrapper(Grammar("p")),
-    "conda run": _CONDA,
-    "env": _Wrapper(Grammar("i ignore_environment", aliases={"u": "unset", "C": "chdir"})),
-    "exec": _Wrapper(Grammar("c l")),
-    "mamba run": _CONDA,
-    "micromamba run": _CONDA,
-    "mpiexec": _MPI,
-    "mpirun": _MPI,
-    "nice": _Wrapper(Grammar()),
-    "nohup": _Wrapper(Grammar()),
-    "numactl": _Wrapper(Grammar("l localalloc")),
-    "pdm run": _Wrapper(Grammar()),
-    "pipenv run": _Wrapper(Grammar()),
-    "pixi run": _Wrapper(Grammar("frozen locked")),
-    "poetry run": _Wrapper(Grammar()),
-    "setsid": _Wrapper(Grammar("f w fork wait")),
-    "singularity exec": _CONTAINER,
-    "srun": _Wrapper(slurm.GRAMMAR),
-    "stdbuf": _Wrapper(Grammar()),
-    "taskset": _Wrapper(Grammar("c a cpu_list"), 1),
-    "time": _Wrapper(Grammar("p v")),
-    "timeout": _Wrapper(Grammar("foreground preserve_status v"), 1),
-    "uv run": _Wrapper(
-        Grammar("active all_extras all_groups frozen isolated locked no_dev no_project no_sync offline q m module")
-    ),
-}
-_INNER_COMMAND = r"(?:^|/)(?:python[\d.]*|(?:ba)?sh|torchrun|deepspeed|accelerate|singularity|apptainer)$|\.(?:py|sh)$"
-_SHELLS = ("bash", "sh", "zsh", "dash")
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+# Not every wrapper: `env` and `time` are also the names of environments and files.
+_INNER_COMMAND = rf"(?:^|/)(?:{'|'.join((PYTHON.pattern, *LAUNCHERS, *SHELLS))}|singularity|apptainer)$|\.(?:py|sh)$"
 _CONFIG_NAME = r"""(?<=["'\s])[\w./-]+\.(?:json|ya?ml)\b"""
 # A job goes on only if these succeed, so `mkdir out && cd out` is followed.
 _EXPECTED_TO_SUCCEED = ("conda", "cp", "echo", "ln", "mkdir", "module", "mv", "printf", "pwd", "rm", "sleep", "ulimit")
@@ -96,11 +50,11 @@ class Process:
         if not fields:
             return None
         name, arguments, state = program_name(fields[0]), fields[1:], self.shell.state
-        if name in _SHELLS:
+        if name in SHELLS:
             self._start_shell(arguments)
         elif name == "sbatch":
             self._submit(arguments)
-        elif name.endswith(_SCRIPT_SUFFIXES):
+        elif name.endswith(SCRIPT_SUFFIXES):
             self.shell.run_script(fields[0], arguments)
         elif [field.text for field in fields] == ["git", "rev-parse", "--show-toplevel"]:
             is_repository = self.shell.workspace.exists(os.path.join(self.shell.root, ".git"))
@@ -115,18 +69,20 @@ class Process:
     def _unwrap(self, fields: list[Chars]) -> list[Chars] | None:
         """The command inside a wrapper; None if this is no wrapper."""
         name = program_name(fields[0])
-        if name not in _WRAPPERS and len(fields) > 1:
+        if name not in WRAPPERS and len(fields) > 1:
             name = f"{name} {fields[1].text}"
-        if name not in _WRAPPERS:
+        if name not in WRAPPERS:
             return None
-        wrapper, rest = _WRAPPERS[name], fields[len(name.split()) :]
-        rest = _without_pairs(rest) if wrapper is _MPI else rest
+        wrapper, rest = WRAPPERS[name], fields[len(name.split()) :]
+        rest = _without_pairs(rest) if wrapper is MPI else rest
         flags = split_flags([field.word() for field in rest], wrapper.grammar, _INNER_COMMAND)
         operands = 0 if flags.opaque else wrapper.operands
         inner, state = rest[flags.end + operands :], self.shell.state
+        if flags.opaque and inner and inner[0].text.endswith(".py"):
+            inner = rest[flags.end - 1 :]  # The unknown word is the launcher.
         if name == "srun":
             slurm.start_step(state, flags, fields[0].word().span or self.span)
-        elif wrapper is _MPI:
+        elif wrapper is MPI:
             state.mpirun = flags
         elif name == "env":
             inner = self._set_environment(flags, inner)
@@ -160,8 +116,7 @@ class Process:
             self.shell.run_script(arguments[0], arguments[1:])
 
     def _submit(self, arguments: list[Chars]) -> None:
-        arguments = [argument for argument in arguments if argument.text != "--wait"]
-        flags = split_flags([field.word() for field in arguments], slurm.GRAMMAR, r"\.(?:sh|slurm|sbatch)$")
+        flags = split_flags([field.word() for field in arguments], SBATCH, r"\.(?:sh|slurm|sbatch)$")
         exports = [argument.slice(len("--export=")) for argument in arguments if argument.text.startswith("--export=")]
         for field in Chars.join(exports, ",").find_all(r"\w+=[^,]*"):
             set_from_field(self.shell.state, field)
@@ -186,6 +141,7 @@ class Process:
                 self.breaks,
                 state.slurm,
                 state.mpirun,
+                self.shell.obstacle,
             )
         )
 

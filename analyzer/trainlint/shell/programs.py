@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from trainlint.shell.arithmetic import calculate
-from trainlint.shell.chars import EMPTY, HOLE, UNKNOWN, Chars
+from trainlint.shell.chars import EMPTY, HOLE, PAST_ITERATIONS, UNKNOWN, Chars
 from trainlint.shell.state import State
 from trainlint.sources.shell.limits import MAX_ITERATIONS
 
@@ -25,7 +25,7 @@ def unescape(value: Chars) -> Chars:
 
 def count_through(first: int, step: int, last: int) -> list[Chars]:
     numbers = range(first, last + (1 if step > 0 else -1), step)
-    return [Chars.of(number) for number in numbers] if len(numbers) <= MAX_ITERATIONS else [UNKNOWN]
+    return [Chars.of(number) for number in numbers] if len(numbers) <= MAX_ITERATIONS else [PAST_ITERATIONS]
 
 
 def _echo(arguments: list[Chars], _: State) -> Chars:

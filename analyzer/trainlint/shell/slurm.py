@@ -10,26 +10,10 @@ from dataclasses import replace
 
 from trainlint.model import Fact, Reason, Slurm, Span, Word
 from trainlint.shell.chars import EMPTY, UNKNOWN, Chars, Piece
-from trainlint.shell.flags import Flags, Grammar, number_of, split_flags
+from trainlint.shell.flags import Flags, number_of, split_flags
 from trainlint.shell.state import State
+from trainlint.shell.wrappers import SBATCH
 
-GRAMMAR = Grammar(
-    switches="contiguous exact exclusive get_user_env hold kill_on_bad_exit label multi_prog no_kill no_requeue "
-    "overcommit overlap oversubscribe parsable preserve_env pty quiet requeue spread_job test_only unbuffered "
-    "use_min_nodes verbose x11 H K O Q W X Z k l s u v E",
-    aliases={
-        "C": "constraint",
-        "D": "chdir",
-        "G": "gpus",
-        "J": "job_name",
-        "N": "nodes",
-        "c": "cpus_per_task",
-        "n": "ntasks",
-        "p": "partition",
-        "w": "nodelist",
-        "tasks_per_node": "ntasks_per_node",
-    },
-)
 _HEADER = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\n)*(?:#[^\n]*)?")
 _DIRECTIVE = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
 _GPU_COUNT = r"(?:^|[,:])([0-9]{1,9})(?=,|$)"
@@ -50,7 +34,7 @@ def read_header(code: Chars) -> Flags | None:
     options: dict[str, Word] = {}
     for directive in _DIRECTIVE.finditer(header.group() if header else ""):
         words = code.slice(*directive.span(1)).find_all(r"""(?:"[^"]*"|'[^']*'|\S)+""")
-        options |= split_flags([word.replace("[\"']", EMPTY).word() for word in words], GRAMMAR).options
+        options |= split_flags([word.replace("[\"']", EMPTY).word() for word in words], SBATCH).options
     return Flags(options) if options else None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -11,10 +10,9 @@ from typing import Literal
 from trainlint.model import Slurm
 from trainlint.shell.chars import ABSENT, EMPTY, UNKNOWN, Chars, agreed
 from trainlint.shell.flags import Flags
+from trainlint.shell.wrappers import STARTER
 from trainlint.sources.shell.limits import MAX_LAUNCHER_CHOICES
 from trainlint.sources.shell.syntax import Statement
-
-_LAUNCHER = re.compile(r"\s*(?:\S*/)?(?:python[\d.]*|torchrun|deepspeed|accelerate|srun|mpirun)(?:\s|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,9 +137,17 @@ def _agreed_variable(first: Variable, second: Variable) -> Variable:
 
 
 def _launchers(first: Variable, second: Variable) -> tuple[Variable, ...]:
-    by_text = {
-        " ".join(item.text for item in choice.items.values()): choice
-        for choice in (*(first.choices or [first]), *(second.choices or [second]))
-    }
-    is_choice = 1 < len(by_text) <= MAX_LAUNCHER_CHOICES and all(map(_LAUNCHER.match, by_text))
-    return tuple(by_text.values()) if is_choice else ()
+    """The different commands among the values, and one unknown value for whatever else there is."""
+    commands: dict[str, Variable] = {}
+    others: list[Variable] = []
+    for choice in (*(first.choices or [first]), *(second.choices or [second])):
+        text = " ".join(item.text for item in choice.items.values()).strip()
+        if STARTER.match(text):
+            commands[text] = choice
+        else:
+            others.append(Variable({"0": Chars.past(choice.items.get("0", EMPTY).limit)}))
+    if len(commands) > MAX_LAUNCHER_CHOICES:
+        others = [Variable({"0": Chars.past(f"the limit of {MAX_LAUNCHER_CHOICES} launchers in one variable")})]
+    others.sort(key=lambda other: not other.items["0"].limit)
+    choices = (*list(commands.values())[:MAX_LAUNCHER_CHOICES], *others[:1])
+    return choices if len(choices) > 1 else ()

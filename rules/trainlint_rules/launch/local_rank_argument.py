@@ -13,7 +13,6 @@ from trainlint.model import (
     Run,
     Signature,
 )
-from trainlint_rules._step import will
 
 SWITCHES = {"deepspeed": "--no_local_rank", "torch.distributed.launch": "--use_env"}
 
@@ -63,15 +62,13 @@ class LocalRankArgument(Rule):
             flag = argument.name.partition("=")[0]
             conditions = Conditions()
             conditions.require(argument.rejected, f"the parser does not accept {flag}")
-            if conditions.ruled_out:
-                continue
             passed = Reason(f"the launcher passes {flag}", argument.span or run.entry)
-            yield self.finding(
-                conditions.severity,
-                f"every process {will(conditions)} stop on {flag}, which the launcher adds",
-                [*conditions.reasons, passed],
+            yield from self.report(
+                conditions,
+                "every process",
+                f"stop on {flag}, which the launcher adds",
+                also=[passed],
                 symptom=_symptom(argument.receiver, flag),
-                unknowns=conditions.unknowns,
                 remedies=_remedies(argument, flag, run.launch),
                 help='declare both spellings: `add_argument("--local_rank", "--local-rank", type=int)`',
             )

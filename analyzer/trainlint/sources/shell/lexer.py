@@ -72,6 +72,8 @@ class Lexer:
                 parentheses += (token.text == "(") - (token.text == ")")
                 if nested and parentheses < 0:
                     return
+            if token.kind == "keyword" and tokens and tokens[-1].text == "time" and tokens[-1].kind == "word":
+                tokens.pop()
             begins_test = token.text == "[[" and starts_command(tokens)
             tokens.append(token)
             if begins_test:
@@ -79,7 +81,7 @@ class Lexer:
             elif token.text == "\n":
                 self._read_heredocs()
         if nested:
-            raise ScriptError("this `(` is never closed", opened - 1)
+            raise ScriptError("this `(` is never closed", opened - 1, certain=True)
 
     def _skip_blanks(self) -> bool:
         self._take(_BLANKS)
@@ -156,7 +158,7 @@ class Lexer:
         opened = tokens[-1].start
         while tokens[-1].text != "]]":
             if not self._skip_blanks():
-                raise ScriptError("this `[[` is never closed", opened)
+                raise ScriptError("this `[[` is never closed", opened, certain=True)
             start = self.position
             if tokens[-1].text == "=~" and not self._at("\n"):
                 tokens.append(self._word(" \t\n"))
@@ -220,14 +222,14 @@ class Lexer:
         while end < len(self.code) and self.code[end] != quote:
             end += 2 if escapes and self.code[end] == "\\" else 1
         if end >= len(self.code):
-            raise ScriptError(f"this {quote} is never closed", start - 1)
+            raise ScriptError(f"this {quote} is never closed", start - 1, certain=True)
         self.position = end + 1
         return end
 
     def _until(self, ends: str, opened: int, *, quoted: bool = False) -> Parts:
         parts = self._parts(ends, quoted=quoted)
         if self.position >= len(self.code):
-            raise ScriptError(f"no {ends[-1]} closes this", opened)
+            raise ScriptError(f"no {ends[-1]} closes this", opened, certain=True)
         self.position += 1
         return parts
 
@@ -284,7 +286,7 @@ class Lexer:
 
 
 def starts_command(before: list[Token]) -> bool:
-    if not before or before[-1].kind == "operator":
+    if not before or before[-1].kind == "operator" or (before[-1].text == "time" and starts_command(before[-2:-1])):
         return True
     return before[-1].kind == "keyword" and before[-1].text not in ("for", "select", "case", "in", "function")
 
@@ -292,7 +294,10 @@ def starts_command(before: list[Token]) -> bool:
 def _is_keyword(text: str, before: list[Token]) -> bool:
     opener = before[-2].text if len(before) > 1 and before[-2].kind == "keyword" else ""
     if text == "in":
+        earlier = [token.text for token in before[-8:] if token.text != "\n"]
+        opener = earlier[-2] if len(earlier) > 1 and before[-1].text == "\n" else opener
         return opener in ("for", "select", "case")
     if (opener, text) in (("function", "{"), ("for", "do")):
         return True
-    return _KEYWORD.fullmatch(text) is not None and starts_command(before)
+    after_test = bool(before) and (before[-1].kind == "arithmetic" or before[-1].text == "]]")
+    return _KEYWORD.fullmatch(text) is not None and (after_test or starts_command(before))

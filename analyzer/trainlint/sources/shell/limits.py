@@ -1,5 +1,7 @@
 """Bounds on the work that one script can cause."""
 
+from trainlint.model import Cause
+
 MAX_SCRIPT_BYTES = 1024 * 1024
 MAX_STEPS = 50_000
 MAX_NESTING = 40
@@ -13,14 +15,21 @@ MAX_PATTERN_STARS = 3
 
 
 class ScriptError(Exception):
-    """The script cannot be followed past this point: it is malformed, or beyond a limit."""
+    """The script cannot be followed past this point. It is `certain` where bash would refuse it too."""
 
-    def __init__(self, reason: str, offset: int = 0) -> None:
+    cause = Cause.NOT_FOLLOWED
+
+    def __init__(self, reason: str, offset: int = 0, *, certain: bool = False) -> None:
         super().__init__(reason)
         self.reason = reason
         self.offset = offset
+        self.certain = certain
+
+
+class PastLimit(ScriptError):
+    cause = Cause.LIMIT
 
 
 def check_nesting(depth: int, offset: int = 0) -> None:
     if depth > MAX_NESTING:
-        raise ScriptError(f"nested deeper than the limit of {MAX_NESTING}", offset)
+        raise PastLimit(f"nested deeper than the limit of {MAX_NESTING}", offset)

@@ -9,13 +9,17 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import groupby
 from typing import TYPE_CHECKING, TypeAlias
 
 from trainlint.sources.shell.lexer import Lexer, Token
-from trainlint.sources.shell.limits import ScriptError, check_nesting
+from trainlint.sources.shell.limits import MAX_NESTING, ScriptError, check_nesting
+from trainlint.sources.shell.mistakes import find_mistake
 
 if TYPE_CHECKING:
     from tree_sitter import Node, Parser
+
+_NOT_PARSED = "this is a shell syntax error, or syntax that is not followed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +96,9 @@ Statement: TypeAlias = Simple | Block | Pipeline | Chain | Not | If | Case | For
 class Script:
     body: Block
     """As in bash, the statements before a syntax error still run."""
-    error: ScriptError | None
+    error: ScriptError | None = None
+    lost_from: int = 0
+    """The offset from which bash runs nothing, if the error is certain."""
 
 
 @cache
@@ -111,8 +117,12 @@ def parse(code: str) -> Script:
         Lexer(code).read_tokens(tokens)
     except ScriptError as raised:
         error = raised
-        while tokens and tokens[-1].text != "\n":
-            tokens.pop()
+        tokens.append(Token("word", raised.offset, raised.offset, ""))
+    # tree-sitter is more lenient than bash, which refuses an empty `then`, and it lacks some of bash's syntax.
+    mistake, lost_from = find_mistake(tokens)
+    error = error or mistake
+    if error:
+        tokens = [token for token in tokens if token.start < lost_from]
     lowering = _Lowering(tokens)
     statements = []
     try:
@@ -121,14 +131,27 @@ def parse(code: str) -> Script:
                 statements.append(lowering.top_level(node))
     except ScriptError as raised:
         error = error or raised
-    return Script(Block(tuple(statements)), error)
+    return Script(Block(tuple(statements)), error, lost_from)
+
+
+def loose_commands(code: str, start: int) -> tuple[Simple, ...]:
+    """The simple commands from `start` on, with no regard for the statements around them."""
+    tokens: list[Token] = []
+    for _ in range(MAX_NESTING):
+        try:
+            Lexer(code, start).read_tokens(tokens)
+            break
+        except ScriptError as error:
+            start = max(error.offset, start) + 1
+    runs = (tuple(run) for is_word, run in groupby(tokens, lambda token: token.kind == "word") if is_word)
+    return tuple(Simple(run, (), [], 0) for run in runs if run[0].text not in ("exit", "return"))
 
 
 def _skeleton(tokens: list[Token], length: int) -> bytes:
     skeleton = bytearray(b" " * length + b"\n")
     previous = "\n"
-    for index, token in enumerate(tokens):
-        size = token.end - token.start
+    for token in tokens:
+        size, follows_word = token.end - token.start, previous == "x"
         if token.kind in ("keyword", "operator"):
             text = previous = ";;" if token.text in (";&", ";;&") else token.text
         elif token.kind == "redirect" and previous in ("x", ")", "}", "done", "fi", "esac"):
@@ -136,8 +159,8 @@ def _skeleton(tokens: list[Token], length: int) -> bytes:
         else:
             text, previous = "x" * size, "x"
         skeleton[token.start : token.end] = text.ljust(size).encode()
-        if token.text == "do" and index and tokens[index - 1].kind == "arithmetic":
-            skeleton[tokens[index - 1].end - 1] = ord(";")  # `for ((...)) do` may leave it out.
+        if token.kind == "keyword" and token.text in ("do", "then") and follows_word:
+            skeleton[token.start - 1] = ord(";")  # `for name do` and `[[ test ]] then` leave it out.
     return bytes(skeleton)
 
 
@@ -151,10 +174,10 @@ class _Lowering:
         if node.has_error:
             while faulty := next((child for child in node.children if child.has_error), None):
                 node = faulty
-            raise ScriptError("shell syntax error", node.start_byte)
+            raise ScriptError(_NOT_PARSED, node.start_byte)
         _, following = self._run(node.end_byte)
         if following < len(self._tokens) and self._tokens[following].text not in ("\n", ";", "&"):
-            raise ScriptError("shell syntax error", self._tokens[following].start)
+            raise ScriptError(_NOT_PARSED, self._tokens[following].start)
         return self._statement(node)
 
     def _token(self, node: Node) -> Token:
@@ -171,7 +194,7 @@ class _Lowering:
         if node.type == "command":
             run, following = self._run(node.start_byte)
             if node.children[-1].type == "subshell":  # tree-sitter takes `name (words)` for a command.
-                raise ScriptError("shell syntax error", node.children[-1].start_byte)
+                raise ScriptError(_NOT_PARSED, node.children[-1].start_byte)
             words = tuple(token for token in run if token.kind != "redirect")
             return Simple(words, tuple(token for token in run if token.kind == "redirect"), self._tokens, following)
         self._depth += 1
@@ -209,7 +232,7 @@ class _Lowering:
                 return While(Not(condition) if until else condition, self._block(children[-1].children))
             case "function_definition":
                 return Function(self._token(node.named_children[0]).text, self._statement(children[-1]))
-        raise ScriptError("shell syntax error", node.start_byte)
+        raise ScriptError(_NOT_PARSED, node.start_byte)
 
     def _chain(self, node: Node) -> Chain:
         rest = []
