@@ -63,6 +63,12 @@ def test_a_script_saved_as_utf16_is_an_error(tmp_path):
     assert "UTF-16" in result.out
 
 
+@pytest.mark.parametrize(("line", "status"), [(b'exclude = ["Gr\xf6\xdfe"]', 2), (b"exclude = [] # Gr\xf6\xdfe", 0)])
+def test_a_setting_with_odd_bytes_is_refused_and_a_comment_is_not(tmp_path, line, status):
+    result = check(write(tmp_path, {"trainlint.toml": line, "a.py": ""}))
+    assert (result.status, "not UTF-8" in result.err) == (status, bool(status))
+
+
 def test_a_fix_keeps_odd_bytes(tmp_path):
     source = MODEL.encode().replace(b"\n", b"  # Gr\xf6\xdfe\n")
     check(write(tmp_path, {"model.py": source}), "--fix", "--unsafe-fixes")

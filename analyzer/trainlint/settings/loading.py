@@ -53,8 +53,12 @@ def _parse(text: Text) -> dict[str, Any]:
         import tomllib
     else:
         import tomli as tomllib
+    for offset in text.odd_bytes():
+        line, column = text.position(offset)
+        if "#" not in _STRING.sub("", text.line(line)[:column]):
+            raise UsageError("not valid TOML: the text is not UTF-8", text.span(offset, offset))
     try:
-        return tomllib.loads(text.content)
+        return tomllib.loads(text.readable)
     except RecursionError:
         raise UsageError("not valid TOML: nested too deeply", Span(text.path)) from None
     except ValueError as error:

@@ -63,6 +63,7 @@ class PythonModule:
         self._regions = list(zip(self._cell_starts, [*self._cell_starts[1:], len(text.content)], strict=True))
         self._members: dict[Cut, list[Cut]] = {}
         self._statements: list[ast.stmt] | None = None
+        self._left_out: Problem | None = None
         self._spans: dict[ast.AST, Span] = {}
 
     @cached_property
@@ -89,9 +90,10 @@ class PythonModule:
             for _, cuts in groupby(self.cuts, lambda cut: bisect_right(self._cell_starts, cut.start)):
                 try:
                     statements += self.block([*cuts])
-                except Unreadable:
+                except Unreadable as error:
                     if not self._cell_numbers:
                         raise
+                    self._left_out = self._left_out or error.problem
             self._statements = statements
         return self._statements
 
@@ -169,7 +171,9 @@ class PythonModule:
                     self.parse(cut)
         except Unreadable as error:
             return error.problem
-        return None
+        if self._cell_numbers:
+            self.statements()  # A cell that the host accepts may still be past a limit.
+        return self._left_out
 
     def _span(self, line: int, column: int, end_line: int, end_column: int) -> Span:
         if not self._cell_numbers:
