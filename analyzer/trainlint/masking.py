@@ -63,7 +63,7 @@ def masked(data: Any) -> Any:
     if isinstance(data, str):
         return mask(data)
     if isinstance(data, dict):
-        return {key: masked(mask_value(str(key), item) if type(item) is str else item) for key, item in data.items()}
+        return {key: _under(str(key), item) for key, item in data.items()}
     if type(data) in (list, tuple):
         return type(data)(map(masked, data))
     if not is_dataclass(data) or isinstance(data, type | Span):
@@ -74,9 +74,8 @@ def masked(data: Any) -> Any:
     return copy
 
 
-def mask_value(name: str, value: str) -> str:
-    """For a value that is shown apart from its name."""
-    return "*" * len(value) if is_secret(name, value) else mask(value)
+def _under(name: str, value: Any) -> Any:
+    return "*" * len(value) if isinstance(value, str) and is_secret(name, value) else masked(value)
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -13,34 +13,50 @@ from support.projects import case, edited, write
 
 pytestmark = pytest.mark.asyncio
 
-EVERYWHERE = {name: ["TL102"] for name in EXAMPLE}
+ONCE = {"train.py": ["TL102"]}
+AXOLOTL = case("axolotl-lora-zero3")
+ZERO3 = "deepspeed_configs/zero3.json"
 SEVERITY = types.DiagnosticSeverity
 
 
-async def test_a_finding_shows_in_each_file_that_it_cites(tmp_path):
-    async with editing(tmp_path, EXAMPLE) as editor:
-        assert editor.codes() == EVERYWHERE
+async def test_a_finding_is_one_diagnostic_however_many_launches_share_it(tmp_path):
+    async with editing(tmp_path, {**EXAMPLE, "again.sh": EXAMPLE["train.sh"]}) as editor:
+        assert editor.codes() == ONCE
         assert editor.underlined("train.py", "TL102") == ["False"]
-        assert editor.underlined("ds_config.json", "TL102") == ["3"]
-        assert editor.underlined("train.sh", "TL102") == ["ds_config.json"]
-        (found,) = editor.diagnostics("ds_config.json")
+        (found,) = editor.diagnostics("train.py")
         assert (found.severity, found.source) == (SEVERITY.Error, "trainlint")
         assert "CheckpointError" in found.message.splitlines()[0]
-        to_change = found.related_information[0].location
-        assert (to_change.uri, editor.within("train.py", to_change.range)) == (editor.uri("train.py"), "False")
+        related = {one.location.uri: one.location.range for one in found.related_information}
+        assert editor.within("ds_config.json", related[editor.uri("ds_config.json")]) == "3"
         page = Path(to_fs_path(found.code_description.href)).read_text()
         assert page.startswith("# zero3-non-reentrant-checkpoint (TL102)")
         assert editor.client.messages == []
 
 
+async def test_an_open_config_points_to_the_line_to_change_while_that_is_out_of_sight(tmp_path):
+    async with editing(tmp_path, EXAMPLE) as editor:
+        await editor.open("requirements.txt")
+        await editor.open("ds_config.json")
+        assert editor.codes() == {**ONCE, "ds_config.json": ["TL102"]}
+        to_change = editor.diagnostics("ds_config.json")[0].related_information[0].location
+        assert (to_change.uri, editor.within("train.py", to_change.range)) == (editor.uri("train.py"), "False")
+        await editor.open("train.py")
+        assert editor.codes() == ONCE
+
+
+async def test_unknown_flags_do_not_mark_the_parser_or_the_pin(tmp_path):
+    async with editing(tmp_path, edited(EXAMPLE, "train.sh", "--bf16", "--lazy 1 --eager 2 --bf16")) as editor:
+        await editor.open("train.py")
+        assert editor.codes() == {"train.sh": ["TL404", "TL404"], **ONCE}
+
+
 async def test_an_unsaved_edit_of_the_json_updates_the_yaml_until_it_is_discarded(tmp_path):
-    async with editing(tmp_path, case("axolotl-lora-zero3")) as editor:
+    async with editing(tmp_path, AXOLOTL) as editor:
         before = editor.codes()
-        (config,) = [name for name in before if name.endswith(".json")]
         assert "TL102" in before["config.yaml"]
-        await editor.type(config, '"stage": 3', '"stage": 2')
+        await editor.type(ZERO3, '"stage": 3', '"stage": 2')
         assert "TL102" not in editor.codes().get("config.yaml", [])
-        await editor.close(config)
+        await editor.close(ZERO3)
         assert editor.codes() == before
 
 
@@ -55,7 +71,7 @@ async def test_deleting_and_creating_the_json(tmp_path, is_open):
         assert missing.code != "TL102" and "ds_config.json" in missing.message
         assert editor.diagnostics("ds_config.json") == []
         await editor.on_disk("ds_config.json", EXAMPLE["ds_config.json"])
-        assert editor.codes() == EVERYWHERE
+        assert editor.codes() == ONCE | ({"ds_config.json": ["TL102"]} if is_open else {})
 
 
 async def test_a_launch_script_that_was_never_saved_counts(tmp_path):
@@ -85,20 +101,19 @@ async def test_a_change_on_disk_is_noticed_without_being_reported(tmp_path):
 async def test_a_half_typed_file_keeps_the_findings_in_their_places(tmp_path, name, old, new, marked):
     async with editing(tmp_path, EXAMPLE) as editor:
         await editor.type(name, old, new)
-        assert editor.codes() == {**EVERYWHERE, name: ["TL102", None]}
+        assert editor.codes() == {**ONCE, name: ["TL102", None]}
         assert editor.underlined(name, "TL102") == [marked]
         assert "last parsed" in editor.diagnostics(name)[1].message
         await editor.type(name, new, old)
-        assert editor.codes() == EVERYWHERE
+        assert editor.codes() == {**ONCE, name: ["TL102"]}
 
 
 async def test_a_half_typed_yaml_keeps_its_findings_while_other_files_change(tmp_path):
-    async with editing(tmp_path, case("axolotl-lora-zero3")) as editor:
+    async with editing(tmp_path, AXOLOTL) as editor:
         marked = editor.underlined("config.yaml", "TL102")
         await editor.type("config.yaml", "base_model", "tags: [a,\nbase_model")
         assert marked and editor.underlined("config.yaml", "TL102") == marked
-        (config,) = [name for name in editor.codes() if name.endswith(".json")]
-        await editor.type(config, '"stage": 3', '"stage": 2')
+        await editor.type(ZERO3, '"stage": 3', '"stage": 2')
         assert editor.underlined("config.yaml", "TL102") == []
 
 
@@ -118,7 +133,7 @@ async def test_typing_a_file_from_nothing_never_fails(tmp_path, name):
         for length in range(len(EXAMPLE[name]) + 1):
             editor.send(name, EXAMPLE[name][:length])
         await editor.settle()
-        assert (editor.codes(), editor.client.log_messages) == (EVERYWHERE, [])
+        assert (editor.codes(), editor.client.log_messages) == ({**ONCE, name: ["TL102"]}, [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
@@ -127,9 +142,10 @@ async def test_positions_in_chinese_text_and_emoji(tmp_path, encoding):
     files = edited(files, "ds_config.json", '"zero_optimization": {\n   ', '"说明🚀": 1, "zero_optimization": {')
     files["train.py"] = files["train.py"].replace("\n", "\r\n").encode()
     async with editing(tmp_path / "微调 🚀", files, encoding=encoding) as editor:
+        await editor.open("ds_config.json")
+        assert editor.underlined("ds_config.json", "TL102") == ["3"]
         await editor.open("train.py")
         assert editor.underlined("train.py", "TL102") == ["False"]
-        assert editor.underlined("ds_config.json", "TL102") == ["3"]
         assert "zero3" in await editor.hover("ds_config.json", "3,")
         await editor.apply("train.py", "False})", "use_reentrant")
         assert editor.text("train.py") == files["train.py"].decode().replace("False})", "True})")
@@ -139,9 +155,8 @@ async def test_an_open_file_keeps_the_byte_order_mark_that_the_editor_hides(tmp_
     files = {**EXAMPLE, "ds_config.json": codecs.BOM_UTF8 + EXAMPLE["ds_config.json"].encode()}
     files = edited(files, "train.sh", "torchrun --nproc_per_node 2", "deepspeed --num_gpus 2")
     async with editing(tmp_path, files) as editor:
-        before = editor.codes()
         await editor.open("ds_config.json")
-        assert editor.codes() == before != EVERYWHERE
+        assert "TL302" in editor.codes()["ds_config.json"]
 
 
 async def test_a_notebook_is_marked_in_its_json_and_cells_are_passed_over(tmp_path):

@@ -1,13 +1,14 @@
 import json
+import re
 from importlib import metadata
 
 import jsonschema
 import pytest
 
-from support.command_line import EXAMPLE, MODEL, check, run
+from support.command_line import EXAMPLE, MODEL, check, run, without
 from support.projects import write
 from trainlint.engine import Report
-from trainlint.model import Finding, Problem, Reason, Span
+from trainlint.model import Finding, Problem, Reach, Reason, Span
 from trainlint.output import render
 from trainlint.output.github import render_summary
 from trainlint.sources.workspace import Workspace
@@ -33,7 +34,8 @@ def report(tmp_path, monkeypatch):
         help="turn it on",
     )
     unchecked = (Problem(Span(f"{tmp_path}/t.sh", 2, 1), "no model"),)
-    return Report((finding,), (Span(f"{tmp_path}/t.sh", 2),), 3, unchecked)
+    entry = Span(f"{tmp_path}/t.sh", 2)
+    return Report((finding,), (entry,), 3, unchecked, reach=(Reach(entry, first_step=True, end=True),))
 
 
 def test_full(report):
@@ -50,7 +52,8 @@ def test_full(report):
         "  help: turn it on",
         "",
         "not checked: t.sh:2:1: no model",
-        "Checked 1 run and 3 files: 1 error, 0 warnings. 1 thing could not be checked.",
+        "Checked 1 run and 3 files: 1 error, 0 warnings. The run was followed to its first optimizer step and end. "
+        "1 thing could not be checked.",
     ]
 
 
@@ -93,6 +96,8 @@ def test_annotations_are_relative_to_the_repository_with_errors_first(tmp_path):
     lines = run(tmp_path / "job", "check", "--output-format", "github", GITHUB_STEP_SUMMARY=summary).out.splitlines()
     assert lines[0].startswith("::error file=job/train.py,line=13,endLine=13,col=")
     assert "%0Ajob/ds_config.json:3:14: " in lines[0]
+    column = re.search(r",col=(\d+)", lines[0])[1]
+    assert f"job/train.py:13:{column}" not in lines[0]
     assert lines[1].startswith("::warning file=job/a%2Cb.py,line=5,endLine=5,col=12,endColumn=22,title=TL101 ")
     assert summary.read_text().count("\n- **") >= 2
 
@@ -148,3 +153,47 @@ def test_one_reason_for_many_unchecked_places_is_given_once():
     first, summary = render(Report(unchecked=unchecked)).splitlines()
     assert first == "not checked: /run.sh:3:2: the model is not on disk (also at 2 other places)"
     assert summary.endswith("3 things could not be checked.")
+
+
+@pytest.mark.parametrize(("modules", "path"), [("\tpath = vendor/recipe\r\n", "vendor/recipe/m.py"), ("", "m.py")])
+def test_paths_in_a_submodule_are_from_the_outer_repository(tmp_path, modules, path):
+    write(tmp_path, {".git/HEAD": "", ".gitmodules": modules, "vendor/recipe/.git": "", "vendor/recipe/m.py": MODEL})
+    folder = tmp_path / "vendor/recipe"
+    assert run(folder, "check", "--output-format", "github").out.startswith(f"::warning file={path},")
+    (result,) = sarif(folder)["runs"][0]["results"]
+    assert result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == path
+
+
+def test_sarif_doubles_braces():
+    log = json.loads(render(Report((Finding("XX001", "r", "note", "pass {0}"),)), "sarif"))
+    assert log["runs"][0]["results"][0]["message"]["text"] == "pass {{0}}"
+
+
+@pytest.mark.parametrize("format", ["full", "concise"])
+def test_people_see_errors_first(format):
+    findings = tuple(Finding("XX001", "r", level, "m", Span(f"/{level}")) for level in ("note", "warning", "error"))
+    assert re.findall(r"(\w+)\[XX001", render(Report(findings), format)) == ["error", "warning", "note"]
+
+
+def test_one_fault_in_many_launches_is_one_block_that_names_every_place(tmp_path):
+    launch = "torchrun --nproc_per_node 2 train.py --output_dir out --data_path d --lazy 1 --bf17 True\n"
+    write(tmp_path, {**without(EXAMPLE, "train.sh"), **{f"{number}.sh": launch for number in range(13)}})
+    text, findings = (
+        run(tmp_path, "check", "--select", "TL404").out,
+        check(tmp_path, "--select", "TL404").json["findings"],
+    )
+    assert (text.count("error[TL404]"), len(findings)) == (1, 39)
+    for found in findings:
+        assert all(part in text for part in (f" {found['path']}:1:{found['column']}", found["message"], found["help"]))
+
+
+def test_a_byte_that_is_not_utf8_is_shown_as_one_character(tmp_path):
+    write(tmp_path, {"a.sh": b"echo Gr\xf6\xdfe x\n"})
+    report = Report((Finding("XX001", "r", "note", "Gr\udcf6", Span(f"{tmp_path}/a.sh", 1, 12, 1, 13)),))
+    excerpt, carets = render(report).splitlines()[3:5]
+    assert (excerpt, excerpt.index("x")) == (" 1 | echo Gr\ufffd\ufffde x", carets.index("^"))
+    assert json.loads(render(report, "json"))["findings"][0]["message"] == "Gr\ufffd"
+
+
+def test_the_code_of_an_unused_suppression_is_explained(tmp_path):
+    assert run(tmp_path, "rule", "TL000").out.startswith("# unused-suppression (TL000)")

@@ -33,7 +33,10 @@ def environment(root, **given):
 
 
 @contextlib.asynccontextmanager
-async def editing(root, files, *, encoding="utf-16", options=None, folder=True, versioned=True, **variables):
+async def editing(
+    root, files, *, encoding="utf-16", options=None, folder=True, versioned=True, plain=False, **variables
+):
+    """`folder` may be another name for `root`. A `plain` editor declares no capability for text documents."""
     write(root, files)
     client = pytest_lsp.make_test_lsp_client()
     registered = []
@@ -42,11 +45,14 @@ async def editing(root, files, *, encoding="utf-16", options=None, folder=True, 
     def register(params):
         registered.extend(params.registrations)
 
-    await client.start_io(sys.executable, "-m", "trainlint", "server", cwd=root, env=environment(root, **variables))
+    await client.start_io(
+        sys.executable, "-m", "trainlint", "server", "--stdio", cwd=root, env=environment(root, **variables)
+    )
     capabilities = pytest_lsp.client_capabilities("visual-studio-code")
     capabilities.general.position_encodings = [encoding]
     capabilities.workspace.workspace_edit.document_changes = versioned
-    folders = [types.WorkspaceFolder(root.as_uri(), root.name)] if folder else None
+    capabilities.text_document = None if plain else capabilities.text_document
+    folders = [types.WorkspaceFolder((root if folder is True else folder).as_uri(), root.name)] if folder else None
     try:
         await client.initialize_session(
             types.InitializeParams(capabilities, workspace_folders=folders, initialization_options=options)

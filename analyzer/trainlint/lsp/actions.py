@@ -8,7 +8,7 @@ from lsprotocol import types
 
 from trainlint.editing import in_model_cache
 from trainlint.lsp.buffers import Buffers
-from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics
+from trainlint.lsp.diagnostics import cited_lines, diagnostic, marked_lines
 from trainlint.lsp.places import Places
 from trainlint.lsp.suppress import suppression
 from trainlint.model import Finding, Remedy, Replace
@@ -22,7 +22,7 @@ class Actions:
 
     def for_finding(self, finding: Finding, held: Sequence[Remedy], root: str, path: str) -> Iterator[types.CodeAction]:
         """As offered in the file at `path`."""
-        diagnostics = [found for where, found in finding_diagnostics(finding, self._places) if where == path]
+        spans = [span for _, span in marked_lines([finding], self._buffers.open) if span.path == path]
         remedies = [remedy for remedy in held if self._can_apply(remedy.edits)]
         offers = [(remedy.title, remedy.edits, remedy.safe) for remedy in remedies]
         if comment := self._comment(finding, path):
@@ -33,7 +33,7 @@ class Actions:
             yield types.CodeAction(
                 title=printable(f"{finding.code}: {title}" + (f" ({'; '.join(notes)})" if notes else "")),
                 kind=types.CodeActionKind.QuickFix,
-                diagnostics=diagnostics,
+                diagnostics=[diagnostic(finding, span, self._places) for span in spans],
                 # Editors apply a preferred fix without asking.
                 is_preferred=index == 0 and safe and bool(remedies),
                 edit=self._edit(edits),

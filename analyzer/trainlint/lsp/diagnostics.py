@@ -1,17 +1,18 @@
-"""Findings as diagnostics: one in each file that a finding cites."""
+"""Findings as diagnostics: one for each, at the line to change, with the other lines as related places."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from lsprotocol import types
 
-from trainlint.lsp.places import Places
+from trainlint.lsp.places import Places, path_of
 from trainlint.lsp.rule_pages import rule_link
 from trainlint.model import Finding, Reason, Span
 from trainlint.output.repository import closing_lines
-from trainlint.output.text import printable, without_cwd
+from trainlint.output.text import printable, relative, without_cwd
+from trainlint.registry import SEVERITY_ORDER
 
 SOURCE = "trainlint"
 _SEVERITIES = {
@@ -27,31 +28,56 @@ def cited_lines(finding: Finding) -> list[tuple[Span, str]]:
     return [(reason.span, reason.text) for reason in reasons if reason.span and os.path.isabs(reason.span.path)]
 
 
-def finding_diagnostics(finding: Finding, places: Places) -> Iterator[tuple[str, types.Diagnostic]]:
-    """With each file's path. The diagnostic is at the first line that the finding cites there."""
-    cited = cited_lines(finding)
-    link = rule_link(finding.code)
+def marked_lines(findings: Iterable[Finding], open_paths: Container[str]) -> Iterator[tuple[Finding, Span]]:
+    """Where each finding is shown.
+
+    Many editors show nothing of a closed file. So while the line to change is in one, an open config or launch script
+    that leads to it is marked too, once for each line.
+    """
+    pointers: dict[tuple[str, int], tuple[Finding, Span]] = {}
+    for finding in findings:
+        for span, _ in cited_lines(finding)[:1]:
+            yield finding, span
+            leads = (r.span for r in reversed(finding.related) if r.span and not r.is_pin)
+            for lead in {lead.path: lead for lead in leads if span.path not in open_paths}.values():
+                other, _ = pointers.get((lead.path, lead.line), (None, None))
+                is_worse = other is None or SEVERITY_ORDER[finding.severity] > SEVERITY_ORDER[other.severity]
+                if is_worse and lead.path in open_paths and not lead.path.endswith((".py", ".ipynb")):
+                    pointers[lead.path, lead.line] = finding, lead
+    yield from pointers.values()
+
+
+def diagnostic(finding: Finding, span: Span, places: Places) -> types.Diagnostic:
+    """At one of the places that the finding cites."""
+    cited, link = dict(reversed(cited_lines(finding))), rule_link(finding.code)
+    part = cited.pop(span)
     notes = [f"note: {reason.text}" for reason in finding.related if reason.span is None]
-    firsts = {span.path: (span, part) for span, part in reversed(cited)}
-    located = {span: places.location(span) for span, _ in cited}
-    for path, (span, part) in firsts.items():
-        # The advice comes early, since a pop-up shows only its first lines.
-        lines = [finding.message, part and f"here: {part}", *reversed(closing_lines(finding)), *notes]
-        related = [
-            types.DiagnosticRelatedInformation(located[other], _plain(text or "the line to change"))
-            for other, text in cited
-            if other != span
-        ]
-        diagnostic = types.Diagnostic(
-            range=located[span].range,
-            message="\n".join(map(_plain, filter(None, lines))),
-            severity=_SEVERITIES[finding.severity],
-            code=finding.code,
-            code_description=types.CodeDescription(link) if link else None,
-            source=SOURCE,
-            related_information=related,
-        )
-        yield path, diagnostic
+    # The advice comes early, since a pop-up shows only its first lines.
+    lines = [finding.message, part and f"here: {part}", *reversed(closing_lines(finding)), *notes]
+    return types.Diagnostic(
+        range=places.location(span).range,
+        message="\n".join(map(_plain, filter(None, lines))),
+        severity=_SEVERITIES[finding.severity],
+        code=finding.code,
+        code_description=types.CodeDescription(link) if link else None,
+        source=SOURCE,
+        related_information=[
+            types.DiagnosticRelatedInformation(places.location(other), _plain(text or "the line to change"))
+            for other, text in reversed(cited.items())
+        ],
+    )
+
+
+def fit(diagnostics: Iterable[types.Diagnostic], declared: Callable[[str], object]) -> None:
+    """Takes out what the editor has not declared that it takes. Related places then go into the message."""
+    for found in diagnostics:
+        if not declared("text_document.publish_diagnostics.code_description_support"):
+            found.code_description = None
+        if not declared("text_document.publish_diagnostics.related_information"):
+            for related in found.related_information or ():
+                where = f"{relative(path_of(related.location.uri) or '')}:{related.location.range.start.line + 1}"
+                found.message += f"\n{printable(where)}: {related.message}"
+            found.related_information = None
 
 
 def notice(span: Span, message: str, severity: types.DiagnosticSeverity, places: Places) -> types.Diagnostic:
@@ -60,5 +86,4 @@ def notice(span: Span, message: str, severity: types.DiagnosticSeverity, places:
 
 
 def _plain(text: str) -> str:
-    # Most texts hold no path, and asking for the working directory is a system call on every keystroke.
-    return printable(without_cwd(text) if os.sep in text else text)
+    return printable(without_cwd(text))

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from trainlint.lsp.auto import filled
 from trainlint.lsp.places import Places
+from trainlint.masking import masked
 from trainlint.model import Fact, Finding, Node, Reason, Remedy, Run, Span
 from trainlint.output.runs import effective_settings
-from trainlint.output.text import place, printable, without_cwd
+from trainlint.output.text import listed, place, printable, without_cwd
 
 MAX_VALUES = 8
 MAX_REASONS = 5
@@ -43,7 +44,7 @@ class Hover:
         alike: dict[tuple[str, str], tuple[Fact[object], dict[Span, None]]] = {}
         for run in runs:
             for setting in self._innermost(run):
-                _, entries = alike.setdefault((setting.name, _value(setting.fact)), (setting.fact, {}))
+                _, entries = alike.setdefault((setting.name, _value(setting.name, setting.fact)), (setting.fact, {}))
                 entries.update(dict.fromkeys(filter(None, [run.entry])))
         sections = [self._section(*key, fact, list(entries)) for key, (fact, entries) in alike.items()]
         more = len(sections) - MAX_VALUES
@@ -87,11 +88,10 @@ class Hover:
         return start <= cursor.column and (cursor.line, cursor.column) <= (span.end_line, span.end_column)
 
     def _section(self, name: str, value: str, fact: Fact[object], entries: Sequence[Span]) -> str:
-        named = ", ".join(map(self._link, entries[:MAX_RUNS_NAMED]))
-        more = f" and {len(entries) - MAX_RUNS_NAMED} more" if len(entries) > MAX_RUNS_NAMED else ""
+        named = listed(list(map(self._link, entries)), MAX_RUNS_NAMED)
         why = [] if fact.known or not fact.why_unknown else [Reason(fact.why_unknown)]
         reasons = dict.fromkeys(map(self._reason, (*why, *fact.reasons)))
-        heading = f"{_code(name)} is {value} in the run{'s' if len(entries) > 1 else ''} at {named}{more}\n"
+        heading = f"{_code(name)} is {value} in the run{'s' if len(entries) > 1 else ''} at {named}\n"
         return "\n".join([heading, *list(reasons)[:MAX_REASONS]])
 
     def _reason(self, reason: Reason) -> str:
@@ -118,10 +118,16 @@ def _size(span: Span) -> tuple[int, int]:
     return span.end_line - span.line, span.end_column - span.column
 
 
-def _value(fact: Fact[object]) -> str:
-    texts = (value if isinstance(value, str) else json.dumps(value, default=str) for value in fact.values)
-    values = " or ".join(f"**{_code(text[:MAX_VALUE_CHARACTERS])}**" for text in texts)
-    return ("perhaps " if fact.open else "") + values if values else "not known"
+def _value(name: str, fact: Fact[object]) -> str:
+    values = (masked({name: value})[name] for value in fact.values)
+    texts = (value if isinstance(value, str) else json.dumps(value, default=str) for value in values)
+    shown = " or ".join(f"**{_code(text[:MAX_VALUE_CHARACTERS])}**" for text in texts)
+    return shown if shown and not fact.open else "not known"
+
+
+def as_plain_text(markdown: str) -> str:
+    """Undoes the marks that this module makes."""
+    return re.sub(r"(`[^`]+`)|\\(.)|\*\*|\[|\]\([^)]*\)", lambda match: match[1] or match[2] or "", markdown)
 
 
 def _code(text: str) -> str:

@@ -14,7 +14,7 @@ from trainlint.engine.discovery.scope import is_within
 from trainlint.engine.reporting.report import finding_key
 from trainlint.lsp.actions import Actions
 from trainlint.lsp.buffers import Buffer, Buffers
-from trainlint.lsp.diagnostics import cited_lines, finding_diagnostics, notice
+from trainlint.lsp.diagnostics import cited_lines, diagnostic, marked_lines, notice
 from trainlint.lsp.hover import Hover
 from trainlint.lsp.line_edit import Overwritten
 from trainlint.lsp.options import Options
@@ -46,6 +46,8 @@ class Outcome:
     """By path: every open file, and every other that has any."""
     complaints: tuple[str, ...]
     """Faults that have no place in a file."""
+    read: tuple[set[str], ...] = field(default=(), compare=False)
+    """The files that each project's check read."""
 
 
 class Linter:
@@ -118,13 +120,15 @@ class Linter:
 
     def _outcome(self, snapshot: Snapshot) -> Outcome:
         by_path: dict[str, list[types.Diagnostic]] = {path: [] for path in snapshot.buffers}
-        for path, diagnostic in self._diagnostics():
-            by_path.setdefault(path, []).append(diagnostic)
+        for path, one in self._diagnostics():
+            by_path.setdefault(path, []).append(one)
         diagnostics = {
             path: types.PublishDiagnosticsParams(self._places.uri(path), found, self._places.version(path))
             for path, found in by_path.items()
         }
-        return Outcome(diagnostics, tuple(self._complaints()))
+        return Outcome(
+            diagnostics, tuple(self._complaints()), tuple(checked.analysis.read for checked in self._results())
+        )
 
     def _checked(self, top: str, snapshot: Snapshot) -> Project:
         # Kept at once, so that its first check is not lost if that of a later project is cut short.
@@ -155,8 +159,8 @@ class Linter:
                 yield finding, checked
 
     def _diagnostics(self) -> Iterator[tuple[str, types.Diagnostic]]:
-        for finding, _ in self._findings():
-            yield from finding_diagnostics(finding, self._places)
+        for finding, marked in marked_lines((finding for finding, _ in self._findings()), self._buffers.open):
+            yield marked.path, diagnostic(finding, marked, self._places)
         for path, held in self._buffers.held.items():
             if any(_matters(path, checked) for checked in self._results()):
                 message = f"{held.problem.reason}; the findings are from when this file last parsed"

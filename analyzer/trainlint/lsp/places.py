@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +11,29 @@ from lsprotocol import types
 from pygls.uris import to_fs_path
 from pygls.workspace import PositionCodec
 
+from trainlint.engine.discovery.scope import is_within
 from trainlint.engine.lines import in_file, text_at
 from trainlint.lsp.buffers import Buffers
 from trainlint.model import Span
 from trainlint.sources.text import Text
 
 
-def path_of(uri: str) -> str | None:
-    """None for what is not a file, such as an untitled buffer or a notebook's cell."""
+def path_of(uri: str, folders: Sequence[str] = ()) -> str | None:
+    """None for what is not a file, such as an untitled buffer or a notebook's cell.
+
+    A file in one of the `folders` is spelt as that folder is, though either may have been opened through a link.
+    """
     path = to_fs_path(uri)
-    return os.path.normpath(path) if path and os.path.isabs(path) else None
+    if not path or not os.path.isabs(path):
+        return None
+    path = os.path.normpath(path)
+    if not any(is_within(path, folder) for folder in folders):
+        # The file itself may be a link, as in a model cache, and keeps its name.
+        real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        for folder in folders:
+            if is_within(real, top := os.path.realpath(folder)):
+                return os.path.join(folder, os.path.relpath(real, top))
+    return path
 
 
 class Places:

@@ -12,13 +12,15 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
 from trainlint import __version__
 from trainlint.lsp.buffers import Buffer
+from trainlint.lsp.diagnostics import fit
+from trainlint.lsp.hover import as_plain_text
 from trainlint.lsp.linter import Linter, Outcome, Snapshot
 from trainlint.lsp.options import Options
 from trainlint.lsp.places import path_of
@@ -26,6 +28,7 @@ from trainlint.lsp.scheduler import Scheduler
 from trainlint.output.text import printable, without_cwd
 from trainlint.registry import describe
 from trainlint.settings import UsageError
+from trainlint.sources.discovery import kind_of
 from trainlint.sources.text import Text
 
 T = TypeVar("T")
@@ -34,7 +37,8 @@ WORKER_STACK_BYTES = 64 * 1024 * 1024
 """The evaluator recurses deeply, and some systems give threads a small stack."""
 MAX_POPUPS = 3
 """Further internal errors only go to the log."""
-WATCHED = "**/*.{py,ipynb,json,hjson,yaml,yml,toml,txt,lock,sh,bash,slurm,sbatch,mk}"
+WATCHED_SUFFIXES = ("", ".toml", ".txt", ".lock", ".cfg", ".in")
+"""Of settings, pins and scripts that no check has read yet. Logs and weights change all the time, and are let pass."""
 
 
 class Server(LanguageServer):
@@ -43,6 +47,7 @@ class Server(LanguageServer):
         super().__init__("trainlint", __version__, types.TextDocumentSyncKind.Full)
         self.options = Options()
         self.buffers: dict[str, Buffer] = {}
+        self._read: tuple[set[str], ...] = ()
         self.scheduler = Scheduler(self._check)
         self.checking: asyncio.Task[None] | None = None
         self._worker = ThreadPoolExecutor(1)
@@ -50,12 +55,12 @@ class Server(LanguageServer):
         self._complained: set[str] = set()
         self._internal_errors = self._edits = 0
 
-    def can(self, capability: str) -> bool:
-        """Whether the editor has the capability with this dotted name."""
+    def declared(self, capability: str) -> Any:
+        """The editor's capability with this dotted name, or None."""
         found: object = self.client_capabilities
         for name in capability.split("."):
             found = getattr(found, name, None)
-        return bool(found)
+        return found
 
     def configure(self, sent: object) -> None:
         try:
@@ -64,8 +69,25 @@ class Server(LanguageServer):
             self._complain(str(error))
         self.scheduler.request()
 
+    @property
+    def folders(self) -> tuple[str, ...]:
+        uris = [folder.uri for folder in self.workspace.folders.values()] or [self.workspace.root_uri or ""]
+        return tuple(filter(None, map(path_of, uris)))
+
+    def path_of(self, uri: str) -> str | None:
+        """An open file keeps the path that it was opened under, though the folders change."""
+        opened = (path for path, buffer in self.buffers.items() if buffer.uri == uri)
+        return next(opened, None) or path_of(uri, self.folders)
+
+    def could_matter(self, uri: str) -> bool:
+        path = self.path_of(uri)
+        if path is None or ".git" in path.split(os.sep):
+            return False
+        is_read = any(path in read for read in self._read)
+        return is_read or kind_of(path) is not None or os.path.splitext(path)[1] in WATCHED_SUFFIXES
+
     def read_buffer(self, uri: str, rescan: bool) -> None:
-        if path := path_of(uri):
+        if path := self.path_of(uri):
             document = self.workspace.get_text_document(uri)
             self.buffers[path] = Buffer(uri, document.version or 0, Text(path, document.source))
             self._edits += 1
@@ -86,7 +108,7 @@ class Server(LanguageServer):
 
     @cached_property
     def _linter(self) -> Linter:
-        return Linter(self.workspace.position_codec, self.can("workspace.workspace_edit.document_changes"))
+        return Linter(self.workspace.position_codec, bool(self.declared("workspace.workspace_edit.document_changes")))
 
     async def _on_worker(self, work: Callable[[Linter], T]) -> T | None:
         try:
@@ -97,8 +119,7 @@ class Server(LanguageServer):
             return None
 
     async def _check(self, rescan: bool) -> None:
-        uris = [folder.uri for folder in self.workspace.folders.values()] or [self.workspace.root_uri or ""]
-        snapshot = Snapshot(dict(self.buffers), tuple(filter(None, map(path_of, uris))), self.options)
+        snapshot = Snapshot(dict(self.buffers), self.folders, self.options)
         # A file that many runs read takes long to check, so the next edit cuts that short.
         is_stale = self._edited_since_now()
         if preview := await self._on_worker(lambda linter: linter.preview(snapshot)):
@@ -107,9 +128,14 @@ class Server(LanguageServer):
             self._publish(outcome, snapshot)
 
     def _publish(self, outcome: Outcome, snapshot: Snapshot) -> None:
-        for path in self._published.keys() - outcome.diagnostics.keys():
-            self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(self._published.pop(path).uri, []))
+        self._read = outcome.read
+        for path, old in list(self._published.items()):
+            if path not in outcome.diagnostics or outcome.diagnostics[path].uri != old.uri:
+                self.text_document_publish_diagnostics(
+                    types.PublishDiagnosticsParams(self._published.pop(path).uri, [])
+                )
         for path, params in outcome.diagnostics.items():
+            fit(params.diagnostics, self.declared)
             # A file that was edited meanwhile waits for the next check: these positions would be wrong.
             if self.buffers.get(path) is snapshot.buffers.get(path) and params != self._published.get(path):
                 self._published[path] = params
@@ -155,8 +181,9 @@ def _initialize(params: types.InitializeParams) -> None:
 @server.feature(types.INITIALIZED)
 def _initialized(_: types.InitializedParams) -> None:
     server.checking = asyncio.create_task(server.scheduler.run())
-    if server.can("workspace.did_change_watched_files.dynamic_registration"):
-        options = types.DidChangeWatchedFilesRegistrationOptions([types.FileSystemWatcher(WATCHED)])
+    # No pattern picks out scripts that have no suffix, so the events are sifted when they come.
+    if server.declared("workspace.did_change_watched_files.dynamic_registration"):
+        options = types.DidChangeWatchedFilesRegistrationOptions([types.FileSystemWatcher("**/*")])
         registration = types.Registration("files", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, options)
         server.client_register_capability(types.RegistrationParams([registration]))
 
@@ -180,20 +207,21 @@ def _changed(params: types.DidChangeTextDocumentParams) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
 def _closed(params: types.DidCloseTextDocumentParams) -> None:
-    if server.buffers.pop(path_of(params.text_document.uri) or "", None):
+    if server.buffers.pop(server.path_of(params.text_document.uri) or "", None):
         server.scheduler.request()
 
 
 @server.feature(types.TEXT_DOCUMENT_DID_SAVE)
 def _saved(params: types.DidSaveTextDocumentParams) -> None:
     # Saving may have changed the encoding.
-    if path_of(params.text_document.uri) in server.buffers:
+    if server.path_of(params.text_document.uri) in server.buffers:
         server.read_buffer(params.text_document.uri, rescan=True)
 
 
 @server.feature(types.WORKSPACE_DID_CHANGE_WATCHED_FILES)
-def _files_changed(_: types.DidChangeWatchedFilesParams) -> None:
-    server.scheduler.request()
+def _files_changed(params: types.DidChangeWatchedFilesParams) -> None:
+    if any(server.could_matter(change.uri) for change in params.changes):
+        server.scheduler.request()
 
 
 @server.feature(types.WORKSPACE_DID_CHANGE_WORKSPACE_FOLDERS)
@@ -208,14 +236,23 @@ def _configured(params: types.DidChangeConfigurationParams) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([types.CodeActionKind.QuickFix]))
 async def _code_actions(params: types.CodeActionParams) -> list[types.CodeAction] | None:
-    path, kinds = path_of(params.text_document.uri), params.context.only
+    path, kinds = server.path_of(params.text_document.uri), params.context.only
     if path is None or (kinds and types.CodeActionKind.QuickFix not in kinds):
         return None
-    return await server.ask(lambda linter: linter.actions(path, params.range))
+    if not server.declared("text_document.code_action.code_action_literal_support"):
+        return None
+    actions = await server.ask(lambda linter: linter.actions(path, params.range))
+    for action in actions or ():
+        fit(action.diagnostics or (), server.declared)
+    return actions
 
 
 @server.feature(types.TEXT_DOCUMENT_HOVER)
 async def _hover(params: types.HoverParams) -> types.Hover | None:
-    path = path_of(params.text_document.uri)
+    path = server.path_of(params.text_document.uri)
     text = path and await server.ask(lambda linter: linter.hover(path, params.position))
-    return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text)) if text else None
+    if not text:
+        return None
+    if types.MarkupKind.Markdown in (server.declared("text_document.hover.content_format") or ()):
+        return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, text))
+    return types.Hover(types.MarkupContent(types.MarkupKind.PlainText, as_plain_text(text)))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from trainlint.engine import Report
 from trainlint.model import Finding, Span
-from trainlint.output.human import summary
+from trainlint.output.human import errors_first
 from trainlint.output.repository import Repository
+from trainlint.output.summary import gaps, summary
 from trainlint.output.text import printable, problem_line, without_cwd
-from trainlint.registry import SEVERITY_ORDER
 from trainlint.sources.workspace import Workspace
 
 MAX_MESSAGE = 4096
@@ -23,15 +23,19 @@ def render_annotations(report: Report, workspace: Workspace) -> str:
     repository = Repository(workspace)
     failures = [*map(problem_line, report.failures), *map(printable, report.internal_errors)]
     lines = [f"::error title=trainlint::{_data(failure)}" for failure in failures]
-    lines += (_annotation(finding, repository) for finding in _errors_first(report))
+    lines += (_annotation(finding, repository) for finding in errors_first(report))
+    # One notice for them all, since only ten are shown.
+    if missed := [f"{title}: {text}" for title, text in gaps(report, repository.place)]:
+        lines.append(_command("notice", None, "What trainlint could not check", missed))
     return "\n".join([*lines, summary(report)]) + "\n"
 
 
 def render_summary(report: Report, workspace: Workspace) -> str:
     """Every finding, since only ten annotations of each level are shown."""
+    repository = Repository(workspace)
     blocks = [f"## trainlint\n\n{_markdown(summary(report))}\n\n"]
     room = MAX_SUMMARY_BYTES
-    for block in _summary_items(report, Repository(workspace)):
+    for block in _summary_items(report, repository):
         room -= len(block.encode())
         if room < 0:
             blocks.append("\nThe rest does not fit in a job summary; see the step's log.\n")
@@ -40,16 +44,16 @@ def render_summary(report: Report, workspace: Workspace) -> str:
     return "".join(blocks) + "\n"
 
 
-def _errors_first(report: Report) -> list[Finding]:
-    return sorted(report.findings, key=lambda finding: -SEVERITY_ORDER[finding.severity])
-
-
 def _annotation(finding: Finding, repository: Repository) -> str:
-    properties = {**_location(repository.anchor(finding)), "title": f"{finding.code} {finding.rule}"}
-    heading = ": ".join(filter(None, (repository.place(finding.span), finding.message)))
-    message = "\n".join(printable(without_cwd(line)) for line in (heading, *repository.details(finding)))
-    written = ",".join(f"{name}={_property(str(value))}" for name, value in properties.items())
-    return f"::{_COMMANDS[finding.severity]} {written}::{_data(message[:MAX_MESSAGE])}"
+    anchor = repository.anchor(finding)
+    lines = [finding.message, *repository.details(finding, anchor)]
+    return _command(_COMMANDS[finding.severity], repository.locate(anchor), f"{finding.code} {finding.rule}", lines)
+
+
+def _command(name: str, span: Span | None, title: str, lines: Iterable[str]) -> str:
+    message = "\n".join(printable(without_cwd(line)) for line in lines)
+    written = ",".join(f"{key}={_property(str(value))}" for key, value in {**_location(span), "title": title}.items())
+    return f"::{name} {written}::{_data(message[:MAX_MESSAGE])}"
 
 
 def _location(span: Span | None) -> dict[str, object]:
@@ -69,11 +73,12 @@ def _property(text: str) -> str:
 
 
 def _summary_items(report: Report, repository: Repository) -> Iterator[str]:
-    for finding in _errors_first(report):
+    yield from (f"- **{title}** {_markdown(text)}\n" for title, text in gaps(report, repository.place))
+    for finding in errors_first(report):
         heading = _markdown(f"{finding.code} {finding.rule} at {repository.place(finding.span)}: {finding.message}")
-        details = "".join(f"  - {_markdown(line)}\n" for line in repository.details(finding))
+        details = "".join(f"  - {_markdown(line)}\n" for line in repository.details(finding, finding.span))
         yield f"- **{finding.severity}** {heading}\n{details}"
-    for problem in (*report.failures, *report.unchecked):
+    for problem in report.failures:
         yield f"- **not checked** {_markdown(f'{repository.place(problem.span)}: {problem.reason}')}\n"
     for error in report.internal_errors:
         yield f"- **internal error** {_markdown(error)}\n"

@@ -2,68 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Hashable, Iterator, Sequence
 
 from trainlint.engine import Report
 from trainlint.engine.lines import text_at
 from trainlint.masking import mask
-from trainlint.model import Finding, Problem, Span
-from trainlint.output.text import Style, counted, pad, place, printable, problem_line, width, without_cwd
+from trainlint.model import Finding, Span
+from trainlint.output.summary import gaps, summary
+from trainlint.output.text import Style, grouped, listed, pad, place, printable, readable, width, without_cwd
+from trainlint.registry import SEVERITY_ORDER
 from trainlint.sources.workspace import Workspace
 
 MAX_EXCERPT = 160
 EXCERPT_LEAD = 40
 SECRET_REACH = 4_000
 MAX_ALIGNED_PLACE = 60
-MAX_UNCHECKED_SHOWN = 10
+MAX_ALIKE_IN_FULL = 3
+MAX_PLACES_NAMED = 20
 
 
 def render_full(report: Report, style: Style, workspace: Workspace) -> str:
-    blocks = ["\n".join(_finding(finding, style, workspace)) for finding in report.findings]
-    return "\n\n".join([*blocks, "\n".join(_closing(report, style))]) + "\n"
+    blocks: list[Sequence[str]] = []
+    for alike in grouped(errors_first(report), _fault):
+        if len(alike) > MAX_ALIKE_IN_FULL:
+            blocks.append([*_finding(alike[0], style, workspace), *_repeats(alike, style)])
+        else:
+            blocks += (list(_finding(finding, style, workspace)) for finding in alike)
+    closing = _closing(report, style)
+    fixes = [[remedy.safe for remedy in finding.remedies if remedy.edits] for finding in report.findings]
+    if any(fixes):
+        flags = "--fix" if all(any(safe) for safe in fixes if safe) else "--fix --unsafe-fixes"
+        closing.append(f"`{flags}` makes the edits, and `{flags.replace('--fix', '--diff', 1)}` shows them.")
+    return "\n\n".join("\n".join(block) for block in (*blocks, closing)) + "\n"
 
 
 def render_concise(report: Report, style: Style) -> str:
     lines = [
-        f"{printable(place(finding.span) or finding.rule)}: {_heading(finding, style)}" for finding in report.findings
+        f"{printable(place(found.span) or found.rule)}: {_heading(found, style)}" for found in errors_first(report)
     ]
-    return "\n".join([*lines, summary(report)]) + "\n"
+    return "\n".join([*lines, *_closing(report, style)]) + "\n"
 
 
-def summary(report: Report) -> str:
-    counts = [counted(report.count("error"), "error"), counted(report.count("warning"), "warning")]
-    counts += [counted(notes, "note")] if (notes := report.count("note")) else []
-    hidden = {"suppressed": report.suppressed, "in the baseline": report.baselined}
-    aside = ", ".join(f"{number:,} {why}" for why, number in hidden.items() if number)
-    checked = f"Checked {counted(len(report.runs), 'run')} and {counted(report.files, 'file')}: {', '.join(counts)}"
-    return f"{checked}{f' ({aside})' if aside else ''}. {_coverage(report)}"
+def errors_first(report: Report) -> list[Finding]:
+    return sorted(report.findings, key=lambda finding: -SEVERITY_ORDER[finding.severity])
 
 
-def _coverage(report: Report) -> str:
-    if report.internal_errors:
-        return "The check is incomplete: trainlint itself failed."
-    if gaps := len(report.unchecked) + len(report.failures):
-        return f"{counted(gaps, 'thing')} could not be checked."
-    if not report.runs:
-        return "No training run was found."
-    return f"Everything the {'run needs' if len(report.runs) == 1 else 'runs need'} was read."
+def _closing(report: Report, style: Style) -> list[str]:
+    return [*(f"{style(f'{title}:', 'dim')} {printable(text)}" for title, text in gaps(report)), summary(report)]
 
 
-def _closing(report: Report, style: Style) -> Iterator[str]:
-    by_reason: dict[str, list[Problem]] = {}
-    for problem in report.unchecked:
-        by_reason.setdefault(problem.reason, []).append(problem)
-    groups = list(by_reason.values())
-    for first, *others in groups[:MAX_UNCHECKED_SHOWN]:
-        elsewhere = f" (also at {counted(len(others), 'other place')})" if others else ""
-        yield f"{style('not checked:', 'dim')} {problem_line(first)}{elsewhere}"
-    if more := sum(map(len, groups[MAX_UNCHECKED_SHOWN:])):
-        yield f"{style('not checked:', 'dim')} {more:,} more; --output-format json lists them all"
-    yield summary(report)
-    fixes = [[remedy.safe for remedy in finding.remedies if remedy.edits] for finding in report.findings]
-    if any(fixes):
-        flags = "--fix" if all(any(safe) for safe in fixes if safe) else "--fix --unsafe-fixes"
-        yield f"`{flags}` makes the edits, and `{flags.replace('--fix', '--diff', 1)}` shows them."
+def _fault(finding: Finding) -> Hashable:
+    """Equal for findings that differ only in the launch script or config that they are in, and in a name."""
+    own = finding.span.path if finding.span and not finding.span.path.endswith((".py", ".ipynb")) else None
+    shared = frozenset(reason.span for reason in finding.related if reason.span and reason.span.path != own)
+    wording = re.sub("`[^`]*`", "", finding.message)
+    return (finding.code, finding.severity, wording, finding.unknowns, shared) if shared else id(finding)
+
+
+def _repeats(alike: Sequence[Finding], style: Style) -> Iterator[str]:
+    """What sets the others apart from the first."""
+    shown, *others = alike
+    others.sort(key=lambda finding: finding.message != shown.message)
+    for same in grouped(others, lambda finding: (finding.message, finding.help)):
+        message, help = same[0].message, same[0].help
+        if message != shown.message:
+            yield f"  {style('and:', shown.severity)} {style(printable(without_cwd(message)), 'bold')}"
+        places = listed([place(finding.span) for finding in same], MAX_PLACES_NAMED)
+        hint = "; --output-format concise lists them all" if len(same) > MAX_PLACES_NAMED else ""
+        advice = f"; {style('help:', 'help')} {printable(without_cwd(help))}" if help not in ("", shown.help) else ""
+        title = style("also at:", "bold") if message == shown.message else "     at"
+        yield f"  {title} {printable(places)}{hint}{advice}"
 
 
 def _heading(finding: Finding, style: Style) -> str:
@@ -99,7 +108,7 @@ def _masked_line(span: Span, workspace: Workspace) -> str:
     above = text.line(span.line - 1)[-SECRET_REACH:] + "\n" if span.line > 1 else ""
     both = above + text.line(span.line)
     start, end = max(len(above) + span.column - SECRET_REACH, 0), len(above) + span.column + SECRET_REACH
-    return (both[:start] + mask(both[start:end]) + both[end:])[len(above) :]
+    return readable(both[:start] + mask(both[start:end]) + both[end:])[len(above) :]
 
 
 def _excerpt(finding: Finding, span: Span, line: str, margin: str, style: Style) -> Iterator[str]:

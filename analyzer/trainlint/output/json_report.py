@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from trainlint.engine import Report
 from trainlint.masking import masked
-from trainlint.model import Finding, Problem, Reason, Remedy, Span
+from trainlint.model import Finding, Problem, Reach, Reason, Remedy, Span
 from trainlint.output.text import relative, without_cwd
 
 VERSION = 1
@@ -17,7 +17,7 @@ def render_json(report: Report, extra: Mapping[str, object]) -> str:
     return dumps(
         {
             "findings": [_finding(finding) for finding in report.findings],
-            "runs": [{"entry": entry_name(entry)} for entry in report.runs],
+            "runs": [reach_json(reach) for reach in report.reach],
             "unchecked": [problem_json(problem) for problem in (*report.failures, *report.unchecked)],
             "internal_errors": [without_cwd(error) for error in report.internal_errors],
             "files": report.files,
@@ -37,8 +37,19 @@ def entry_name(entry: Span) -> str:
     return relative(entry.path) + ("" if entry == Span(entry.path) else f"{cell}:{entry.line}")
 
 
+def reach_json(reach: Reach) -> dict[str, object]:
+    return {
+        "entry": entry_name(reach.entry),
+        "followed": reach.followed,
+        "reached_first_step": reach.first_step,
+        "reached_end": reach.end,
+        "stops": [problem_json(stop) for stop in reach.stops],
+        "unpinned": list(reach.unpinned),
+    }
+
+
 def problem_json(problem: Problem) -> dict[str, object]:
-    return {**_position(problem.span), "reason": without_cwd(problem.reason)}
+    return {**_position(problem.span), "reason": without_cwd(problem.reason), "cause": problem.cause.value}
 
 
 def reason_json(reason: Reason) -> dict[str, object]:
@@ -69,7 +80,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "label": without_cwd(finding.label),
         "related": [reason_json(reason) for reason in finding.related if reason.span],
         "notes": [without_cwd(reason.text) for reason in finding.related if not reason.span],
-        "symptom": finding.symptom,
+        "symptom": without_cwd(finding.symptom),
         "unknowns": [without_cwd(text) for text in finding.unknowns],
         "fixes": [_fix(remedy) for remedy in masked(finding.remedies) if remedy.edits],
         "fingerprint": finding.fingerprint,

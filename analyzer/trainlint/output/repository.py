@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 from trainlint.engine.discovery.scope import is_within
@@ -10,7 +12,7 @@ from trainlint.engine.lines import in_file
 from trainlint.model import Finding, Reason, Span
 from trainlint.output.text import place, relative
 from trainlint.sources.ignores import folders_up
-from trainlint.sources.workspace import Workspace
+from trainlint.sources.workspace import Unreadable, Workspace
 
 
 class Repository:
@@ -29,26 +31,35 @@ class Repository:
     def anchor(self, finding: Finding) -> Span | None:
         """The first line that the finding cites within the repository."""
         spans = (finding.span, *(reason.span for reason in finding.related))
-        return next(filter(None, map(self.locate, spans)), None)
+        return next(filter(self.locate, spans), None)
 
     def place(self, span: Span | None) -> str:
         located = self.locate(span and replace(span, cell=0))
         return place(replace(span, path=located.path) if span and located else span)
 
-    def details(self, finding: Finding) -> list[str]:
-        """The rest of a finding as lines, for hosts that show one place only."""
-        cited = [Reason(finding.label, finding.span)] if finding.label else []
-        lines = [": ".join(filter(None, (self.place(r.span), r.text))) for r in (*cited, *finding.related)]
-        return [*lines, *closing_lines(finding)]
+    def details(self, finding: Finding, shown_at: Span | None) -> list[str]:
+        """The rest of a finding as lines, for hosts that show one place only. That place is not repeated."""
+        cited = (Reason(finding.label, finding.span), *finding.related)
+        lines = (filter(None, ("" if r.span == shown_at else self.place(r.span), r.text)) for r in cited)
+        return [*filter(None, map(": ".join, lines)), *closing_lines(finding)]
 
     def _root(self, folder: str) -> str | None:
         if folder not in self._roots:
             ancestors = folders_up(folder, os.path.splitdrive(folder)[0] + os.sep)
             checkouts = [place for place in ancestors if os.path.exists(os.path.join(place, ".git"))]
+            while len(checkouts) > 1 and self._is_submodule(*checkouts[:2]):
+                del checkouts[0]
             runner = os.environ.get("GITHUB_WORKSPACE")
             candidates = [*checkouts[:1], *([os.path.realpath(runner)] if runner else []), os.getcwd()]
             self._roots[folder] = next((root for root in candidates if is_within(folder, root)), None)
         return self._roots[folder]
+
+    def _is_submodule(self, inner: str, outer: str) -> bool:
+        """A worktree or a separate clone inside another checkout is a repository of its own."""
+        with suppress(Unreadable):
+            modules = os.fsdecode(self._workspace.read_bytes(os.path.join(outer, ".gitmodules")))
+            return relative(inner, outer) in re.findall(r'(?m)^\s*path\s*=\s*"?(.*?)"?\s*$', modules)
+        return False
 
 
 def closing_lines(finding: Finding) -> list[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from trainlint.model import Fact, Reason, Run, Span, Truth, Version
-from trainlint.output.json_report import dumps, entry_name, problem_json, reason_json
+from trainlint.model import Fact, Reach, Reason, Run, Span, Truth, Version
+from trainlint.output.json_report import dumps, entry_name, problem_json, reach_json, reason_json
+from trainlint.output.summary import besides_the_stop, how_far
 from trainlint.output.text import Style, pad, place, printable, problem_line, relative, width, without_cwd
 
 MAX_ALIGNED_VALUE = 28
@@ -55,7 +56,7 @@ def _version_fact(version: Version) -> Fact[object]:
 
 def _run_json(run: Run) -> dict[str, object]:
     return {
-        "entry": entry_name(run.entry or Span("")),
+        **reach_json(_reach(run)),
         "launcher": run.launch.launcher if run.launch else None,
         "script": relative(run.launch.script) if run.launch and run.launch.script else None,
         "framework": run.framework,
@@ -64,6 +65,10 @@ def _run_json(run: Run) -> dict[str, object]:
         "versions": _facts_json(_versions(run)),
         "unchecked": [problem_json(problem) for problem in (*run.unreadable, *run.unchecked)],
     }
+
+
+def _reach(run: Run) -> Reach:
+    return run.reach or Reach(run.entry or Span(""))
 
 
 def _trains(run: Run) -> bool | None:
@@ -100,15 +105,14 @@ def _run_text(run: Run, style: Style) -> Iterator[str]:
         value = pad(values[name], value_cells)
         source = style(printable(without_cwd(_source(fact))), "dim")
         yield f"  {pad(name, name_cells)}  {value if fact.known else style(value, 'warning')}  {source}".rstrip()
-    for problem in (*run.unreadable, *run.unchecked):
+    yield f"  {printable(how_far(_reach(run)))}"
+    for problem in besides_the_stop((*run.unreadable, *run.unchecked), [_reach(run)]):
         yield f"  {style('not checked:', 'dim')} {problem_line(problem)}"
 
 
 def _value(fact: Fact[object]) -> str:
     words = [("on" if value else "off") if isinstance(value, bool) else str(value) for value in fact.values]
-    if not words:
-        return "unknown"
-    return ("perhaps " if fact.open else "") + " or ".join(words)
+    return "unknown" if fact.open or not words or None in fact.values else " or ".join(words)
 
 
 def _source(fact: Fact[object]) -> str:

@@ -10,8 +10,9 @@ from urllib.parse import quote
 from trainlint import __version__
 from trainlint.engine import Report
 from trainlint.masking import mask
-from trainlint.model import Finding, Problem, Rule, Span
+from trainlint.model import Finding, Problem, Reach, Rule, Span
 from trainlint.output.repository import Repository, closing_lines
+from trainlint.output.summary import besides_the_stop, how_far
 from trainlint.output.text import without_cwd
 from trainlint.registry import load_rules
 from trainlint.sources.workspace import Workspace
@@ -29,7 +30,9 @@ def render_sarif(report: Report, workspace: Workspace) -> str:
         {"level": "error", "message": _message(error)} for error in report.internal_errors
     ]
     notifications += (_notification(problem, "error", repository) for problem in report.failures)
-    notifications += (_notification(problem, "note", repository) for problem in report.unchecked)
+    notes = [Problem(reach.entry, _how_far(reach, repository)) for reach in report.reach]
+    notes += besides_the_stop(report.unchecked, report.reach)
+    notifications += (_notification(problem, "note", repository) for problem in notes)
     descriptors = [_descriptor(code, reported[code], rules.get(code)) for code in codes]
     run = {
         "tool": {"driver": {"name": "trainlint", "version": __version__, "rules": descriptors}},
@@ -40,6 +43,10 @@ def render_sarif(report: Report, workspace: Workspace) -> str:
         "results": [_result(finding, codes, report.runs, repository) for finding in report.findings],
     }
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _how_far(reach: Reach, repository: Repository) -> str:
+    return how_far(reach, repository.place) + (f"; unpinned: {', '.join(reach.unpinned)}" if reach.unpinned else "")
 
 
 def _descriptor(code: str, name: str, rule: Rule | None) -> dict[str, object]:
@@ -56,10 +63,10 @@ def _descriptor(code: str, name: str, rule: Rule | None) -> dict[str, object]:
 
 def _result(finding: Finding, codes: list[str], runs: Sequence[Span], repository: Repository) -> dict[str, object]:
     # GitHub refuses a whole upload if one result has no location.
-    anchor = repository.anchor(finding) or next(filter(None, map(repository.locate, runs)), Span("."))
-    lines = [_plain(finding.message)]
-    if finding.label:
-        lines.append(_plain(f"{repository.place(finding.span)}: {finding.label}".removeprefix(": ")))
+    cited = repository.anchor(finding)
+    anchor = next(filter(None, map(repository.locate, (cited, *runs))), Span("."))
+    label = finding.label if cited == finding.span else f"{repository.place(finding.span)}: {finding.label}"
+    lines = [_plain(text) for text in (finding.message, label.strip(": ")) if text]
     related: list[dict[str, object]] = []
     for reason in finding.related:
         where = _plain(repository.place(reason.span))

@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from trainlint.masking import mask
 from trainlint.model import Problem, Span
+
+T = TypeVar("T")
 
 TAB_WIDTH = 4
 # Control characters, line separators, the marks that reorder text, and undecodable bytes of file names.
@@ -57,10 +61,16 @@ def relative(path: str, base: str | None = None) -> str:
     return "." if path == base else path.removeprefix(os.path.join(base, "")).replace(os.sep, "/")
 
 
+def readable(text: str) -> str:
+    """With a replacement character for each byte that was not UTF-8, which strict readers of JSON refuse."""
+    return text if text.isascii() else re.sub("[\udc80-\udcff]", "\ufffd", text)
+
+
 def without_cwd(text: str) -> str:
-    """Shortens the paths within a message."""
-    folder = os.path.join(os.getcwd(), "")
-    return re.sub(rf"(?<![\w./-]){re.escape(folder)}", "", text) if folder != os.sep and folder in text else text
+    """A message as it is shown, with the paths in it shortened."""
+    # Most texts hold no path, and asking for the working directory is a system call.
+    folder = os.path.join(os.getcwd(), "") if os.sep in text else os.sep
+    return readable(text if folder == os.sep else re.sub(rf"(?<![\w./-]){re.escape(folder)}", "", text))
 
 
 def place(span: Span | None, base: str | None = None, column: bool = True) -> str:
@@ -81,3 +91,15 @@ def problem_line(problem: Problem) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """In order of each group's first item."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())

@@ -44,7 +44,8 @@ class Stamper:
 
     def stamp(self, reads: Reads) -> dict[str, str]:
         kinds = ((_FILE, reads.files), (_PROBED, reads.probed), (_LISTED, reads.listed))
-        return {kind + path: self._current(kind + path) for kind, paths in kinds for path in sorted(paths)}
+        keys = (kind + _without_url(path) for kind, paths in kinds for path in sorted(paths))
+        return {key: self._current(key) for key in keys}
 
     def holds(self, stamps: Mapping[str, str]) -> bool:
         return all(
@@ -88,6 +89,12 @@ class Stamper:
             except Unreadable:
                 self._contents[path] = None
         return self._contents[path]
+
+
+def _without_url(path: str) -> str:
+    """A URL that was looked for as a file may hold a password. It is absent for as long as a folder `https:` is."""
+    folder, is_url, _ = path.partition(":/")
+    return f"{folder}:" if is_url and not os.path.exists(f"{folder}:") else path
 
 
 def _never_again() -> str:
