@@ -15,7 +15,7 @@ pytestmark = pytest.mark.asyncio
 
 ONCE = {"train.py": ["TL102"]}
 AXOLOTL = case("axolotl-lora-zero3")
-ZERO3 = "deepspeed_configs/zero3.json"
+ZERO3 = "deepspeed_configs/zero3_bf16.json"
 SEVERITY = types.DiagnosticSeverity
 
 

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from support.command_line import EXAMPLE, run
+from support.projects import write
 from trainlint.engine import Report
 from trainlint.model import Cause, Fact, Model, Problem, Reach, Run, Span
 from trainlint.output import render
@@ -54,8 +56,8 @@ def test_every_format_names_the_stop_once_and_the_unpinned_libraries(format):
 
 def test_json_and_show_carry_the_same():
     checked = json.loads(render(report_of(STOPPED, unchecked=(STOP,)), "json"))
-    (run,), (unchecked,) = checked["runs"], checked["unchecked"]
-    assert run == {
+    (one,), (unchecked,) = checked["runs"], checked["unchecked"]
+    assert one == {
         "entry": "/a.sh:2",
         "followed": False,
         "reached_first_step": False,
@@ -65,7 +67,7 @@ def test_json_and_show_carry_the_same():
     }
     assert (unchecked["line"], unchecked["cause"]) == (9, "library")
     shown = [Run(ENTRY, reach=STOPPED, unchecked=(STOP,))]
-    assert run.items() <= json.loads(runs_json(shown))["runs"][0].items()
+    assert one.items() <= json.loads(runs_json(shown))["runs"][0].items()
     assert runs_text(shown, Style()).count("/t.py:9:5: nanotron") == 1
 
 
@@ -85,3 +87,9 @@ def test_hundreds_of_runs_take_a_few_lines():
 @pytest.mark.parametrize("name", [Fact((None,), True), Fact(("a", "b"), True), Fact.of(None)])
 def test_show_does_not_guess(name):
     assert re.search(r"\n  model +unknown\n", runs_text([Run(ENTRY, model=Model(name))], Style()))
+
+
+def test_a_plain_trainer_project_is_followed_all_the_way(tmp_path):
+    write(tmp_path, EXAMPLE)
+    assert "The run was followed to its first optimizer step and end.\n" in run(tmp_path, "check").out
+    assert run(tmp_path, "show").out.endswith("  followed to its first optimizer step and its end\n")

@@ -72,8 +72,8 @@ def _reach(run: Run) -> Reach:
 
 
 def _trains(run: Run) -> bool | None:
-    """None where the script was not followed to its end."""
-    return {Truth.NO: False, Truth.UNKNOWN: None}.get(run.trains.holds, True)
+    """None where no training was seen, in a run that was not seen whole."""
+    return _reach(run).trains and (run.trains.holds >= Truth.MAYBE or None)
 
 
 def _facts_json(facts: Mapping[str, Fact[object]]) -> dict[str, object]:
@@ -95,7 +95,6 @@ def _run_text(run: Run, style: Style) -> Iterator[str]:
     how = f"{launch.launcher} {target or '(unknown script)'}" if launch else "no launch command"
     framework = None if run.framework == target else run.framework
     about = ", ".join(filter(None, (how, framework, run.trainer.value or run.driver.value)))
-    about += ", does not train" if _trains(run) is False else ""
     yield style(printable(f"run {entry_name(run.entry or Span(''))} ({about})"), "bold")
     facts = {name.replace("_", " "): fact for name, fact in {**effective_settings(run), **_versions(run)}.items()}
     values = {name: printable(_value(fact)) for name, fact in facts.items()}

@@ -87,7 +87,9 @@ def _worth(report: Report) -> Iterator[str]:
         yield f"{_share(whole, report)} followed to {'its' if whole == 1 else 'their'} first optimizer step and end."
     if partly:
         yield f"{_share(partly, report)} not fully followed."
-    if missed := len(_unchecked(report)) + len(report.failures):
+    # Under `strict`, a run that was not followed is among the failures too.
+    failures = set(report.failures).difference(report.unfollowed if partly else ())
+    if missed := len(_unchecked(report)) + len(failures):
         yield f"{counted(missed, 'other thing' if partly else 'thing')} could not be checked."
     elif not (whole or partly):
         yield "No training run was found."
