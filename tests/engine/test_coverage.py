@@ -46,6 +46,29 @@ def test_other_file_past_a_limit_does_not_fail(tmp_path, more):
     assert check(write(tmp_path, {**HEALTHY, **more})).status == 0
 
 
+@pytest.mark.parametrize("arguments", [[], ["--", "bash", "train.sh"], ["--affected", "README.md"]])
+def test_strict_passes_a_healthy_project(tmp_path, arguments):
+    files = {**HEALTHY, "train.sh": f"python prepare.py\n{LAUNCH}\n", "prepare.py": "import house\nhouse.prepare()\n"}
+    result = check(write(tmp_path, files), "--strict", *arguments)
+    assert (result.status, result.err) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"other.py": OPAQUE},
+        {"other.py": OPAQUE, "other.sh": "python other.py"},
+        {"other.py": "import house\nhouse.main()\n", "other.sh": "python other.py --learning_rate 1e-4"},
+        {"other.sh": "torchrun $SCRIPT"},
+        {"other.sh": "torchrun /cluster/other.py"},
+    ],
+)
+def test_run_that_was_not_followed_is_listed_and_fails_only_strict(tmp_path, more):
+    plain, strict = check(write(tmp_path, {**HEALTHY, **more})), check(tmp_path, "--strict")
+    assert (plain.status, {path[:6] for path in unchecked(plain)}) == (0, {"other."})
+    assert (strict.status, strict.err[:13]) == (2, "error: other.")
+
+
 def test_strict_fails_where_there_is_no_run(tmp_path):
     write(tmp_path, {"m.py": MODEL, "trainlint.toml": "strict = true\n"})
     assert "no training run was found" in check(tmp_path).err

@@ -90,9 +90,7 @@ class CheckedRun:
             return True
         if self.run.launch is None:
             # The file looks like a training script, and nothing has shown that it is not.
-            return self.run.out_of_steps or any(
-                stop.cause is Cause.LIMIT for stop in (*self.past_limits, *self.reach.stops)
-            )
+            return any(stop.cause is Cause.LIMIT for stop in (*self.past_limits, *self.reach.stops))
         return bool(self.run.loads or self.run.rejected)
 
     @property
