@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from support.command_line import MODEL, run
+from support.command_line import EXAMPLE, MODEL, run
 from support.projects import read, write
 from trainlint.engine import Checker
 from trainlint.engine.remedies.trials import Trials
@@ -167,3 +167,12 @@ def test_a_secret_beside_a_fix_is_neither_printed_nor_rewritten(tmp_path):
     assert read(tmp_path) == {
         "m.py": source.replace("checkpoint(block, x)", "checkpoint(block, x, use_reentrant=True)")
     }
+
+
+@pytest.mark.parametrize(("limit", "has_edits"), [(100, True), (1, False)])
+def test_a_report_gives_no_edit_that_was_tried_on_only_some_runs(tmp_path, monkeypatch, limit, has_edits):
+    monkeypatch.setattr("trainlint.engine.remedies.advisor.MAX_FILES_CHECKED_FOR_ADVICE", limit)
+    write(tmp_path, {**EXAMPLE, "trainlint.toml": ""})
+    (finding,) = Checker().check([str(tmp_path / "train.sh")]).findings
+    assert finding.help.startswith("set `use_reentrant` to true")
+    assert any(remedy.edits for remedy in finding.remedies) == has_edits

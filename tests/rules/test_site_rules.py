@@ -110,6 +110,9 @@ def test_tl201_is_a_note_only_where_every_run_avoids_the_call():
         FLASH + "flash_attn_func(q, k, v) if fast else sdpa(q, k, v)",
         FLASH + "[flash_attn_func(one, k, v) for one in q]",
         FLASH + "flash_attn_func(*q)",
+        FLASH + "flash_attn_func(q, k, v, 0.0, None, True, True)",
+        FLASH.replace("return", "try:\n        return")
+        + "flash_attn_func(q, k, v)\n    except Exception:\n        pass",
         FLASH + "flash_attn_func(q, k, v, **options)",
         FLASH + "flash_attn_func(q, k, v, return_attn_probs=True)",
         FLASH.replace("from flash_attn", "from flash_attn_interface") + "flash_attn_func(q, k, v)",

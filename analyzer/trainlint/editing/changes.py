@@ -147,9 +147,10 @@ def _syntax(span: Span, content: str, offset: int) -> Syntax:
 
 def _repeated_keys(span: Span, content: str, offset: int) -> int:
     """Flags are counted in the launch instead, since variables may bring them together from anywhere."""
-    if span.path.endswith((".toml", ".lock")):
+    try:
+        syntax = _syntax(span, content, offset)
+    except Refused:
         return 0
-    syntax = _syntax(span, content, offset)
     if syntax is python_syntax:
         return mappings.repeats(mappings.PYTHON, content, offset)
     if syntax is shell_syntax:

@@ -19,7 +19,7 @@ _OWN_KEYWORDS = frozenset({"function", "use_reentrant", "preserve_rng_state", "d
 _SEQUENTIAL_MODE_POSITION = 3
 _BOUND_BY_LIBRARIES = "_gradient_checkpointing_func"
 _VERSION_TEST = re.compile(
-    r"torch.*version|version.*torch|torch_?[\d_]*(?:ge|gt|le|lt|greater|less)|signature|reentrant_?(?:arg|param|support)|(?:has|support)\w*reentrant",
+    r"torch.*version|version.*torch|torch_?[\d_]*(?:ge|gt|le|lt|greater|less)|signature|hasattr\(torch|reentrant_?(?:arg|param|support)|(?:has|support)\w*reentrant",
     re.I | re.S,
 )
 

@@ -31,14 +31,14 @@ def flash_site(
     written = [*call.args, *(keyword.value for keyword in call.keywords)]
     replaceable = (
         not guard
-        and sum(node in written and not isinstance(node, ast.Starred) for node in tensors)
-        == len(kernel_inputs(function))
+        and sum(node in written for node in tensors) == len(kernel_inputs(function))
         and all(
             _returns_a_tensor(value, call, scope, resolver) for value in candidates if value and not is_nothing(value)
         )
         and None not in resolver.values(call.func, scope)
         and not any({"save_for_backward", "saved_tensors"} & last_names_in(node) for node in _values(body))
         and any(_always_makes(node, call) for node in _values(body))
+        and not any(_catches(node, call) for node in ast.walk(body))
     )
     return FlashSite(
         module.span(call),
@@ -66,6 +66,11 @@ def _tensors(call: ast.Call, scope: Scope, function: str, resolver: Resolver) ->
 def _returns_a_tensor(callee: Value, call: ast.Call, scope: Scope, resolver: Resolver) -> bool:
     if not (isinstance(callee, External) and _RETURNS_A_TENSOR.fullmatch(callee.name)):
         return False
+    # Dropout, scale and `causal` follow the tensors and any lengths. Then may come `return_attn_probs`.
+    function = callee.name.rpartition(".")[2]
+    lengths = (2 if "qkvpacked" in function else 4) if re.search("varlen|unpadded", function) else 0
+    if len(call.args) > len(kernel_inputs(function)) + lengths + 3 or ast.Starred in map(type, call.args):
+        return False
     keywords = keywords_of([*callee.partials, (call, scope)], resolver)
     asked = (value.node for name, (_, value) in keywords.given.items() if name.startswith("return_"))
     return not keywords.open and all(isinstance(node, ast.Constant) and not node.value for node in asked)
@@ -79,6 +84,11 @@ def _values(body: ast.Module) -> Iterator[ast.expr]:
 def _always_makes(node: ast.AST, call: ast.Call) -> bool:
     parts = ast.iter_child_nodes(node) if isinstance(node, _ALWAYS_EVALUATES_ITS_PARTS) else ()
     return node is call or any(_always_makes(part, call) for part in parts)
+
+
+def _catches(node: ast.AST, call: ast.Call) -> bool:
+    """A handler may be the fallback that serves float32."""
+    return isinstance(node, ast.Try) and bool(node.handlers) and any(call in ast.walk(part) for part in node.body)
 
 
 def _self_is_module(function: Scope, resolver: Resolver) -> bool:

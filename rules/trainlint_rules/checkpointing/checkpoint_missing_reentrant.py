@@ -85,6 +85,8 @@ class CheckpointMissingReentrant(Rule):
         if takes_mode.is_(False) >= Truth.MAYBE and not site.for_old_torch:
             bind = "where torch's function is chosen, bind the mode with `functools.partial(..., use_reentrant=...)`"
             advice = f"{takes_mode.why_unknown}, so leave this call as it is; {bind}"
+        elif takes_mode.why_unknown and not site.for_old_torch:
+            advice += f"; but {takes_mode.why_unknown}"
         yield self.finding(
             "note" if site.for_old_torch else "warning",
             f"`{site.function}` runs in the reentrant mode, because `use_reentrant` is not set",

@@ -48,8 +48,8 @@ class FlashAttnUnguardedDtype(Rule):
     weight of the module. Where there is none, it computes in bf16 (fp16 if every run does) and its result is cast back.
     Inputs that are already half precision, and all other uses of them, stay as they are.
 
-    There is no fix where the call is in a conditional expression, may go to another function or return a tuple
-    (flash-attn 3 and 4, `**kwargs`), or where a hand-written backward pass or an in-place cache keeps the inputs.
+    There is no fix where the call is in a conditional expression or a `try`, may go to another function or return a
+    tuple (flash-attn 3 and 4, `**kwargs`), or where a hand-written backward pass or an in-place cache keeps the inputs.
 
     ## Source
 
