@@ -145,7 +145,7 @@ class DeepSpeedConfigInvalid(Rule):
         by_release = [[] if too_old else schema_faults(config, release) for release in releases]
         # An installer picks the newest release in a range, so a fault that only older ones have is no evidence.
         for fault in by_release[-1]:
-            yield from self._fault(config, covered, fault, all(fault in faults for faults in by_release))
+            yield from self._fault(run, config, covered, fault, all(fault in faults for faults in by_release))
         refused = {fault.keys for fault in by_release[-1]}
         ignored = {meant: keys for keys, meant in ignored_keys(root) if keys not in refused}
         for required, conditions, symptom in _absent(run, config):
@@ -161,7 +161,9 @@ class DeepSpeedConfigInvalid(Rule):
                 help=f"did you mean `{'.'.join(meant)}`?",
             )
 
-    def _fault(self, config: DeepSpeedConfig, covered: Coverage, fault: Fault, always: bool) -> Iterator[Finding]:
+    def _fault(
+        self, run: Run, config: DeepSpeedConfig, covered: Coverage, fault: Fault, always: bool
+    ) -> Iterator[Finding]:
         key, root = ".".join(fault.keys), config.root
         what, symptom, advice = (
             text.format(key=key, name=fault.keys[-1], detail=fault.detail) for text in WORDING[fault.kind]
@@ -172,15 +174,20 @@ class DeepSpeedConfigInvalid(Rule):
         conditions.version(covered.version, Truth.YES if always and covered.version.low else Truth.MAYBE, "refuses it")
         if covered.newer or (covered.gap and fault.kind == "unknown" and not meant and not knowing):
             conditions.doubt(f"whether a later release accepts it ({covered.gap})")
-        if fault.keys[0] == "scheduler" and config.loader not in ("trainer", "accelerate"):
+        if "scheduler" in fault.keys[:-1] and config.loader not in ("trainer", "accelerate"):
             conditions.doubt("whether the script passes a scheduler of its own")
+        late = fault.keys == ("gradient_clipping",)  # Only an optimizer step reads it.
+        if late and not (run.trains.holds is Truth.YES and len(run.deepspeed.configs) == 1):
+            conditions.doubt("whether this config's engine takes an optimizer step")
         remedies = [correction(root, fault.keys, meant)] if meant else []
         node = root.get(*fault.keys)
         if node and node.key_span and fault.kind != "value" and not (meant and root.get(*meant) is None):
             remedies.append(Remedy(f"remove `{fault.keys[-1]}`", (RemoveKey(node.key_span),)))
         remedies.append(install_accepting(covered.version, knowing))
         advice = f"did you mean `{'.'.join(meant)}`?" if meant else advice
-        return self._stops(config, conditions, what, symptom, advice, remedies)
+        return self._stops(
+            config, conditions, what, symptom, advice, remedies, "its first step" if late else "start-up"
+        )
 
     def _missing(
         self, config: DeepSpeedConfig, name: str, misspelt: Keys | None, conditions: Conditions, symptom: str
@@ -202,11 +209,12 @@ class DeepSpeedConfigInvalid(Rule):
         symptom: str,
         advice: str,
         remedies: Sequence[Remedy] = (),
+        when: str = "start-up",
     ) -> Iterator[Finding]:
         return self.report(
             conditions,
             "the run",
-            f"stop at start-up: {what}",
+            f"stop at {when}: {what}",
             also=chosen(config),
             symptom=symptom,
             remedies=remedies,
