@@ -144,6 +144,13 @@ def test_the_active_environment_counts_if_it_fits(tmp_path, declared, expected):
     assert spelt(resolved(tmp_path, files)) == expected
 
 
+def test_the_environment_beneath_a_hooks_own_counts(tmp_path, monkeypatch):
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "hook"))
+    monkeypatch.setenv("PATH", ":".join(str(tmp_path / name / "bin") for name in ("hook", "system", "env")))
+    files = {"hook/pyvenv.cfg": "", "env/pyvenv.cfg": "", **installed("system", "torch-1.0.0")}
+    assert spelt(resolved(tmp_path, files | installed("env", "torch-2.4.0"))) == "torch 2.4.0"
+
+
 @pytest.mark.parametrize("python", ["env", "env/bin/python"])
 def test_targets_beat_the_named_environment_which_beats_pins(tmp_path, python):
     files = {

@@ -46,7 +46,11 @@ def installed_versions(workspace: Workspace, python: str) -> dict[str, Version]:
 
 def active_versions(workspace: Workspace) -> dict[str, Version]:
     """From the first environment that can train. trainlint itself may be installed apart from it, as pipx does."""
-    for prefix in filter(None, (os.environ.get("VIRTUAL_ENV"), sys.prefix, os.environ.get("CONDA_PREFIX"))):
+    active = os.environ.get("VIRTUAL_ENV")
+    # pre-commit activates an environment of its own over the user's, which then shows only on PATH.
+    on_path = map(os.path.dirname, filter(os.path.isabs, os.get_exec_path())) if active else ()
+    beneath = (prefix for prefix in on_path if workspace.is_file(os.path.join(prefix, "pyvenv.cfg")))
+    for prefix in filter(None, (active, sys.prefix, *beneath, os.environ.get("CONDA_PREFIX"))):
         versions = installed_versions(workspace, prefix)
         if "torch" in versions:
             return versions

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from packaging.utils import canonicalize_name
 
 LIBRARIES = frozenset(
     {
@@ -46,5 +46,5 @@ def packages_of(library: str) -> tuple[str, ...]:
 
 
 def normalise(name: str) -> str:
-    canonical = re.sub(r"[-_.]+", "-", name).lower()
+    canonical = canonicalize_name(name)
     return _ALIASES.get(canonical, canonical)

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from urllib.parse import unquote
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from trainlint.model import Reason, Version
 from trainlint.sources.pins.libraries import LIBRARIES, normalise
@@ -14,11 +18,10 @@ MAX_REQUIREMENT_LENGTH = 1_000
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]*")
 _VERSION = r"\d+\.\d+(?:\.\d+)?(?:\.?(?:a|b|rc|dev|post)\d+)*"
-_WHEEL = re.compile(rf"(?:^|[/ ])(?P<name>[A-Za-z]\w*)-(?P<version>{_VERSION})(?:[-+%][^/\s]*\.whl|\.tar\.gz)")
+_ARCHIVE = re.compile(r"(?<![^/ ])[^/\s]+(?:\.whl|\.tar\.gz)")
 _REPOSITORY = re.compile(r"git\+\S*/(?P<name>[\w.-]+?)(?:\.git)?/?(?:@[^\s/#]+)?(?:[#\s;]|$)")
 _EGG = re.compile(r"[#&]egg=(?P<name>[\w.]+(?:-[A-Za-z]\w*)*)")
 _TAG = re.compile(rf"(?:@|/archive/(?:refs/tags/)?)v?(?P<version>{_VERSION})(?:\.zip|\.tar\.gz|(?=[#\s;]|$))")
-_PLAIN = re.compile(rf"(?:>={_VERSION}|=={_VERSION}(?:\+[a-z\d]+)?)?", re.ASCII)
 _CLAUSE = re.compile(r"(===?|[<>!~]=|[<>=^~])?\s*(v?\d[\w.*+]*)")
 
 
@@ -33,8 +36,6 @@ class Pin:
 
 def parse_target(text: str) -> Version:
     """A version that the user states, such as `deepspeed==0.15.4` or `torch>=2.4`."""
-    from packaging.requirements import InvalidRequirement, Requirement
-
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
@@ -61,18 +62,10 @@ def pip_pin(line: str) -> Pin | None:
         return None
     if "@" in line or "/" in line or ".whl" in line:
         return _url_pin(line)
-    name = _NAME.match(line)
-    if not name or (library := normalise(name[0])) not in LIBRARIES:
-        return None
-    # The usual forms are read here, since importing `packaging` costs a small check 3% of its time.
-    if plain := _PLAIN.fullmatch(line, name.end()):
-        return _alternatives(library, [_CLAUSE.findall(plain[0])])
-    from packaging.requirements import Requirement
-
     try:
         requirement = Requirement(line)
-        clauses = [(clause.operator, clause.version) for clause in requirement.specifier]
-        return Pin(from_clauses(library, clauses), requirement.marker is not None)
+        pin = _alternatives(requirement.name, [[(clause.operator, clause.version) for clause in requirement.specifier]])
+        return pin and replace(pin, conditional=requirement.marker is not None)
     except (ValueError, SyntaxError, RecursionError):
         return None
 
@@ -128,11 +121,22 @@ def _alternatives(name: str, alternatives: list[list[Clause]]) -> Pin | None:
 
 
 def _url_pin(line: str) -> Pin | None:
+    """pip's own forms, which PEP 508 does not cover: a path, or a URL with or without a name."""
+    name, version = _archive(line)
     named = re.match(r"(?P<name>[\w.-]+)\s*(?:\[[^\]]*\]\s*)?@", line)
-    wheel = _WHEEL.search(line)
-    name = named or wheel or _EGG.search(line) or _REPOSITORY.search(line)
-    if not name or (library := normalise(name["name"])) not in LIBRARIES:
+    found = named or (None if name else _EGG.search(line) or _REPOSITORY.search(line))
+    if (library := normalise(found["name"] if found else name)) not in LIBRARIES:
         return None
-    tag = wheel or _TAG.search(line)
-    pin = exact_pin(library, tag["version"]) if tag else None
+    version = version or (tag["version"] if (tag := _TAG.search(line)) else "")
+    pin = exact_pin(library, version) if version else None
     return replace(pin or Pin(Version(library), opaque=True), conditional=";" in line)
+
+
+def _archive(line: str) -> tuple[str, str]:
+    """The name and version of a wheel or sdist that the line names; empty without one."""
+    file = unquote(found[0]) if (found := _ARCHIVE.search(line)) else ""
+    try:
+        name, version, *_ = parse_wheel_filename(file) if file.endswith(".whl") else parse_sdist_filename(file)
+    except ValueError:
+        return "", ""
+    return name, version.public
