@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from packaging.version import Version
-
-# `pip download` runs an sdist's setup.py, and takes one release a call. pip's finder and session do neither.
-from pip._internal.commands.download import DownloadCommand
-from pip._internal.models.link import Link
 
 from tables.archive import Archive
 
@@ -18,31 +17,34 @@ PARALLEL_DOWNLOADS = 4
 
 def fetch(distribution: str, oldest: str, cache: Path, ends_of_minors: bool = False) -> list[Archive]:
     """The final releases from `oldest` on, oldest first; only the first and last of each minor if asked."""
-    command = DownloadCommand("download", "")
-    options, _ = command.parse_args([])
-    with command.main_context():
-        session = command.get_default_session(options)
-        finder = command._build_package_finder(options, session, ignore_requires_python=True)
-        links: dict[Version, Link] = {}
-        for candidate in finder.find_all_candidates(distribution):
-            version = Version(str(candidate.version))
-            wanted = version >= Version(oldest) and not version.is_prerelease
-            if wanted and (version not in links or candidate.link.is_wheel):
-                links[version] = candidate.link
+    from unearth import PackageFinder  # `pip download` would run an sdist's setup.py.
 
-        def download(version: Version) -> Archive:
-            path = cache / links[version].filename
-            if not path.exists():
-                response = session.get(links[version].url_without_fragment, headers={"Cache-Control": "no-store"})
+    finder = PackageFinder(index_urls=index_urls(), ignore_compatibility=True)
+    found = finder.find_all_packages(distribution, allow_yanked=True)
+    links = {Version(one.version): one.link for one in sorted(found, key=lambda one: one.link.is_wheel) if one.version}
+    wanted = [version for version in sorted(links) if version >= Version(oldest) and not version.is_prerelease]
+
+    def download(version: Version) -> Archive:
+        path = cache / links[version].filename
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            with finder.session.get_stream(links[version].url_without_fragment) as response:
                 response.raise_for_status()
-                partial = path.with_suffix(".partial")
-                partial.write_bytes(response.content)
-                partial.rename(path)
-            return Archive(version.base_version, path)
+                partial.write_bytes(b"".join(response.iter_bytes()))
+            partial.rename(path)
+        return Archive(version.base_version, path)
 
-        cache.mkdir(parents=True, exist_ok=True)
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-            return list(pool.map(download, sample(sorted(links), ends_of_minors)))
+    cache.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+        return list(pool.map(download, sample(wanted, ends_of_minors)))
+
+
+def index_urls() -> list[str]:
+    listed = subprocess.check_output([sys.executable, "-m", "pip", "config", "list"], text=True)
+    entries = (line.partition("=") for line in listed.splitlines())
+    # The environment's entries come first, and win.
+    settings = {key.rpartition(".")[2]: ast.literal_eval(value) for key, _, value in reversed(list(entries))}
+    return [settings.get("index-url", "https://pypi.org/simple"), *settings.get("extra-index-url", "").split()]
 
 
 def sample(versions: list[Version], ends_of_minors: bool) -> list[Version]:
