@@ -1,4 +1,4 @@
-"""Regenerates the table of what each framework release requires. Run: `python scripts/framework_ranges.py`."""
+"""Regenerates the table of what each release of a library requires. Run: `python scripts/framework_ranges.py`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from tables.archive import Archive
 from tables.download import fetch
 from tables.timeline import write_table
 from trainlint.sources.pins.libraries import normalise
@@ -17,6 +18,7 @@ from trainlint.sources.pins.requirement import pip_pin
 
 TABLE = Path(__file__).parents[1] / "analyzer" / "trainlint" / "knowledge" / "data" / "framework_ranges.json"
 OLDEST = {"axolotl": "0.6", "llmtuner": "0.1", "llamafactory": "0.8", "ms-swift": "2.0", "trl": "0.7"}
+OLDEST |= {"peft": "0.3", "transformers": "4.26"}
 # Axolotl's setup.py derives these from the torch that is installed, so its metadata describes the build machine.
 BUILD_DEPENDENT = {"axolotl": {"torch", "triton", "xformers"}}
 
@@ -40,11 +42,19 @@ def requires_dist(metadata: bytes) -> list[str]:
     return email.message_from_bytes(metadata).get_all("Requires-Dist", [])
 
 
-def requirements(framework: str, archive: Path) -> list[str]:
+def checked_on_use(archive: Archive) -> list[str]:
+    """transformers declares these only as extras, or not at all, and refuses other releases at run time."""
+    files = r"transformers/(dependency_versions_table|integrations/peft|utils/peft_utils)\.py"
+    source = "".join(archive.sources(re.compile(files).fullmatch).values())
+    peft = [f"peft>={version}" for version in re.findall(r'(?m)^MIN_PEFT_VERSION = "(.*)"', source)[:1]]
+    return re.findall(r'"(?:accelerate|deepspeed|torch)": "(.*)"', source) + peft
+
+
+def requirements(framework: str, archive: Archive) -> list[str]:
     """Extras are left out: people install DeepSpeed and flash-attn by themselves, in any version."""
     return sorted(
         line
-        for line in declared(archive)
+        for line in (checked_on_use(archive) if framework == "transformers" else declared(archive.path))
         if "extra ==" not in line
         and (pin := pip_pin(line))
         and pin.version.text
@@ -59,8 +69,8 @@ def main() -> None:
     table: dict[str, dict[str, object]] = {}
     for distribution, oldest in OLDEST.items():
         framework = normalise(distribution)
-        for archive in fetch(distribution, oldest, cache):
-            entry = {"source": archive.path.name, "requires": requirements(framework, archive.path)}
+        for archive in fetch(distribution, oldest, cache, ends_of_minors=distribution == "transformers"):
+            entry = {"source": archive.path.name, "requires": requirements(framework, archive)}
             table.setdefault(framework, {})[archive.version] = entry
     write_table(TABLE, table, depth=2)
 

@@ -7,6 +7,10 @@ from trainlint.model import Change, Remedy, Replace, SetVersion, Span, Version
 from trainlint.model.versions import release
 
 SIMILAR = 0.8
+USE_THE_COUNT = (
+    "divide the summed loss by it where it is not None, and multiply by the number of processes under "
+    "`average_tokens_across_devices`; or keep a mean, and set `model_accepts_loss_kwargs = False` on the built trainer"
+)
 
 
 def nearest(name: str, candidates: Iterable[str], cutoff: float = SIMILAR) -> str | None:

@@ -54,7 +54,7 @@ def llamafactory_train(package: Package) -> Constructor | None:
 
 LIBRARIES = {
     "transformers": Library(
-        r"transformers/(trainer|training_args)(_seq2seq)?\.py",
+        r"transformers/(trainer|training_args)(_seq2seq|_utils)?\.py",
         classes("transformers", "TrainingArguments", "Seq2SeqTrainingArguments", "Trainer", "Seq2SeqTrainer"),
     ),
     "trl": Library(
@@ -93,9 +93,12 @@ def argument_table(library: Library, archives: Sequence[Archive]) -> dict[str, o
 
 
 def entry(by_release: dict[str, Constructor | None]) -> dict[str, object]:
+    """`kept` names the attributes of a release that are parameters only in others."""
     shapes = {
         release: {"base": one.base, "open": one.open, "positional": one.positional} if one else None
         for release, one in by_release.items()
     }
     parameters = {release: one.parameters if one else {} for release, one in by_release.items()}
-    return {"shape": timeline(shapes), "parameters": timelines(parameters)}
+    ever = {name for names in parameters.values() for name in names}
+    kept = {release: sorted(ever & one.attributes - {*one.parameters}) for release, one in by_release.items() if one}
+    return {"shape": timeline(shapes), "kept": timeline(kept), "parameters": timelines(parameters)}

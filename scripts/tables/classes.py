@@ -6,9 +6,10 @@ import ast
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 CLASS_HEADER = re.compile(r"^class (\w+)", re.MULTILINE)
+ENUM_HEADER = re.compile(r"^class (\w+)\(ExplicitEnum\)", re.MULTILINE)
 
 # Most files are the same in neighbouring releases.
 parse = lru_cache(maxsize=128)(ast.parse)
@@ -41,6 +42,24 @@ class Package:
                 if isinstance(node, ast.ClassDef) and node.name == name:
                     return Class(path, node)
         return None
+
+    @cached_property
+    def enums(self) -> dict[str, list[object]]:
+        """The values of transformers' enums, which TrainingArguments converts its fields to."""
+        classes = (self.find(name) for source in self.sources.values() for name in ENUM_HEADER.findall(source))
+        return {
+            cls.node.name: [ast.literal_eval(item.value) for item in cls.node.body if isinstance(item, ast.Assign)]
+            for cls in classes
+            if cls
+        }
+
+    @cached_property
+    def set_on_arguments(self) -> set[str]:
+        """The attributes that trainers add to the arguments that they are given."""
+        return {name for source in self.sources.values() for name in re.findall(r"args\.(\w+) = ", source)}
+
+    def source(self, cls: Class) -> str:
+        return "\n".join(self.sources[cls.path].split("\n")[cls.node.lineno : cls.node.end_lineno])
 
     def bases(self, cls: Class) -> list[Class | str]:
         return [self.resolve(ast.unparse(base), cls.path, before=cls.node.lineno) for base in cls.node.bases]

@@ -10,8 +10,9 @@ from packaging.version import Version
 
 from tables.archive import Archive
 from tables.classes import Class, Package, parse
-from tables.parameters import keywords, union_members
+from tables.parameters import keywords
 from tables.timeline import timelines
+from trainlint.knowledge.annotations import type_names
 
 Fragment = dict[str, object]
 
@@ -115,8 +116,8 @@ def model_keys(package: Package, path: str, model: Class, whole_ints: bool) -> d
     spellings = {name: [name, *filter(None, [options[name].get("alias")])] for name in fields}
     for name, item in fields.items():
         nested = next(filter(None, map(package.find, re.findall(r"\w+", ast.unparse(item.annotation)))), None)
-        single = len([member for member in union_members(item.annotation) if member != "none"]) == 1
-        container = bool({"list", "dict", "tuple", "set"} & set(union_members(item.annotation)))
+        single = len(type_names(item.annotation)) == 1
+        container = bool({"list", "dict", "tuple", "set"} & set(type_names(item.annotation)))
         typed = single and not container and not converted_first(model, name)
         for spelling in spellings[name]:
             key = f"{path}.{spelling}"
@@ -147,7 +148,7 @@ def converted_first(model: Class, name: str) -> bool:
 def value_schema(annotation: ast.expr, named: Class | None, options: dict[str, object], whole_ints: bool) -> Fragment:
     if named:
         return enum_schema(named)
-    kind = next(member for member in union_members(annotation) if member != "none")
+    kind = type_names(annotation)[0]
     definition = {"bool": "bool", "int": "int" if whole_ints else "number", "float": "number"}.get(kind)
     bounds = {BOUNDS[name]: value for name, value in options.items() if name in BOUNDS}
     return {"$ref": f"#/$defs/{definition}", **bounds} if definition else {}

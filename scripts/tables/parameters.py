@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tables.classes import Class, Package
+from trainlint.knowledge.annotations import demand, kind
 
 Parameter = dict[str, object]
 
 MAX_POSITIONAL = 8
 FIELDLESS_BASES = {"object", "ABC", "PushToHubMixin"}
+ATTRIBUTE = re.compile(r"(?m)(?:^    def |^    (?=\w+(?::| =))|\bself\.)(\w+)")
 INHERITED = re.compile(r"transformers\.(Seq2Seq)?(TrainingArguments|Trainer)")
-KINDS = {"bool": "bool", "int": "int", "float": "float", "str": "str", "list": "list", "dict": "dict"}
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Constructor:
     open: bool = False
     """It may accept any name."""
     positional: list[str] = field(default_factory=list)
+    attributes: set[str] = field(default_factory=set)
+    """All that its instances may have, parameters or not."""
 
     def merge(self, other: Constructor) -> None:
         self.parameters |= other.parameters
@@ -47,8 +51,14 @@ def constructor(package: Package, cls: Class | str) -> Constructor:
         result.merge(own)
         result.positional = own.positional or result.positional
     elif any("dataclass" in ast.unparse(decorator) for decorator in cls.node.decorator_list):
-        result.merge(from_fields(cls.node))
+        result.merge(from_fields(cls.node, package.enums))
+    result.attributes = attributes(package, cls) | package.set_on_arguments
     return result
+
+
+def attributes(package: Package, cls: Class) -> set[str]:
+    inherited = (attributes(package, base) for base in package.bases(cls) if isinstance(base, Class))
+    return set(ATTRIBUTE.findall(package.source(cls))).union(*inherited)
 
 
 def forwards_keywords(init: ast.FunctionDef) -> bool:
@@ -76,20 +86,25 @@ def from_init(init: ast.FunctionDef) -> Constructor:
     return Constructor(parameters, None, is_open, [argument.arg for argument in ordered][:MAX_POSITIONAL])
 
 
-def from_fields(node: ast.ClassDef) -> Constructor:
+def from_fields(node: ast.ClassDef, enums: dict[str, list[object]]) -> Constructor:
     parameters: dict[str, Parameter] = {}
     aliases: dict[str, Parameter] = {}
     for item in node.body:
         if not isinstance(item, ast.AnnAssign) or "ClassVar" in ast.unparse(item.annotation):
             continue
-        name, default = ast.unparse(item.target), item.value
+        name, default, metadata = ast.unparse(item.target), item.value, {}
         if isinstance(default, ast.Call) and ast.unparse(default.func).endswith("field"):
             options = keywords(default)
             if "init" in options and not ast.literal_eval(options["init"]):
                 continue
             default = options.get("default") or factory_result(options.get("default_factory"))
-            aliases |= {alias: {"kind": kind(item.annotation)} for alias in flag_aliases(options.get("metadata"))}
-        parameters[name] = parameter(item.annotation, default)
+            metadata = literal_entries(options.get("metadata"))
+            aliases |= {alias: {"kind": kind(item.annotation)} for alias in flag_aliases(metadata.get("aliases"))}
+        described = parameters[name] = parameter(item.annotation, default)
+        has_default = default is not None and described.get("default", True) is not None
+        demanded = demand(item.annotation, has_default, metadata.get("choices"), enums)
+        if demanded and metadata.keys().isdisjoint({"nargs", "action", "type"}):
+            described["enum" if demanded in enums.values() else "flag"] = demanded
     return Constructor(aliases | parameters, positional=list(parameters)[:MAX_POSITIONAL])
 
 
@@ -104,13 +119,20 @@ def factory_result(factory: ast.expr | None) -> ast.expr | None:
     return empty.get(factory.id) if isinstance(factory, ast.Name) else None
 
 
-def flag_aliases(metadata: ast.expr | None) -> list[str]:
-    if isinstance(metadata, ast.Dict):
-        for key, value in zip(metadata.keys, metadata.values, strict=True):
-            if isinstance(key, ast.Constant) and key.value == "aliases":
-                flags = ast.literal_eval(value)
-                return [flag.lstrip("-").replace("-", "_") for flag in ([flags] if isinstance(flags, str) else flags)]
-    return []
+def literal_entries(mapping: ast.expr | None) -> dict[object, object]:
+    """An entry that is computed has the value None."""
+    entries: dict[object, object] = {}
+    for key, value in zip(mapping.keys, mapping.values, strict=True) if isinstance(mapping, ast.Dict) else ():
+        if isinstance(key, ast.Constant):
+            entries[key.value] = None
+            with suppress(ValueError):
+                entries[key.value] = ast.literal_eval(value)
+    return entries
+
+
+def flag_aliases(flags: object) -> list[str]:
+    listed = flags if isinstance(flags, list | tuple) else [flags] if flags else []
+    return [str(flag).lstrip("-").replace("-", "_") for flag in listed]
 
 
 def parameter(annotation: ast.expr | None, default: ast.expr | None) -> Parameter:
@@ -119,27 +141,3 @@ def parameter(annotation: ast.expr | None, default: ast.expr | None) -> Paramete
         return described if default is None else described | {"default": ast.literal_eval(default)}
     except ValueError:
         return described
-
-
-def kind(annotation: ast.expr | None) -> str:
-    """The type by which HfArgumentParser reads the value: of a union with `str`, the other member."""
-    members = [member for member in union_members(annotation) if member != "none"]
-    if len(set(members)) > 1:
-        members = [member for member in members if member != "str"]
-    return KINDS.get(members[0], "other") if len(set(members)) == 1 else "other"
-
-
-def union_members(annotation: ast.expr | None) -> list[str]:
-    if isinstance(annotation, ast.BinOp):
-        return union_members(annotation.left) + union_members(annotation.right)
-    if not isinstance(annotation, ast.Subscript):
-        return [ast.unparse(annotation).lower()] if annotation else []
-    head = ast.unparse(annotation.value).rpartition(".")[2]
-    items = annotation.slice.elts if isinstance(annotation.slice, ast.Tuple) else [annotation.slice]
-    if head == "Literal":
-        return [
-            type(item.value).__name__ for item in items if isinstance(item, ast.Constant) and item.value is not None
-        ]
-    if head in ("Optional", "Union", "InitVar"):
-        return [member for item in items for member in union_members(item)]
-    return [head.lower()]

@@ -74,18 +74,16 @@ def test_unknown_argument(tmp_path, files, expected):
 
 
 @pytest.mark.parametrize(
-    ("files", "title", "safe"),
+    ("files", "advice"),
     [
-        (trainer(False, "--evaluation_strategy=no"), "write `--eval_strategy`", True),
-        (trainer(False, "--learning_rte 1e-4"), "write `--learning_rate`", False),
-        (sft("tokenizer=None", "0.16.0"), "write `processing_class`", True),
-        (sft("tokenizer=0", "0.16.0"), "write `processing_class`, or install trl 0.15.2", False),
-        (sft("packing=True", "0.13.0"), "pass `packing` to `SFTConfig`, or install trl 0.12.2", False),
+        (trainer(False, "--evaluation_strategy=no"), "write `--eval_strategy`"),
+        (trainer(False, "--learning_rte 1e-4"), "write `--learning_rate`"),
+        (sft("tokenizer=None", "0.16.0"), "write `processing_class`"),
+        (sft("packing=True", "0.13.0"), "pass `packing` to `SFTConfig`"),
     ],
 )
-def test_the_first_remedy_for_an_unknown_argument(tmp_path, files, title, safe):
-    remedy = only(tmp_path, files, "TL404").remedies[0]
-    assert (remedy.title, remedy.safe) == (title, safe)
+def test_the_advice_for_an_unknown_argument(tmp_path, files, advice):
+    assert only(tmp_path, files, "TL404").help == advice
 
 
 @table(
@@ -119,6 +117,9 @@ def test_the_first_remedy_for_an_unknown_argument(tmp_path, files, title, safe):
             "warning",
         ),
         "optim_bits, torch's optimizer": (trainer({"zero_optimization": OFFLOAD}, "", {"accelerate": "1.2.1"}), None),
+        "peft left behind": (trainer(False, pins={"transformers": "5.1.0", "peft": "0.17.1"}), "error"),
+        "peft raised too": (trainer(False, pins={"transformers": "5.1.0", "peft": "0.18.0"}), None),
+        "peft too new": (trainer(False, pins={"transformers": "4.42.4", "peft": "0.14.0"}), "error"),
         "setfit": (trainer(False, pins={"setfit": "1.0.3"}, before="import setfit"), "warning"),
     }
 )

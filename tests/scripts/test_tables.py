@@ -45,10 +45,36 @@ def test_dataclass_fields(tmp_path):
     assert shape == {"base": "transformers.TrainingArguments", "open": False, "positional": ["rate", "names", "mode"]}
     assert parameters == {
         "learning_rate": {"kind": "float"},
-        "mode": {"kind": "str"},
+        "mode": {"kind": "str", "flag": ["a", "b"]},
         "names": {"kind": "list", "default": []},
-        "rate": {"kind": "float", "default": 1e-4},
+        "rate": {"kind": "float", "default": 1e-4, "flag": "float"},
     }
+
+
+def test_enums_and_what_the_parser_demands(tmp_path):
+    source = """
+        class Mode(ExplicitEnum):
+            ON = "on"
+            OFF = "off"
+        @dataclass
+        class A:
+            mode: Union[Mode, str] = "on"
+            switch: bool = False
+            needs_value: Optional[bool] = None
+            own_nargs: Optional[bool] = field(default=None, metadata={"nargs": "?"})
+            listed: str = field(default="a", metadata={"choices": ["a", "b"]})
+            mixed: Union[int, str, None] = None
+    """
+    _, parameters = read_class(tmp_path, source)
+    demands = {name: one.get("enum") or one.get("flag") for name, one in parameters.items()}
+    expected = {"mode": ["on", "off"], "switch": "switch", "needs_value": "bool", "listed": ["a", "b"]}
+    assert demands == expected | {"own_nargs": None, "mixed": None}
+
+
+def test_a_removed_parameter_may_live_on_as_an_attribute(tmp_path):
+    old = wheel(tmp_path, "1", {"lib/a.py": "class A:\n def __init__(self, x, y): ..."})
+    new = wheel(tmp_path, "2", {"lib/a.py": "class A:\n def __init__(self):\n  self.x = 1"})
+    assert argument_table(Library(".*", classes("lib", "A")), [old, new])["lib.A"]["kept"] == {"1": [], "2": ["x"]}
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import takewhile
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
+from trainlint.knowledge.annotations import Demand, Kind
 from trainlint.knowledge.tables import Coverage, coverage, load
 from trainlint.model.fact import Fact, Truth
-from trainlint.model.span import Reason
+from trainlint.model.span import Cause, Doubt, Reason
 from trainlint.model.versions import Version, Versions
-
-Kind: TypeAlias = Literal["bool", "int", "float", "str", "list", "dict", "other"]
 
 DISTRIBUTIONS = {name: name for name in ("accelerate", "llamafactory", "peft", "transformers", "trl")} | {
     "swift": "ms-swift"
@@ -41,6 +40,7 @@ class Signature:
         self._covered = covered
         entry = load(self.version.library)[key]
         self._timelines: dict[str, dict[str, Any]] = entry["parameters"]
+        self._kept: dict[str, list[str]] = entry.get("kept", {})
         self._defaults: dict[str, Fact[object]] = {}
         self._found: dict[str, list[tuple[_Release, dict[str, Any] | None]]] = {}
         self._releases = [
@@ -77,7 +77,7 @@ class Signature:
         if all(answer.value is False for answer in answers):
             return Fact.of(False)
         if not all(answer.values == (True,) for answer in answers):
-            return Fact.unknown(f"only some releases of {self.library(name)} accept `{name}`")
+            return Fact.unknown(Doubt(f"only some releases of {self.library(name)} accept `{name}`", Cause.RELEASE))
         decider = next((base for base in inherited if base.ever_accepts(name)), self)
         reason = decider.version.cited("does not accept it")
         if decider.ever_accepts(name):  # removed, or not yet added, which holds for an open-ended range too
@@ -85,6 +85,10 @@ class Signature:
         else:
             gap = self._covered.gap or next((answer.why_unknown for answer in answers if answer.open), "")
         return Fact.maybe(True, gap, reason) if gap else Fact.of(True, reason)
+
+    def accepted_by_newest(self, name: str) -> bool:
+        one, own = self._lookup(name)[-1]
+        return bool(own or one.open or (one.base and one.base.accepted_by_newest(name)))
 
     def ever_accepts(self, name: str) -> bool:
         """Whether any tabled release accepts the name, in range or not."""
@@ -124,6 +128,23 @@ class Signature:
         own: list[Kind] = [parameter["kind"] for _, parameter in self._lookup(name) if parameter]
         return own[-1] if own else next((base.kind(name) for base in self._bases(name)), "other")
 
+    def lacks_attribute(self, name: str) -> bool:
+        """Whether it is an argument of other releases that none in range has, even as a plain attribute."""
+        is_kept = any(name in (kept or ()) for kept in self._covered.values(self._kept))
+        if is_kept or not self.ever_accepts(name) or self.rejects(name).value is not True:
+            return False
+        return all(base.lacks_attribute(name) for base in self._bases(name) if base.ever_accepts(name))
+
+    def demands(self, name: str, as_flag: bool = True) -> list[Demand | None]:
+        """What its value has to be, in each release in range that has it. Off the command line only enums bind."""
+        own = [parameter for _, parameter in self._lookup(name) if parameter]
+        inherited = [one for base in self._bases(name) for one in base.demands(name, as_flag)]
+        return [*inherited, *(one.get("enum") or (one.get("flag") if as_flag else None) for one in own)]
+
+    def gap(self, name: str) -> str:
+        """Why the tables may not hold for the library that decides about the name."""
+        return self._covered.gap if self.library(name) == self.version.library else self._bases(name)[-1].gap(name)
+
     def default(self, name: str) -> Fact[object]:
         """The literal default, in the releases in range that have the name."""
         if name not in self._defaults:
@@ -141,8 +162,8 @@ class Signature:
             return Fact(distinct, True, reasons, f"{self.key} has no literal default for {name}")
         if own and self._covered.newer and self._default_has_changed(name):
             return Fact(distinct, True, reasons, self._covered.gap)
-        why = f"the default for {name} depends on the release of {self.library(name)}" if len(distinct) > 1 else ""
-        why = next((fact.why_unknown for fact in inherited if fact.open), why)
+        varies = Doubt(f"the default for {name} depends on the release of {self.library(name)}", Cause.RELEASE)
+        why = next((fact.why_unknown for fact in inherited if fact.open), varies if len(distinct) > 1 else "")
         return Fact(distinct, any(fact.open for fact in inherited), reasons, why)
 
     def _default_has_changed(self, name: str) -> bool:

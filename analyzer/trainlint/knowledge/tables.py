@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
+from trainlint.model.span import Cause, Doubt
 from trainlint.model.versions import Release, Version, just_after, release
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ def coverage(table: str, version: Version) -> Coverage:
         gap = f"trainlint's tables start at {version.library} {tabled[0]}"
     else:
         gap = ""
-    return Coverage(version, tuple(tabled[first : last + 1]), gap, newer)
+    return Coverage(version, tuple(tabled[first : last + 1]), Doubt(gap, Cause.RELEASE), newer)
 
 
 def _unsampled_between(earlier: Release, later: Release, low: Release | None, high: Release) -> bool:

@@ -102,7 +102,7 @@ class FlashUse:
 
 @dataclass(frozen=True)
 class RejectedArgument:
-    """A flag, key or keyword that its receiver does not accept."""
+    """A flag, key or keyword that its receiver does not accept, or whose value it does not."""
 
     name: str
     """As written: `--local_rank`, `enable_liger_kernel`."""
@@ -119,6 +119,11 @@ class RejectedArgument:
     from_launcher: bool = False
     advice: str = ""
     """Set where the cure is not to respell or remove the name."""
+    fault: Literal["name", "value", "attribute", "override", "ignored"] = "name"
+    """The last three: it is read as an attribute; the project's override lacks it; that takes it and ignores it."""
+    value: Fact[object] = field(default_factory=Fact)
+    error: str = ""
+    """What the receiver says of a value that it refuses. `accepted` then holds the choices, if it has any."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,12 @@ def _imports_deepspeed(conditions: Conditions, run: Run) -> None:
         _deepspeed(conditions, run)
 
 
+def _imports_peft(conditions: Conditions, run: Run) -> None:
+    """Trainer imports it wherever it is installed."""
+    by_trainer = run.driver.map(lambda driver: driver == "trainer")
+    conditions.require(max(run.uses("import:peft"), by_trainer, key=lambda fact: fact.holds), "peft is imported")
+
+
 def _accumulation(conditions: Conditions, run: Run) -> None:
     configured = _setting(run, ACCUMULATION)
     steps = configured if whole(configured) else run.arguments[ACCUMULATION]
@@ -97,6 +103,7 @@ TRIGGERS: dict[str, Trigger] = {
     "fractional-prefetch": _fractional_prefetch,
     "half-precision": _one_of(lambda run: run.precision, "training is in half precision", *HALF),
     "imports-deepspeed": _imports_deepspeed,
+    "imports-peft": _imports_peft,
     "imports-setfit": _feature("import:setfit", "SetFit is imported"),
     "late-accelerator": _feature("late-accelerator", "a bare `Accelerator()` is built"),
     "offloaded-bitsandbytes-optimizer": _offloaded_bitsandbytes,

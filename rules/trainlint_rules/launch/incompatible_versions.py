@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
 from trainlint.knowledge.bad_versions import BadSet, bad_sets
-from trainlint.model import Conditions, Finding, Rule, Run, Signature, Truth
+from trainlint.knowledge.requirements import completed
+from trainlint.model import Conditions, Finding, Rule, Run, Signature, Truth, Version
 from trainlint_rules._names import install
-from trainlint_rules._step import in_training, will
+from trainlint_rules._step import in_training
 from trainlint_rules.launch._triggers import TRIGGERS
 
 
@@ -26,7 +27,7 @@ class IncompatibleVersions(Rule):
 
     ## Remedy
 
-    Install one of the releases that the finding names.
+    Install one of the releases that the finding names, with the other pins that it names beside that release.
 
     ## Fix safety
 
@@ -50,17 +51,26 @@ class IncompatibleVersions(Rule):
             conditions = _conditions(run, bad)
             if conditions.truth > (surest[bad.fault][1].truth if bad.fault in surest else Truth.NO):
                 surest[bad.fault] = bad, conditions
+        present = [bad for bad, _ in surest.values()]
         for bad, conditions in surest.values():
-            remedies = [install(library, version) for library, version in bad.ways_out]
-            yield self.finding(
-                conditions.severity,
-                f"the run {will(conditions)} crash: {bad.fault}",
-                conditions.reasons,
+            installs = (install(library, _way_out(library, own, present)) for library, own in bad.ways_out)
+            remedies = [whole for one in installs if (whole := completed(one, run.versions))]
+            yield from self.report(
+                conditions,
+                "the run",
+                f"crash: {bad.fault}",
                 symptom=bad.symptom,
-                unknowns=conditions.unknowns,
                 remedies=remedies,
                 help=", or ".join(filter(None, (bad.advice, *(remedy.title for remedy in remedies)))),
             )
+
+
+def _way_out(library: str, own: str, present: list[BadSet]) -> str:
+    """One release that leaves all of the run's bad sets, if their ways out have one."""
+    bounds = [bound for bad in present for bound in bad.bounds if bound.library == library in dict(bad.ways_out)]
+    named = sorted(number for bad in present for name, number in bad.ways_out if name == library)
+    leaving = (one for one in named if all(bound.holds(Version.exactly(library, one)) is Truth.NO for bound in bounds))
+    return next(leaving, own)
 
 
 def _conditions(run: Run, bad: BadSet) -> Conditions:

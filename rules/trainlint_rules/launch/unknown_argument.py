@@ -1,9 +1,22 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from trainlint.knowledge import signatures
 from trainlint.knowledge.renames import rename_of
-from trainlint.model import Finding, Reason, RejectedArgument, Remedy, RemoveKey, Rule, Run, Signature, Truth
-from trainlint_rules._names import install_accepting, nearest, respell
+from trainlint.model import (
+    Conditions,
+    Finding,
+    Reason,
+    RejectedArgument,
+    Remedy,
+    RemoveKey,
+    Rule,
+    Run,
+    Signature,
+    Truth,
+)
+from trainlint.model.versions import release
+from trainlint_rules._names import USE_THE_COUNT, install_accepting, nearest
+from trainlint_rules.launch._rewrites import REWRITES, is_given, renaming
 
 UNUSED_FLAGS = "Some specified arguments are not used by the HfArgumentParser"
 UNUSED_KEYS = "Some keys are not used by the HfArgumentParser"
@@ -13,6 +26,9 @@ LAUNCHER_CONFIG = "accelerate.ClusterConfig"
 CONVERTED_KEYS = ("fp16", "dynamo_backend")
 """Old keys that accelerate converts before it checks its config."""
 UNEXPECTED = "got an unexpected keyword argument"
+DASHES = "-\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}"
+"""What a flag may start with once it has been through a word processor."""
+LABELS = {"name": "this argument is unknown", "attribute": "it is read here", "override": "this lacks the parameter"}
 
 
 class UnknownArgument(Rule):
@@ -20,10 +36,11 @@ class UnknownArgument(Rule):
 
     The receiver is the script's own parser, a framework, `accelerate launch` for its YAML, or a class of transformers,
     TRL, peft or accelerate. For the libraries, generated tables say which release accepts which name, so a renamed or
-    removed argument is found as well as a misspelt one.
+    removed argument is found as well as a misspelt one. So is code that still reads a removed argument as an
+    attribute, and an override of `compute_loss` that lacks a keyword which Trainer passes.
 
     It is a warning where the version is unknown or newer than the tables, and no tabled release accepts the name.
-    Nothing is reported where only some releases in a version range refuse it.
+    Where only some of the releases that may be installed refuse it, it is listed as not checked.
 
     ## Example
 
@@ -33,11 +50,12 @@ class UnknownArgument(Rule):
 
     ## Remedy
 
-    Use the name that the finding suggests, or install a release that accepts the argument.
+    Use the replacement that the finding names. Where it knows none, it names a release that accepts the argument.
 
     ## Fix safety
 
-    Safe for a documented rename. Unsafe for a guessed spelling, and for removing the argument.
+    Safe for a documented rename, and for `warmup_ratio` and `group_by_length` where the value is spelt out beside the
+    name. Unsafe for a guessed spelling, and for removing an argument that had an effect.
 
     ## Source
 
@@ -55,45 +73,80 @@ class UnknownArgument(Rule):
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        for argument in (*run.rejected, *_accelerate_keys(run)):
-            if not argument.from_launcher and argument.rejected.holds >= Truth.MAYBE:
-                yield self._report(run, argument)
+        found = [
+            one for one in (*run.rejected, *_accelerate_keys(run)) if one.fault in LABELS and not one.from_launcher
+        ]
+        found = [argument for argument in found if argument.rejected.holds >= Truth.MAYBE]
+        for argument in found:
+            conditions, rejected = Conditions(), argument.rejected
+            conditions.add(rejected.holds, (Reason(LABELS[argument.fault], argument.span),), rejected.why_unknown)
+            advice, remedies = _ways_out(run, argument, found)
+            lacks = "has no attribute" if argument.fault == "attribute" else "does not accept"
+            yield from self.report(
+                conditions,
+                "the run",
+                f"stop: {argument.receiver} {lacks} `{argument.name}`",
+                also=rejected.reasons,
+                symptom=_symptom(argument),
+                remedies=remedies,
+                help=advice,
+            )
 
-    def _report(self, run: Run, argument: RejectedArgument) -> Finding:
-        tables = list(filter(None, (signatures.signature(key, run.versions) for key in argument.tables)))
-        name, rejected = _plain(argument.name), argument.rejected
-        spellings = {_plain(one): one for table in tables for one in table.names} | {
-            _plain(one): one for one in argument.accepted
-        }
-        renamed = next((new for new in rename_of(name).to if new in spellings), None)
-        knowing = next((table for table in tables if table.ever_accepts(name)), None)
-        moved = argument.advice or _moved(run, argument, name)
-        # A name that some release had, or that a neighbour takes, is no slip of the keyboard.
-        undashed = name if name in spellings and "-" in argument.name.lstrip("-") else None
-        better = renamed or undashed or (None if knowing or moved else nearest(name, spellings.keys() - {name}))
-        remedies, advice = [], moved or rename_of(name).advice
-        if better:
-            written = _spelt_like(argument.name, spellings[better])
-            in_python = argument.span is not None and argument.span.path.endswith((".py", ".ipynb"))
-            edits = respell(argument.span, argument.name, written, may_hold_value=in_python)
-            remedies += [Remedy(f"write `{written}`", edits, safe=bool(renamed))] if edits else []
-            advice = f"write `{written}`" if renamed else f"did you mean `{written}`?"
-        elif argument.span and advice.startswith("remove it"):
-            remedies.append(Remedy(f"remove `{argument.name}`", (RemoveKey(argument.span),)))
-        if knowing:
-            other = install_accepting(run.versions[knowing.library(name)], knowing.releases_accepting(name))
-            # Where no edit applies, the advice must not be lost behind a change of version.
-            remedies.append(Remedy(f"{advice}, or {other.title}", other.changes) if advice and not remedies else other)
-        outcome = "will stop" if rejected.known else "may stop"
-        return self.finding(
-            "error" if rejected.known else "warning",
-            f"the run {outcome}: {argument.receiver} does not accept `{argument.name}`",
-            (Reason("this argument is unknown", argument.span), *rejected.reasons),
-            symptom=_symptom(argument),
-            unknowns=() if rejected.known else (rejected.why_unknown,),
-            remedies=remedies,
-            help=advice or "remove it, or correct its name",
-        )
+
+def _ways_out(run: Run, argument: RejectedArgument, found: Sequence[RejectedArgument]) -> tuple[str, list[Remedy]]:
+    name, knowing = _plain(argument.name), _knowing(run, argument)
+    if argument.fault == "override":
+        use = f" and use it: {USE_THE_COUNT}" if name == "num_items_in_batch" else ", and pass it on"
+        return f"add the parameter `{name}=None`{use}", []
+    listed = (one for table in _tables(run, argument) for one in table.names)
+    spellings = {_plain(one): one for one in (*listed, *argument.accepted)}
+    if name in spellings and (written := _spelt_like(argument.name, spellings[name])) != argument.name:
+        return _respelt(argument, written, is_sure=False)
+    if renamed := next((new for new in rename_of(name).to if new in (knowing.names if knowing else spellings)), None):
+        if argument.fault == "name" and is_given(run, renamed):
+            return _removal(argument, f"remove it: `{renamed}` is set too")
+        return _respelt(argument, _spelt_like(argument.name, spellings[renamed]), is_sure=bool(knowing))
+    if moved := argument.advice or _moved(run, argument, name):
+        return moved, []
+    if not knowing:
+        if close := nearest(name, spellings.keys() - {name}):
+            return _respelt(argument, _spelt_like(argument.name, spellings[close]), is_sure=False)
+        return "remove it, or correct its name", []
+    version, accepting = run.versions[knowing.library(name)], knowing.releases_accepting(name)
+    is_removed = version.low is not None and any(release(one) < version.low for one in accepting)
+    if is_removed and (advice := rename_of(name).advice):
+        rewrite = REWRITES.get(name) if argument.fault == "name" and version.library == "transformers" else None
+        remedies = list(rewrite(run, argument)) if rewrite else []
+        return (remedies[0].title, remedies) if remedies else _removal(argument, advice)
+    # One release for all of the run's arguments, as far as there is one.
+    for other in found:
+        if (table := _knowing(run, other)) and table.library(_plain(other.name)) == version.library:
+            accepting = (
+                tuple(one for one in accepting if one in table.releases_accepting(_plain(other.name))) or accepting
+            )
+    install = install_accepting(version, accepting)
+    advice = f"remove it, or {install.title}" if install.changes else "remove it"
+    return advice, [Remedy(advice, install.changes)]
+
+
+def _respelt(argument: RejectedArgument, written: str, is_sure: bool) -> tuple[str, list[Remedy]]:
+    advice = f"write `{written}`" if is_sure else f"did you mean `{written}`?"
+    return advice, [Remedy(f"write `{written}`", renaming(argument, written), safe=is_sure and argument.rejected.known)]
+
+
+def _removal(argument: RejectedArgument, advice: str) -> tuple[str, list[Remedy]]:
+    if argument.span and argument.fault == "name" and advice.startswith("remove it"):
+        return advice, [Remedy(advice.replace("it", f"`{argument.name}`", 1), (RemoveKey(argument.span),))]
+    return advice, []
+
+
+def _tables(run: Run, argument: RejectedArgument) -> Iterator[signatures.Signature]:
+    return filter(None, (signatures.signature(key, run.versions) for key in argument.tables))
+
+
+def _knowing(run: Run, argument: RejectedArgument) -> signatures.Signature | None:
+    """A name that some release has is no slip of the keyboard."""
+    return next((table for table in _tables(run, argument) if table.ever_accepts(_plain(argument.name))), None)
 
 
 def _accelerate_keys(run: Run) -> Iterator[RejectedArgument]:
@@ -106,12 +159,12 @@ def _accelerate_keys(run: Run) -> Iterator[RejectedArgument]:
 
 
 def _plain(name: str) -> str:
-    return name.lstrip("-").replace("-", "_")
+    return name.lstrip(DASHES).replace("-", "_")
 
 
 def _spelt_like(written: str, accepted: str) -> str:
     """A flag stays a flag. Underscores are kept, since older parsers take nothing else."""
-    if not written.startswith("-"):
+    if not written.startswith(tuple(DASHES)):
         return _plain(accepted)
     return accepted if accepted.startswith("-") else f"--{accepted}"
 
@@ -129,13 +182,15 @@ def _moved(run: Run, argument: RejectedArgument, name: str) -> str:
 
 def _symptom(argument: RejectedArgument) -> str:
     name, receiver = argument.name, argument.receiver
+    if argument.fault == "attribute":
+        return f"AttributeError: '{receiver}' object has no attribute '{name}'"
     if receiver == "argparse":
         return f"error: unrecognized arguments: {name}"
     if receiver == LAUNCHER:
         return f"ValueError: The config file {UNKNOWN_IN_YAML} (['{name}'])"
     if "swift" in receiver.lower():
         return f"ValueError: remaining_argv: ['{name}']"
-    if name.startswith("-"):
+    if name.startswith(tuple(DASHES)):
         return f"ValueError: {UNUSED_FLAGS}: ['{name}']"
     if receiver.endswith("()"):
         return f"TypeError: {receiver.split()[-1]} {UNEXPECTED} '{name}'"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import ast
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from trainlint.knowledge.annotations import Demand
 from trainlint.model import Span
 from trainlint.script.containers import List
 from trainlint.script.library import Table
@@ -14,6 +16,7 @@ from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
 from trainlint.script.stdlib.command_line import Option, Parsed
 from trainlint.script.values import (
+    ANY_ITEMS,
     FALSE,
     MISSING,
     NONE,
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 table: Table[Evaluator] = Table()
 
 _SWITCHES = {"store_true": (TRUE, FALSE), "store_false": (FALSE, TRUE)}
+_DEMANDS: dict[Value, Demand] = {External("builtins.int"): "int", External("builtins.float"): "float"}
 
 
 @dataclass(eq=False)
@@ -51,6 +55,7 @@ class Declared(Value):
     default: Value = NONE
     convert: Value = NONE
     required: bool = False
+    choices: Value = NONE
 
 
 class Parser(Instance):
@@ -113,7 +118,8 @@ class Parser(Instance):
         count = "..." if isinstance(nargs, External) else constant(nargs) if kind in ("store", "append") else "*"
         convert = call.get(None, "type") if kind == "store" else UNKNOWN
         exact = isinstance(nargs, Const) and kind in ("store", "append")
-        return Declared((Option(flags, dest, count, call.get(None, "const"), exact),), default, convert, required)
+        option = Option(flags, dest, count, call.get(None, "const"), exact and not call.more_keywords)
+        return Declared((option,), default, convert, required, call.get(None, "choices"))
 
     def call_add_argument_group(self, call: Call) -> Value:
         return self
@@ -156,6 +162,13 @@ class Parser(Instance):
         parsed = command_line.parse(specs, words, self.abbreviations)
         if self.ev.process.argv is None and not self.needs_flags() and not self.ev.process.flags_expected:
             parsed.doubt = ""
+        if self.is_strict:
+            owners = {id(option): declared for declared in declarations for option in declared.options}
+            for option, flag, value in parsed.given:
+                for word in (
+                    (value.contents.items if isinstance(value, List) else (value,)) if option.nargs != 0 else ()
+                ):
+                    self.check_value(owners[id(option)], flag, word)
         namespace = into if isinstance(into, Instance) else Record(self.ev, "argparse.Namespace")
         if OPEN in self.slots:
             self.ev.write(namespace, OPEN, self[OPEN])
@@ -197,18 +210,46 @@ class Parser(Instance):
             return Const(result.value, value.reasons, value.literal)
         return Unknown(doubt_of(value), exists=True) if isinstance(result, Unknown) else result
 
-    def reject(self, parsed: Parsed) -> None:
-        """Report the flags that no option took."""
-        if OPEN in self.slots or self.overrides("error"):
-            return
-        accepted = tuple(
-            flag for declared in self.declarations() for option in declared.options for flag in option.flags
-        )
+    @property
+    def is_strict(self) -> bool:
+        """Whether all of its options are known, and it stops at what they do not take."""
+        return OPEN not in self.slots and not self.overrides("error")
+
+    def rejection(self, spelt: str, span: Span | None, accepted: tuple[str, ...]) -> Rejection:
         # argparse exits, which `except Exception` does not catch.
         is_caught = self.ev.handlers and not self.ev.expected.isdisjoint({"SystemExit", "BaseException"})
         certain = not is_caught and not any(may_be_missing(value) for value in self.slots.values())
-        for spelt, span in command_line.refused(parsed):
-            self.ev.trace.record(Rejection(spelt, span, self.name, self.span, accepted, certain))
+        return Rejection(spelt, span, self.name, self.span, accepted, certain)
+
+    def value_rejection(self, flag: Value, word: Value, error: str, choices: tuple[str, ...] = ()) -> Rejection:
+        spelt, span = command_line.split_assignment(flag)[0], command_line.span_of(word) or command_line.span_of(flag)
+        return replace(self.rejection(spelt, span, choices), value=word, error=f"error: argument {spelt}: {error}")
+
+    def check_value(self, declared: Declared, flag: Value, word: Value) -> None:
+        if not declared.options[0].exact:
+            return
+        choices = self.ev.elements(declared.choices) if isinstance(declared.choices, Items | List) else ANY_ITEMS
+        listed = [item.value for item in choices.items if isinstance(item, Const)]
+        error = command_line.complaint(_DEMANDS.get(declared.convert, "str"), word)
+        if not error and isinstance(text := constant(word), str) and text.strip():
+            try:
+                value = word if is_none(declared.convert) else self.ev.call(declared.convert, Call([word]))
+            except Raised as raised:
+                is_meant = raised.site is not None and isinstance(raised.site.node, ast.Raise)
+                value, error = UNKNOWN, f"invalid value: {text!r}" if is_meant else ""
+            if isinstance(value, Const) and choices.exact and len(listed) == len(choices.items):
+                error = "" if value.value in listed else f"invalid choice: {text!r}"
+        if error:
+            rejection = self.value_rejection(flag, word, error, tuple(map(str, listed)))
+            self.ev.trace.record(rejection, (rejection.name, rejection.span))
+
+    def reject(self, parsed: Parsed) -> None:
+        """Report the flags that no option took."""
+        accepted = tuple(
+            flag for declared in self.declarations() for option in declared.options for flag in option.flags
+        )
+        for spelt, span, _ in command_line.refused(parsed) if self.is_strict else ():
+            self.ev.trace.record(self.rejection(spelt, span, accepted), (spelt, span))
 
 
 @table.class_("argparse.ArgumentParser")

@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from trainlint.knowledge.annotations import Demand
 from trainlint.model import Cause, Doubt, Span
 from trainlint.script.containers import List
 from trainlint.script.stdlib.files import parse_json_text
 from trainlint.script.values import (
     ANY_ITEMS,
+    MISSING,
+    TRUE,
+    UNKNOWN,
     Const,
     Items,
     Unknown,
@@ -19,6 +23,7 @@ from trainlint.script.values import (
     constant,
     doubt_of,
     may_be_missing,
+    reasons_of,
 )
 
 if TYPE_CHECKING:
@@ -27,6 +32,8 @@ if TYPE_CHECKING:
 NO_LAUNCH = Doubt("no launch command gives the script's arguments", Cause.SURROUNDINGS)
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(("no", "false", "f", "n", "0"), False)
+"""The words that HfArgumentParser takes for a bool, in any case."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +60,8 @@ class Option:
 @dataclass
 class Parsed:
     values: dict[str, Value] = field(default_factory=dict)
+    given: list[tuple[Option, Value, Value]] = field(default_factory=list)
+    """Each flag that an option took, with its value: MISSING where it needs one and certainly has none."""
     rest: list[Value] = field(default_factory=list)
     strays: list[Value] = field(default_factory=list)
     """The plain words among the rest that certainly belong to no flag."""
@@ -106,9 +115,15 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
         else:
             flag, assigned = split_assignment(queue.pop(0))
             found = by_flag.get(flag) or (_abbreviated(by_flag, flag) if abbreviations else None)
+            if not found and (found := by_flag.get(flag[:2])):  # `-n4`, or `-vq`
+                tail = Const(constant(word)[2:], reasons_of(word))
+                assigned = None if found.nargs == 0 else tail
+                queue[:0] = [] if assigned else [Argument(f"-{tail.value}", tail.reasons, None, span_of(word))]
             is_closed = found is not None and (found.exact or assigned is not None)
             if found:
+                is_bare = found.nargs is None and not assigned and not given.sampled and _no_value_in(queue)
                 parsed.values[found.dest] = _consume(found, word, [assigned] if assigned else queue, bool(assigned))
+                parsed.given.append((found, word, MISSING if is_bare else parsed.values[found.dest]))
             else:
                 parsed.rest.append(word)
                 while not assigned and queue and not is_flag(queue[0]) and not positionals:
@@ -116,17 +131,42 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
     return parsed
 
 
-def refused(parsed: Parsed) -> Iterator[tuple[str, Span | None]]:
-    """What a strict parser stops at, as it is spelt."""
-    flags = [(split_assignment(word)[0], span_of(word)) for word in parsed.rest if is_flag(word)]
-    yield from (flag for flag in flags if flag[0] not in ("-h", "--help", "--"))
-    if not flags and not parsed.doubt:
-        yield from ((str(constant(word)), span_of(word)) for word in parsed.strays[:1])
+def refused(parsed: Parsed) -> Iterator[tuple[str, Span | None, Value]]:
+    """What a strict parser stops at, as it is spelt, with the value that goes with it."""
+    for word, following in zip(parsed.rest, [*parsed.rest, None][1:], strict=True):
+        flag, assigned = split_assignment(word)
+        if is_flag(word) and flag not in ("-h", "--help", "--"):
+            yield flag, span_of(word), assigned or (following if following and not is_flag(following) else TRUE)
+    if not any(map(is_flag, parsed.rest)) and not parsed.doubt:
+        yield from ((str(constant(word)), span_of(word), UNKNOWN) for word in parsed.strays[:1])
 
 
 def _abbreviated(by_flag: dict[str, Option], prefix: str) -> Option | None:
     matches = {option.dest: option for flag, option in by_flag.items() if flag.startswith(prefix)}
-    return matches.popitem()[1] if len(matches) == 1 and prefix.startswith("--") else None
+    return matches.popitem()[1] if len(matches) == 1 else None
+
+
+def _no_value_in(queue: list[Value]) -> bool:
+    """Whether every Python's argparse takes the next word for a flag, or there is none."""
+    return not queue or re.fullmatch(r"--?[A-Za-z]\S*", str(constant(queue[0]))) is not None
+
+
+def complaint(demand: Demand | None, word: Value) -> str:
+    """What argparse says of a value that does not meet the demand; empty where it does, or may."""
+    text = constant(word)
+    if word is MISSING:
+        return "" if demand in (None, "switch") else "expected one argument"
+    if not isinstance(text, str) or text.isspace():  # A blank comes from a broken line continuation.
+        return ""
+    if isinstance(demand, list):
+        return "" if text in map(str, demand) else f"invalid choice: {text!r}"
+    if demand in ("bool", "switch"):
+        return "" if text.lower() in BOOLEANS else f"Truthy value expected: got {text}"
+    try:
+        {"int": int, "float": float}.get(str(demand), str)(text)
+    except ValueError:
+        return f"invalid {demand} value: {text!r}"
+    return ""
 
 
 def _consume(option: Option, flag: Value, queue: list[Value], attached: bool = False) -> Value:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 
 from trainlint.script.process import Process
 from trainlint.sources.pins import packages_of
+from trainlint.sources.python import Definition, read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_DEPTH = 4
@@ -41,13 +43,27 @@ def _checkouts(workspace: Workspace, root: str, library: str) -> Iterator[str]:
 
 
 def _declares(workspace: Workspace, copy: str, name: str) -> bool:
-    names = "|".join(map(re.escape, {name, name.removeprefix("no_")}))
-    field = re.compile(rf"^[ \t]+(?:{names})[ \t]*:".encode(errors="replace"), re.MULTILINE)
-    for path in _modules(workspace, copy, MAX_DEPTH):
+    names = {name, name.removeprefix("no_")}
+    for path in filter(lambda path: _HOLDS_ARGUMENTS.search(path, len(copy)), _modules(workspace, copy, MAX_DEPTH)):
         with suppress(Unreadable):
-            if _HOLDS_ARGUMENTS.search(path, len(copy)) and field.search(workspace.read_bytes(path)):
+            module = read_module(workspace, path)
+            # Parsing is slow, and a file that never spells the name cannot declare it.
+            if name.removeprefix("no_") in module.masked and not names.isdisjoint(_declared(module.statements())):
                 return True
     return False
+
+
+def _declared(body: Iterable[ast.AST], in_class: bool = False) -> Iterator[str]:
+    """The fields of the classes, and the parameters of their constructors."""
+    for node in body:
+        if isinstance(node, Definition) and (node.is_class or node.name == "__init__"):
+            node = node.parse()
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and in_class:
+            yield node.target.id
+        elif isinstance(node, ast.FunctionDef):
+            yield from (parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs))
+        elif isinstance(node, ast.stmt | ast.ExceptHandler):
+            yield from _declared(ast.iter_child_nodes(node), in_class or isinstance(node, ast.ClassDef))
 
 
 def _modules(workspace: Workspace, folder: str, depth: int) -> Iterator[str]:

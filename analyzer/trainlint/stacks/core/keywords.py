@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from trainlint.knowledge.signatures import signature
-from trainlint.model import Fact, Reason, RejectedArgument, Truth
-from trainlint.script.functions import Function
+from trainlint.knowledge.signatures import Signature, signature
+from trainlint.model import Cause, Doubt, Fact, Reason, RejectedArgument, Truth
+from trainlint.script.convert import to_fact
 from trainlint.script.objects import Instance
 from trainlint.script.process import Rejection
-from trainlint.script.values import MISSING, Call, may_be_missing
+from trainlint.script.values import Call, may_be_missing
 from trainlint.sources.pins.declared import CHECKOUT
 from trainlint.stacks.core.copies import copy_declares, own_copy
 from trainlint.stacks.core.state import RunState
@@ -19,33 +21,92 @@ def check_names(state: RunState, keys: Sequence[str], name: str, rejection: Reje
     """Report a name that none of these tables accepts. With no table, the user's own parser has decided."""
     tables = [table for key in keys if (table := signature(key, state.ev.process.versions))]
     verdicts = [table.rejects(name) for table in tables]
+    if len(tables) < len(keys) or any(verdict.holds is Truth.NO for verdict in verdicts):
+        return
     copies = [table for table in tables if own_copy(state.ev.process, table.package)]
     # A checkout of a library states its version. A copy inside another project may be any, and is there to be changed.
     if not all(table.version.source and table.version.source.text.startswith(CHECKOUT) for table in copies):
         return
-    if len(tables) < len(keys) or any(verdict.holds < Truth.MAYBE for verdict in verdicts):
-        return
     if any(copy_declares(state.ev.process, package, name) for package in sorted({table.package for table in tables})):
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
-    reasons = [Reason("this parser does not know it", rejection.parser_span)] if rejection.parser_span else []
-    reasons += decider.rejects(name).reasons if decider else causes
+    if decider and any(verdict.holds is Truth.UNKNOWN for verdict in verdicts):
+        library = decider.library(name)
+        newest_accepts = decider.accepted_by_newest(name)
+        return _leave_unchecked(state, rejection, library, f"`{rejection.name}`", newest_accepts)
     doubt = next((verdict.why_unknown for verdict in verdicts if not verdict.known), "")
-    doubt = doubt or ("" if rejection.certain else "the parser differs from one path to another")
     if copies and not (decider and decider.ever_accepts(name)):
         doubt = doubt or "this checkout of the library may have added it"
     launch = state.plan.launch
-    argument = RejectedArgument(
+    argument = replace(
+        _rejected(rejection, doubt, *(decider.rejects(name).reasons if decider else causes)),
+        library=decider.library(name) if decider else None,
+        accepted=rejection.accepted or (decider.names if decider else ()),
+        tables=tuple(keys),
+        from_launcher=bool(launch and launch.rank_flag and name == "local_rank" and rejection.span is None),
+    )
+    return state.attempt(argument, (name, rejection.span))
+
+
+def check_value(state: RunState, table: Signature | None, name: str, rejection: Rejection, errors: list[str]) -> None:
+    """`errors` has what each release in range says of the value. With no table, the project declares the field."""
+    if table is None:
+        return state.attempt(_rejected(rejection, ""), (name, rejection.span))
+    library = table.library(name)
+    if is_altered(state, table):
+        return None
+    if not all(errors):
+        return _leave_unchecked(state, rejection, library, f"this value of `{rejection.name}`", not errors[-1])
+    argument = _rejected(rejection, table.gap(name), state.ev.process.versions[library].cited("refuses it"))
+    return state.attempt(replace(argument, library=library), (name, rejection.span))
+
+
+def _rejected(rejection: Rejection, doubt: str, *causes: Reason) -> RejectedArgument:
+    part = "this parser refuses it" if rejection.error else "this parser does not know it"
+    reasons = (*([Reason(part, rejection.parser_span)] if rejection.parser_span else []), *causes)
+    doubt = doubt or ("" if rejection.certain else "the parser differs from one path to another")
+    return RejectedArgument(
         rejection.name,
         rejection.span,
         rejection.parser,
         Fact.maybe(True, doubt, *reasons) if doubt else Fact.of(True, *reasons),
-        decider.library(name) if decider else None,
-        rejection.accepted or (decider.names if decider else ()),
-        tuple(keys),
-        from_launcher=bool(launch and launch.rank_flag and name == "local_rank" and rejection.span is None),
+        accepted=rejection.accepted,
+        fault="value" if rejection.error else "name",
+        value=to_fact(rejection.value),
+        error=rejection.error,
     )
-    state.attempt(argument, (name, rejection.span))
+
+
+def _leave_unchecked(state: RunState, rejection: Rejection, library: str, what: str, newest_accepts: bool) -> None:
+    """Of a declared range an installer picks the newest release. With none, any release may be installed."""
+    version = state.ev.process.versions[library]
+    if rejection.span and not (newest_accepts and (version.low or version.high)):
+        reason = f"only some releases of {library} accept {what}; pin the one that the run uses"
+        state.uncheck(Doubt(reason, Cause.RELEASE), rejection.span)
+
+
+def is_altered(state: RunState, table: Signature) -> bool:
+    """Whether the class may differ from the tabled one: a copy of its library is at hand, or it is patched."""
+    process, packages = state.ev.process, {table.package, "transformers"}
+    parts = (f".{table.key.rpartition('.')[2]}.", "transformers.training_args.", "transformers.trainer_utils.")
+    is_patched = any(part in name for name in state.ev.patches.slots for part in parts)
+    return is_patched or "unsloth" in process.imported or any(own_copy(process, one) for one in sorted(packages))
+
+
+def lacks_attribute(state: RunState, owner: Instance, table: Signature | None, name: str) -> bool:
+    """Whether the object is certainly without an argument of other releases."""
+    if table is None or owner.has_other_bases or not table.lacks_attribute(name):
+        return False
+    return not is_altered(state, table) and not copy_declares(state.ev.process, table.package, name)
+
+
+def report_attribute(state: RunState, owner: Instance, table: Signature | None, name: str) -> None:
+    site = state.ev.site
+    if table and site and isinstance(site.node, ast.Attribute) and "AttributeError" not in state.ev.expected:
+        span = replace(site.span, line=site.span.end_line, column=site.span.end_column - len(name))
+        rejected = Fact.of(True, state.ev.process.versions[table.library(name)].cited("has no such attribute"))
+        argument = RejectedArgument(name, span, owner.class_name, rejected, table.library(name), tables=(table.key,))
+        state.attempt(replace(argument, fault="attribute"), (name, span))
 
 
 def check_keywords(state: RunState, key: str, call: Call, own: Collection[str] = ()) -> None:
@@ -56,19 +117,4 @@ def check_keywords(state: RunState, key: str, call: Call, own: Collection[str] =
         return
     for name, value in call.keywords.items():
         if name not in own and not may_be_missing(value) and (span := call.keyword_span(name)):
-            check_names(state, (key,), name, Rejection(name, span, key.rpartition(".")[2], None, (), True))
-
-
-def check_override(state: RunState, owner: Instance, method: str, keyword: str, since: str) -> None:
-    """From the release `since`, Trainer passes `keyword` to a method that the project may have overridden."""
-    function = owner.cls.member(method) if owner.cls else MISSING
-    passes = state.since("transformers", since)
-    if not isinstance(function, Function) or not passes.truth() or own_copy(state.ev.process, "transformers"):
-        return
-    if (parameters := function.parameters()) and keyword not in parameters and not function.node.args.kwarg:
-        reason = state.ev.process.versions["transformers"].cited("passes it")
-        rejected = Fact.maybe(True, "whether something adapts Trainer's call", reason)
-        advice = f"give `{method}` the parameter `{keyword}=None`, or `**kwargs`"
-        state.trace.record(
-            RejectedArgument(keyword, function.span, f"the project's {method}()", rejected, advice=advice)
-        )
+            check_names(state, (key,), name, Rejection(name, span, key.rpartition(".")[2], None, (), True, value))

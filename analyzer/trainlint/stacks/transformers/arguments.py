@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 from trainlint.knowledge.signatures import Signature, signature
-from trainlint.model import Span
+from trainlint.model import Span, Truth
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Field, Instance, Slot
+from trainlint.script.process import Rejection
 from trainlint.script.stdlib.command_line import NO_LAUNCH
 from trainlint.script.stdlib.files import parse_json_text, read_settings
 from trainlint.script.values import (
@@ -32,7 +35,7 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.accelerate import distribution, fsdp
 from trainlint.stacks.core import keys
-from trainlint.stacks.core.keywords import check_keywords
+from trainlint.stacks.core.keywords import check_keywords, check_value, lacks_attribute, report_attribute
 from trainlint.stacks.core.logic import by_default, convert, doubted, labelled_if, pick
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
@@ -48,11 +51,16 @@ _COMPARED_WHEN_BUILT = (
     *("bf16", "fp16", "per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
+_TEMPLATE = re.compile(r"[${]|^\?\?\?$")
+"""A value that Hydra or a templating step fills in."""
 _MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config", "model_init_kwargs")
 
 
 class ArgumentsObject(distribution.State):
     """A library's dataclass. Fields that were not given take their defaults from the tables."""
+
+    unlisted = Slot[Value](MISSING)
+    """Why it may have been given more fields than are known."""
 
     def __init__(self, state: RunState, base: str) -> None:
         super().__init__(state, base)
@@ -75,11 +83,13 @@ class ArgumentsObject(distribution.State):
         if not self.has_other_bases:
             check_keywords(self.state, self.key, call, fields)
         positional = self.table.positional if self.table else ()
-        self.store(dict(zip(positional, call.args, strict=False)) | call.keywords)
+        keywords = {name: value for name, value in call.keywords.items() if not self._is_absent(name)}
+        self.store(dict(zip(positional, call.args, strict=False)) | keywords)
         super().init_fields(Call([], call.keywords, call.site, False, call.more_keywords), fields)
         if call.more_keywords:
             computed = "some of the trainer's arguments are computed at run time"
-            self.store({OPEN: Unknown(NO_LAUNCH if self.ev.process.argv is None else computed)})
+            self.unlisted = Unknown(NO_LAUNCH if self.ev.process.argv is None else computed)
+            self.store({OPEN: self.unlisted})
 
     def call___post_init__(self, call: Call) -> None:
         pass
@@ -90,7 +100,17 @@ class ArgumentsObject(distribution.State):
             return join((UNKNOWN, MISSING), UNKNOWN.why)
         return from_fact(table.default(name))
 
+    def _is_absent(self, name: str) -> bool:
+        table = self.table
+        is_whole = table is not None and table.key == self.key and self[OPEN] is self.unlisted
+        return is_whole and lacks_attribute(self.state, self, table, name)
+
+    def lacks(self, name: str) -> None:
+        report_attribute(self.state, self, self.table, name)
+
     def fallback(self, name: str) -> Value:
+        if self._is_absent(name) and name not in _NEW_NAMES:
+            return MISSING
         default = self.default(name)
         return doubted(default, doubt_of(self[OPEN])) if OPEN in self.slots and not may_be_missing(default) else default
 
@@ -146,9 +166,27 @@ class TrainingArguments(ArgumentsObject):
             ev.write(self, "fsdp", List(Items(tuple(Const(word, reasons_of(self["fsdp"])) for word in text.split()))))
         if state.plan.deepspeed:
             ev.write(self, "deepspeed", Const(state.plan.deepspeed))
+        self._check_enums()
         self.read_deepspeed()
         state.note(keys.HAS_ARGUMENTS, TRUE)
         state.note(distribution.EXPORTED_PRECISION, self.precision)
+
+    def _check_enums(self) -> None:
+        """Axolotl and ms-swift have choices of their own."""
+        table = signature("transformers.TrainingArguments", self.ev.process.versions)
+        if not table or self.has_other_bases or self.state.framework in ("axolotl", "swift"):
+            return
+        for name, value in [(name, value) for name, value in self.slots.items() if isinstance(name, str)]:
+            enums = table.demands(name, as_flag=False)
+            if not isinstance(value, Const) or not any(enums) or _TEMPLATE.search(str(value.value)):
+                continue
+            error = f"ValueError: {value.value} is not a valid …, please select one of {enums[-1]}"
+            errors = [error if isinstance(one, list) and value.value not in one else "" for one in enums]
+            if any(errors) and table.default(name).is_(value.value) < Truth.MAYBE:
+                span = value.literal or next((reason.span for reason in value.reasons if reason.span), self.place)
+                choices = tuple(map(str, enums[-1] or ()))
+                rejection = Rejection(name, span, self.class_name, None, choices, True, value, error)
+                check_value(self.state, table, name, rejection, errors)
 
     def read_deepspeed(self) -> None:
         state = self.state

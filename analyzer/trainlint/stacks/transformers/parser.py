@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 from dataclasses import dataclass
-from functools import partial
 
+from trainlint.knowledge.annotations import Demand, demand, kind
+from trainlint.knowledge.signatures import Signature
 from trainlint.model import Span
 from trainlint.script.containers import Dict, List, get_or_none
-from trainlint.script.objects import Class, Instance
+from trainlint.script.convert import to_fact
+from trainlint.script.objects import Class, Field, Instance
 from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
 from trainlint.script.stdlib.argparse import Declared, Parser
-from trainlint.script.stdlib.command_line import Option, Parsed
+from trainlint.script.stdlib.command_line import BOOLEANS, Option, Parsed
 from trainlint.script.stdlib.files import read_settings
 from trainlint.script.values import (
     FALSE,
@@ -33,21 +34,12 @@ from trainlint.script.values import (
     may_be_missing,
 )
 from trainlint.stacks.core.copies import own_copy
-from trainlint.stacks.core.keywords import check_names
+from trainlint.stacks.core.keywords import check_names, check_value
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.transformers.arguments import ArgumentsObject
 
-_TRUE_WORDS, _FALSE_WORDS = ("yes", "true", "t", "y", "1"), ("no", "false", "f", "n", "0")
-_KINDS = {
-    "bool": "bool",
-    "int": "int",
-    "float": "float",
-    "str": "str",
-    "list": "list",
-    "List": "list",
-    "dict": "dict",
-    "Dict": "dict",
-}
+_BUILDERS = ("_parse_dataclass_field", "_add_dataclass_arguments", "parse_known_args")
+"""The methods through which a subclass may change what a field takes."""
 
 
 def typed(kind: str, value: Value) -> Value:
@@ -56,39 +48,37 @@ def typed(kind: str, value: Value) -> Value:
         return value
     text = value.value
     if kind == "bool":
-        known = text.lower() in (*_TRUE_WORDS, *_FALSE_WORDS)
-        return Const(text.lower() in _TRUE_WORDS, value.reasons, value.literal) if known else UNKNOWN
+        return Const(BOOLEANS[text.lower()], value.reasons, value.literal) if text.lower() in BOOLEANS else UNKNOWN
     number = command_line.literal(value) if kind in ("int", "float") else value
     return number if isinstance(constant(number), int | float) else Const(text, value.reasons, value.literal)
 
 
-def _convert(kind: str, call: Call) -> Value:
-    return typed(kind, call.get(0))
+@dataclass(frozen=True)
+class Flag:
+    """One field, as the parser sees it."""
 
+    kind: str
+    demands: list[Demand | None]
+    """One for each release that the run may use."""
+    table: Signature | None = None
+    """Set where a library declares the field."""
+    aliases: tuple[str, ...] = ()
 
-def flag_options(name: str, kind: str, aliases: tuple[str, ...] = (), dashes: bool = True) -> tuple[Option, ...]:
-    flags = (*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-') if dashes else name}")), *aliases)
-    if kind == "bool":
-        return Option(flags, name, "?", TRUE), Option(
-            (f"--no_{name}", f"--no-{name.replace('_', '-')}"), name, 0, FALSE
-        )
-    # A field whose type is not plain may be a switch, a word or a list, as `fsdp` and `report_to` are.
-    return (
-        Option(
-            flags, name, "+" if kind == "list" else "?" if kind == "other" else None, TRUE, kind in ("int", "float")
-        ),
-    )
+    def options(self, name: str, dashes: bool) -> tuple[Option, ...]:
+        flags = (*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-') if dashes else name}")), *self.aliases)
+        exact = None not in self.demands
+        if self.kind == "bool":
+            nargs = None if all(one == "bool" for one in self.demands) else "?"
+            negated = Option((f"--no_{name}", f"--no-{name.replace('_', '-')}"), name, 0, FALSE)
+            return Option(flags, name, nargs, TRUE), negated
+        # A field whose type is not plain may be a switch, a word or a list, as `fsdp` and `report_to` are.
+        nargs = None if exact else {"list": "+", "other": "?"}.get(self.kind)
+        return (Option(flags, name, nargs, TRUE, exact),)
 
-
-def _kind(annotation: ast.expr | None) -> str:
-    names = [
-        node.id if isinstance(node, ast.Name) else node.attr
-        for node in ast.walk(annotation or ast.Pass())
-        if isinstance(node, ast.Name | ast.Attribute)
-    ]
-    kinds = [_KINDS[name] for name in names if name in _KINDS]
-    is_union = "Union" in names or (len(set(kinds)) > 1 and kinds[0] not in ("list", "dict"))
-    return kinds[0] if kinds and not is_union else "other"
+    def convert(self, call: Call) -> Value:
+        """A refused value becomes unknown, so that it is reported once."""
+        word = call.get(0)
+        return UNKNOWN if all(command_line.complaint(one, word) for one in self.demands) else typed(self.kind, word)
 
 
 @dataclass
@@ -96,8 +86,7 @@ class Shape:
     """The fields of one of the parser's dataclasses."""
 
     cls: Value
-    kinds: dict[str, str]
-    aliases: dict[str, tuple[str, ...]]
+    fields: dict[str, Flag]
     table: str | None
     complete: bool
 
@@ -111,23 +100,25 @@ def _shape(state: RunState, cls: Value) -> Shape:
         else None
     )
     table = blank.table if isinstance(blank, ArgumentsObject) else None
-    kinds: dict[str, str] = {name: table.kind(name) for name in table.names} if table else {}
-    aliases = {}
-    for name, spec in (cls.fields() if isinstance(cls, Class) else {}).items():
-        kinds[name] = _kind(spec.annotation)
-        # The parser hands a field's metadata on to argparse.
-        if not all(is_none(get_or_none(spec.metadata, key)) for key in ("nargs", "action", "type")):
-            kinds[name] = "list" if constant(get_or_none(spec.metadata, "nargs")) in ("+", "*") else "other"
-        listed = get_or_none(spec.metadata, "aliases")
-        aliases[name] = tuple(
-            str(constant(item))
-            for item in (state.ev.elements(listed).items if isinstance(listed, List) else (listed,))
-            if constant(item)
-        )
+    fields = {name: Flag(table.kind(name), table.demands(name), table) for name in table.names} if table else {}
+    fields |= {name: _own_flag(state, spec) for name, spec in (cls.fields() if isinstance(cls, Class) else {}).items()}
     tabled = isinstance(blank, ArgumentsObject) and table is not None and table.key == blank.key
     one_base = not isinstance(cls, Class) or len([entry for entry in cls.mro if not isinstance(entry, Class)]) <= 1
     complete = (tabled and one_base) or (isinstance(cls, Class) and cls.fully_known and cls.is_dataclass)
-    return Shape(cls, kinds, aliases, table.key if table and tabled else None, complete)
+    return Shape(cls, fields, table.key if table and tabled else None, complete)
+
+
+def _own_flag(state: RunState, spec: Field) -> Flag:
+    """The parser hands a field's metadata on to argparse."""
+    listed = get_or_none(spec.metadata, "aliases")
+    items = state.ev.elements(listed).items if isinstance(listed, List) else (listed,)
+    aliases = tuple(str(constant(item)) for item in items if constant(item))
+    if not all(is_none(get_or_none(spec.metadata, key)) for key in ("nargs", "action", "type")):
+        is_list = constant(get_or_none(spec.metadata, "nargs")) in ("+", "*")
+        return Flag("list" if is_list else "other", [None], None, aliases)
+    has_default = spec.default is not MISSING and not is_none(spec.default)
+    choices = to_fact(get_or_none(spec.metadata, "choices")).value
+    return Flag(kind(spec.annotation), [demand(spec.annotation, has_default, choices)], None, aliases)
 
 
 class HfArgumentParser(Parser):
@@ -137,6 +128,7 @@ class HfArgumentParser(Parser):
         super().__init__(state.ev, base)
         self.state = state
         self.shapes: list[Shape] = []
+        self.fields: dict[str, Flag] = {}
 
     def call___init__(self, call: Call) -> None:
         self.span = call.span
@@ -147,10 +139,9 @@ class HfArgumentParser(Parser):
         self.shapes = [_shape(self.state, cls) for cls in classes]
         dashes = self._takes_dashes.truth() is not False
         self.slots["dataclass_types"] = List(Items(tuple(classes)))
-        for shape in self.shapes:
-            for name, kind in shape.kinds.items():
-                spellings = flag_options(name, kind, shape.aliases.get(name, ()), dashes)
-                self.slots[name, "field"] = Declared(spellings, MISSING, Native(partial(_convert, kind)))
+        self.fields = {name: flag for shape in self.shapes for name, flag in shape.fields.items()}
+        for name, flag in self.fields.items():
+            self.slots[name, "field"] = Declared(flag.options(name, dashes), MISSING, Native(flag.convert))
         if not all(shape.complete for shape in self.shapes):
             self.escape(self.ev)
 
@@ -203,8 +194,7 @@ class HfArgumentParser(Parser):
         launch = self.state.plan.launch
         place = values.span or (launch.span if launch else None)
         outputs = self._build(values, place, doubt)
-        fields = {name for shape in self.shapes for name in shape.kinds}
-        if any(name not in fields for name, _ in namespace.as_dict().entries()):
+        if any(name not in self.fields for name, _ in namespace.as_dict().entries()):
             outputs.append(namespace)
         return Items((*outputs, *([List(Items(tuple(parsed.rest), bool(doubt)))] if lenient.truth() else [])))
 
@@ -232,33 +222,52 @@ class HfArgumentParser(Parser):
         doubt = doubt or (doubt_of(values.store[OPEN]) if values.open else "")
         outputs = []
         for shape in self.shapes:
-            keywords = {str(name): value for name, value in values.entries() if name in shape.kinds}
+            keywords = {str(name): value for name, value in values.entries() if name in shape.fields}
             built = self.ev.call(shape.cls, Call([], keywords, None, False, bool(doubt)))
             if isinstance(built, ArgumentsObject):
                 built.place = place
             outputs.append(built)
         return outputs
 
+    def check_value(self, declared: Declared, flag: Value, word: Value) -> None:
+        name = declared.options[0].dest
+        if declared is not self[name, "field"]:
+            return super().check_value(declared, flag, word)
+        field, is_customised = self.fields[name], any(map(self.overrides, _BUILDERS))
+        errors = [command_line.complaint(one, word) for one in field.demands]
+        if any(errors) and not is_customised:
+            choices = tuple(map(str, field.demands[-1])) if isinstance(field.demands[-1], list) else ()
+            rejection = self.value_rejection(flag, word, max(errors), choices)
+            check_value(self.state, field.table, name, rejection, errors)
+        return None
+
     def _reject_keys(self, settings: Dict, allowed: tuple[str, ...] = ()) -> None:
         for key, value in settings.entries():
             if key not in allowed and not may_be_missing(value):
-                self._check(str(key), str(key), settings.key_span(key))
+                self._check(str(key), str(key), settings.key_span(key), value)
 
     def reject(self, parsed: Parsed) -> None:
-        for spelt, span in command_line.refused(parsed):
-            self._check(spelt.lstrip("-").replace("-", "_"), spelt, span)
+        for option, flag, value in parsed.given:
+            if option.dest in self.fields:
+                self._check(option.dest, command_line.split_assignment(flag)[0], command_line.span_of(flag), value)
+        for spelt, span, value in command_line.refused(parsed):
+            name = spelt.lstrip("-").replace("-", "_")
+            if name not in self.fields:
+                self._check(name, spelt, span, value)
+            elif OPEN not in self.slots and len(name) > 1:  # The tables keep an alias without its dashes.
+                is_dashed = spelt.startswith("--") and "-" in spelt[3:] and self._takes_dashes.truth() is False
+                release = self.ev.process.versions["transformers"].cited("takes no dashes within a flag's name")
+                check_names(self.state, (), name, self._unused(spelt, span, value), *[release] * is_dashed)
 
-    def _check(self, name: str, spelt: str, span: Span | None) -> None:
-        if OPEN in self.slots or name in ("h", "help", ""):
-            return
-        tables = tuple(shape.table for shape in self.shapes if shape.table)
-        names = tuple(name for shape in self.shapes for name in shape.kinds)
-        rejection = Rejection(spelt, span, self.name, self.span, names, not self.ev.handlers)
-        if name not in names:
-            check_names(self.state, tables, name, rejection)
-        elif "-" in spelt.lstrip("-") and spelt.startswith("-") and self._takes_dashes.truth() is False:
-            release = self.ev.process.versions["transformers"].cited("takes no dashes within a flag's name")
-            check_names(self.state, (), name, rejection, release)
+    def _check(self, name: str, spelt: str, span: Span | None, value: Value) -> None:
+        """A library's field may be there in only some of the releases that the run may use."""
+        field = self.fields.get(name)
+        if OPEN not in self.slots and name not in ("h", "help", "") and (field is None or field.table):
+            tables = tuple(shape.table for shape in self.shapes if shape.table)
+            check_names(self.state, tables, name, self._unused(spelt, span, value))
+
+    def _unused(self, spelt: str, span: Span | None, value: Value) -> Rejection:
+        return Rejection(spelt, span, self.name, self.span, tuple(self.fields), not self.ev.handlers, value)
 
 
 @library.class_("transformers:HfArgumentParser", "trl:TrlParser")

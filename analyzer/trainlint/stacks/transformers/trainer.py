@@ -34,7 +34,7 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.accelerate import distribution
 from trainlint.stacks.core import keys
-from trainlint.stacks.core.keywords import check_keywords, check_override
+from trainlint.stacks.core.keywords import check_keywords, lacks_attribute, report_attribute
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import INTEGER
@@ -42,7 +42,7 @@ from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, optimize
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
-from trainlint.stacks.transformers import checkpointing
+from trainlint.stacks.transformers import checkpointing, overrides
 from trainlint.stacks.transformers.arguments import TrainingArguments
 from trainlint.stacks.transformers.pretrained import Pretrained, run_missed_decoder
 
@@ -82,6 +82,7 @@ class Trainer(Modelled):
             call.more_keywords or (len(call.args) > len(order)),
         )
         self.span = call.span
+        self.store({overrides.ACCEPTS_LOSS_KWARGS: overrides.BY_THE_MODEL})
         given = self.given.keywords.get("args", UNKNOWN if self.given.more_keywords else NONE)
         self.store({"args": each(given, lambda args: self.default_arguments() if is_none(args) else args)})
         model = self.given.get(None, "model")
@@ -92,6 +93,14 @@ class Trainer(Modelled):
     given = Slot(Call())
     started = Slot(Call())
     callbacks = Slot[Value](Items())
+
+    def fallback(self, name: str) -> Value:
+        table = signature(self.key, self.ev.process.versions) if self.base.startswith("transformers.") else None
+        is_absent = OPEN not in self.slots and lacks_attribute(self.state, self, table, name)
+        return MISSING if is_absent else super().fallback(name)
+
+    def lacks(self, name: str) -> None:
+        report_attribute(self.state, self, signature(self.key, self.ev.process.versions), name)
 
     def default_arguments(self) -> Value:
         return TrainingArguments(self.state).construct(Call())
@@ -137,7 +146,7 @@ class Trainer(Modelled):
             lambda: checkpointing.enable_for(state, model, kwargs, request),
             lambda: checkpointing.remember_choice(state, get_or_none(kwargs, "use_reentrant")),
         )
-        self._check_overrides(model, switch)
+        overrides.check_signatures(self, model, switch)
         optimizers = (
             ev.item(self.given.get(None, "optimizers"), Const(0)) if "optimizers" in self.given.keywords else NONE
         )
@@ -158,6 +167,7 @@ class Trainer(Modelled):
         ev.call_method(engine, "train", Call())
         self._tell_callbacks(model, ("on_train_begin", "on_epoch_begin", "on_step_begin"))
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
+        overrides.check_loss_scale(self, model)
         self._tell_callbacks(model, ("on_train_end",))
 
     def _refuse_optimizers(self, optimizer: Value, args: TrainingArguments) -> None:
@@ -186,13 +196,6 @@ class Trainer(Modelled):
             *self.ev.elements(self.callbacks).items,
         ):
             self.ev.for_each(given, tell)
-
-    def _check_overrides(self, model: Value, checkpoints: Value) -> None:
-        """Read in transformers' trainer.py. 4.47.0 and 4.48.0 pass `num_items_in_batch` for some models only."""
-        if not self.overrides("training_step") and self.base.startswith("transformers."):
-            check_override(self.state, self, "compute_loss", "num_items_in_batch", "4.46")
-        if checkpoints.truth() and isinstance(inner := unwrapped(model), Module) and not self.state.framework:
-            check_override(self.state, inner, "gradient_checkpointing_enable", checkpointing.KWARGS, "4.35")
 
     def _handle(self, model: Value) -> tuple[Span, str] | None:
         """Where the script has the model in a variable, so that a fix can call it."""
