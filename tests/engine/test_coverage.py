@@ -102,6 +102,11 @@ def test_launch_that_the_calling_script_does_not_reach_is_checked(tmp_path):
     assert result.entries == ["train.sh:2", "train.sh:4"]
 
 
+def test_training_launch_that_cannot_start_is_an_error(tmp_path):
+    result = check(write(tmp_path, {**HEALTHY, "typo.sh": "python trian.py --deepspeed ds_config.json\n"}))
+    assert (result.status, [finding["path"] for finding in result.json["findings"]]) == (1, ["typo.sh"])
+
+
 def test_error_that_rests_on_a_guess_is_listed(tmp_path):
     recipe = "model_name_or_path: gpt2\nstage: sft\ndo_train: true\noutput_dir: o\nfp16: true\nbf16: true\n"
     files = {"a.yaml": recipe, "run.sh": "torchrun main.py a.yaml", "main.py": "import house\nhouse.main()\n"}

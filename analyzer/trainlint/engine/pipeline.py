@@ -260,7 +260,7 @@ def _without_errors(verdict: Verdict) -> Verdict:
 
 def _meant_to_train(plan: Plan, run: Run, workspace: Workspace) -> bool:
     launch = plan.launch
-    if launch and (launch.launcher != "python" or launch.tool):
+    if launch and (launch.launcher != "python" or launch.tool or (launch.obstacles and launch.script is None)):
         return True
     if launch and any(_TRAINING_FLAG.match(word.text or word.prefix) for word in launch.arguments):
         return True

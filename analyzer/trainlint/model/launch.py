@@ -170,5 +170,3 @@ class Plan:
     """The project's DeepSpeed configs. Where nothing says which one is used, they support a warning at most."""
     versions: Versions = field(default_factory=Versions)
     gpu: Fact[Gpu] = field(default_factory=Fact)
-    step_limit: int | None = None
-    """In place of the evaluator's own."""
