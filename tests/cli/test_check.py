@@ -242,7 +242,7 @@ def test_affected_however_the_file_is_named(tmp_path, folder, changed):
 
 def test_piped_diff_shows_no_secret(tmp_path):
     token = "hf_" + "aB3" * 12
-    result = run(write(tmp_path, {"m.py": f'{MODEL}TOKEN = "{token}"\n'}), "check", "--diff")
+    result = run(write(tmp_path, {"m.py": f"{MODEL.rstrip()}  # {token}\n"}), "check", "--diff")
     assert ("use_reentrant" in result.out, token in result.out, "use --fix" in result.err) == (True, False, True)
 
 

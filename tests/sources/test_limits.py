@@ -16,7 +16,6 @@ FILES = {
     "python size": ("train.py", TRAINING + "#" * 2**24),
     "python brackets": ("train.py", f"x = {DEEP}\n{TRAINING}"),
     "unlaunched script": ("other.py", f"x = {DEEP}\n{TRAINING}"),
-    "unlaunched script": ("other.py", f"x = {DEEP}\n{TRAINING}"),
     "model brackets": ("model.py", MODEL.replace("checkpoint(", f"checkpoint({DEEP}, ")),
     "cell brackets": ("a.ipynb", json.dumps({"cells": [{"cell_type": "code", "source": f"x = {DEEP}\n{TRAINING}"}]})),
     "shell size": ("train.sh", EXAMPLE["train.sh"] + "#" * 2**20),

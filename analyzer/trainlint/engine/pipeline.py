@@ -15,6 +15,7 @@ from trainlint.engine.discovery.plans import Planned, Planner, RunSource
 from trainlint.engine.discovery.roles import Role, role_of
 from trainlint.engine.discovery.scope import File
 from trainlint.engine.unreadable import settle_unreadable
+from trainlint.knowledge.requirements import with_whole_sets
 from trainlint.model import (
     Cause,
     DeepSpeed,
@@ -178,13 +179,13 @@ class Pipeline:
                 versions = versions.replacing(version)
             if file.kind == "config":
                 run = _of_config_alone(file.path, versions, self.workspace)
-                return self._apply(lambda rule: rule.check_run(run), Span(file.path), ())
+                return self._apply(lambda rule: rule.check_run(run), Span(file.path), (), versions)
             source = replace(self._scan(file, bool(runs)), versions=versions)
         except Exception as error:
             return Verdict(errors=(("", _failure(file.path, error)),))
         if not runs and file.path not in self.workspace.overlay:
             self.workspace.forget(file.path)
-        return self._apply(lambda rule: rule.check_file(source, runs), Span(file.path), source.problems)
+        return self._apply(lambda rule: rule.check_file(source, runs), Span(file.path), source.problems, versions)
 
     def _role(self, file: File) -> Role:
         try:
@@ -215,7 +216,7 @@ class Pipeline:
             failure = _failure(f"{plan.entry.path}:{plan.entry.line}", error)
             return Evaluated(Run(plan.entry, plan.launch), Verdict(errors=(("", failure),)))
         run = replace(run, entry=run.entry or plan.entry)
-        verdict = self._apply(lambda rule: rule.check_run(run), plan.entry, run.unchecked)
+        verdict = self._apply(lambda rule: rule.check_run(run), plan.entry, run.unchecked, run.versions)
         # The evaluator's own budgets are limits too, but leave no file unread.
         unread = {problem.span for problem in as_read.unreadable}
         past_limits = tuple(p for p in run.unchecked if p.cause is Cause.LIMIT and p.span in unread)
@@ -226,12 +227,14 @@ class Pipeline:
         scan = partial(scan_file, file.path, self.workspace, file.root)
         return self.memo.get(f"scan {file.path} {digest(file.root)}", scan).value if is_in_run else scan()
 
-    def _apply(self, check: Callable[[Rule], Iterable[Finding]], entry: Span, problems: Sequence[Problem]) -> Verdict:
+    def _apply(
+        self, check: Callable[[Rule], Iterable[Finding]], entry: Span, problems: Sequence[Problem], versions: Versions
+    ) -> Verdict:
         findings: list[Finding] = []
         errors: list[tuple[str, str]] = []
         for rule in self.rules:
             found, failures = collect([rule], check)
-            findings += (finding if finding.span else replace(finding, span=entry) for finding in found)
+            findings += (with_whole_sets(replace(finding, span=finding.span or entry), versions) for finding in found)
             errors += ((rule.code, f"{entry.path}:{entry.line}: {failure}") for failure in failures)
         return Verdict(tuple(findings), tuple(problems), tuple(errors))
 
