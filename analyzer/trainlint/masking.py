@@ -47,7 +47,7 @@ _DOUBTFUL_NAME = re.compile(r"(?:^|_)(?:token|pass|pat|auth|credentials?|sig|sig
 _VOCABULARY = re.compile(r"(?:^|_)(?:pad|[be]os|unk|sep|cls|mask|special|image|placeholder|start|end|stop|cache)_")
 _RANDOM = re.compile(r"[A-Za-z0-9]{16}|(?=[A-Za-z0-9]{8})(?:[A-Za-z]\d+[A-Za-z]|\d[A-Za-z]+\d)")
 _PLACEHOLDER = re.compile(r"(?i:true|false|none|null|auto|required)|\$\w+|\$[({].*|\{.*|<.*>|--.*|\*+|.{0,3}")
-_CODE = re.compile(r"[A-Za-z_][\w.]*[(\[].*|(?:\w+\.)*(?:\w+_)?(?i:token|key|secret|password)")
+_CODE = re.compile(r"[\w.]*[(\[].*|str|bool|(?:\w+\.)*(?:(?:\w+_)?(?i:token|key|secret|password)|\w+Token)")
 
 
 @lru_cache(maxsize=4096)

@@ -50,6 +50,7 @@ ORDINARY = [
     "load(use_auth_token=True, token=args.hub_token, api_key=api_key, hub_token=None)",
     'load(hf_token=os.environ["HF_TOKEN"], password=getpass())',
     'HF_TOKEN = os.getenv("HF_TOKEN")',
+    "password: bool, token: StreamedOutputToken, secret = (given or default)",
     "hub_token: Optional[str] = None",
     f'key="{HEX}", revision="{HEX}", CACHE_KEY={HEX} "fingerprint": "{HEX[:32]}"',
     "flash_attn_func(query, key=key_states, past_key_value=cache1a2b3c4d)",

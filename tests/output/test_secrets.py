@@ -45,6 +45,18 @@ def test_no_output_and_no_cache_file_holds_a_secret(tmp_path, name):
         assert WORD not in text and HUB[-9:] not in text
 
 
+def test_a_variable_is_shown_by_name_and_the_script_still_tests_its_value(tmp_path):
+    guard = "source .env\n[[ $HF_TOKEN == hf_* ]] || exit 1"
+    write(tmp_path, edited(PROJECTS["dotenv"], "train.sh", "source .env", guard))
+    assert any("https://ci:$HF_TOKEN@" in problem["reason"] for problem in check(tmp_path).json["unchecked"])
+
+
+def test_a_secret_in_a_variable_does_not_cost_the_run_its_cache(tmp_path):
+    check(write(tmp_path / "project", PROJECTS["dotenv"]))
+    (steps,) = (tmp_path / "project-cache").glob("*-steps.*")
+    assert b"trainlint.model.run:Run" in steps.read_bytes()
+
+
 def test_masking_moves_no_column(tmp_path):
     lines = run(write(tmp_path, PROJECTS["flag"]), "check", "--select", "TL404").out.splitlines()
     assert "--hub_token ********* --lazy" in lines[3]

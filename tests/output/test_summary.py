@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -93,3 +94,10 @@ def test_a_plain_trainer_project_is_followed_all_the_way(tmp_path):
     write(tmp_path, EXAMPLE)
     assert "The run was followed to its first optimizer step and end.\n" in run(tmp_path, "check").out
     assert run(tmp_path, "show").out.endswith("  followed to its first optimizer step and its end\n")
+
+
+def test_it_does_not_speak_of_all_runs_while_one_may_have_been_missed():
+    report = replace(report_of(Reach(ENTRY, first_step=True, end=True), unchecked=(STOP,)), unfollowed=(STOP,))
+    assert render(report).endswith(
+        " 1 run was followed to its first optimizer step and end. 1 thing could not be checked.\n"
+    )

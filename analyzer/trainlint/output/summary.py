@@ -83,10 +83,12 @@ def _worth(report: Report) -> Iterator[str]:
         yield "The check is incomplete: trainlint itself failed."
         return
     whole, partly = sum(map(_trained, report.reach)), sum(not reach.followed for reach in report.reach)
+    # What was not followed may hold a run that is not counted.
+    total = len(report.reach) + (0 if partly else len(report.unfollowed))
     if whole:
-        yield f"{_share(whole, report)} followed to {'its' if whole == 1 else 'their'} first optimizer step and end."
+        yield f"{_share(whole, total)} followed to {'its' if whole == 1 else 'their'} first optimizer step and end."
     if partly:
-        yield f"{_share(partly, report)} not fully followed."
+        yield f"{_share(partly, total)} not fully followed."
     # Under `strict`, a run that was not followed is among the failures too.
     failures = set(report.failures).difference(report.unfollowed if partly else ())
     if missed := len(_unchecked(report)) + len(failures):
@@ -95,7 +97,7 @@ def _worth(report: Report) -> Iterator[str]:
         yield "No training run was found."
 
 
-def _share(number: int, report: Report) -> str:
-    if number == len(report.reach):
+def _share(number: int, total: int) -> str:
+    if number == total:
         return "The run was" if number == 1 else "All runs were"
     return f"{counted(number, 'run')} {'was' if number == 1 else 'were'}"
