@@ -24,6 +24,12 @@ MAX_ENTRIES = 5_000
 """YAML aliases can make a small file expand without bound."""
 
 
+def using(config: DeepSpeedConfig, *lines: Reason) -> Conditions:
+    conditions = Conditions()
+    conditions.add(config.used.holds, lines, "whether the run uses this config")
+    return conditions
+
+
 def trains_with(run: Run, config: DeepSpeedConfig) -> Conditions:
     conditions = in_training(run)
     conditions.add(config.used.holds, unknown="whether the run uses this config")

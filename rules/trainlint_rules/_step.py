@@ -7,6 +7,7 @@ from trainlint.model import (
     Change,
     CheckpointUse,
     Conditions,
+    DeepSpeedConfig,
     Fact,
     Finding,
     Remedy,
@@ -48,6 +49,12 @@ def checkpointed(run: Run, use: CheckpointUse, *, reentrant: bool) -> Conditions
 
 def under_zero3(conditions: Conditions, run: Run) -> None:
     conditions.require(run.sharding, "ZeRO stage 3 partitions the weights", lambda sharding: sharding == "zero3")
+
+
+def zero3_configs(run: Run) -> list[DeepSpeedConfig]:
+    """The configs that the engine may get, without those of a lower stage."""
+    stages = ((config, config.root.fact("zero_optimization", "stage")) for config in run.deepspeed.alternatives)
+    return [config for config, stage in stages if stage.is_(None, 0, 1, 2) is not Truth.YES]
 
 
 def will(conditions: Conditions) -> str:
@@ -94,9 +101,8 @@ def reentrant_remedies(run: Run, use: CheckpointUse) -> Iterator[Remedy]:
 
 
 def stage_2_remedy(run: Run) -> Remedy:
-    config = run.deepspeed.config
-    stage = config.root.fact("zero_optimization", "stage") if config else run.sharding
-    return Remedy("use ZeRO stage 2, if the model fits on one GPU", rewrite(stage, 2))
+    stages = [config.root.fact("zero_optimization", "stage") for config in zero3_configs(run)] or [run.sharding]
+    return together("use ZeRO stage 2, if the model fits on one GPU", *(rewrite(stage, 2) for stage in stages))
 
 
 def switch_precision(run: Run, old: str, new: str) -> Remedy:

@@ -69,6 +69,14 @@ class DeepSpeed:
     def config(self) -> DeepSpeedConfig | None:
         return self.configs[-1] if self.configs else None
 
+    @property
+    def alternatives(self) -> tuple[DeepSpeedConfig, ...]:
+        """The engine's config, or each of those among which a branch chooses."""
+        if self.config is None or self.config.used.known:
+            return self.configs[-1:]
+        loading = self.config.loader == "zero.Init"
+        return tuple(one for one in self.configs if not one.used.known and (one.loader == "zero.Init") == loading)
+
 
 @dataclass(frozen=True)
 class Fsdp:

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from trainlint.knowledge.releases import FIXED_DEEPSPEED
 from trainlint.model import (
     Cast,
     Conditions,
@@ -15,8 +16,8 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO
-from trainlint_rules._step import HALF, in_training, set_argument, under_zero3
+from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, trains_with
+from trainlint_rules._step import HALF, in_training, set_argument, under_zero3, zero3_configs
 
 MISMATCH = "output tensor must have the same type as input tensor"
 BUDGET = "stage3_model_persistence_threshold"
@@ -68,8 +69,8 @@ class Zero3DtypeMismatch(Rule):
     def check_run(self, run: Run) -> Iterator[Finding]:
         for cast in run.deepspeed.casts:
             yield from self._cast(run, cast)
-        if run.deepspeed.config:
-            yield from self._adapters(run, run.deepspeed.config)
+        for config in zero3_configs(run):
+            yield from self._adapters(run, config)
 
     def _cast(self, run: Run, cast: Cast) -> Iterator[Finding]:
         conditions, deepspeed, shards = in_training(run), run.versions["deepspeed"], run.deepspeed.shard_dtype
@@ -90,7 +91,7 @@ class Zero3DtypeMismatch(Rule):
         yield from self._report(when, conditions, remedies, "drop the cast, or train in the precision that it casts to")
 
     def _adapters(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
-        conditions, deepspeed, model = in_training(run), run.versions["deepspeed"], run.model
+        conditions, deepspeed, model = trains_with(run, config), run.versions["deepspeed"], run.model
         # One release is at fault, so a range is evidence only if an installer would pick that release.
         if deepspeed.at_most("0.19.2") is not Truth.YES:
             return
@@ -101,14 +102,16 @@ class Zero3DtypeMismatch(Rule):
         _require_persistent_adapters(conditions, run, config)
         conditions.add(run.processes.test(lambda count: count > 1), unknown="whether there is more than one process")
         conditions.version(deepspeed, deepspeed.at_least("0.19.2"), "gathers both dtypes into one buffer")
-        remedies = [Remedy("install DeepSpeed 0.19.3 or later", (SetVersion("deepspeed", "0.19.3"),))]
+        remedies = [
+            Remedy(f"install DeepSpeed {FIXED_DEEPSPEED} or later", (SetVersion("deepspeed", FIXED_DEEPSPEED),))
+        ]
         if config.root.span and not config.generated:
             change = SetKey(config.root.span, (ZERO, _spelling(config, THRESHOLD)), 0)
             remedies.append(Remedy(f"set `{THRESHOLD}` to 0", (change,)))
         if model.adapter_call:
             change = SetKey(model.adapter_call, ("autocast_adapter_dtype",), False)
             remedies.append(Remedy("pass `autocast_adapter_dtype=False`", (change,)))
-        yield from self._report("the first step", conditions, remedies, "install DeepSpeed 0.19.3 or later")
+        yield from self._report("the first step", conditions, remedies, remedies[0].title)
 
     def _report(self, when: str, conditions: Conditions, remedies: list[Remedy], advice: str) -> Iterator[Finding]:
         return self.report(

@@ -55,10 +55,10 @@ class BatchSizeMismatch(Rule):
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        config = run.deepspeed.config
-        # Trainer and Lightning put in numbers of their own; TL304 compares Trainer's.
-        if config and config.loader in ("deepspeed", "accelerate"):
-            yield from self._deepspeed(run, config)
+        for config in run.deepspeed.alternatives:
+            # Trainer and Lightning put in numbers of their own; TL304 compares Trainer's.
+            if config.loader in ("deepspeed", "accelerate"):
+                yield from self._deepspeed(run, config)
         yield from refusal_findings(self, run, "batch")
         trainer = (run.trainer.value or "").rpartition(".")[2]
         if trainer in FIRST_CHECKED and run.framework in (None, "trl", "axolotl"):

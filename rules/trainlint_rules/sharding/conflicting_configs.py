@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from trainlint.model import Conditions, Fact, Finding, Node, Reason, Remedy, Rule, Run, Signature
+from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Node, Reason, Remedy, Rule, Run, Signature
 from trainlint_rules._deepspeed import chosen, trains_with
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import in_training, removal
@@ -77,7 +77,8 @@ class ConflictingConfigs(Rule):
         yield from refused
         if not refused:
             yield from self._both_engines(run)
-        yield from self._two_optimizers(run)
+        for config in run.deepspeed.alternatives:
+            yield from self._two_optimizers(run, config)
         written = run.launch.accelerate_file if run.launch and run.launch.launcher == "accelerate" else run.accelerate
         if written and run.accelerate:
             yield from self._beside_json(run, written, run.accelerate)
@@ -123,9 +124,9 @@ class ConflictingConfigs(Rule):
             help="keep either `deepspeed` or `fsdp`",
         )
 
-    def _two_optimizers(self, run: Run) -> Iterator[Finding]:
-        config, built = run.deepspeed.config, run.optimizer.value
-        if config is None or config.loader != "accelerate" or built in (None, "none"):
+    def _two_optimizers(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
+        built = run.optimizer.value
+        if config.loader != "accelerate" or built in (None, "none"):
             return
         dummy, block = str(built).endswith("DummyOptim"), config.root.fact("optimizer")
         conditions = trains_with(run, config)

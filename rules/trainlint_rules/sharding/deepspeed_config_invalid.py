@@ -17,7 +17,7 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import GLOBAL_BATCH, MICRO_BATCH, ZERO, Keys, chosen, entries, through_accelerate
+from trainlint_rules._deepspeed import GLOBAL_BATCH, MICRO_BATCH, ZERO, Keys, chosen, entries, through_accelerate, using
 from trainlint_rules._names import install_accepting
 from trainlint_rules.sharding._config_keys import correction, ignored_keys, intended
 from trainlint_rules.sharding._schema_faults import Fault, schema_faults
@@ -119,7 +119,7 @@ class DeepSpeedConfigInvalid(Rule):
         old = run.versions["deepspeed"].below("0.8.1") is Truth.YES  # it read strict JSON then
         strict = config.parser == "json" or (config.parser == "hjson" and old)
         if strict and (quirks := [quirk for quirk in config.quirks if quirk.kind in NOT_JSON]):
-            conditions = _using(config, *(Reason(f"strict JSON refuses {NOT_JSON[q.kind]}", q.span) for q in quirks))
+            conditions = using(config, *(Reason(f"strict JSON refuses {NOT_JSON[q.kind]}", q.span) for q in quirks))
             removable = all(quirk.kind in ("comment", "trailing-comma") for quirk in quirks)
             edits = tuple(Erase(quirk.span) for quirk in quirks if removable)
             what = f"the config is read as strict JSON, and has {NOT_JSON[quirks[0].kind]}"
@@ -129,11 +129,11 @@ class DeepSpeedConfigInvalid(Rule):
             )
         for quirk in config.quirks if config.parser == "hjson" else ():
             if quirk.kind == "duplicate-key":
-                conditions = _using(config, Reason("the key is repeated here", quirk.span))
+                conditions = using(config, Reason("the key is repeated here", quirk.span))
                 what = f"DeepSpeed refuses the duplicate key `{quirk.detail}`"
                 yield from self._stops(config, conditions, what, f"ValueError: {DUPLICATE}", "keep one of the two")
             elif quirk.kind == "python-literal" and not strict:
-                conditions = _using(config, Reason("this is not a JSON value", quirk.span))
+                conditions = using(config, Reason("this is not a JSON value", quirk.span))
                 conditions.doubt("whether DeepSpeed can use text for this key")
                 what = f"DeepSpeed reads `{quirk.detail}` as text"
                 yield from self._stops(config, conditions, what, "", "write true, false or null")
@@ -151,7 +151,7 @@ class DeepSpeedConfigInvalid(Rule):
         for required, conditions, symptom in _absent(run, config):
             yield from self._missing(config, required, ignored.pop((required,), None), conditions, symptom)
         for meant, keys in ignored.items():
-            conditions = _using(config, _line(root, keys, "nothing reads this key"))
+            conditions = using(config, _line(root, keys, "nothing reads this key"))
             yield self.finding(
                 "warning",
                 f"DeepSpeed silently ignores `{'.'.join(keys)}`",
@@ -170,7 +170,7 @@ class DeepSpeedConfigInvalid(Rule):
         )
         meant = intended(fault.keys) if fault.kind == "unknown" else None
         knowing = releases_knowing(key) if fault.kind in ("unknown", "removed") else []
-        conditions = _using(config, _line(root, fault.keys, what, at_value=fault.kind == "value"))
+        conditions = using(config, _line(root, fault.keys, what, at_value=fault.kind == "value"))
         conditions.version(covered.version, Truth.YES if always and covered.version.low else Truth.MAYBE, "refuses it")
         if covered.newer or (covered.gap and fault.kind == "unknown" and not meant and not knowing):
             conditions.doubt(f"whether a later release accepts it ({covered.gap})")
@@ -222,12 +222,6 @@ class DeepSpeedConfigInvalid(Rule):
         )
 
 
-def _using(config: DeepSpeedConfig, *lines: Reason) -> Conditions:
-    conditions = Conditions()
-    conditions.add(config.used.holds, lines, "whether the run uses this config")
-    return conditions
-
-
 def _line(root: Node, keys: Keys, part: str, at_value: bool = False) -> Reason:
     """The key's line, or that of the nearest block around it."""
     node = root.get(*keys) or Node(None)
@@ -244,8 +238,8 @@ def _absent(run: Run, config: DeepSpeedConfig) -> Iterator[tuple[str, Conditions
     # Lightning adds a micro batch, and DeepSpeed's elasticity works one out.
     if config.loader != "lightning" and not given & {GLOBAL_BATCH, MICRO_BATCH, "elasticity"}:
         meant = {meant for _, meant in ignored_keys(config.root)}
-        yield GLOBAL_BATCH if (GLOBAL_BATCH,) in meant else MICRO_BATCH, _using(config), f"AssertionError: {NO_BATCH}"
+        yield GLOBAL_BATCH if (GLOBAL_BATCH,) in meant else MICRO_BATCH, using(config), f"AssertionError: {NO_BATCH}"
     if ZERO not in keys and (prepared := through_accelerate(run, config)) is not Truth.NO:
-        conditions = _using(config)
+        conditions = using(config)
         conditions.add(prepared, unknown="which transformers release is installed")
         yield ZERO, conditions, f"ValueError: {NO_ZERO}."

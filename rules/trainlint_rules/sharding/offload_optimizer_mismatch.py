@@ -45,9 +45,11 @@ class OffloadOptimizerMismatch(Rule):
     signatures = (Signature(CLIENT_OPTIMIZER),)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        config = run.deepspeed.config
-        if config is None or config.loader == "zero.Init":
-            return
+        for config in run.deepspeed.alternatives:
+            if config.loader != "zero.Init":
+                yield from self._check(run, config)
+
+    def _check(self, run: Run, config: DeepSpeedConfig) -> Iterator[Finding]:
         conditions = trains_with(run, config)
         _refused_optimizer(conditions, run, config)
         legacy = config.root.fact(ZERO, "cpu_offload")

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from trainlint.model import (
     Conditions,
@@ -15,8 +16,8 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, whole
-from trainlint_rules._step import rewrite, under_zero3
+from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, using, whole
+from trainlint_rules._step import rewrite, under_zero3, zero3_configs
 
 GATHER = "stage3_gather_16bit_weights_on_model_save"
 GATHER_SPELLINGS = (GATHER, "gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save")
@@ -67,14 +68,12 @@ class Zero3IncompleteSave(Rule):
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        config = run.deepspeed.config
-        for save in run.deepspeed.saves if config else ():
-            conditions = Conditions(reasons=[Reason("the model is saved here", save.span)])
+        for config, save in product(zero3_configs(run), run.deepspeed.saves):
+            conditions = using(config, Reason("the model is saved here", save.span))
             conditions.add(save.reached.holds, unknown="whether the run makes this call")
             under_zero3(conditions, run)
-            if config:
-                check = self._raw if save.kind == "raw" else self._by_config
-                yield from check(run, config, save, conditions)
+            check = self._raw if save.kind == "raw" else self._by_config
+            yield from check(run, config, save, conditions)
 
     def _raw(self, run: Run, config: DeepSpeedConfig, save: Save, conditions: Conditions) -> Iterator[Finding]:
         if run.model.adapter.is_("none") is not Truth.YES:
