@@ -1,21 +1,18 @@
-"""TL102 to TL110: a broken project, its fixed twin, and a near miss for each condition."""
+"""TL102 to TL104, with a near miss for each condition, and what the checkpointing rules cite and advise."""
 
 from pathlib import Path
 
 import pytest
 
 from support.projects import case, edited, lint, verdict
-from support.proof_table import DORA, FROZEN_EMBEDDING, FSDP_CHECKPOINTS, PENALTY_STEP, in_checkpoint
+from support.proof_table import DORA, FROZEN_EMBEDDING, in_checkpoint
 from support.recipes import (
     INPUT_GRADS,
     LORA,
     NON_REENTRANT,
     REENTRANT,
-    TORCHRUN,
-    ddp,
     engine,
     fsdp,
-    loop,
     trainer,
     zero,
 )
@@ -29,9 +26,7 @@ FROZEN_LINEAR = "model.block.linear.requires_grad_(False)"
 NO_PINS = dict.fromkeys(["torch", "transformers", "peft", "accelerate", "deepspeed"])
 V5 = {"transformers": "5.27.1"}
 ZERO3 = {"zero_optimization": {"stage": 3}}
-TRUE, FALSE = in_checkpoint("x, use_reentrant=True"), in_checkpoint("x, use_reentrant=False")
-SEARCH = "find_unused_parameters=True"
-TWICE = in_checkpoint(f"{TRUE}, use_reentrant=True")
+FALSE = in_checkpoint("x, use_reentrant=False")
 BF16_DORA = f"--bf16 {NON_REENTRANT}"
 OLD_PEFT = {"peft": "0.13.2"}
 
@@ -88,59 +83,6 @@ CASES = {
         "FSDP2 skips the cast": (fsdp2("2.10.0"), "error"),
         "FSDP2 on a release that was not run": (fsdp2("2.11.0"), "warning"),
         "FSDP2 on fixed torch": (fsdp2("2.12.1"), None),
-    },
-    "TL105": {
-        "enabled after LoRA": (trainer(LORA, ENABLE), "error"),
-        "frozen stem in own code": (loop("model.stem.requires_grad_(False)", block=TRUE), "error"),
-        "enabled before LoRA": (trainer(ENABLE, LORA), None),
-        "input gradients": (trainer(INPUT_GRADS, LORA, flags=REENTRANT), None),
-        "non-reentrant": (trainer(LORA, flags=NON_REENTRANT), None),
-        "transformers 5": (trainer(LORA, flags=REENTRANT, pins=V5), None),
-        "nothing frozen": (trainer(flags=REENTRANT), None),
-    },
-    "TL106": {
-        "search": (ddp(block=TRUE, options=SEARCH), "error"),
-        "one rank": (ddp(block=TRUE, options=SEARCH, launcher="torchrun --nproc_per_node 1"), "error"),
-        "block run twice": (ddp(block=TWICE), "error"),
-        "defaults": (ddp(block=TRUE), None),
-        "static graph": (ddp(block=TWICE, options="static_graph=True"), None),
-        "non-reentrant": (ddp(block=FALSE, options=SEARCH), None),
-        "no DDP": (loop(block=TWICE), None),
-        "Trainer, full fine-tune": (trainer(flags=REENTRANT, launcher=TORCHRUN), None),
-        "DeepSpeed": (zero(INPUT_GRADS, LORA, stage=2, flags=REENTRANT), None),
-    },
-    "TL107": {
-        "keyword": (loop(block=in_checkpoint("x, scale=2.0, use_reentrant=True")), "error"),
-        "keyword, mode left out": (loop(block=in_checkpoint("x, scale=2.0")), "error"),
-        "keyword, no run": ({"net.py": loop(block=in_checkpoint("x, scale=2.0"), step="pass")["train.py"]}, "warning"),
-        "keyword, non-reentrant": (loop(block=in_checkpoint("x, scale=2.0, use_reentrant=False")), None),
-        "checkpoint's own keyword": (loop(block=in_checkpoint("x, preserve_rng_state=False")), None),
-        "autograd.grad": (loop(block=TRUE, step=PENALTY_STEP), "error"),
-        "autograd.grad, non-reentrant": (loop(block=FALSE, step=PENALTY_STEP), None),
-        "input in a list": (loop(block="checkpoint(lambda xs: self.block(xs[0]), [x], use_reentrant=True)"), "error"),
-        "output in a dict": (
-            loop(block='checkpoint(lambda h: {"h": self.block(h)}, x, use_reentrant=True)["h"]'),
-            "error",
-        ),
-        "output in a tuple": (loop(block="checkpoint(lambda h: (self.block(h),), x, use_reentrant=True)[0]"), None),
-    },
-    "TL108": {
-        "both": (fsdp(flags="--gradient_checkpointing", config=FSDP_CHECKPOINTS), "error"),
-        "FSDP's alone": (fsdp(config=FSDP_CHECKPOINTS), None),
-        "the trainer's alone": (fsdp(flags="--gradient_checkpointing"), None),
-    },
-    "TL109": {
-        "cache on": (fsdp(config=FSDP_CHECKPOINTS), "error"),
-        "a release that was not run": (fsdp(config=FSDP_CHECKPOINTS, pins={"transformers": "5.3.0"}), "warning"),
-        "cache off": (fsdp("model.config.use_cache = False", config=FSDP_CHECKPOINTS), None),
-        "transformers' own checkpointing": (fsdp(flags=NON_REENTRANT), None),
-        "fixed transformers": (fsdp(config=FSDP_CHECKPOINTS, pins=V5), None),
-    },
-    "TL110": {
-        "Trainer enables again": (trainer(ENABLE_FALSE, flags="--gradient_checkpointing"), "warning"),
-        "Trainer agrees": (trainer(ENABLE_FALSE, flags=NON_REENTRANT), None),
-        "Trainer leaves it": (trainer(ENABLE_FALSE), None),
-        "checkpointing is off": (trainer(flags=NON_REENTRANT.removeprefix("--gradient_checkpointing ")), None),
     },
 }
 

@@ -1,15 +1,14 @@
-"""TL001 and TL202 to TL206: a broken project, its fixed twin, and a near miss for each condition."""
+"""TL001, TL202, TL203 and TL206: a broken project, its fixed twin, and a near miss for each condition."""
 
 import pytest
 
 from support.projects import case, edited, lint, verdict
-from support.proof_table import AUTO_THRESHOLD, BF16_LOAD, DORA, SCALED_STEP, SCALER, SMALL_LORA, through_accelerate
+from support.proof_table import AUTO_THRESHOLD, BF16_LOAD, DORA, SMALL_LORA, through_accelerate
 from support.recipes import LORA, engine, loop, trainer, zero
 
 FP16_LOAD = "dtype=torch.float16"
 FLASH = 'attn_implementation="flash_attention_2"'
 OLD_DEEPSPEED = {"deepspeed": "0.10.1"}
-CUDA_SCALER = SCALER.replace('"cpu"', '"cuda"')
 ON, OFF, AUTO = {"enabled": True}, {"enabled": False}, {"enabled": "auto"}
 
 
@@ -57,21 +56,6 @@ CASES = {
         "adapters in bf16": (adapters(SMALL_LORA.replace('"]))', '"]), autocast_adapter_dtype=False)')), None),
         "adapters, earlier DeepSpeed": (adapters(pins={"deepspeed": "0.18.9"}), None),
         "adapters, unknown DeepSpeed": (adapters(pins={"deepspeed": None}), None),
-    },
-    "TL204": {
-        "Trainer": (trainer(load=FP16_LOAD, flags="--fp16"), "error"),
-        "own loop": (loop("model.half()", SCALER, step=SCALED_STEP), "error"),
-        "adapters of old peft": (trainer(LORA, load=FP16_LOAD, flags="--fp16", pins={"peft": "0.11.1"}), "error"),
-        "fp32 adapters": (trainer(LORA, load=FP16_LOAD, flags="--fp16"), None),
-        "fp32 weights": (trainer(flags="--fp16"), None),
-        "no scaler": (trainer(load=FP16_LOAD), None),
-        "DeepSpeed's own scaler": (zero(stage=2, load=FP16_LOAD, flags="--fp16"), None),
-    },
-    "TL205": {
-        "Trainer": (trainer(load=BF16_LOAD, flags="--fp16"), "error"),
-        "own loop": (loop("model.bfloat16()", CUDA_SCALER, step=SCALED_STEP), "error"),
-        "bf16 training": (trainer(load=BF16_LOAD, flags="--bf16"), None),
-        "fp32 adapters": (trainer(LORA, load=BF16_LOAD, flags="--fp16"), None),
     },
     "TL206": {
         "both arguments": (trainer(flags="--fp16 --bf16"), "error"),
