@@ -57,10 +57,6 @@ def zero3_configs(run: Run) -> list[DeepSpeedConfig]:
     return [config for config, stage in stages if stage.is_(None, 0, 1, 2) is not Truth.YES]
 
 
-def will(conditions: Conditions) -> str:
-    return "will" if conditions.truth is Truth.YES else "may"
-
-
 def surest(findings: Iterable[Finding]) -> list[Finding]:
     """Of findings with one cause, the first error, or else the first."""
     return sorted(findings, key=lambda finding: finding.severity != "error")[:1]

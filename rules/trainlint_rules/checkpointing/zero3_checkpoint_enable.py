@@ -2,9 +2,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import not_
 
+from trainlint.knowledge.releases import FIXED_DEEPSPEED
 from trainlint.model import Conditions, EnableCall, Finding, Reason, Remedy, Rule, Run, SetVersion, Truth
 from trainlint_rules._step import CHECKPOINT_ERROR, reentrant_remedies, stage_2_remedy, under_zero3
-from trainlint_rules.checkpointing.zero3_non_reentrant_checkpoint import FIXED_DEEPSPEED
 
 FIRST_WITH_MODE = "4.35"
 

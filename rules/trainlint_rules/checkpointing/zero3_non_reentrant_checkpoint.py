@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from trainlint.knowledge.releases import FIXED_DEEPSPEED
 from trainlint.model import CheckpointUse, Conditions, Finding, Reason, Remedy, Rule, Run, SetVersion, Signature, Truth
 from trainlint_rules._step import (
     CHECKPOINT_ERROR,
@@ -8,10 +9,9 @@ from trainlint_rules._step import (
     reentrant_remedies,
     stage_2_remedy,
     under_zero3,
-    will,
+    zero3_configs,
 )
 
-FIXED_DEEPSPEED = "0.19.3"
 EMPTY_WEIGHT = "RuntimeError: The size of tensor a (0) must match the size of tensor b"
 
 
@@ -80,17 +80,15 @@ class Zero3NonReentrantCheckpoint(Rule):
             else:
                 _require_frozen_weights(conditions, run, use)
             conditions.version(deepspeed, deepspeed.below(FIXED_DEEPSPEED), "frees them during the recompute")
-            if conditions.ruled_out:
-                continue
             upgrade = Remedy(
                 f"install DeepSpeed {FIXED_DEEPSPEED} or later", (SetVersion("deepspeed", FIXED_DEEPSPEED),)
             )
-            yield self.finding(
-                conditions.severity,
-                f"the first backward pass {will(conditions)} raise {error}",
-                [*conditions.reasons, *_enable_calls(run), *run.stand_ins],
+            yield from self.report(
+                conditions,
+                "the first backward pass",
+                f"raise {error}",
+                also=[*_enable_calls(run), *run.stand_ins],
                 symptom=EMPTY_WEIGHT if old_torch else CHECKPOINT_ERROR,
-                unknowns=conditions.unknowns,
                 remedies=[*reentrant_remedies(run, use), *([] if old_torch else [upgrade]), stage_2_remedy(run)],
                 help=f"make checkpointing reentrant, use ZeRO stage 2, or install DeepSpeed {FIXED_DEEPSPEED} or later",
             )
@@ -103,9 +101,12 @@ def _require_frozen_weights(conditions: Conditions, run: Run, use: CheckpointUse
     # torch's own linear saves a view of its weight, which keeps its shape. The one that zero.Init swaps in does not.
     swapped = Conditions()
     swapped.assume(run.deepspeed.zero_init, "the model is built under zero.Init")
-    for config in run.deepspeed.configs[:1]:
-        efficient = config.root.fact("zero_optimization", "memory_efficient_linear", default=True)
-        swapped.assume(efficient, "memory_efficient_linear is on")
+    configs = [config for config in run.deepspeed.configs[:1] if config.used.known] or zero3_configs(run)
+    efficient = [config.root.fact("zero_optimization", "memory_efficient_linear", default=True) for config in configs]
+    if efficient:
+        swapped.assume(max(efficient, key=lambda fact: fact.holds), "memory_efficient_linear is on")
+    if len({fact.holds for fact in efficient}) > 1:
+        swapped.doubt("which config the run uses")
     others_too = use.frozen.is_("other") is Truth.MAYBE
     truth = max(swapped.truth, Truth.MAYBE) if others_too else swapped.truth
     conditions.add(truth, tuple(swapped.reasons), "; ".join(swapped.unknowns) or "which weights are frozen")
