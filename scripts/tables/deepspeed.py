@@ -31,27 +31,30 @@ MODELS = {
     "wandb": "WandbConfig",
     "zero_optimization": "DeepSpeedZeroConfig",
 }
-BLOCK: Fragment = {"type": ["object", "null"]}
+BLOCK: Fragment = {"type": ["object"]}
+NULLABLE: Fragment = {"x-nullable": True}
 # A model drops every "auto", be it an unknown key's or a whole nested model's.
 MODEL_BLOCK: Fragment = {
-    "type": ["object", "string", "null"],
+    "type": ["object", "string"],
     "pattern": "^auto$",
     "additionalProperties": {"const": "auto"},
 }
 # No model checks the type of these, so plain Python fails on a wrong one.
 PLAIN_KEYS: dict[str, Fragment] = {
-    "bf16": BLOCK,
-    "bfloat16": BLOCK,
+    "bf16": BLOCK | NULLABLE,
+    "bfloat16": BLOCK | NULLABLE,
     "communication_data_type": {},
     "fp16": BLOCK,
-    "gradient_accumulation_steps": {"$ref": "#/$defs/unconverted"},
+    "gradient_accumulation_steps": {"$ref": "#/$defs/unconverted"} | NULLABLE,
     "gradient_clipping": {"$ref": "#/$defs/unconverted"},
     "optimizer": BLOCK,
     "scheduler": BLOCK,
-    "train_batch_size": {"$ref": "#/$defs/unconverted"},
-    "train_micro_batch_size_per_gpu": {"$ref": "#/$defs/unconverted"},
-    "zero_optimization": {"type": ["object", "boolean", "null"]},
+    "train_batch_size": {"$ref": "#/$defs/unconverted"} | NULLABLE,
+    "train_micro_batch_size_per_gpu": {"$ref": "#/$defs/unconverted"} | NULLABLE,
+    "zero_optimization": {"type": ["object", "boolean"]},
 }
+PLAIN_BLOCKS = ("activation_checkpointing", "checkpoint", "data_types", "flops_profiler", "pipeline")
+"""Every release that knows one of these calls a dict's methods on it at start-up."""
 SCHEDULERS = ("LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR")
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 CONSTANT = re.compile(r"^([A-Z][A-Z0-9_]*) = ['\"](\w+)['\"]", re.MULTILINE)
@@ -75,12 +78,12 @@ def schema_table(archives: Sequence[Archive]) -> dict[str, object]:
     return {"releases": releases, "keys": timelines(keys), "schedulers": timelines(schedulers)}
 
 
-def config_keys(package: Package, whole_ints: bool) -> dict[str, Fragment]:
-    keys: dict[str, Fragment] = {name: {} for name in top_level_keys(package)}
+def config_keys(package: Package, pydantic_2: bool) -> dict[str, Fragment]:
+    keys: dict[str, Fragment] = {name: BLOCK if name in PLAIN_BLOCKS else {} for name in top_level_keys(package)}
     for name, model_name in MODELS.items():
         model = package.find(model_name)
         if model and is_closed_model(model):
-            keys |= model_keys(package, name, model, whole_ints)
+            keys |= model_keys(package, name, model, pydantic_2)
     keys |= {name: keys.get(name, {}) | fragment for name, fragment in PLAIN_KEYS.items()}
     return keys | {name: {"not": {}} for name in refused_keys(package)}
 
@@ -109,7 +112,7 @@ def is_closed_model(cls: Class) -> bool:
     return bases == ["DeepSpeedConfigModel"] and not OWN_SETTINGS.search(ast.unparse(cls.node))
 
 
-def model_keys(package: Package, path: str, model: Class, whole_ints: bool) -> dict[str, Fragment]:
+def model_keys(package: Package, path: str, model: Class, pydantic_2: bool) -> dict[str, Fragment]:
     keys: dict[str, Fragment] = {path: dict(MODEL_BLOCK)}
     fields = {ast.unparse(item.target): item for item in model.node.body if isinstance(item, ast.AnnAssign)}
     options = {name: field_options(item.value) for name, item in fields.items()}
@@ -121,13 +124,22 @@ def model_keys(package: Package, path: str, model: Class, whole_ints: bool) -> d
         typed = single and not container and not converted_first(model, name)
         for spelling in spellings[name]:
             key = f"{path}.{spelling}"
-            keys[key] = value_schema(item.annotation, nested, options[name], whole_ints) if typed else {}
+            keys[key] = value_schema(item.annotation, nested, options[name], pydantic_2) if typed else {}
             if typed and nested and is_closed_model(nested):
-                keys |= model_keys(package, key, nested, whole_ints)
+                keys |= model_keys(package, key, nested, pydantic_2)
+            if keys[key] and takes_none(item, options[name], pydantic_2):
+                keys[key] |= NULLABLE
             replaced = options[name].get("deprecated") and options[name].get("set_new_param", True)
             if replaced and (new := spellings.get(str(options[name].get("new_param")))):
                 keys[key] |= {"x-excludes": new}
     return keys
+
+
+def takes_none(field: ast.AnnAssign, options: dict[str, object], pydantic_2: bool) -> bool:
+    """pydantic 1 also makes a field optional if its default is None."""
+    default = field.value.args[0] if isinstance(field.value, ast.Call) and field.value.args else field.value
+    by_default = options.get("default", ...) is None or (isinstance(default, ast.Constant) and default.value is None)
+    return bool(re.search(r"\b(Optional|None)\b", ast.unparse(field.annotation))) or (by_default and not pydantic_2)
 
 
 def field_options(value: ast.expr | None) -> dict[str, object]:
@@ -145,11 +157,11 @@ def converted_first(model: Class, name: str) -> bool:
     return bool(re.search(rf"validator\([^)]*'{name}'[^)]*(mode='before'|pre=True)", ast.unparse(model.node)))
 
 
-def value_schema(annotation: ast.expr, named: Class | None, options: dict[str, object], whole_ints: bool) -> Fragment:
+def value_schema(annotation: ast.expr, named: Class | None, options: dict[str, object], pydantic_2: bool) -> Fragment:
     if named:
         return enum_schema(named)
     kind = type_names(annotation)[0]
-    definition = {"bool": "bool", "int": "int" if whole_ints else "number", "float": "number"}.get(kind)
+    definition = {"bool": "bool", "int": "int" if pydantic_2 else "number", "float": "number"}.get(kind)
     bounds = {BOUNDS[name]: value for name, value in options.items() if name in BOUNDS}
     return {"$ref": f"#/$defs/{definition}", **bounds} if definition else {}
 

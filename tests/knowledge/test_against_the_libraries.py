@@ -34,7 +34,7 @@ def accepted(config):
 print(json.dumps([accepted(config) for config in json.load(sys.stdin)]))
 """
 KEYS = ["transformers.Seq2SeqTrainingArguments", "transformers.Trainer", "peft.LoraConfig", "accelerate.Accelerator"]
-VALUES = [True, "true", "nonsense", "auto", "2", "cpu", 0, 2, 4, -1, 0.5, 1e9, {}, {"nonsense": 1}]
+VALUES = [None, True, "true", "nonsense", "auto", "2", "cpu", 0, 2, 4, -1, 0.5, 1e9, {}, {"nonsense": 1}]
 
 
 def ask(script, question, deepspeed=None):

@@ -123,6 +123,7 @@ def test_deepspeed_models(tmp_path):
     }
     assert keys["zero_optimization.stage"] == {"0.14.0": {"enum": [0, 1]}}
     assert keys["zero_optimization.old"]["0.14.0"]["x-excludes"] == ["size", "stage3_size"]
+    assert ["x-nullable" in fragment for fragment in keys["zero_optimization.old"].values()] == [True, False]
     assert (keys["dump_state"], keys["amp"]) == ({"0.14.0": {}}, {"0.14.0": {"not": {}}})
     assert table["schedulers"]["WarmupLR"]["0.14.0"]["required"] == ["total"]
 

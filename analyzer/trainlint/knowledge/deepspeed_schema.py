@@ -13,26 +13,26 @@ Schema = dict[str, Any]
 
 TORCH_SCHEDULER = r"^(?!Warmup)[A-Z]\w*(LR|Plateau|Restarts|Scheduler)$"
 
-# pydantic converts what it can, and DeepSpeed's models drop "auto". null also stands for a value that is not known.
+# pydantic converts what it can, and DeepSpeed's models drop "auto".
 DEFINITIONS: Schema = {
     "bool": {
         "title": "true or false",
         "anyOf": [
-            {"enum": [True, False, 0, 1, None]},
+            {"enum": [True, False, 0, 1]},
             {"type": "string", "pattern": "(?i)^(true|false|t|f|yes|no|y|n|on|off|0|1|auto)$"},
         ],
     },
     "int": {
         "title": "a whole number",
-        "type": ["integer", "boolean", "string", "null"],
+        "type": ["integer", "boolean", "string"],
         "pattern": r"^(auto|\s*[-+]?[\d_]+(\.0*)?\s*)$",
     },
     "number": {
         "title": "a number",
-        "type": ["number", "boolean", "string", "null"],
+        "type": ["number", "boolean", "string"],
         "pattern": r"^(auto|\s*[-+]?([\d_.]+([eE][-+]?\d+)?|inf)\s*)$",
     },
-    "unconverted": {"title": "a number", "type": ["number", "boolean", "string", "null"], "pattern": "^auto$"},
+    "unconverted": {"title": "a number", "type": ["number", "boolean", "string"], "pattern": "^auto$"},
 }
 
 
@@ -54,7 +54,9 @@ def schema(release: str) -> Schema:
     blocks: dict[str, Schema] = {"": {"$defs": DEFINITIONS, "type": "object"}}
     for key, fragment in fragments(release).items():
         parent, _, name = key.rpartition(".")
-        blocks[key] = blocks[parent].setdefault("properties", {})[name] = _lenient(fragment)
+        blocks[key] = _lenient(fragment)
+        or_null = {"if": {"type": "null"}, "else": blocks[key]}
+        blocks[parent].setdefault("properties", {})[name] = or_null if "x-nullable" in fragment else blocks[key]
         for other in fragment.get("x-excludes", ()):
             set_too = {"properties": {other: {"const": "auto", "x-excluded-by": name}}}
             blocks[parent].setdefault("allOf", []).append({"if": {"required": [name]}, "then": set_too})
@@ -77,7 +79,7 @@ def _lenient(fragment: Schema) -> Schema:
         return dict(fragment)
     values = fragment["enum"]
     converted = [*map(str, values), True, False] if isinstance(values[0], int) else []
-    return {"title": f"one of {', '.join(map(str, values))}", "enum": [*values, *converted, "auto", None]}
+    return {"title": f"one of {', '.join(map(str, values))}", "enum": [*values, *converted, "auto"]}
 
 
 def distinct_releases(covered: Coverage, keys: Iterable[str]) -> list[str]:
