@@ -141,6 +141,7 @@ def test_an_install_names_the_pins_that_move_with_it(pins, asked, along):
         ("--optim adamw_hf", "", 1),
         ("--evaluation_strategy no", "transformers>=4.40", 1),
         ("--eval_strategy no", "transformers>=4.40", 0),
+        ("--eval_strategy no --eval_on_start True", "", 1),
         ("--seed 1", "", 0),
     ],
 )

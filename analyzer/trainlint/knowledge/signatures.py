@@ -77,7 +77,9 @@ class Signature:
         if all(answer.value is False for answer in answers):
             return Fact.of(False)
         if not all(answer.values == (True,) for answer in answers):
-            return Fact.unknown(Doubt(f"only some releases of {self.library(name)} accept `{name}`", Cause.RELEASE))
+            return Fact.unknown(
+                Doubt(f"only some releases of {self.undecided_library(name)} accept `{name}`", Cause.RELEASE)
+            )
         decider = next((base for base in inherited if base.ever_accepts(name)), self)
         reason = decider.version.cited("does not accept it")
         if decider.ever_accepts(name):  # removed, or not yet added, which holds for an open-ended range too
@@ -101,6 +103,11 @@ class Signature:
         if not defined_here and any(base.ever_accepts(name) for base in inherited):
             return BASE_LIBRARY
         return self.version.library
+
+    def undecided_library(self, name: str) -> str:
+        """The library whose releases in range disagree about the name."""
+        by_base = any(base.accepts(name) is Truth.UNKNOWN for base in self._bases(name))
+        return BASE_LIBRARY if by_base else self.version.library
 
     def releases_accepting(self, name: str) -> tuple[str, ...]:
         """The tabled releases of `library(name)` that accept the name, in range or not."""

@@ -1,6 +1,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from trainlint.knowledge.releases import FIXED_DEEPSPEED
 from trainlint.model import (
     CheckpointSite,
     CheckpointUse,
@@ -19,7 +20,6 @@ from trainlint.model import (
 from trainlint_rules._step import rewrite
 
 FIRST_TORCH_WITH_PARAMETER = {"checkpoint": "1.11", "checkpoint_sequential": "2.0"}
-FIRST_FIXED_DEEPSPEED = "0.19.3"
 NOT_GIVEN = "use_reentrant is not given"
 
 
@@ -148,12 +148,12 @@ def _reentrant_fails(run: Run, use: CheckpointUse) -> bool:
 def _non_reentrant_fails(run: Run, site: CheckpointSite) -> bool:
     in_block = [use.frozen.is_("linear", "other") for use in run.checkpointing.uses if use.span == site.span]
     frozen = max(in_block, default=run.model.frozen.holds)
-    fixed = run.versions["deepspeed"].at_least(FIRST_FIXED_DEEPSPEED)
+    fixed = run.versions["deepspeed"].at_least(FIXED_DEEPSPEED)
     return run.sharding.is_("zero3") >= Truth.MAYBE and frozen is not Truth.NO and fixed is not Truth.YES
 
 
 def _advice(site: CheckpointSite, needs_false: bool, needs_true: bool) -> str:
-    zero3 = f"under ZeRO-3 with frozen weights, False crashes on DeepSpeed before {FIRST_FIXED_DEEPSPEED}"
+    zero3 = f"under ZeRO-3 with frozen weights, False crashes on DeepSpeed before {FIXED_DEEPSPEED}"
     if site.for_old_torch:
         return "remove this arm once the old releases of torch are no longer supported"
     if needs_false and needs_true:

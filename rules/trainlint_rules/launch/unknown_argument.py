@@ -2,6 +2,7 @@ from collections.abc import Iterator, Sequence
 
 from trainlint.knowledge import signatures
 from trainlint.knowledge.renames import rename_of
+from trainlint.knowledge.requirements import completed
 from trainlint.model import (
     Conditions,
     Finding,
@@ -124,8 +125,10 @@ def _ways_out(run: Run, argument: RejectedArgument, found: Sequence[RejectedArgu
             accepting = (
                 tuple(one for one in accepting if one in table.releases_accepting(_plain(other.name))) or accepting
             )
-    install = install_accepting(version, accepting)
-    advice = f"remove it, or {install.title}" if install.changes else "remove it"
+    install = completed(install_accepting(version, accepting), run.versions)
+    if not install or not install.changes:
+        return "remove it", []
+    advice = f"remove it, or {install.title}"
     return advice, [Remedy(advice, install.changes)]
 
 

@@ -231,7 +231,7 @@ class Parser(Instance):
         choices = self.ev.elements(declared.choices) if isinstance(declared.choices, Items | List) else ANY_ITEMS
         listed = [item.value for item in choices.items if isinstance(item, Const)]
         error = command_line.complaint(_DEMANDS.get(declared.convert, "str"), word)
-        if not error and isinstance(text := constant(word), str) and text.strip():
+        if not error and command_line.is_final(text := constant(word)):
             try:
                 value = word if is_none(declared.convert) else self.ev.call(declared.convert, Call([word]))
             except Raised as raised:

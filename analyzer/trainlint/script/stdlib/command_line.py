@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from trainlint.knowledge.annotations import Demand
 from trainlint.model import Cause, Doubt, Span
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 NO_LAUNCH = Doubt("no launch command gives the script's arguments", Cause.SURROUNDINGS)
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+PLACEHOLDER = re.compile(r"[${<%@]|^__|^\?\?\?$")
+"""In a value that Hydra, sed or a template fills in later."""
 BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(("no", "false", "f", "n", "0"), False)
 """The words that HfArgumentParser takes for a bool, in any case."""
 
@@ -151,12 +153,17 @@ def _no_value_in(queue: list[Value]) -> bool:
     return not queue or re.fullmatch(r"--?[A-Za-z]\S*", str(constant(queue[0]))) is not None
 
 
+def is_final(text: object) -> TypeGuard[str]:
+    """A blank comes from a broken line continuation, which has a rule of its own."""
+    return isinstance(text, str) and not text.isspace() and not PLACEHOLDER.search(text)
+
+
 def complaint(demand: Demand | None, word: Value) -> str:
     """What argparse says of a value that does not meet the demand; empty where it does, or may."""
     text = constant(word)
     if word is MISSING:
         return "" if demand in (None, "switch") else "expected one argument"
-    if not isinstance(text, str) or text.isspace():  # A blank comes from a broken line continuation.
+    if not is_final(text):
         return ""
     if isinstance(demand, list):
         return "" if text in map(str, demand) else f"invalid choice: {text!r}"

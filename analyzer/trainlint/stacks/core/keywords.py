@@ -31,9 +31,8 @@ def check_names(state: RunState, keys: Sequence[str], name: str, rejection: Reje
         return
     decider = next((table for table in tables if table.ever_accepts(name)), tables[0] if tables else None)
     if decider and any(verdict.holds is Truth.UNKNOWN for verdict in verdicts):
-        library = decider.library(name)
-        newest_accepts = decider.accepted_by_newest(name)
-        return _leave_unchecked(state, rejection, library, f"`{rejection.name}`", newest_accepts)
+        library, what = decider.undecided_library(name), f"`{rejection.name}`"
+        return _leave_unchecked(state, rejection, library, what, decider.accepted_by_newest(name))
     doubt = next((verdict.why_unknown for verdict in verdicts if not verdict.known), "")
     if copies and not (decider and decider.ever_accepts(name)):
         doubt = doubt or "this checkout of the library may have added it"
@@ -80,9 +79,11 @@ def _rejected(rejection: Rejection, doubt: str, *causes: Reason) -> RejectedArgu
 def _leave_unchecked(state: RunState, rejection: Rejection, library: str, what: str, newest_accepts: bool) -> None:
     """Of a declared range an installer picks the newest release. With none, any release may be installed."""
     version = state.ev.process.versions[library]
-    if rejection.span and not (newest_accepts and (version.low or version.high)):
+    if not newest_accepts:
         reason = f"only some releases of {library} accept {what}; pin the one that the run uses"
         state.uncheck(Doubt(reason, Cause.RELEASE), rejection.span)
+    elif not version.text:  # One line for the run: most arguments are younger than the oldest tabled release.
+        state.uncheck(Doubt(f"{library} is not pinned, and its older releases refuse some arguments", Cause.RELEASE))
 
 
 def is_altered(state: RunState, table: Signature) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from trainlint.knowledge.signatures import Signature, signature
 from trainlint.model import Span, Truth
 from trainlint.script.containers import Dict, List
@@ -11,7 +9,7 @@ from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Field, Instance, Slot
 from trainlint.script.process import Rejection
-from trainlint.script.stdlib.command_line import NO_LAUNCH
+from trainlint.script.stdlib.command_line import NO_LAUNCH, PLACEHOLDER
 from trainlint.script.stdlib.files import parse_json_text, read_settings
 from trainlint.script.values import (
     FALSE,
@@ -51,8 +49,6 @@ _COMPARED_WHEN_BUILT = (
     *("bf16", "fp16", "per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
-_TEMPLATE = re.compile(r"[${]|^\?\?\?$")
-"""A value that Hydra or a templating step fills in."""
 _MAPPINGS = (*_NEW_NAMES.values(), "gradient_checkpointing_kwargs", "fsdp_config", "model_init_kwargs")
 
 
@@ -178,7 +174,7 @@ class TrainingArguments(ArgumentsObject):
             return
         for name, value in [(name, value) for name, value in self.slots.items() if isinstance(name, str)]:
             enums = table.demands(name, as_flag=False)
-            if not isinstance(value, Const) or not any(enums) or _TEMPLATE.search(str(value.value)):
+            if not isinstance(value, Const) or not any(enums) or PLACEHOLDER.search(str(value.value)):
                 continue
             error = f"ValueError: {value.value} is not a valid …, please select one of {enums[-1]}"
             errors = [error if isinstance(one, list) and value.value not in one else "" for one in enums]
