@@ -144,7 +144,7 @@ class Dict(Obj):
 
     @property
     def fully_known(self) -> bool:
-        return not (self.open or self.exposed) and (self.store is self or self.store.fully_known)
+        return not (self.open or self.has_gaps) and (self.store is self or self.store.fully_known)
 
     def expose(self) -> None:
         super().expose()
@@ -187,7 +187,7 @@ class Dict(Obj):
             for key, value in other.entries():
                 ev.write(self.store, key, or_else(value, self.store[key]))
             self.key_spans.update(other.key_spans)
-            self.exposed |= not other.fully_known
+            self.has_gaps |= not other.fully_known
         elif not isinstance(other, Const):
             pairs = ev.elements(other)
             if pairs.sampled:
@@ -199,7 +199,7 @@ class Dict(Obj):
     def copy(self, ev: Evaluator) -> Dict:
         twin = Dict(self.entries(), self.place)
         twin.key_spans, twin.attribute_access = dict(self.key_spans), self.attribute_access
-        twin.exposed = not self.fully_known
+        twin.has_gaps = not self.fully_known
         if self.open:
             twin.slots[OPEN] = self.store[OPEN]
         return twin
@@ -235,7 +235,7 @@ class Dict(Obj):
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         if (plain := key_of(key)) is not _NO_KEY:
             ev.write(self.store, plain, value)
-            self.exposed |= self.born < ev.sampling_since  # The turns that were not evaluated add keys too.
+            self.has_gaps |= self.born < ev.sampling_since  # The turns that were not evaluated add keys too.
             self.key_spans.setdefault(plain, (isinstance(key, Const) and key.literal) or ev.site or Span(""))
         elif isinstance(key, Either):
             ev.for_each(key, lambda option: self.set_item(ev, option, value))

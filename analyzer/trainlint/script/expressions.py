@@ -256,7 +256,7 @@ def _walrus(ev: Evaluator, node: ast.NamedExpr, frame: Frame) -> Value:
     value = ev.evaluate(node.value, frame)
     bind(ev, node.target, value, frame)
     if frame.scope.parent and not frame.returns:
-        frame.scope.parent.exposed = True  # In a comprehension, Python binds the name out there.
+        frame.scope.parent.has_gaps = True  # In a comprehension, Python binds the name out there.
     return value
 
 

@@ -52,7 +52,7 @@ class Scope(Obj):
 
     @property
     def fully_known(self) -> bool:
-        is_open = self.exposed or self.star_imports or self.code.path.endswith(".ipynb")
+        is_open = self.has_gaps or self.star_imports or self.code.path.endswith(".ipynb")
         return not is_open and (self.parent is None or self.parent.fully_known)
 
     def expose(self) -> None:
@@ -172,6 +172,7 @@ class Function(Obj):
             scope.slots[spec.vararg.arg] = Items(tuple(call.args[count:]), call.more_args)
         if spec.kwarg:
             rest = Dict((name, value) for name, value in call.keywords.items() if name not in parameters)
+            rest.has_gaps = call.spreads
             rest.key_spans.update(call.keyword_spans.items())
             if call.more_keywords:
                 rest.slots[OPEN] = Unknown("some arguments are computed at run time")

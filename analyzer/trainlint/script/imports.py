@@ -188,7 +188,7 @@ class Importer:
                 if not name.startswith("_"):
                     set_name(self.ev, name, value, scope)
         # `__all__` may name more than was seen.
-        scope.exposed |= not module.fully_known or exported(module, "__all__") is not MISSING
+        scope.has_gaps |= not module.fully_known or exported(module, "__all__") is not MISSING
 
     def _evaluate(self, path: str, folder: str | None, name: str, stem: str = "") -> Value:
         ev = self.ev
@@ -213,7 +213,7 @@ class Importer:
         except Raised:
             if name == "__main__":
                 raise
-            scope.exposed = True
+            scope.has_gaps = True
         finally:
             ev.sampling_layers, ev.handlers, ev.sampling_since = outer
         return module

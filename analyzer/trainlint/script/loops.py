@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
+from trainlint.script.containers import Dict
+from trainlint.script.objects import Instance
 from trainlint.model import Step
 from trainlint.script.containers import perhaps
 from trainlint.script.functions import Frame
@@ -104,10 +106,25 @@ def _sampling(ev: Evaluator, sampled: bool, body: Sequence[ast.stmt], frame: Fra
         for name in _counters(body):
             if isinstance(frame.scope[name], Const):
                 ev.write(frame.scope, name, SOMETHING)
+        # The other turns may take arms that this one does not.
+        for name in _written_to(tuple(body)):
+            frame.scope.has_gaps |= name not in frame.scope.slots
+            if isinstance(owner := frame.scope[name], Dict | Instance):
+                owner.has_gaps = True
     try:
         yield
     finally:
         ev.sampling_since = outer
+
+
+@lru_cache(maxsize=1_024)
+def _written_to(body: tuple[ast.stmt, ...]) -> set[str]:
+    """The names that are assigned under a condition, or whose items or attributes are, or whose methods are called."""
+    arms = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.If | ast.Match))
+    nodes = [node for arm in arms for node in ast.walk(arm)]
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    owners = [getattr(node, "value", node) for node in (*stored, *(n.func for n in nodes if isinstance(n, ast.Call)))]
+    return {owner.id for owner in owners if isinstance(owner, ast.Name)}
 
 
 def _counters(body: Sequence[ast.AST]) -> Iterator[str]:

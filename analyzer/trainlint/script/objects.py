@@ -183,7 +183,7 @@ class Instance(Obj):
     @property
     def fully_known(self) -> bool:
         lineage = self.cls.mro if self.cls else [UNKNOWN]
-        return OPEN not in self.slots and not self.exposed and all(entry.fully_known for entry in lineage)
+        return OPEN not in self.slots and not self.has_gaps and all(entry.fully_known for entry in lineage)
 
     def store(self, entries: Mapping[Any, Value]) -> None:
         for key, value in entries.items():
@@ -331,6 +331,7 @@ class Record(Instance):
 
     def call___init__(self, call: Call) -> None:
         self.store(call.keywords)
+        self.has_gaps = call.spreads
         if call.more_keywords:
             self.store({OPEN: Unknown("some arguments are computed at run time")})
 
@@ -338,7 +339,7 @@ class Record(Instance):
     def fully_known(self) -> bool:
         # A library's own class has more attributes than it was given.
         is_bag = self.base.endswith("Namespace") and not self.cls
-        return is_bag and self.complete and OPEN not in self.slots and not self.exposed
+        return is_bag and self.complete and OPEN not in self.slots and not self.has_gaps
 
     def fallback(self, name: str) -> Value:
         return MISSING if self.complete and OPEN not in self.slots else super().fallback(name)

@@ -218,17 +218,19 @@ class External(Value):
 class Obj(Value):
     """A mutable value. Once others can see it, its slots change only through `Evaluator.write`."""
 
-    __slots__ = ("born", "exposed", "slots")
+    __slots__ = ("born", "exposed", "has_gaps", "slots")
 
     def __init__(self) -> None:
         self.slots: dict[Any, Value] = {}
         self.born = now()
+        # Neither of these is ever undone, since they only take certainty away.
         self.exposed = False
-        """It is never undone, since it only takes certainty away."""
+        self.has_gaps = False
+        """It may have entries that were not seen."""
 
     def expose(self) -> None:
         if not self.exposed:
-            self.exposed = True
+            self.exposed = self.has_gaps = True
             expose_all(self.slots.values())
 
     def __getitem__(self, key: object) -> Value:
@@ -258,6 +260,12 @@ class Call(Value):
     @property
     def span(self) -> Span | None:
         return self.site.span if self.site else None
+
+    @property
+    def spreads(self) -> bool:
+        """Whether keywords may have come from a `**mapping`, whose gaps are then theirs too."""
+        written = getattr(self.site.node, "keywords", None) if self.site else None
+        return written is None or any(keyword.arg is None for keyword in written)
 
     def get(self, position: int | None, name: str | None = None, default: Value = NONE) -> Value:
         if position is not None and position < len(self.args):

@@ -13,13 +13,14 @@ from trainlint.stacks.torch.modules import Module
 
 _VERSIONED = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")
 
-# These log, measure, parse or prepare data. They neither train a model nor change one.
+# These log, measure, serve or prepare data. They neither train a model nor change one.
 _BYSTANDERS = frozenset(
     {"wandb", "mlflow", "comet_ml", "swanlab", "neptune", "aim", "clearml", "tensorboardX", "loguru", "rich", "tqdm"}
     | {"numpy", "pandas", "scipy", "sklearn", "matplotlib", "seaborn", "PIL", "cv2", "evaluate", "nltk", "einops"}
     | {"torchinfo", "torchsummary", "torchmetrics", "thop", "ptflops", "torchvision", "torchaudio", "safetensors"}
     | {"huggingface_hub", "modelscope", "tokenizers", "tiktoken", "sentencepiece", "omegaconf", "dotenv", "packaging"}
     | {"psutil", "requests", "termcolor", "jsonlines", "typing_extensions", "pydantic", "pytest"}
+    | {"gradio", "streamlit", "fastapi", "flask", "uvicorn", "openai", "vllm", "triton"}
 )
 _UNSEEN_TRAINING = keys.Key[Span]("the first call of `train` or `fit` on an object that is not known")
 
@@ -44,7 +45,7 @@ def reach_of(state: RunState, run: Run) -> Reach:
         stops.append(Problem(backward.span or entry, gap))
     return Reach(
         entry,
-        trains=backward is not None or bool(stops),
+        trains=backward is not None or any(stop.cause not in (Cause.MODEL, Cause.RELEASE) for stop in stops),
         first_step=first_step,
         end=state[keys.STOP] is MISSING and (bool(run.code) or backward is not None),
         stops=tuple(dict.fromkeys(stops)),
@@ -65,21 +66,21 @@ def _libraries(state: RunState, run: Run) -> Iterator[Problem]:
     process, trains = state.ev.process, run.trains.holds >= Truth.MAYBE
     calls = [(name, call) for name, call in state.ev.outside_calls.items() if call.span]
     named: set[str] = set()
-    for name, call in sorted(calls, key=lambda item: not _gets(item[1], Module)):
+    for name, call in sorted(calls, key=lambda item: not _gets_model(item[1])):
         package = name.partition(".")[0]
         if package in (*named, *_BYSTANDERS) or package in sys.stdlib_module_names or package == "unknown":
             continue
         is_trainer = not trains and name.endswith("Trainer")
-        is_behind = not state[keys.MODEL].truth() if trains else True
-        if is_trainer or (package not in process.libraries and (is_behind or _gets(call, Module))):
+        is_behind = not (trains and state[keys.MODEL].truth())
+        if is_trainer or (package not in process.libraries and (is_behind or _gets_model(call))):
             named.add(package)
             what = name if package in process.libraries else f"the library {package}"
             yield Problem(call.span or state.plan.entry, f"trainlint has no model of {what}", Cause.LIBRARY)
 
 
-def _gets(call: Call, kind: type) -> bool:
+def _gets_model(call: Call) -> bool:
     given = (*call.args, *call.keywords.values())
-    return any(isinstance(option, kind) for argument in given for option in options(argument))
+    return any(isinstance(option, Module) for argument in given for option in options(argument))
 
 
 def _used(state: RunState, run: Run) -> list[str]:
