@@ -10,9 +10,10 @@ def refusal_findings(rule: Rule, run: Run, topic: str) -> Iterator[Finding]:
         applies = refusal.applies
         if refusal.topic == topic and applies.holds >= Truth.MAYBE:
             certain = applies.holds is Truth.YES
+            consequence = refusal.outcome and f"the run {'will' if certain else 'may'} {refusal.outcome}: "
             yield rule.finding(
                 "error" if refusal.error and certain else "warning",
-                refusal.what if certain else refusal.what.replace(" will ", " may ", 1),
+                consequence + refusal.what,
                 applies.reasons,
                 symptom=refusal.error,
                 unknowns=() if applies.known else (applies.why_unknown,),

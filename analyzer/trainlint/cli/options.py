@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from trainlint.settings import Settings, load_settings
+from trainlint.settings import Settings, UsageError, load_settings
 
 
 class Format(str, Enum):
@@ -38,6 +38,9 @@ Config = Annotated[str | None, typer.Option(metavar="FILE", help="The settings f
 Target = Annotated[list[str] | None, typer.Option(metavar="PIN", help="A library version, such as deepspeed==0.15.4.")]
 Python = Annotated[str | None, typer.Option(metavar="ENV", help="The interpreter or environment that will train.")]
 Gpu = Annotated[str | None, typer.Option(metavar="CARD", help="The card that will train, such as v100 or sm_80.")]
+ModelFolder = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=FOLDER", help="A local copy of the config and code of a model.")
+]
 DeepSpeed = Annotated[str | None, typer.Option(metavar="FILE", help="The DeepSpeed config that the runs use.")]
 AccelerateConfig = Annotated[str | None, typer.Option(metavar="FILE", help="The accelerate config that the runs use.")]
 
@@ -58,8 +61,16 @@ def settings_from(paths: Sequence[str] | None, config: str | None = None, **opti
         ignore=(*settings.ignore, *_split(given.pop("ignore", ()))),
         exclude=(*settings.exclude, *map(_from_cwd, _split(given.pop("exclude", ())))),
         target=(*settings.target, *given.pop("target", ())),
+        model_folders={**settings.model_folders, **dict(map(_model_folder, given.pop("model_folder", ())))},
         **given,
     )
+
+
+def _model_folder(pair: str) -> tuple[str, str]:
+    name, _, folder = pair.rpartition("=")
+    if not (name and folder):
+        raise UsageError(f"--model-folder takes NAME=FOLDER, such as THUDM/glm-4-9b=vendor/glm4, and not `{pair}`")
+    return name, os.path.abspath(os.path.expanduser(folder))
 
 
 def _split(values: Sequence[str]) -> tuple[str, ...]:

@@ -168,5 +168,7 @@ class Plan:
     """More Python files that the user named as part of this run."""
     nearby_deepspeed: tuple[str, ...] = ()
     """The project's DeepSpeed configs. Where nothing says which one is used, they support a warning at most."""
+    models: Mapping[str, str] = field(default_factory=dict)
+    """The local folder that stands for a hub id or a path, for all under a path, or with `*` for any model."""
     versions: Versions = field(default_factory=Versions)
     gpu: Fact[Gpu] = field(default_factory=Fact)

@@ -137,6 +137,8 @@ class Refusal:
     error: str = ""
     """What the library raises; empty where one setting silently wins."""
     advice: str = ""
+    outcome: str = ""
+    """What the run then does, such as "stop at start-up", where `what` does not say."""
 
 
 @dataclass(frozen=True)

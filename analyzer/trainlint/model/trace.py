@@ -19,6 +19,8 @@ class Step(Enum):
     BACKWARD = "backward"
     UNSCALE = "unscale"
     """A gradient scaler unscales the gradients, by itself or on its way to the optimizer's step."""
+    FUSED_UNSCALE = "fused-unscale"
+    """A fused optimizer steps. A scaler leaves the unscaling to it, and so never refuses fp16 gradients."""
     OPTIMIZE = "optimize"
     ZERO_GRAD = "zero-grad"
 

@@ -226,8 +226,8 @@ def whether_installed(package: str) -> Doubt:
 def _as_if_eager(body: Sequence[ast.stmt]) -> Sequence[ast.stmt]:
     """A package that swaps itself for Hugging Face's `_LazyModule` provides what it imports for type checkers."""
     last = body[-1] if body else None
-    if isinstance(last, ast.If) and _mentions([last.test], "TYPE_CHECKING") and _mentions(last.orelse, "_LazyModule"):
-        return [*body[:-1], *last.body]
+    if isinstance(last, ast.If) and _mentions([last.test], "TYPE_CHECKING") and _mentions([last], "_LazyModule"):
+        return [*body[:-1], *(last.orelse if _mentions(last.body, "_LazyModule") else last.body)]
     return body
 
 

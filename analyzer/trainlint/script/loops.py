@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-from trainlint.script.containers import Dict
-from trainlint.script.objects import Instance
 from trainlint.model import Step
-from trainlint.script.containers import perhaps
+from trainlint.script.containers import Dict, perhaps
 from trainlint.script.functions import Frame
 from trainlint.script.names import bind
+from trainlint.script.objects import Instance
 from trainlint.script.paths import Exit, PathEnded
 from trainlint.script.values import (
     SOMETHING,

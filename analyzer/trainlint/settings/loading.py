@@ -87,6 +87,7 @@ def _settings(table: dict[str, Any], text: Text) -> Settings:
         target=tuple(table.get("target", ())),
         python=_path(root, table.get("python")),
         gpu=table.get("gpu"),
+        model_folders={name: _path(root, path) or root for name, path in table.get("model-folders", {}).items()},
         baseline=_path(root, table.get("baseline")),
         output_format=table.get("output-format", "full"),
         runs=tuple(_declared_run(run, root, text) for run in table.get("runs", ())),

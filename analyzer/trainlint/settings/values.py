@@ -62,6 +62,7 @@ class Settings:
     """The file that the settings came from."""
     places: Mapping[str, Span] = field(default_factory=dict)
     """Where that file spells each text value."""
+    model_folders: Mapping[str, str] = field(default_factory=dict)
 
     def error(self, value: str, reason: str) -> UsageError:
         return UsageError(reason, self.places.get(value))

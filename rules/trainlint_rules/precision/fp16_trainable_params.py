@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from trainlint.model import Finding, Remedy, Replace, Rule, Run, SetValue, SetVersion, Signature, Span, Truth
+from trainlint.model import Finding, Remedy, Replace, Rule, Run, SetValue, SetVersion, Signature, Span, Step, Truth
 from trainlint_rules._step import in_training
 
 UNSCALE = "Attempting to unscale FP16 gradients"
@@ -11,7 +11,8 @@ class Fp16TrainableParams(Rule):
 
     fp16 mixed precision keeps the trained weights in float32 and computes in fp16. With weights that are fp16
     themselves, torch's `GradScaler` refuses to unscale the gradients at the first optimizer step. Frozen fp16 weights
-    are fine, and DeepSpeed, which scales the loss itself, is not affected.
+    are fine, and DeepSpeed, which scales the loss itself, is not affected. Nor is one of torch's optimizers with
+    `fused=True`, as long as nothing calls `unscale_`, which gradient clipping does.
 
     peft makes adapters float32 from 0.12. It does not do so for `modules_to_save`, and a later `.half()` undoes it.
 
@@ -32,7 +33,8 @@ class Fp16TrainableParams(Rule):
 
     ## Source
 
-    Run on a CPU with torch 2.5.1 and 2.13.0, and peft 0.11.1 to 0.22.0.
+    Run on a CPU with torch 2.5.1 and 2.13.0, and peft 0.11.1 to 0.22.0. Fused optimizers were read from
+    `amp/grad_scaler.py` in torch 2.13.0.
     """
 
     code = "TL204"
@@ -44,6 +46,10 @@ class Fp16TrainableParams(Rule):
         conditions = in_training(run)
         conditions.require(run.model.trainable_fp16, "trainable weights are fp16")
         conditions.require(run.grad_scaler, "a gradient scaler is on")
+        steps = {event.what: event.conditions for event in run.trace if isinstance(event.what, Step)}
+        if Step.FUSED_UNSCALE in steps and Step.UNSCALE not in steps:
+            always = steps[Step.FUSED_UNSCALE] == steps.get(Step.OPTIMIZE)
+            conditions.add(Truth.NO if always else Truth.MAYBE, unknown="whether the optimizer is a fused one")
         yield from self.report(
             conditions,
             "the first optimizer step",

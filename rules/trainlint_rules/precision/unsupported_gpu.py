@@ -9,6 +9,7 @@ NO_BF16 = "Your setup doesn't support bf16/gpu"
 NO_AUTOCAST = "Current CUDA Device does not support bfloat16"
 NO_TF32 = "--tf32 requires Ampere or a newer GPU arch"
 NO_FLASH = "FlashAttention only supports Ampere GPUs or newer"
+NO_FLASH_4 = "Unsupported compute capability"
 
 
 class UnsupportedGpu(Rule):
@@ -39,7 +40,8 @@ class UnsupportedGpu(Rule):
     ## Source
 
     Read from `is_torch_bf16_gpu_available` and `TrainingArguments` in transformers 4.26 to 5.27, from
-    `torch.cuda.is_bf16_supported` in torch 2.13.0, and from flash-attn's requirements. Emulation came with
+    `torch.cuda.is_bf16_supported` in torch 2.13.0, from flash-attn's requirements, and from `cute/interface.py` in
+    flash-attn-4 4.0.0b43. Emulation came with
     https://github.com/pytorch/pytorch/pull/115924; https://github.com/pytorch/pytorch/issues/124996
     shows 2.2.2 without it.
     """
@@ -52,6 +54,7 @@ class UnsupportedGpu(Rule):
         Signature(r"Type bf16 is not supported on your device|bf16 mixed precision requires PyTorch"),
         Signature(NO_TF32),
         Signature(NO_FLASH),
+        Signature(NO_FLASH_4),
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
@@ -89,7 +92,7 @@ class UnsupportedGpu(Rule):
 
     def _flash(self, run: Run) -> Iterator[Finding]:
         attention = run.model.attention
-        chosen = attention.map(lambda name: name in ("flash_attention_2", "flash_attention_3"))
+        chosen = attention.map(lambda name: name in ("flash_attention_2", "flash_attention_3", "flash_attention_4"))
         called = next((call.reached for call in run.flash_calls if call.reached.value), Fact.of(False))
         conditions = _asks(run, chosen if chosen.value else called, "flash attention is on")
         if not chosen.value and run.gpu.test(lambda gpu: gpu.capability == TURING) >= Truth.MAYBE:
@@ -97,7 +100,10 @@ class UnsupportedGpu(Rule):
             conditions.version(flash, flash.at_least("2"), "dropped Turing cards")
         words = "the card cannot run flash attention, so the first forward pass", "fail"
         remedy = Remedy('use the "sdpa" attention', rewrite(attention, "sdpa"))
-        yield from self._report(conditions, *words, f"RuntimeError: {NO_FLASH}.", remedy)
+        symptom = (
+            f"AssertionError: {NO_FLASH_4}" if attention.value == "flash_attention_4" else f"RuntimeError: {NO_FLASH}"
+        )
+        yield from self._report(conditions, *words, f"{symptom}.", remedy)
 
     def _report(
         self, conditions: Conditions, subject: str, outcome: str, symptom: str, remedy: Remedy

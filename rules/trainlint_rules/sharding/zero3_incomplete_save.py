@@ -33,7 +33,7 @@ class Zero3IncompleteSave(Rule):
 
     `save_16bit_model` and accelerate's `get_state_dict` gather the weights only if the config says so. Otherwise the
     first saves nothing and the second raises. `Trainer.save_model` then writes a DeepSpeed checkpoint instead, which
-    `zero_to_fp32.py` can convert, so that is a warning.
+    `zero_to_fp32.py` can convert, so that is a warning. From transformers 5 it gathers an adapter regardless.
 
     ## Example
 
@@ -54,7 +54,7 @@ class Zero3IncompleteSave(Rule):
     ## Source
 
     Read from `DeepSpeedEngine.save_16bit_model` in 0.19.3, `Accelerator.get_state_dict` in 1.10.1, and
-    `Trainer.save_model` in 4.29 and 4.57.
+    `Trainer.save_model` in 4.29, 4.57, and 5.0 to 5.27.
     Saving a bare `state_dict()` was run on a CPU, on DeepSpeed 0.19.2.
     """
 
@@ -94,6 +94,9 @@ class Zero3IncompleteSave(Rule):
     def _by_config(self, run: Run, config: DeepSpeedConfig, save: Save, conditions: Conditions) -> Iterator[Finding]:
         flag = _first_set(config, GATHER_SPELLINGS, False)
         conditions.require(flag, "the config does not gather on save", lambda value: value in (False, "false"))
+        if save.function == "save_model" and run.model.adapter.test(lambda kind: kind != "none") >= Truth.MAYBE:
+            transformers = run.versions["transformers"]
+            conditions.version(transformers, transformers.below("5.0"), "does not gather an adapter by itself")
         falls_back = save.function.endswith("save_model") and run.driver.value != "accelerate"
         raises = not falls_back and not save.function.endswith("save_16bit_model")
         outcome = (

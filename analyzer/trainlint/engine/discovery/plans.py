@@ -62,6 +62,9 @@ class Planner:
         python = self.settings.python
         if python and not site_packages(memo.workspace, python):
             raise self.settings.error(python, f"{python} is not a Python interpreter or environment")
+        for name, folder in self.settings.model_folders.items():
+            if not memo.workspace.is_dir(folder):
+                raise self.settings.error(name, f"{folder}, which is given for the model {name}, is not a folder")
 
     def versions(self, folder: str, root: str, memo: Memo, notebook: str | None = None) -> Versions:
         def resolve() -> Versions:
@@ -93,6 +96,7 @@ class Planner:
             trainer_config=source.trainer_config,
             code=source.code,
             nearby_deepspeed=source.nearby_deepspeed,
+            models=self.settings.model_folders,
             versions=self.versions(_entry_folder(source, launch), source.root, memo, notebook),
             gpu=self._gpu_fact(source, launch),
         )

@@ -28,9 +28,7 @@ def libraries_of(run: Run) -> dict[str, Truth]:
         if feature.startswith("import:"):
             name = feature.removeprefix("import:")
             name = "flash-attn" if name == "flash_attn" else name
-            # An indented import may stand under a condition.
-            certain = name in _PUBLISHED and use.span and use.span.column == 1
-            found[name] = min(use.holds, Truth.YES if certain else Truth.MAYBE)
+            found[name] = min(use.holds, Truth.YES if name in _PUBLISHED else Truth.MAYBE)
     if launch := run.launch:
         if launch.launcher in MODULES:
             found[launch.launcher] = Truth.YES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from trainlint.model import Loader, Reason
+from trainlint.model import Loader, Reason, Step
 from trainlint.script.containers import Dict
 from trainlint.script.objects import Instance, Record
 from trainlint.script.values import (
@@ -332,6 +332,12 @@ class Accelerator(State):
 
     def call_backward(self, call: Call) -> Value:
         return backward(self.state, call.get(0, "loss"), call)
+
+    def call_unscale_gradients(self, call: Call) -> Value:
+        self.ev.step(Step.UNSCALE)
+        return UNKNOWN
+
+    call_clip_grad_norm_ = call_clip_grad_value_ = call_unscale_gradients
 
     def call_accumulate(self, call: Call) -> Value:
         self.state.note(keys.feature("accumulate"), self.state.here(True, "gradients are accumulated", call.span))

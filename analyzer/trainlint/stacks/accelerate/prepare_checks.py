@@ -13,25 +13,28 @@ from trainlint.stacks.torch.optim import Optimizer, Scheduler
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _NO_LOADER = Refusal(
     "auto",
-    f'the run will fail on the "auto" for `{_MICRO_BATCH}`: `prepare` gets no data loader to take it from',
+    "`prepare` gets no data loader to take it from",
     Fact(),
     "ValueError: When using DeepSpeed, `accelerate.prepare()` requires you to pass at least one of training or "
     "evaluation dataloaders",
     f"pass the data loader to `prepare` as well, or write a number for `{_MICRO_BATCH}`",
+    f'fail on the "auto" for `{_MICRO_BATCH}`',
 )
 _TWO_SCHEDULERS = Refusal(
     "conflict",
-    "the run will stop at start-up: the scheduler is defined by both the script and the config",
+    "the scheduler is defined by both the script and the config",
     Fact(),
     "ValueError: You cannot specify a scheduler in the config file and in the code at the same time.",
     "use `accelerate.utils.DummyScheduler`, or remove the config's `scheduler` block",
+    "stop at start-up",
 )
 _NO_SCHEDULER = Refusal(
     "conflict",
-    "the run will stop at start-up: the scheduler is defined by neither the script nor the config",
+    "the scheduler is defined by neither the script nor the config",
     Fact(),
     "ValueError: Either specify a scheduler in the config file or pass in the `lr_scheduler_callable` parameter",
     "add a `scheduler` block to the config, or build a real scheduler",
+    "stop at start-up",
 )
 
 

@@ -97,7 +97,7 @@ class FrameworkSettings:
             self.values.slots.update((key, _TEMPLATED) for key, value in loaded.entries() if _is_placeholder(value))
             self.doubt = doubt_of(loaded.store[OPEN]) if loaded.open else self.doubt
         else:
-            self.doubt = doubt_of(loaded)
+            self.doubt = "it holds no mapping" if isinstance(loaded, Const | List) else doubt_of(loaded)
             self.state.uncheck(f"the {self.title} config was not checked: {self.doubt}")
 
     def _take(self, given: Items) -> None:

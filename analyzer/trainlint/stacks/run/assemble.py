@@ -149,7 +149,8 @@ def _settle(state: RunState) -> None:
         rejection = replace(event.what, certain=event.what.certain and event.reached.known)
         check_names(state, (), rejection.name.lstrip("-").replace("-", "_"), rejection)
     # Under accumulation, only some turns of the loop unscale.
-    unscales = any(e.what is Step.UNSCALE and (e.reached.known or e.loops) for e in state.trace.events(Step))
+    steps = {event.what for event in state.trace.events(Step) if event.reached.known or event.loops}
+    unscales = not steps.isdisjoint((Step.UNSCALE, Step.FUSED_UNSCALE))
     if state[PATCHED_SCALER] is not MISSING or any("GradScaler." in name for name in state.ev.patches.slots):
         state.note(keys.GRAD_SCALER, Unknown("the script patches the gradient scaler"))
     elif state[OWN_SCALER] is not MISSING and not unscales:

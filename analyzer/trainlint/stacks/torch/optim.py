@@ -7,6 +7,7 @@ from trainlint.script.containers import Dict
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Slot
 from trainlint.script.values import (
+    FALSE,
     MISSING,
     NONE,
     SOMETHING,
@@ -39,14 +40,17 @@ GATHERED_BY_HAND = Key("the script has gathered the weights since it trained, an
 
 class Optimizer(Modelled):
     kind = Slot[Value](UNKNOWN)
+    fused = Slot[Value](FALSE)
 
     def call___init__(self, call: Call) -> None:
         self.state.trace.record(Optimizes(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))))
+        self.fused = truthy(call.get(None, "fused", FALSE)) if self.base.startswith("torch.") else FALSE
         self.kind = self.state.here(
             self.base if self.cls is None else self.class_name, "the optimizer is built", call.span
         )
 
     def call_step(self, call: Call) -> None:
+        self.ev.when(self.fused, lambda: self.ev.step(Step.FUSED_UNSCALE))
         optimize(self.state)
 
     def call_zero_grad(self, call: Call) -> None:
@@ -113,9 +117,10 @@ class Scaler(Modelled):
         self.ev.step(Step.UNSCALE)
 
     def call_step(self, call: Call) -> Value:
-        self.call_unscale_(call)
-        optimize(self.state)
-        return UNKNOWN
+        optimizer = call.get(0, "optimizer")
+        if not any(isinstance(one, Optimizer) and one.fused.truth() is not False for one in options(optimizer)):
+            self.call_unscale_(call)
+        return self.ev.call_method(optimizer, "step", Call(site=call.site))
 
 
 class _Scaled(Modelled):

@@ -178,10 +178,8 @@ def _describe(state: RunState, model: Value) -> None:
     state.note(keys.MODEL_ADAPTER_DTYPE, state.merged(adapters))
     state.note(keys.MODEL_DTYPE, weights[0] if weights else UNKNOWN)
     state.note(keys.MODEL_OWN_CLASSES, Const(frozenset(module.class_name for module in modules if module.cls)))
-    state.note(
-        keys.MODEL_STOCK,
-        Const(any(not module.cls and not module.base.startswith(("torch", "peft")) for module in modules)),
-    )
+    stock = [module for module in modules if not module.cls and not module.base.startswith(("torch", "peft"))]
+    state.note(keys.MODEL_STOCK, Const(bool(stock)))
     state.note(keys.MODEL_HAS_CONFIG, _has_config(state, model))
     state.note(
         keys.ZERO_INIT, state.get(keys.MODEL_ZERO_INIT, Const(any(parameter.partitioned for parameter in parameters)))
@@ -189,7 +187,7 @@ def _describe(state: RunState, model: Value) -> None:
     unseen = [Unknown("part of the model is not in the files")] if opaque else []
     frozen = (negation(parameter.grad) for parameter in parameters if parameter.grad is not TRUE)
     state.note(keys.MODEL_FROZEN, any_of([*frozen, or_else(model.find(PART_FROZEN), FALSE), *unseen]))
-    _describe_trainable(state, parameters, unseen)
+    _describe_trainable(state, parameters, unseen, {weight for module in stock for weight in module.parameters()})
 
 
 def _note_all(state: RunState, facts: Value) -> None:
@@ -204,7 +202,9 @@ def _has_config(state: RunState, model: Module) -> Value:
     return each(config, lambda option: FALSE if option is MISSING else TRUE)
 
 
-def _describe_trainable(state: RunState, parameters: Sequence[Value], unseen: list[Unknown]) -> None:
+def _describe_trainable(
+    state: RunState, parameters: Sequence[Value], unseen: list[Unknown], stock: set[Parameter]
+) -> None:
     """The parameters that count are those given to the script's own optimizers, or else all."""
     built = [event for event in state.trace.events(Optimizes) if event.what.parameters]
     certain = [parameter for event in built if event.reached.known for parameter in event.what.parameters]
@@ -223,8 +223,15 @@ def _describe_trainable(state: RunState, parameters: Sequence[Value], unseen: li
     for key, half in ((keys.MODEL_TRAINABLE_FP16, DType.fp16), (keys.MODEL_TRAINABLE_BF16, DType.bf16)):
         trainable = holds(partial(_trainable_in, half))
         state.note(key, doubted(trainable, "the optimizer is not known") if is_guess else trainable)
-    bias = state.get(keys.MODEL_TRAINS_BIAS)
-    state.note(keys.MODEL_TRAINS_UNDECAYED, holds(lambda known: [*(p.grad for p in known if p.kind == "norm"), bias]))
+
+    def undecayed(known: Sequence[Parameter]) -> Iterable[Value]:
+        yield from (parameter.grad for parameter in known if parameter.kind == "norm")
+        # Biases are not modelled, and the project's own layers are likely to have them.
+        own = (parameter for parameter in known if parameter.kind != "adapter" and parameter not in stock)
+        yield from (Unknown("a layer may have a bias") for parameter in own if parameter.grad.truth() is not False)
+        yield state.get(keys.MODEL_TRAINS_BIAS)
+
+    state.note(keys.MODEL_TRAINS_UNDECAYED, holds(undecayed))
 
 
 def _trainable_in(half: DType, parameters: Sequence[Parameter]) -> Iterable[Value]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal, cast
 
-from trainlint.model import Cast, Cause, Doubt, Fact, Reason, Span
+from trainlint.model import Cast, Fact, Reason, Span
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import Evaluator
@@ -288,7 +288,7 @@ class Parameter(Tensor):
     def set_trainable(self, needed: Value) -> None:
         self.state.ev.write(self, "requires_grad", needed)
         if self.twin and needed.truth() is not False and not self.twin.grad.truth():
-            why = Doubt("the embedding may be tied to the head, which trains", Cause.INFERRED)
+            why = "the embedding may be tied to the head, which trains"
             self.state.ev.write(self.twin, "requires_grad", doubted(self.twin.grad, why))
 
     @property

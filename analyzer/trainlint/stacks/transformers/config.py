@@ -32,6 +32,7 @@ from trainlint.script.values import (
     or_else,
 )
 from trainlint.sources.documents import read_document
+from trainlint.sources.refusals import refusal
 from trainlint.stacks.core.logic import by_default, labelled_if
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import as_dtype
@@ -111,10 +112,9 @@ def remote_class(state: RunState, config: ModelConfig, auto_class: str) -> Value
 def load_config(state: RunState, call: Call, cls: Class | None = None) -> ModelConfig:
     name = call.get(0, "pretrained_model_name_or_path")
     text = constant(name)
-    folder = None
-    if isinstance(text, str | PurePath) and str(text):
-        subfolder = constant(call.get(None, "subfolder")) or ""
-        folder = hub.model_folder(state, os.path.join(text, str(subfolder)).rstrip("/"), call.get(None, "cache_dir"))
+    subfolder = str(constant(call.get(None, "subfolder")) or "")
+    path = os.path.join(text, subfolder).rstrip("/") if isinstance(text, str | PurePath) and str(text) else ""
+    folder = hub.model_folder(state, path, call)
     config = _construct(state, cls, folder)
     config.name = name
     for key, value in call.keywords.items():
@@ -125,8 +125,8 @@ def load_config(state: RunState, call: Call, cls: Class | None = None) -> ModelC
 
 def _construct(state: RunState, cls: Class | None, folder: str | None) -> ModelConfig:
     document = read_document(state.ev.process.workspace, os.path.join(folder, "config.json")) if folder else None
-    if document and document.problem:
-        state.ev.unreadable(document.problem)
+    if document and (problem := refusal(document, "json")):
+        state.ev.unreadable(problem)
     entries = from_node(document.root) if document and document.root else UNKNOWN
     init = Call()
     spread_keywords(state.ev, init, entries)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from trainlint.script.values import Value, constant
+from trainlint.script.values import Call, Const, constant
 from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.core.state import RunState
 
@@ -14,19 +14,32 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SAME_PUBLISHER = ("THUDM", "zai-org", "ZhipuAI")
 
 
-def model_folder(state: RunState, name: str, cache_dir: Value) -> str | None:
-    """The folder that holds the model's config.json."""
-    workspace = state.ev.process.workspace
-    local = state.ev.process.resolve(os.path.expanduser(name))
-    for folder in filter(None, (local, *_cached(state, name, constant(cache_dir)))):
-        if workspace.is_file(os.path.join(folder, "config.json")):
-            return folder
-    return None
+def model_folder(state: RunState, name: str, call: Call) -> str | None:
+    """The folder that holds the config.json of the model that `call` loads. `name` is empty where it is not known."""
+    process, revision = state.ev.process, call.get(None, "revision")
+    local = process.resolve(os.path.expanduser(name)) if name else None
+    cache_dir = constant(call.get(None, "cache_dir"))
+    cached = _cached(state, name, cache_dir, revision.value) if isinstance(revision, Const) else ()
+    folders = filter(None, (_mapped(state, name), local, *cached))
+    return next((folder for folder in folders if process.workspace.is_file(os.path.join(folder, "config.json"))), None)
+
+
+def _mapped(state: RunState, name: str) -> str | None:
+    """The folder that the user gives for this name, for a folder above it, or for every model."""
+    models = state.plan.models
+    above = max((key for key in models if f"{name}/".startswith(f"{key.rstrip('/')}/")), key=len, default=None)
+    return os.path.normpath(f"{models[above]}/{name.removeprefix(above)}") if above else models.get("*")
 
 
 def code_folder(state: RunState, repository: str) -> str | None:
     """The cached folder of a repository that an `auto_map` entry names for its code."""
-    return next(filter(state.ev.process.workspace.is_dir, _cached(state, repository, None)), None)
+    return next(
+        filter(
+            state.ev.process.workspace.is_dir,
+            (*filter(None, [_mapped(state, repository)]), *_cached(state, repository)),
+        ),
+        None,
+    )
 
 
 def _variable(state: RunState, name: str) -> str | None:
@@ -34,7 +47,7 @@ def _variable(state: RunState, name: str) -> str | None:
     return state.ev.process.resolve(os.path.expanduser(str(value))) if value else None
 
 
-def _cached(state: RunState, name: str, cache_dir: object) -> Iterator[str]:
+def _cached(state: RunState, name: str, cache_dir: object = None, revision: object = None) -> Iterator[str]:
     if not _HUB_ID.fullmatch(name):
         return
     owner, _, model = name.rpartition("/")
@@ -50,20 +63,22 @@ def _cached(state: RunState, name: str, cache_dir: object) -> Iterator[str]:
     for candidate in names:
         dashed = candidate.replace("/", "--")
         for hub in filter(None, hubs):
-            yield from _snapshots(state, os.path.join(hub, f"models--{dashed}"))
-        yield from _snapshots(state, os.path.join(modelscope, "models", dashed))
+            yield from _snapshots(state, os.path.join(hub, f"models--{dashed}"), revision)
+        yield from _snapshots(state, os.path.join(modelscope, "models", dashed), revision)
         for layout in ("", "hub", "models", "hub/models"):
             for spelling in dict.fromkeys((candidate, candidate.replace(".", "___"))):
                 yield os.path.normpath(os.path.join(modelscope, layout, spelling))
 
 
-def _snapshots(state: RunState, repository: str) -> Iterator[str]:
+def _snapshots(state: RunState, repository: str, revision: object) -> Iterator[str]:
+    """Only the one for `revision`, if it is given. Otherwise any may stand in for the default branch's."""
     workspace, snapshots = state.ev.process.workspace, os.path.join(repository, "snapshots")
     if not workspace.is_dir(snapshots):
         return
-    revisions = workspace.list_dir(snapshots, 100)
     try:
-        main = workspace.read_bytes(os.path.join(repository, "refs", "main"), 200).decode("ascii", "replace").strip()
+        reference = os.path.normpath(os.path.join(repository, "refs", str(revision or "main")))
+        wanted = workspace.read_bytes(reference, 200).decode("ascii", "replace").strip()
     except Unreadable:
-        main = "master"
-    yield from (os.path.join(snapshots, revision) for revision in sorted(revisions, key=lambda name: name != main))
+        wanted = str(revision or "master")
+    saved = sorted(workspace.list_dir(snapshots, 100), key=lambda name: name != wanted)
+    yield from (os.path.join(snapshots, name) for name in saved if name == wanted or not revision)

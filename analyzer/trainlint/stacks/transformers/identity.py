@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -63,6 +64,11 @@ class Identity:
         return split_class_name(self.class_name)[0] == "Auto"
 
     @property
+    def _hint(self) -> str:
+        pair = shlex.quote(f"{self.text or '*'}=FOLDER")
+        return f"give a copy with `--model-folder {pair}` or the `model-folders` setting"
+
+    @property
     def may_tie_embeddings(self) -> bool:
         """The tabled families tie them only in their small models."""
         if isinstance(stated := self.config["tie_word_embeddings"], Const):
@@ -89,7 +95,8 @@ class Identity:
         if remote is MISSING and (self.stock or not trusted):
             return Code(self.cls, sketch)
         self.state.uncheck(
-            Doubt(f"the code of the model {self.text or 'that it loads'} is not on disk", Cause.MODEL), self.call.span
+            Doubt(f"the code of the model {self.text or 'that it loads'} is not on disk; {self._hint}", Cause.MODEL),
+            self.call.span,
         )
         return Code(self.cls, sketch, UNKNOWN)
 
@@ -109,7 +116,7 @@ class Identity:
         span = next((reason.span for reason in reasons_of(self.name) if reason.span), self.call.span)
         note = f"the model's code is not on disk, so a table entry for {title} stands in for it"
         self.state.trace.record(StandIn(Reason(note)), note)
-        self.state.uncheck(Doubt(note, Cause.MODEL), span)
+        self.state.uncheck(Doubt(f"{note}; {self._hint}", Cause.MODEL), span)
         how = "leaves out use_reentrant" if reentrant else "hard-codes use_reentrant=False"
         reasons = (Reason("this model's own code chooses the mode", span), Reason(f"{title}'s code {how}"))
         mode: Value = Const(reentrant, reasons)

@@ -100,7 +100,7 @@ def from_pretrained(state: RunState, cls: Value, call: Call) -> Value:
 
 def _saved_config(state: RunState, cls: Value, call: Call) -> ModelConfig:
     own = cls.member("config_class") if isinstance(cls, Class) else MISSING
-    location = {key: value for key, value in call.keywords.items() if key in ("cache_dir", "subfolder")}
+    location = {key: value for key, value in call.keywords.items() if key in ("cache_dir", "subfolder", "revision")}
     name = call.get(0, "pretrained_model_name_or_path")
     return load_config(state, Call([name], location), own if isinstance(own, Class) else None)
 

@@ -6,7 +6,6 @@ import re
 from functools import partial
 
 from trainlint.knowledge.architectures import model_type_of_class
-from trainlint.model import Cause, Doubt
 from trainlint.script.objects import Instance, Slot
 from trainlint.script.values import (
     FALSE,
@@ -171,9 +170,7 @@ class Pretrained(StockPart):
         if self.state.since("transformers", "4.36").truth() is False:
             for weight in (module["weight"] for module in self.modules() if isinstance(module, Embedding)):
                 if isinstance(weight, Parameter) and not weight.grad.truth():
-                    weight.set_trainable(
-                        doubted(weight.grad, Doubt("resizing makes a new, trainable embedding", Cause.INFERRED))
-                    )
+                    weight.set_trainable(doubted(weight.grad, "resizing makes a new, trainable embedding"))
 
     def call_set_attn_implementation(self, call: Call) -> None:
         self.ev.assign(self["config"], "_attn_implementation", call.get(0, "attn_implementation"))

@@ -54,10 +54,11 @@ _NOT_DATA = frozenset(
 
 _OWN_OPTIMIZER = Refusal(
     "conflict",
-    "the run will stop at start-up: Trainer takes no `optimizers` beside this sharding",
+    "Trainer takes no `optimizers` beside this sharding",
     Fact(),
     "RuntimeError: Passing `optimizers` is not allowed if Deepspeed or PyTorch FSDP is enabled.",
     "build the optimizer in an override of `create_optimizer`",
+    "stop at start-up",
 )
 
 
