@@ -18,8 +18,6 @@ from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_HELPERS = 10
 
-_MAKES = r"\b(?:wget|curl|gdown|clone|download|unzip|tar|rsync|scp|ln|shutil|system|subprocess|symlink|rename|retrieve)"
-_HELPER = re.compile(r"[\w./-]+\.py\b")
 _FETCHES = re.compile(r"wget|curl|gdown|git|svn|download|unzip|7z|tar|rsync|s?cp|mv|ln|sync|nbconvert|jupytext")
 _MAKING_CALL = re.compile(r"download|retrieve|clone|extract|copy|move|system|subprocess|[pP]open|link|rename")
 _WRITING_CALL = re.compile(r"dump|write|save")
@@ -92,24 +90,3 @@ def _nodes(workspace: Workspace, path: str, named: re.Pattern[str]) -> Iterator[
             if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
                 yield node
                 pending += ast.iter_child_nodes(node)
-
-
-def may_be_made(workspace: Workspace, path: str, root: str, cwd: str, script: str | None, code: Iterable[str]) -> bool:
-    """`script` is the launch script, and `code` the Python files that the run itself reads."""
-    absent = [
-        os.path.basename(at) for at in (path, *folders_up(os.path.dirname(path), root)) if not workspace.exists(at)
-    ]
-    names = "|".join(map(re.escape, absent))
-    made = re.compile(rf"^[^#\n]*{_MAKES}[^\n]*(?<![\w-])(?:{names})(?![\w-])", re.MULTILINE)
-    launch, own = _text(workspace, script) if script else "", list(code)
-    if any(made.search(text) for text in (launch, *(_text(workspace, file) for file in own))):
-        return True
-    helpers = {os.path.normpath(os.path.join(cwd, name)) for name in _HELPER.findall(launch)} - set(own)
-    sources = (_text(workspace, helper) for helper in sorted(helpers)[:MAX_HELPERS])
-    return any(absent[0] in text and re.search(r"dump\(|write", text) for text in sources)
-
-
-def _text(workspace: Workspace, path: str) -> str:
-    with suppress(Unreadable):
-        return workspace.read_bytes(path).decode(errors="replace")
-    return ""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from trainlint.launch.makers import may_be_made
+from trainlint.launch.makers import has_maker
 from trainlint.launch.paths import missing_file
 from trainlint.model import (
     Absent,
@@ -227,22 +227,18 @@ def _model(state: RunState) -> Model:
 
 def _missing(state: RunState) -> Iterator[MissingFile]:
     process, launch = state.ev.process, state.plan.launch
+    cwd = constant(process.cwd) or process.started_in
     for event in state.trace.events(AbsentConfig):
         absent, named = event.what, _given(to_fact(event.what.named, str), event.reached)
         if not launch or not launch.cwd_known:
             named = replace(named, open=True, why_unknown="the working directory is not known")
-        if found := missing_file(process.workspace, absent.path, named, absent.role, process.root, _cwd(state)):
+        if found := missing_file(process.workspace, absent.path, named, absent.role, process.root, cwd):
             yield found
-
-
-def _cwd(state: RunState) -> str:
-    return constant(state.ev.process.cwd) or state.ev.process.started_in
 
 
 def _unless_made(state: RunState, file: MissingFile) -> MissingFile:
     process, launch = state.ev.process, state.plan.launch
-    script = launch.span.path if launch else None
-    if not may_be_made(process.workspace, file.path, process.root, _cwd(state), script, state.ev.importer.files):
+    if not has_maker(process.workspace, file.path, process.root, launch, state.ev.importer.files):
         return file
     return replace(file, named=replace(file.named, open=True, why_unknown="an earlier step may make it"))
 
