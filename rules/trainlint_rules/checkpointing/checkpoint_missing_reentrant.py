@@ -20,7 +20,6 @@ from trainlint.model import (
 from trainlint_rules._step import rewrite
 
 FIRST_TORCH_WITH_PARAMETER = {"checkpoint": "1.11", "checkpoint_sequential": "2.0"}
-NOT_GIVEN = "use_reentrant is not given"
 
 
 class CheckpointMissingReentrant(Rule):
@@ -130,9 +129,7 @@ def _sites(file: SourceFile, runs: Sequence[Run]) -> list[CheckpointSite]:
     """The file's own sites, and the calls that turn out to be torch's only in a run."""
     sites = {site.span: site for site in file.checkpoints}
     for use in (use for run in runs for use in run.checkpointing.uses):
-        left_out = use.reentrant.known and any(
-            reason.text.startswith(NOT_GIVEN) for reason in use.reentrant.reasons[:1]
-        )
+        left_out = use.reentrant.known and use.reentrant.span == use.span  # The call itself decides, not an argument.
         if use.kind == "call" and left_out and use.span and use.span.path == file.path:
             sites.setdefault(use.span, CheckpointSite(use.span, use.span, "checkpoint", Fact.of(None), use.keywords))
     return list(sites.values())
