@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trainlint.knowledge.bad_versions import BadSet, bad_sets
 from trainlint.knowledge.requirements import completed
@@ -78,11 +79,19 @@ def _conditions(run: Run, bad: BadSet) -> Conditions:
     # Open-ended ranges alone are no evidence: an installer would pick current releases, which fit together.
     if min(truths.values()) < Truth.MAYBE or Truth.YES not in truths.values():
         return Conditions(Truth.NO)
-    conditions = in_training(run)
-    for version, truth in truths.items():
-        conditions.add(truth, (version.cited("is affected"),), f"which {version.library} release is installed")
-    for name in bad.triggers:
-        TRIGGERS[name](conditions, run)
+    found = []
+    for config in run.deepspeed.alternatives or (None,):
+        conditions = in_training(run)
+        for version, truth in truths.items():
+            conditions.add(truth, (version.cited("is affected"),), f"which {version.library} release is installed")
+        for name in bad.triggers:
+            TRIGGERS[name](
+                conditions, replace(run, deepspeed=replace(run.deepspeed, configs=(config,) if config else ()))
+            )
+        found.append(conditions)
+    surest = max(found, key=lambda one: one.truth)
+    if any(one.truth < surest.truth for one in found):
+        surest.add(Truth.MAYBE, unknown="which DeepSpeed config is chosen")
     if bad.unconfirmed:
-        conditions.add(Truth.MAYBE, unknown=bad.unconfirmed)
-    return conditions
+        surest.add(Truth.MAYBE, unknown=bad.unconfirmed)
+    return surest

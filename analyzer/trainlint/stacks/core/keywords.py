@@ -105,7 +105,9 @@ def report_attribute(state: RunState, owner: Instance, table: Signature | None, 
     site = state.ev.site
     if table and site and isinstance(site.node, ast.Attribute) and "AttributeError" not in state.ev.expected:
         span = replace(site.span, line=site.span.end_line, column=site.span.end_column - len(name))
-        rejected = Fact.of(True, state.ev.process.versions[table.library(name)].cited("has no such attribute"))
+        reason = state.ev.process.versions[table.library(name)].cited("has no such attribute")
+        doubt = "whether code that is not followed sets it"
+        rejected = Fact.maybe(True, doubt, reason) if owner.exposed else Fact.of(True, reason)
         argument = RejectedArgument(name, span, owner.class_name, rejected, table.library(name), tables=(table.key,))
         state.attempt(replace(argument, fault="attribute"), (name, span))
 

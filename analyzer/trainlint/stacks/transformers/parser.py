@@ -104,7 +104,7 @@ def _shape(state: RunState, cls: Value) -> Shape:
     fields |= {name: _own_flag(state, spec) for name, spec in (cls.fields() if isinstance(cls, Class) else {}).items()}
     tabled = isinstance(blank, ArgumentsObject) and table is not None and table.key == blank.key
     one_base = not isinstance(cls, Class) or len([entry for entry in cls.mro if not isinstance(entry, Class)]) <= 1
-    complete = (tabled and one_base) or (isinstance(cls, Class) and cls.fully_known and cls.is_dataclass)
+    complete = (tabled and one_base) or (isinstance(cls, Class) and cls.wholly_own and cls.is_dataclass)
     return Shape(cls, fields, table.key if table and tabled else None, complete)
 
 
