@@ -11,6 +11,7 @@ from trainlint_rules.launch.launch_topology import LaunchTopology
 from trainlint_rules.launch.local_rank_argument import LocalRankArgument
 
 FILES = {
+    "hosts": "# two\na slots=2\r\nb slots=2 # spare\n",
     "single.yaml": "distributed_type: NO\n",
     "one_id.yaml": "distributed_type: MULTI_GPU\nnum_processes: 1\ngpu_ids: '0'\n",
 }
@@ -41,7 +42,8 @@ TOPOLOGY = [
     ("", "CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node 2 --nnodes 2", None),
     ("", "CUDA_VISIBLE_DEVICES=0,1; torchrun --nproc_per_node 4", None),
     ("", "CUDA_VISIBLE_DEVICES=$G torchrun --nproc_per_node 4", None),
-    ("", "CUDA_VISIBLE_DEVICES=0 accelerate launch --num_processes 2", "error"),
+    ("", "CUDA_VISIBLE_DEVICES=0 accelerate launch --num_processes 2", None),
+    ("", "CUDA_VISIBLE_DEVICES=0 accelerate launch --multi_gpu --num_processes 2", "error"),
     ("", "CUDA_VISIBLE_DEVICES=0 accelerate launch --gpu_ids 0,1 --num_processes 2", None),
     ("gres=gpu:2", "torchrun --nproc_per_node 4", "error"),
     ("gpus=2", "deepspeed --num_gpus 4", "error"),
@@ -54,7 +56,26 @@ TOPOLOGY = [
     ("nodes=2", "torchrun --nnodes 2", "warning"),
     ("nodes=2", "srun --nodes=1 torchrun --nnodes 2", None),
     ("nodes=2 ntasks-per-node=4 gres=gpu:4", "srun torchrun --nnodes 2 --nproc_per_node 4", "error"),
-    ("nodes=2 ntasks-per-node=4", "srun --ntasks-per-node=1 torchrun --nnodes 2 --nproc_per_node 4", None),
+    ("nodes=2 ntasks-per-node=4", "srun --ntasks-per-node=1 torchrun --nnodes 2 --nproc_per_node 4", "error"),
+    ("nodes=2 ntasks-per-node=4", "srun -n2 --ntasks-per-node=1 torchrun --nnodes 2 --nproc_per_node 4", None),
+    ("nodes=2 ntasks-per-node=4", "SLURM_NTASKS=2 srun torchrun --nnodes 2 --nproc_per_node 4", None),
+    (
+        "nodes=2 ntasks-per-node=4",
+        "unset SLURM_NTASKS SLURM_NPROCS; srun --ntasks-per-node=1 torchrun --nnodes 2 --nproc_per_node 4",
+        None,
+    ),
+    ("nodes=2 ntasks=3", "srun torchrun --nnodes 2 --nproc_per_node 4", "error"),
+    ("nodes=2", "srun torchrun --nnodes 2 --node_rank $SLURM_NODEID", "error"),
+    ("nodes=2", "srun torchrun --nnodes 2 --node_rank ${RANK:-0}", "warning"),
+    ("nodes=2", "srun torchrun --nnodes 2 --node_rank $SLURM_NODEID --rdzv_backend c10d", None),
+    ("nodes=2", "srun bash -c 'torchrun --nnodes 2 --node_rank $SLURM_NODEID $0'", None),
+    ("nodes=2", "srun accelerate launch --multi_gpu --num_machines 2 --machine_rank $SLURM_PROCID", "error"),
+    ("nodes=1 gpus-per-task=4", "srun torchrun --nproc_per_node 4", None),
+    ("gres=gpu:2", "deepspeed --include localhost:0,1", None),
+    ("gres=gpu:2", "deepspeed --include localhost:2", "warning"),
+    ("", "deepspeed --hostfile hosts --include a:1@b", None),
+    ("", "deepspeed --hostfile hosts --include a:2", "error"),
+    ("", "deepspeed --hostfile hosts --exclude c", "error"),
     ("nodes=2 ntasks-per-node=4", "srun torchrun --nnodes $SLURM_NTASKS", None),
     ("nodes=1 ntasks-per-node=4", "torchrun --nproc_per_node 4", None),
     ("", "accelerate launch --multi_gpu --num_processes 1", "error"),
@@ -101,7 +122,9 @@ def test_too_few_gpus_is_a_warning_where_the_script_may_not_use_them(tmp_path):
     ],
 )
 def test_lightning_under_slurm(tmp_path, header, command, devices, nodes, expected):
-    arguments = Arguments({"devices": Fact.of(devices), "num_nodes": Fact.of(nodes)})
+    arguments = Arguments(
+        {"devices": Fact.of(devices), "num_nodes": Fact.of(nodes), "cluster_environment": Fact.of("auto")}
+    )
     run = run_of(tmp_path, job(header, command), driver=Fact.of("lightning"), arguments=arguments)
     assert severities(LaunchTopology, run) == expected
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from support.shell_project import bash_arguments, find, needs_bash, texts
+from support.shell_project import bash_arguments, find, launch_of, needs_bash, texts
 
 pytestmark = needs_bash
 RUN = "python train.py"
@@ -90,3 +90,20 @@ def test_word_expansion(tmp_path_factory, contents, command):
     setup = "a='{0}' b='{1}' list=('{2}x' 'y{3}'); set -- 'p{3}' '{0}q'".format(*contents)
     (launch,) = find(folder, f"{setup}\n{RUN} {' '.join(command)}\n").launches
     assert [texts(launch.arguments)] == bash_arguments(folder)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "! { true; }",
+        "! [[ a ]]",
+        "! ((0))",
+        "! if true; then false; fi",
+        "! true | false",
+        "! ! true",
+        "! true || ! false",
+    ],
+)
+def test_negation_and_stepped_ranges(tmp_path, test):
+    launch = launch_of(tmp_path, f"if {test}; then a=1; else a=2; fi; python train.py $a {{0..7..3}} {{5..1..2}}")
+    assert [texts(launch.arguments)] == bash_arguments(tmp_path)

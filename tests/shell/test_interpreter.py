@@ -190,3 +190,9 @@ def test_notebook_commands_name_their_cell(tmp_path):
     first, second = find(tmp_path, notebook, name="run.ipynb").launches
     assert (first.span.cell, first.span.line, texts(first.arguments)) == (2, 2, ["--x", None, "--y"])
     assert (second.span.cell, texts(second.env.values())) == (3, ["1", "2"])
+
+
+def test_each_component_of_a_heterogeneous_job_has_its_own_counts(tmp_path):
+    header = "#SBATCH --nodes=2\n#SBATCH hetjob\n#SBATCH --nodes=3\n"
+    steps = (f"srun {flag} python train.py\n" for flag in ("", "--het-group=1", "--het-group=0,1"))
+    assert [launch.slurm.nodes.value for launch in find(tmp_path, header + "".join(steps)).launches] == [2, 3, None]

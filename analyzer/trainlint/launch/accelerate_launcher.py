@@ -7,11 +7,12 @@ import re
 from dataclasses import replace
 from typing import Literal
 
+from trainlint.knowledge.launchers import distributed_types
 from trainlint.launch.context import Context, at_program, count_devices, default
 from trainlint.launch.grammars import ACCELERATE_KEYS, ACCELERATE_PREFIXES, ACCELERATE_TYPES
 from trainlint.launch.paths import missing_file
 from trainlint.launch.torch_launchers import single_process
-from trainlint.model import Fact, Launch, Node, Problem, Reason, Scalar, Word
+from trainlint.model import Fact, Launch, Node, Obstacle, Problem, Reason, Scalar, Word
 from trainlint.shell.flags import Flags
 from trainlint.shell.slurm import share
 from trainlint.sources.documents import read_document
@@ -73,6 +74,8 @@ def _merged(file: Node | None, flags: Flags) -> Node:
     for key, spelling in (("distributed_type", "NO"), ("mixed_precision", "no")):
         if key in entries and entries[key].value is False:  # YAML reads an unquoted `no` as a boolean.
             entries[key] = replace(entries[key], value=spelling)
+    if (kind := entries.get("distributed_type")) and kind.value not in distributed_types():
+        entries["distributed_type"] = replace(kind, value=None, known=False)  # accelerate refuses it.
     if switch := next((name for name in ACCELERATE_TYPES if name in flags.options), None):
         entries["distributed_type"] = Node(ACCELERATE_TYPES[switch], flags.options[switch].span)
     for name, word in flags.options.items():
@@ -112,8 +115,32 @@ def _with_counts(launch: Launch, settings: Node, context: Context, flags: Flags)
     may_span_nodes = settings.open and launch.slurm is not None and launch.slurm.nodes.value != 1
     nodes = _count(settings, "num_machines", flags, unread if may_span_nodes else default(1, "accelerate"))
     distributed: Fact[bool] = Fact.unknown("accelerate's distributed_type is not known")
-    if kind.value not in (None, "NO") or (processes.value or 0) > 1:
+    if settings.open and not kind.known and launch.visible_gpus.value == 1:
+        # With no config at all, it starts one plain process on one GPU, whatever count is asked for.
+        processes = replace(processes, open=True, why_unknown="accelerate's default config is not known")
+    elif kind.value not in (None, "NO") or (processes.value or 0) > 1:
         distributed = Fact.of(True, *kind.reasons or processes.reasons, at_program(context, "accelerate starts it"))
-    return replace(
+    launch = replace(
         launch, distributed=distributed, processes=processes, nodes=nodes, local_processes=share(processes, nodes)
     )
+    return _without_hostfile(launch, settings) if kind.value == "DEEPSPEED" and (nodes.value or 0) > 1 else launch
+
+
+def _without_hostfile(launch: Launch, settings: Node) -> Launch:
+    """utils/launch.py: all but the `standard` launcher run `deepspeed --hostfile None`, which uses this node alone."""
+    section = settings.get("deepspeed_config") or Node({})
+    chosen, hostfile = section.get("deepspeed_multinode_launcher"), section.get("deepspeed_hostfile")
+    is_other = chosen is None or (chosen.known and chosen.value != "standard")
+    if settings.open or section.open or not is_other or (hostfile and (hostfile.value or not hostfile.known)):
+        return launch
+    why = "whether separate runs are intended"
+    unset = Reason("this names neither the `standard` launcher nor a hostfile", section.key_span or launch.span)
+    obstacle = Obstacle(
+        "topology",
+        "each node",
+        "train alone: without a hostfile, DeepSpeed uses only the local GPUs",
+        Fact.maybe(True, why, unset, *launch.nodes.labelled("the machine count")),
+        "set `deepspeed_multinode_launcher: standard`",
+    )
+    processes = replace(launch.processes, open=True, why_unknown="DeepSpeed is given no hostfile")
+    return replace(launch, processes=processes, obstacles=(*launch.obstacles, obstacle))

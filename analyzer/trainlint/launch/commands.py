@@ -14,7 +14,7 @@ from trainlint.launch.deepspeed_launcher import under_deepspeed
 from trainlint.launch.targets import looks_like_training, missing_module, missing_script
 from trainlint.launch.tools import SUBCOMMANDS, TOOLS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
-from trainlint.model import Cause, Launch, Problem, Word
+from trainlint.model import Cause, Launch, Launcher, Problem, Word
 from trainlint.shell.command import program_name
 from trainlint.shell.flags import is_flag, split_flags
 from trainlint.shell.wrappers import PYTHON, is_launcher
@@ -31,6 +31,13 @@ _PROGRAMS_BY_MODULE = {
     "torch.distributed.launch": "torch.distributed.launch",
     "torch.distributed.run": "torchrun",
     "trl.cli": "trl",
+}
+_LAUNCHERS: dict[str, Launcher] = {
+    "accelerate-launch": "accelerate",
+    "deepspeed": "deepspeed",
+    "ds": "deepspeed",
+    "torch.distributed.launch": "torch.distributed.launch",
+    "torchrun": "torchrun",
 }
 _TOOL_ENTRY = re.compile(r"(?:^|[./])(?:(axolotl|swift)[./]cli|(trl)[./]scripts)[./](\w+)(?:\.py)?$")
 
@@ -77,17 +84,17 @@ def _read(context: Context, name: str, words: Sequence[Word]) -> Launch | None:
         )
     if name == "accelerate":
         return _read(context, "accelerate-launch", words[1:]) if words[0].text == "launch" else None
-    if name == "accelerate-launch":
-        flags = split_flags(words, grammars.ACCELERATE, _SCRIPT)
-        launch = under_accelerate(context, flags)
-    elif name in ("deepspeed", "ds"):
-        flags = split_flags(words, grammars.DEEPSPEED, _SCRIPT)
-        launch = under_deepspeed(context, flags)
-    elif name in ("torchrun", "torch.distributed.launch"):
-        flags = split_flags(words, grammars.TORCHRUN, _SCRIPT)
-        launch = under_torchrun(context, flags, "torchrun" if name == "torchrun" else "torch.distributed.launch")
-    else:
+    launcher = _LAUNCHERS.get(name)
+    if launcher is None:
         return _python(context, words)
+    flags = split_flags(words, grammars.grammar_of(launcher), _SCRIPT)
+    if launcher == "accelerate":
+        launch = under_accelerate(context, flags)
+    else:
+        launch = (
+            under_deepspeed(context, flags) if launcher == "deepspeed" else under_torchrun(context, flags, launcher)
+        )
+    launch = replace(launch, flags=flags.spelt)
     if flags.options.keys() & {"help", "h", "version"}:
         return None
     rest = words[flags.end :]

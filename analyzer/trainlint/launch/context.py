@@ -59,8 +59,8 @@ class Context:
     def visible_gpus(self) -> Fact[int]:
         if devices := self.command.env.get("CUDA_VISIBLE_DEVICES"):
             return count_devices(devices, "CUDA_VISIBLE_DEVICES")
-        if self.command.slurm:
-            return self.command.slurm.gpus_per_node
+        if slurm := self.command.slurm:
+            return slurm.gpus_per_task if slurm.gpus_per_task.known else slurm.gpus_per_node
         return Fact.unknown("nothing says how many GPUs the machine has")
 
 

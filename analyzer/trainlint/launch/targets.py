@@ -42,6 +42,7 @@ def missing_script(context: Context, target: Word) -> Obstacle | None:
         return None
     if f"{name.removesuffix('.py')}.ipynb" in context.earlier.fetched:
         return None
+    context.paths_found.append(0.25)  # Of the folders that it may be run from, one with code is the likelier.
     candidates = (file for file in files if os.path.dirname(file) == folder or os.path.basename(file) == name)
     nearest = nearest_file(path, candidates)
     nearest = nearest and (nearest if os.path.isabs(spelt) else os.path.relpath(nearest, context.command.cwd))

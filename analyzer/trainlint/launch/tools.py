@@ -11,6 +11,7 @@ from trainlint.launch.grammars import ACCELERATE, ACCELERATE_TYPES, TORCHRUN
 from trainlint.launch.presets import TRL_PRESETS
 from trainlint.launch.torch_launchers import single_process, under_python, under_torchrun, with_ranks
 from trainlint.model import Fact, Launch, Node, Reason, Span, Tool, Truth, Word
+from trainlint.model.launch import RANK_VARIABLES
 from trainlint.shell.flags import Flags, Grammar, is_flag, split_flags
 from trainlint.sources.documents import CONFIG_SUFFIXES, read_document
 
@@ -54,7 +55,7 @@ def _swift(context: Context, arguments: Sequence[Word]) -> Launch:
     launch = replace(context.base(), arguments=tuple(arguments), env=env)
     counts = Flags({name.lower(): env[name] for name in ("NPROC_PER_NODE", "NNODES") if name in env})
     if not counts.options:
-        if env.keys() & {"RANK", "LOCAL_RANK"}:
+        if env.keys() & RANK_VARIABLES[:2]:
             return replace(under_python(context), arguments=launch.arguments)
         return single_process(launch, at_program(context, "without NPROC_PER_NODE, swift starts one process"))
     local, nodes = (counts.number(name, default(1, "torchrun")) for name in ("nproc_per_node", "nnodes"))

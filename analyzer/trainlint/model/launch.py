@@ -53,7 +53,7 @@ class Break:
 class Obstacle:
     """What stops a launch before its program starts: "`subject` will `outcome`"."""
 
-    topic: Literal["file", "target", "launcher"]
+    topic: Literal["file", "target", "launcher", "topology"]
     subject: str
     outcome: str
     holds: Fact[bool]
@@ -75,6 +75,8 @@ class Slurm:
     gpus_per_node: Fact[int] = field(default_factory=Fact)
     step_options: tuple[str, ...] = ()
     """Which of `options` were given to `srun` itself."""
+    gpus_per_task: Fact[int] = field(default_factory=Fact)
+    """How many GPUs each task sees, where `srun` binds it to its own."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class Launch:
     cwd_known: bool = True
     """False where no path or `cd` settles it, or a `cd` could not be followed; `cwd` is then the likeliest folder."""
     obstacles: tuple[Obstacle, ...] = ()
+    flags: tuple[Word, ...] = ()
+    """The launcher's own flags as they are spelt, where the command starts the launcher itself."""
     may_inherit_ranks: bool = False
     """The script reads a rank variable that it does not set, or sources an unseen file: a scheduler may set them."""
     fetched: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ from trainlint.sources.shell.limits import MAX_WORDS, PastLimit
 if TYPE_CHECKING:
     from trainlint.shell.interpreter import Interpreter
 
-_BRACES = re.compile(r"\{(?:(-?[1-9]?[0-9]{1,8})\.\.(-?[0-9]{1,9})|([^{},]*,[^{}]*))\}")
+_BRACES = re.compile(r"\{(?:(-?[1-9]?[0-9]{1,8})\.\.(-?[0-9]{1,9})(?:\.\.-?([0-9]{1,9}))?|([^{},]*,[^{}]*))\}")
 _PAST_WORDS = Chars.past(f"the limit of {MAX_WORDS:,} words")
 _BLANKS = " \t\n"
 _PLAIN = re.compile(r"[-\w./:=,+]+")
@@ -269,11 +269,11 @@ def _brace_choices(value: Chars) -> list[Chars]:
         return [value]
     choices, position = [EMPTY], 0
     for match in _BRACES.finditer(value.text):
-        if match[3] is None:
-            first, last = int(match[1]), int(match[2])
-            middles = count_through(first, 1 if first <= last else -1, last)
+        if match[4] is None:
+            first, last, step = int(match[1]), int(match[2]), int(match[3] or 1) or 1
+            middles = count_through(first, step if first <= last else -step, last)
         else:
-            middles = [Chars.of(text) for text in match[3].split(",")]
+            middles = [Chars.of(text) for text in match[4].split(",")]
         if len(choices) * len(middles) > MAX_WORDS:
             return [_PAST_WORDS]
         choices = [choice + value.slice(position, match.start()) + middle for choice in choices for middle in middles]

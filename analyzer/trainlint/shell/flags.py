@@ -44,7 +44,7 @@ class Grammar:
         elif len(flag) > 2 and name == flag[1:] and name not in self.names:  # As in `-N2`.
             short = self.name_of(flag[:2])
             options[short] = replace(word, text="true" if short in self.switches else flag[2:], literal=None)
-        elif name in self.switches or len(words) == 1 or is_flag(words[1]):
+        elif name in self.switches or len(words) == 1 or (is_flag(words[1]) and not _is_flag_list(words[1])):
             options[name] = replace(word, text="true", literal=None)
         else:
             options[name] = words[1]
@@ -59,6 +59,8 @@ class Flags:
     """The index of the first word that is not a flag or a flag's value."""
     opaque: Word | None = None
     """An unknown word among the flags, which may hold any flag that is not in `options`."""
+    spelt: tuple[Word, ...] = ()
+    """The flags themselves."""
 
     def number(self, name: str, default: Fact[int]) -> Fact[int]:
         if name in self.options:
@@ -79,6 +81,11 @@ def is_flag(word: Word) -> bool:
     return re.match(r"--?[A-Za-z]", word.text or word.prefix) is not None
 
 
+def _is_flag_list(word: Word) -> bool:
+    """As in `--launcher_args "-a 1 -b 2"`, which argparse takes for a value."""
+    return " " in (word.text or word.prefix)
+
+
 def split_flags(words: Sequence[Word], grammar: Grammar, target: str = "") -> Flags:
     """Read flags from the start of `words`.
 
@@ -86,12 +93,14 @@ def split_flags(words: Sequence[Word], grammar: Grammar, target: str = "") -> Fl
     """
     targets = [index for index, word in enumerate(words) if target and re.search(target, word.text or word.suffix)]
     options: dict[str, Word] = {}
+    spelt: list[Word] = []
     index, opaque = 0, None
     while index < len(words):
         word = words[index]
         if word.text == "--":
-            return Flags(options, index + 1, opaque)
+            return Flags(options, index + 1, opaque, (*spelt, word))
         if is_flag(word) and (word.text or word.assigned):
+            spelt.append(word)
             is_last = index + 1 in targets and (words[index + 1].text or "").endswith(".py")
             index += grammar.read(words[index : index + (1 if is_last else 2)], options)
         elif word.text is None and index not in targets and targets and targets[-1] > index:
@@ -101,4 +110,4 @@ def split_flags(words: Sequence[Word], grammar: Grammar, target: str = "") -> Fl
             index += 1  # The value of a flag that ended the unknown word.
         else:
             break
-    return Flags(options, index, opaque)
+    return Flags(options, index, opaque, tuple(spelt))

@@ -230,11 +230,12 @@ class Interpreter:
         state.variables = {name: Variable({"0": value}, True) for name, value in state.environment.items()}
         state.program, state.arguments, state.shadowed, state.export_all = program, tuple(arguments), None, False
         state.set("BASH_SOURCE", program)
-        header = slurm.read_header(code) if submitted or state.slurm is None else None
+        header = slurm.read_header(code) if submitted or state.slurm is None else []
         if header or submitted:
-            flags = submitted or Flags()
-            slurm.start_job(state, replace(flags, options=(header or flags).options | flags.options))
-            if folder := (state.allocation or flags).options.get("chdir"):
+            flags, (first, *others) = submitted or Flags(), header or [Flags()]
+            job = replace(flags, options=first.options | flags.options)
+            slurm.start_job(state, (job, *others))
+            if folder := job.options.get("chdir"):
                 change_folder(self, [Chars.of(folder.text)])
         self._run_file(code, is_job=bool(header or submitted))
 

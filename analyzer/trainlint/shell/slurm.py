@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 
 from trainlint.model import Fact, Reason, Slurm, Span, Word
-from trainlint.shell.chars import EMPTY, UNKNOWN, Chars, Piece
+from trainlint.shell.chars import EMPTY, HOLE, UNKNOWN, Chars, Piece
 from trainlint.shell.flags import Flags, number_of, split_flags
 from trainlint.shell.state import State
 from trainlint.shell.wrappers import SBATCH
@@ -26,21 +26,35 @@ _VARIABLES = {
     "SLURM_GPUS_PER_TASK": "gpus_per_task",
     "SLURM_NTASKS_PER_NODE": "ntasks_per_node",
 }
+_STEP_VARIABLES = {"SLURM_NTASKS": "ntasks", "SLURM_NTASKS_PER_NODE": "ntasks_per_node", "SLURM_JOB_NUM_NODES": "nodes"}
+_TASK_IDS = ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID")
+"""0 in the batch shell, and different for each task of a step."""
 
 
-def read_header(code: Chars) -> Flags | None:
-    """The directives before the first command; sbatch ignores any later ones."""
+def read_header(code: Chars) -> list[Flags]:
+    """The directives before the first command, for each component of the job. sbatch ignores any later ones."""
     header = _HEADER.match(code.text)
-    options: dict[str, Word] = {}
+    components = [Flags()]
     for directive in _DIRECTIVE.finditer(header.group() if header else ""):
+        if directive[1].strip() in ("hetjob", "packjob"):
+            components.append(Flags())
         words = code.slice(*directive.span(1)).find_all(r"""(?:"[^"]*"|'[^']*'|\S)+""")
-        options |= split_flags([word.replace("[\"']", EMPTY).word() for word in words], SBATCH).options
-    return Flags(options) if options else None
+        components[-1].options.update(split_flags([w.replace("[\"']", EMPTY).word() for w in words], SBATCH).options)
+    return components if components[0].options else []
 
 
-def start_job(state: State, flags: Flags) -> None:
-    state.allocation = flags
-    state.slurm = slurm = _describe(flags, in_job=True)
+def start_job(state: State, components: tuple[Flags, ...]) -> None:
+    state.allocation, state.slurm = components, _describe(components[0], in_job=True)
+    for name, value in _job_variables(components).items():
+        state.set(name, value, export=True)
+    for name in _TASK_IDS:
+        state.set(name, Chars.of(0), export=True)
+    state.set("SLURM_SUBMIT_DIR", state.get("PWD"), export=True)
+
+
+def _job_variables(components: tuple[Flags, ...]) -> dict[str, Chars]:
+    flags = components[0]
+    slurm = _describe(flags, in_job=True)
     counts = {
         "SLURM_NNODES": slurm.nodes,
         "SLURM_JOB_NUM_NODES": slurm.nodes,
@@ -49,23 +63,44 @@ def start_job(state: State, flags: Flags) -> None:
     if flags.options.keys() & {"ntasks", "ntasks_per_node"}:
         counts |= {"SLURM_NTASKS": slurm.tasks, "SLURM_NPROCS": slurm.tasks}
     counts |= {name: number_of(flags.options[key], key) for name, key in _VARIABLES.items() if key in flags.options}
+    variables = dict.fromkeys(counts, UNKNOWN)
     for name, count in counts.items():
         via = (Reason(f"SLURM sets {name} from this", count.span),) if count.span else ()
-        state.set(name, Chars([Piece(str(count.value), via=via)]) if count.known else UNKNOWN, export=True)
-    state.set("SLURM_SUBMIT_DIR", state.get("PWD"), export=True)
+        if count.known and len(components) == 1:
+            variables[name] = Chars([Piece(str(count.value), via=via)])
+    return variables
 
 
 def start_step(state: State, flags: Flags, srun: Span | None) -> None:
-    """`srun`'s own counts replace the job's, together with whatever followed from those."""
-    job = state.allocation or Flags()
-    inherited = dict(job.options)
-    if "ntasks" in flags.options:
-        inherited.pop("ntasks_per_node", None)
-    elif "ntasks_per_node" in flags.options or "nodes" in flags.options:
-        inherited.pop("ntasks", None)
-    merged = Flags(inherited | flags.options, opaque=flags.opaque or job.opaque)
-    own = tuple(name.replace("_", "-") for name in flags.options)
-    state.slurm = replace(_describe(merged, in_job=state.allocation is not None), srun=srun, step_options=own)
+    """`srun` takes its counts from its flags, else from the job's variables, which the script may have changed."""
+    group = flags.options.get("het_group", Word("0")).text
+    job = next((one for index, one in enumerate(state.allocation) if str(index) == group), None)
+    options = dict(job.options) if job else {}
+    given = _job_variables(state.allocation) if state.allocation else {}
+    changed: dict[str, Word] = {}
+    for name, option in _STEP_VARIABLES.items():
+        variable = state.variables.get(name)
+        if variable and not variable.items:
+            options.pop(option, None)
+        elif variable and variable.exported and state.get(name).text != given.get(name, EMPTY).text:
+            changed[option] = state.get(name).word()
+    own = changed | flags.options
+    if "ntasks" in own:
+        options.pop("ntasks_per_node", None)
+    elif "nodes" in own:
+        options.pop("ntasks", None)
+    elif "ntasks_per_node" in own and job and (state.get("SLURM_NTASKS").value or state.get("SLURM_NPROCS").value):
+        # The job's total wins. srun warns that it cannot honour another count for each node, and ignores it.
+        own.pop("ntasks_per_node")
+    elif "ntasks_per_node" in own:
+        options.pop("ntasks", None)
+    step = _describe(Flags(options | own, opaque=flags.opaque or (job.opaque if job else None)), in_job=bool(job))
+    binds = not any(name.endswith("-bind") and name != "cpu-bind" for name in step.options)
+    if binds and state.get("SLURM_GPU_BIND").text == HOLE and "gpus-per-task" in step.options:
+        step = replace(step, gpus_per_task=_gpu_count(step.options["gpus-per-task"], _GPU_COUNT))
+    state.slurm = replace(step, srun=srun, step_options=tuple(name.replace("_", "-") for name in flags.options))
+    for name in _TASK_IDS:
+        state.set(name, UNKNOWN, export=True)
 
 
 def _describe(flags: Flags, *, in_job: bool) -> Slurm:
@@ -90,14 +125,17 @@ def _gpus_per_node(flags: Flags, nodes: Fact[int], tasks_per_node: Fact[int]) ->
     if "exclusive" in flags.options:
         return Fact.unknown("an exclusive job is given every GPU of its nodes")
     for name in ("gpus_per_node", "gres", "gpus", "gpus_per_task"):
-        word = flags.options.get(name, Word(None))
-        counts = re.findall(_GRES if name == "gres" else _GPU_COUNT, word.text or "")
-        if counts:
-            count = Fact.of(sum(map(int, counts)), Reason("SLURM allocates the GPUs here", word.span))
+        count = _gpu_count(flags.options.get(name, Word(None)), _GRES if name == "gres" else _GPU_COUNT)
+        if count.known:
             if name == "gpus" and (nodes.known or "nodes" in flags.options or (count.value or 0) > _GPUS_IN_ONE_NODE):
                 return share(count, nodes)
             return multiply(count, tasks_per_node) if name == "gpus_per_task" else count
     return Fact.unknown("nothing says how many GPUs the machine has")
+
+
+def _gpu_count(word: Word, pattern: str) -> Fact[int]:
+    counts = re.findall(pattern, word.text or "")
+    return Fact.of(sum(map(int, counts)), Reason("SLURM allocates the GPUs here", word.span)) if counts else Fact()
 
 
 def multiply(first: Fact[int], second: Fact[int]) -> Fact[int]:

@@ -49,7 +49,8 @@ class State:
     """What has been printed so far, if anything is listening."""
     flow: Literal["break", "continue", "return", "exit"] | None = None
     status: bool | None = True
-    allocation: Flags | None = None
+    allocation: tuple[Flags, ...] = ()
+    """The job's components; only a heterogeneous job has several."""
     slurm: Slurm | None = None
     mpirun: Flags | None = None
 

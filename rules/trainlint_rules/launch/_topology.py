@@ -1,11 +1,11 @@
 """The ways in which a launch's counts and switches can disagree."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import combinations
 
-from trainlint.model import Fact, Launch, Reason, Remedy, RemoveKey, Run, Severity, Truth
-from trainlint_rules._step import rewrite
+from trainlint.model import Launch, Reason, Remedy, RemoveKey, Run, Truth, Word
+from trainlint_rules.launch._faults import Fault, set_count
 
 EXCLUSIVE_FLAGS = {
     "accelerate": [
@@ -23,21 +23,6 @@ EXCLUSIVE_FLAGS = {
 }
 
 
-@dataclass(frozen=True)
-class Fault:
-    severity: Severity
-    message: str
-    reasons: tuple[Reason, ...]
-    help: str
-    symptom: str = ""
-    remedy: Remedy | None = None
-    unknown: str = ""
-
-
-def set_count(fact: Fact[object], what: str, count: int) -> Remedy:
-    return Remedy(f"set {what} to {count}", rewrite(fact, count))
-
-
 def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
     local, gpus = launch.local_processes, launch.visible_gpus
     if local.value is None or not gpus.value or local.value <= gpus.value:
@@ -48,8 +33,8 @@ def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
         return
     certain = run.trains.holds is Truth.YES or launch.tool is not None
     yield Fault(
-        "error" if certain else "warning",
-        f"{local.value} processes on a node {'will' if certain else 'may'} fail to share {_plural(gpus.value, 'GPU')}",
+        f"{local.value} processes on a node",
+        f"fail to share {_plural(gpus.value, 'GPU')}",
         (
             *local.labelled(f"{local.value} processes start on each node"),
             *gpus.labelled(f"it has {_plural(gpus.value, 'GPU')}"),
@@ -76,58 +61,67 @@ def nodes_against_slurm(launch: Launch) -> Iterator[Fault]:
     remedy = set_count(nodes, "the launcher's node count", slurm.nodes.value)
     advice = "give the launcher SLURM's node count, `$SLURM_NNODES`"
     if nodes.value > slurm.nodes.value:
-        yield Fault(
-            "error", f"the launcher will wait for {wanted}, and the job has {given}", reasons, advice, "", remedy
-        )
+        yield Fault("the launcher", f"wait for {wanted}, and the job has {given}", reasons, advice, "", remedy)
     elif nodes.value < slurm.nodes.value and slurm.srun and slurm.tasks.value != 1:
-        message = f"the job's {given} will not train together, since the launcher expects {nodes.value}"
-        yield Fault("warning", message, reasons, advice, "", remedy, "whether separate runs are intended")
+        outcome = f"not train together, since the launcher expects {nodes.value}"
+        yield Fault(f"the job's {given}", outcome, reasons, advice, "", remedy, "whether separate runs are intended")
     elif nodes.value > 1 and not slurm.srun and launch.launcher.startswith("torch"):
-        message = "the launcher may wait for ever: without `srun` it starts on the first node only"
-        yield Fault(
-            "warning", message, reasons, "put `srun` before it", unknown="whether something else starts the other nodes"
-        )
+        outcome = "wait for ever: without `srun` it starts on the first node only"
+        doubt = "whether something else starts the other nodes"
+        yield Fault("the launcher", outcome, reasons, "put `srun` before it", doubt=doubt)
 
 
-def rank_beyond_nodes(launch: Launch) -> Iterator[Fault]:
-    word = launch.options.get("node_rank") or launch.options.get("machine_rank")
-    nodes, is_dynamic = launch.nodes.value, "rdzv_backend" in launch.options or "standalone" in launch.options
-    if word and (word.text or "").isdecimal() and nodes and int(word.text or "") >= nodes > 1 and not is_dynamic:
+def node_ranks(launch: Launch) -> Iterator[Fault]:
+    """A static rendezvous needs each rank from 0 up, once."""
+    word, settings = launch.options.get("node_rank") or launch.options.get("machine_rank"), launch.accelerate
+    backend = (
+        settings.fact("rdzv_backend").value if settings else launch.options.get("rdzv_backend", Word("static")).text
+    )
+    is_static = backend == "static" or (settings is not None and settings.get("rdzv_backend") is None)
+    is_static = is_static and "standalone" not in launch.options and "PET_RDZV_BACKEND" not in launch.env
+    nodes, slurm = launch.nodes.value or 0, launch.slurm
+    if not (word and word.text and word.text.isdecimal() and nodes > 1 and is_static):
+        return
+    reasons = (Reason("this node's rank", word.span), *word.via, *launch.nodes.labelled("the node count"))
+    if int(word.text) >= nodes:
+        outcome = f"wait for ever: {nodes} nodes have ranks 0 to {nodes - 1}, not {word.text}"
+        doubt = "whether the file is edited for each node"
+        yield Fault("the launcher", outcome, reasons, "number the nodes from 0", doubt=doubt)
+    elif slurm and slurm.srun and slurm.nodes.value == nodes and launch.launcher != "deepspeed":
         yield Fault(
-            "warning",
-            f"the launcher may wait for ever: {nodes} nodes have ranks 0 to {nodes - 1}, not {word.text}",
-            (Reason("this node's rank", word.span), *launch.nodes.labelled("the node count")),
-            "number the nodes from 0",
-            unknown="whether the file is edited for each node",
+            "the launchers",
+            f"wait for ever: every node is given rank {word.text}",
+            (*reasons, Reason("the rank is settled before this starts the nodes", slurm.srun)),
+            "let each node expand its own rank: `srun bash -c '... $SLURM_NODEID ...'`, in single quotes",
+            doubt="whether the cluster sets another rank" if word.literal and word.literal != word.span else "",
         )
 
 
 def several_launchers(launch: Launch) -> Iterator[Fault]:
     slurm, local = launch.slurm, launch.local_processes
-    if (
-        not slurm
-        or not slurm.srun
-        or launch.launcher in ("python", "mpirun")
-        or launch.distributed.holds is not Truth.YES
-    ):
+    is_launcher = launch.launcher not in ("python", "mpirun") and launch.distributed.holds is Truth.YES
+    if not (slurm and slurm.srun and is_launcher) or local.value == 1:
         return
-    tasks = slurm.tasks_per_node
-    if (
-        tasks.value is None
-        or tasks.value < 2
-        or local.value == 1
-        or launch.nodes.value == slurm.tasks.value is not None
-    ):
+    tasks, where = slurm.tasks_per_node, "each node"
+    remedy = set_count(tasks, "the tasks on each node", 1)
+    if not tasks.known and (nodes := slurm.nodes.value):
+        # However SLURM spreads them, some node gets this many.
+        tasks, where = slurm.tasks.map(lambda count: math.ceil(count / nodes)), "a node"
+        remedy = set_count(slurm.tasks, "the tasks", nodes)
+    if tasks.value is None or tasks.value < 2 or launch.nodes.value == slurm.tasks.value is not None:
         return
     gpus = slurm.gpus_per_node.value
     certain = launch.nodes.known and local.value is not None and (gpus is None or local.value * tasks.value > gpus)
+    is_ignored = "ntasks-per-node" in slurm.step_options and "ntasks" not in slurm.step_options
     yield Fault(
-        "error" if certain else "warning",
-        f"srun will start {tasks.value} launchers on each node, which collide on ports and GPUs",
-        (*tasks.labelled(f"{tasks.value} tasks run on each node"), Reason("each task runs the launcher", slurm.srun)),
-        "ask for one task on each node: `--ntasks-per-node=1`",
+        "srun",
+        f"start {tasks.value} launchers on {where}, which collide on ports and GPUs",
+        (*tasks.labelled(f"{tasks.value} tasks run on {where}"), Reason("each task runs the launcher", slurm.srun)),
+        "give srun `--ntasks=$SLURM_NNODES` too: it ignores an `--ntasks-per-node` that contradicts the job's total"
+        if is_ignored
+        else "ask for one task on each node: `--ntasks-per-node=1`",
         "RuntimeError: The server socket has failed to listen on any local network address.",
-        set_count(tasks, "the tasks on each node", 1),
+        remedy,
         "" if certain else "whether each launcher is given its own port and GPUs",
     )
 
@@ -137,8 +131,8 @@ def exclusive_flags(launch: Launch) -> Iterator[Fault]:
         words = [launch.options[name] for name in names if name in launch.options]
         if len(words) == len(names) and all((word.text or word.prefix) not in ("", "-1") for word in words):
             yield Fault(
-                "error",
-                f"{launch.launcher} will refuse --{names[0]} together with --{names[1]}",
+                launch.launcher,
+                f"refuse --{names[0]} together with --{names[1]}",
                 tuple(Reason(f"--{name} is given here", word.span) for name, word in zip(names, words, strict=True)),
                 "keep one of the two",
                 f"ValueError: {error}",
@@ -159,10 +153,11 @@ def ignored_visible_devices(launch: Launch) -> Iterator[Fault]:
     used = (word.text or "").partition(":")[2].split(",") if name == "include" else map(str, range(min(count, 64)))
     if hidden := sorted(set(used) - {device.strip() for device in visible.text.split(",")}):
         yield Fault(
-            "warning",
-            f"deepspeed will ignore CUDA_VISIBLE_DEVICES and use GPU {', '.join(hidden)}",
+            "deepspeed",
+            f"ignore CUDA_VISIBLE_DEVICES and use GPU {', '.join(hidden)}",
             (Reason(f"--{name} chooses the GPUs", word.span), Reason("this is ignored", visible.span)),
             f"choose the GPUs in one way only: `--include localhost:{visible.text}`",
+            stops=False,
         )
 
 
@@ -174,8 +169,8 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
     kind = settings.fact("distributed_type")
     if switch and asked and asked.text in ("0", "1"):
         yield Fault(
-            "error",
-            "accelerate will refuse --multi_gpu with fewer than two processes",
+            "accelerate",
+            "refuse --multi_gpu with fewer than two processes",
             (Reason("several GPUs are asked for", switch.span), Reason("the process count", asked.span), *asked.via),
             "remove `--multi_gpu`, or start two processes or more",
             "ValueError: You need to use at least 2 processes to use `--multi_gpu`.",
@@ -183,8 +178,8 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
         )
     elif kind.value == "MULTI_GPU" and launch.accelerate_file and nodes.value == 1 and _one_gpu_id(launch):
         yield Fault(
-            "error",
-            "accelerate will refuse a multi-GPU run with one GPU id",
+            "accelerate",
+            "refuse a multi-GPU run with one GPU id",
             (*launch.visible_gpus.labelled("one GPU is listed"), *kind.labelled("several GPUs are asked for")),
             "list two GPUs or more in `gpu_ids`, or set `distributed_type: 'NO'`",
             "ValueError: Less than two GPU ids were configured and tried to run on multiple GPUs.",
@@ -197,18 +192,20 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
         and "cpu" not in launch.options
     ):
         yield Fault(
-            "warning",
-            f"accelerate will start one process, not {asked.text}",
+            "accelerate",
+            f"start one process, not {asked.text}",
             (*kind.labelled("the run is not distributed"), Reason("this is ignored", asked.span)),
             "add `--multi_gpu`",
+            stops=False,
         )
     elif processes.value and nodes.value and processes.value % nodes.value:
         each = processes.value // nodes.value
         yield Fault(
-            "warning" if each else "error",
-            f"accelerate will start {each} processes on each of {nodes.value} machines, not {processes.value} in all",
+            "accelerate",
+            f"start {each} processes on each of {nodes.value} machines, not {processes.value} in all",
             (*processes.labelled("this counts the processes of all machines"), *nodes.labelled("the machine count")),
             "set `num_processes` to the number of GPUs on all machines together",
+            stops=not each,
         )
 
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from trainlint.model import Break, Finding, Reason, Remedy, Rule, Run, Signature, UseLfLineEnds, Word
+from trainlint.model import Break, Conditions, Finding, Reason, Remedy, Rule, Run, Signature, UseLfLineEnds, Word
 
 # For each kind of mistake: the part that its line plays, and the cure.
 WORDING = {
@@ -58,18 +58,21 @@ class BrokenContinuation(Rule):
     def check_run(self, run: Run) -> Iterator[Finding]:
         # A command with a comment above each flag has one mistake, made many times.
         for _, alike in groupby(run.launch.breaks if run.launch else (), lambda cut: (cut.kind, bool(cut.lost))):
-            yield self._report(list(alike))
+            yield from self._report(list(alike))
 
-    def _report(self, breaks: list[Break]) -> Finding:
+    def _report(self, breaks: list[Break]) -> Iterator[Finding]:
         found, lost = breaks[0], [word for cut in breaks for word in cut.lost]
         label, cure = WORDING[found.kind]
         repairs = [UseLfLineEnds(found.span.path)] if found.kind == "crlf" else [cut.repair for cut in breaks]
         orphans = [] if found.kind == "glued" else lost[:1]
-        return self.finding(
-            "error" if lost else "warning",
-            _consequence(lost),
-            [
-                Reason(label, found.span),
+        conditions = Conditions(reasons=[Reason(label, found.span)])
+        if not lost:
+            conditions.doubt("whether its parser takes one")
+        return self.report(
+            conditions,
+            "the command" if lost else "the script",
+            f"be cut short, and not get {_named(lost)}" if lost else "stop on a stray argument",
+            also=[
                 *(Reason("this runs as a command of its own", word.span) for word in orphans),
                 *(Reason("and again here", cut.span) for cut in breaks[1 : 1 + NAMED_FLAGS]),
             ],
@@ -79,10 +82,8 @@ class BrokenContinuation(Rule):
         )
 
 
-def _consequence(lost: list[Word]) -> str:
-    if not lost:
-        return "the script will get a stray argument, which its parser may refuse"
+def _named(lost: list[Word]) -> str:
     texts = [(word.text or word.prefix).partition("=")[0] for word in lost]
     names = [text for text in dict.fromkeys(texts) if text.startswith("--")] or texts[:1]
     more = f" and {len(names) - NAMED_FLAGS} more" if len(names) > NAMED_FLAGS else ""
-    return f"the command is cut short, and will not get {', '.join(names[:NAMED_FLAGS])}{more}"
+    return ", ".join(names[:NAMED_FLAGS]) + more

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from trainlint.model import Finding, Launch, Rule, Run, Signature
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules.launch import _script_topology, _topology
-from trainlint_rules.launch._topology import Fault, set_count
+from trainlint_rules.launch._faults import Fault, obstacles, report_faults
 
 
 class LaunchTopology(Rule):
@@ -14,10 +14,12 @@ class LaunchTopology(Rule):
     - more processes on a node than `CUDA_VISIBLE_DEVICES` lists or SLURM allocates;
     - a launcher that expects another number of nodes than the job has, or that `srun` starts several times on a node;
     - flags that `accelerate launch` or `deepspeed` refuses together, or that make it ignore a setting;
-    - Lightning's `devices` or `num_nodes` differing from SLURM's tasks or nodes;
+    - Lightning's `devices` or `num_nodes` differing from SLURM's tasks or nodes, or `--ntasks` without
+      `--ntasks-per-node`;
+    - `--include` of a GPU or host that the job lacks, and accelerate's DeepSpeed on several nodes with no hostfile;
     - FSDP, `init_process_group`, `os.environ["LOCAL_RANK"]`, or DeepSpeed in LLaMA-Factory or ms-swift, with no
       distributed launch;
-    - `device_map="auto"` under DDP, and a node rank that the node count does not allow.
+    - `device_map="auto"` under DDP, and a node rank that the node count does not allow or that every node is given.
 
     ## Example
 
@@ -37,7 +39,7 @@ class LaunchTopology(Rule):
     ## Source
 
     `commands/launch.py` in accelerate 0.18 to 1.16, `launcher/runner.py` in DeepSpeed 0.8 and 0.19.3,
-    `SLURMEnvironment` in Lightning 2.3, and `Trainer` in transformers 4.28 to 5.27.
+    `SLURMEnvironment` in Lightning 2.3, and `Trainer` in transformers 4.28 to 5.27. `srun` is as in Slurm 22.05.
     A process group with no launcher was run on a CPU, on torch 2.13.0.
     """
 
@@ -52,6 +54,8 @@ class LaunchTopology(Rule):
         Signature(r"loaded with `device_map='auto'` in any distributed mode"),
         Signature(r"Using fsdp only works in distributed training"),
         Signature(r"in Lightning, but the number of (tasks per node|nodes) configured in SLURM"),
+        Signature(r"in your SLURM bash script, but this variable is not supported"),
+        Signature(r"No slot '\d+' specified on host|Hostname '.*' not found in hostfile"),
         Signature(r"at least 2 processes to use `--multi_gpu`|You can only use one of `--cpu`|Less than two GPU ids"),
         Signature(r"Cannot specify num_nodes/gpus with include/exclude|include_str and exclude_str are mutually"),
         Signature(r"DeepSpeed is not compatible with", r"n_gpu: \d+, local_world_size"),
@@ -60,16 +64,7 @@ class LaunchTopology(Rule):
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         yield from refusal_findings(self, run, "launch")
-        for fault in _faults(run, run.launch) if run.launch else ():
-            yield self.finding(
-                fault.severity,
-                fault.message,
-                fault.reasons,
-                symptom=fault.symptom,
-                unknowns=[fault.unknown],
-                remedies=[fault.remedy] if fault.remedy else [],
-                help=fault.help,
-            )
+        yield from report_faults(self, _faults(run, run.launch) if run.launch else ())
 
 
 def _faults(run: Run, launch: Launch) -> Iterator[Fault]:
@@ -77,50 +72,17 @@ def _faults(run: Run, launch: Launch) -> Iterator[Fault]:
     refused = [*_topology.exclusive_flags(launch)]
     yield from refused[:1]
     if not refused:
+        yield from obstacles(run, "topology")
         yield from _topology.accelerate_counts(launch)
         yield from _topology.too_few_gpus(run, launch)
         yield from _topology.nodes_against_slurm(launch)
         yield from _topology.several_launchers(launch)
         yield from _topology.ignored_visible_devices(launch)
-        yield from _lightning_against_slurm(run, launch)
+        yield from _script_topology.lightning_against_slurm(run, launch)
         yield from _script_topology.spread_model(run)
         yield from _script_topology.lightning_devices(run)
         yield from _script_topology.hidden_devices(run)
-        yield from _topology.rank_beyond_nodes(launch)
+        yield from _topology.node_ranks(launch)
         # A command that is cut short may have lost the flags that would make it distributed.
         if not any(found.lost for found in launch.breaks):
             yield from _script_topology.no_distributed_launch(run)
-
-
-def _lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
-    """`SLURMEnvironment.validate_settings`, from Lightning 2.1. Before that, the same mismatch hangs or idles GPUs."""
-    slurm = launch.slurm
-    if not slurm or not slurm.srun or launch.launcher != "python" or run.driver.value != "lightning":
-        return
-    name = slurm.options.get("job-name")
-    if name and name.text in ("bash", "interactive"):
-        return
-    devices = run.arguments["devices"].map(lambda value: len(value) if isinstance(value, list | tuple) else value)
-    nodes = run.arguments["num_nodes"]
-    if not any(type(fact.value) is int and fact.value > 1 for fact in (devices, nodes)):
-        return
-    for fact, argument, option, given in (
-        (devices, "devices", "ntasks-per-node", slurm.tasks_per_node),
-        (nodes, "num_nodes", "nodes", slurm.nodes),
-    ):
-        count = fact.value
-        if type(count) is not int or count < 1 or given.value in (None, count):
-            continue
-        stated = option in slurm.options
-        what = "tasks per node" if fact is devices else "nodes"
-        yield Fault(
-            "error" if stated else "warning",
-            f"Lightning {'will' if stated else 'may'} fail to start: "
-            f"`{argument}` is {count}, and SLURM's --{option} is {given.value}",
-            (*given.labelled(f"SLURM's count of {what}"), *fact.labelled(f"Lightning expects {count}")),
-            f"set `--{option}={count}`: Lightning needs one SLURM task for each GPU",
-            f"ValueError: You set `{argument}={count}` in Lightning, but the number of {what} configured in SLURM "
-            f"`--{option}={given.value}` does not match.",
-            set_count(given, f"`--{option}`", count),
-            "" if stated else f"whether sbatch is given --{option}",
-        )

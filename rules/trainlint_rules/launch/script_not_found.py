@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Finding, Rule, Run, Signature
-from trainlint_rules.launch._obstacles import obstacle_findings
+from trainlint_rules.launch._faults import obstacles, report_faults
 
 
 class ScriptNotFound(Rule):
@@ -40,4 +40,4 @@ class ScriptNotFound(Rule):
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        return obstacle_findings(self, run, "target")
+        return report_faults(self, obstacles(run, "target"))

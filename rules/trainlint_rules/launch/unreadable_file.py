@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from trainlint.model import Conditions, Finding, Reason, Rule, Run, Signature
-from trainlint_rules.launch._obstacles import obstacle_findings
+from trainlint_rules.launch._faults import obstacles, report_faults
 
 
 class UnreadableFile(Rule):
@@ -45,7 +45,7 @@ class UnreadableFile(Rule):
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        yield from obstacle_findings(self, run, "file")
+        yield from report_faults(self, obstacles(run, "file"))
         for problem in run.unreadable:
             yield from self.report(
                 Conditions(reasons=[Reason("reading stops here", problem.span)]),

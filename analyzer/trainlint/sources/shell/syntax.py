@@ -152,6 +152,8 @@ def _skeleton(tokens: list[Token], length: int) -> bytes:
     previous = "\n"
     for token in tokens:
         size, follows_word = token.end - token.start, previous == "x"
+        if token.kind == "keyword" and token.text == "!":  # tree-sitter allows it only before a simple command.
+            continue
         if token.kind in ("keyword", "operator"):
             text = previous = ";;" if token.text in (";&", ";;&") else token.text
         elif token.kind == "redirect" and previous in ("x", ")", "}", "done", "fi", "esac"):
@@ -191,6 +193,13 @@ class _Lowering:
         return self._tokens[start:end], end
 
     def _statement(self, node: Node) -> Statement:
+        statement, index = self._unnegated(node), bisect_left(self._starts, node.start_byte)
+        is_whole_pipeline = node.type != "list" and not (node.parent and node.parent.type == "pipeline")
+        while is_whole_pipeline and index and self._tokens[index - 1].text == "!":
+            statement, index = Not(statement), index - 1
+        return statement
+
+    def _unnegated(self, node: Node) -> Statement:
         if node.type == "command":
             run, following = self._run(node.start_byte)
             if node.children[-1].type == "subshell":  # tree-sitter takes `name (words)` for a command.
@@ -217,8 +226,6 @@ class _Lowering:
                 return Pipeline(self._block(children).statements)
             case "list":
                 return self._chain(node)
-            case "negated_command":
-                return Not(self._block(children))
             case "if_statement":
                 return self._if(children)
             case "case_statement":

@@ -124,6 +124,9 @@ class Driver(Modelled):
         for name in _DEFAULTS:
             state.note(keys.ARGUMENT.of(name), self._argument(name))
         state.note(keys.ARGUMENT.of("accelerator"), self.given.get(None, "accelerator", UNKNOWN))
+        state.note(keys.ARGUMENT.of("cluster_environment"), self._cluster_environment())
+        if isinstance(per_node := self.ev.environment["SLURM_NTASKS_PER_NODE"], Const):
+            state.note(keys.ARGUMENT.of("ntasks_per_node"), per_node)
         state.note(keys.PROCESSES, self.get_world_size())
         state.note(keys.PRECISION, self.precision)
         self.ev.for_each(self["strategy"], lambda strategy: self._distribute(model, strategy))
@@ -133,6 +136,18 @@ class Driver(Modelled):
         engine.autocast = pick(casts, NONE, pick(self.mixed, half, NONE))
         engine.compute = pick(all_of(casts, half), half, self.ev.contexts[COMPUTE])
         return engine
+
+    def _cluster_environment(self) -> Value:
+        """Whether Lightning 2 takes SLURM's in a job ("auto"), or a plugin or the job's name overrides that ("own")."""
+        environment, plugins = self.ev.environment, or_else(self.given.get(None, "plugins"), NONE)
+        if constant(environment["SLURM_JOB_NAME"]) in ("bash", "interactive") or environment["SLURM_NTASKS"] is NONE:
+            return Const("own")
+        given = [*self.ev.elements(plugins).items] if isinstance(plugins, Items | List) else [plugins]
+        if isinstance(strategy := self["strategy"], Record):
+            given.append(or_else(strategy["cluster_environment"], NONE))
+        if any(isinstance(one, Record) and re.search(r"(?<!SLURM)Environment$", one.base) for one in given):
+            return Const("own")
+        return Const("auto") if all(is_none(one) or isinstance(one, Record) for one in given) else UNKNOWN
 
     def _distribute(self, model: Value, strategy: Value) -> None:
         state, options = self.state, strategy if isinstance(strategy, Record) else Record(self.ev)
@@ -296,6 +311,13 @@ def _from_flags(state: RunState, call: Call, name: str) -> Value:
     given = {key: or_else(state.ev.find_attribute(flags, key), NONE) for key in _FLAGS}
     keywords = Call([], given | call.keywords, call.site, False, call.more_keywords)
     return LightningTrainer(state, name.rpartition(".")[0]).construct(keywords)
+
+
+@library.class_(rf"{_PACKAGE}\w+Environment$")
+def _cluster_environment(state: RunState, name: str) -> Instance:
+    environment = Record(state.ev, name)
+    environment.complete = False
+    return environment
 
 
 @library.class_(f"{_PACKAGE}Fabric$")

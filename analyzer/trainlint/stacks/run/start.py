@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable
 
 from trainlint.model import Cause, Doubt, Launch, Plan, Problem, Reason, Truth, Versions, Word
+from trainlint.model.launch import RANK_VARIABLES
 from trainlint.script.convert import from_fact, from_node
 from trainlint.script.evaluator import FIRST_BACKWARD, MAX_STEPS, OutOfSteps
 from trainlint.script.library import TableLibrary
@@ -17,7 +17,7 @@ from trainlint.script.stdlib.command_line import Argument
 from trainlint.script.values import MISSING, Const, Site, Unknown, Value, constant, options
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import folders_up
-from trainlint.sources.workspace import Unreadable, Workspace
+from trainlint.sources.workspace import Workspace
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
@@ -29,11 +29,6 @@ from trainlint.stacks.transformers.trainer import vendored
 
 RECURSION_LIMIT = 8000
 """Each call that is evaluated takes a few dozen of Python's own frames."""
-
-_EXPECTS_RANKS = re.compile(
-    rb"\$\{?(LOCAL_RANK|RANK|WORLD_SIZE)\b|^[ \t]*(source|\.)[ \t]+[/~$](?!.*(activate|conda|rc\b|profile))",
-    re.MULTILINE,
-)
 
 LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
@@ -127,7 +122,7 @@ def _process(plan: Plan, workspace: Workspace) -> Process:
         plan.root,
         plan.versions,
         _argv(plan),
-        _environment(launch, workspace),
+        _environment(launch),
         [path for path in dict.fromkeys(search_path) if workspace.is_dir(path)],
         LIBRARIES,
         flags_expected=bool(plan.deepspeed or plan.nearby_deepspeed),
@@ -182,25 +177,16 @@ def _word(word: Word) -> Value:
     return Argument(word.prefix if word.text is None else word.text, reasons, word.literal, word.span, assigned)
 
 
-def _environment(launch: Launch | None, workspace: Workspace) -> dict[str, Value]:
+def _environment(launch: Launch | None) -> dict[str, Value]:
     """The variables of rank 0."""
-    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
     unknown = Unknown(Doubt("it depends on how the script is launched", Cause.SURROUNDINGS))
     ranks: dict[str, Value]
     if launch is None or not launch.distributed.known:
-        ranks = dict.fromkeys(names, unknown)
+        ranks = dict.fromkeys(RANK_VARIABLES, unknown)
     elif launch.distributed.value:
         sizes = (convert(from_fact(count), str) for count in (launch.processes, launch.local_processes))
-        ranks = dict(zip(names, (Const("0"), Const("0"), *sizes), strict=True))
+        ranks = dict(zip(RANK_VARIABLES, (Const("0"), Const("0"), *sizes), strict=True))
     else:
-        ranks = dict.fromkeys(names, unknown if _may_inherit_ranks(launch, workspace) else MISSING)
+        ranks = dict.fromkeys(RANK_VARIABLES, unknown if launch.may_inherit_ranks else MISSING)
     variables = {name: _word(word) for name, word in launch.env.items()} if launch else {}
     return {**ranks, **variables}
-
-
-def _may_inherit_ranks(launch: Launch, workspace: Workspace) -> bool:
-    """Some schedulers set the rank variables themselves."""
-    try:
-        return _EXPECTS_RANKS.search(workspace.read_bytes(launch.span.path)) is not None
-    except Unreadable:
-        return False

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from trainlint.model import Cause, Doubt, Reason
+from trainlint.model.launch import RANK_VARIABLES
 from trainlint.script.containers import List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
@@ -88,7 +89,7 @@ def _init_process_group(state: RunState, call: Call, name: str) -> None:
 
 def forget_ranks(state: RunState, also_known: bool = False) -> None:
     """Something other than the launcher may set the rank variables."""
-    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+    for variable in RANK_VARIABLES:
         if also_known or state.ev.environment[variable] is NONE:
             state.ev.write(state.ev.environment, variable, UNKNOWN)
 
