@@ -109,7 +109,7 @@ def test_make_drops_carriage_returns(tmp_path):
     ("script", "severity", "named", "advice"),
     [
         ("torchrun trian.py", "error", "trian.py", "`train.py`"),
-        ("# wget trian.py\npython trian.py --lr 1", "error", "trian.py", "`train.py`"),
+        ("# wget trian.py\npython trian.py", "error", "trian.py", "`train.py`"),
         ("deepspeed old/src/fit.py", None, None, None),
         ("deepspeed app/src/fitt.py", "error", "app/src/fitt.py", "`app/src/fit.py`"),
         ("torchrun -m old.src.fit", "warning", "old.src.fit", "`app.src.fit`"),
@@ -216,3 +216,9 @@ def test_only_code_makes_a_file(tmp_path, before, code, expected):
     files = {"train.py": code, "make.py": "json.dump({}, open('a.json', 'w'))"}
     launch = find(tmp_path, f"{before}\n{RUN}", files).launches[-1]
     assert has_maker(Workspace(), str(tmp_path / "a.json"), str(tmp_path), launch, [launch.script]) is expected
+
+
+def test_a_script_beside_its_launch_is_not_missing_in_a_large_project(tmp_path):
+    files = {f"a{n}/b.txt": "" for n in range(250)} | {"z/deep/fit.py": "", "tools/a.py": "", "tools/b.py": ""}
+    found = find(tmp_path, "python tools/a.py; python tools/b.py; torchrun fit.py", files, "z/deep/run.sh")
+    assert findings(found) == []

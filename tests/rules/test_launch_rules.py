@@ -8,6 +8,7 @@ from trainlint.model import Arguments, Fact, Reason, Refusal, RejectedArgument, 
 from trainlint.sources.workspace import Workspace
 from trainlint_rules.launch.broken_continuation import BrokenContinuation
 from trainlint_rules.launch.launch_topology import LaunchTopology
+from trainlint_rules.launch.launcher_refuses import LauncherRefuses
 from trainlint_rules.launch.local_rank_argument import LocalRankArgument
 
 FILES = {
@@ -104,6 +105,22 @@ def test_the_process_count_is_fixed_where_it_is_set(tmp_path):
     assert (tmp_path / "run.sh").read_text() == script.replace("N=4", "N=2")
 
 
+@pytest.mark.parametrize(
+    ("rule", "before", "after"),
+    [
+        (LaunchTopology, "accelerate launch --num_processes 1 --multi_gpu", "accelerate launch --num_processes 1"),
+        (LaunchTopology, "deepspeed -i localhost:0 --num_gpus 1", "deepspeed -i localhost:0"),
+        (LaunchTopology, "deepspeed --num_gpus=1 -i localhost:0", "deepspeed -i localhost:0"),
+        (LauncherRefuses, "torchrun --use_env", "torchrun"),
+        (LauncherRefuses, "torchrun --num_gpus=2", "torchrun --nproc_per_node=2"),
+    ],
+)
+def test_mending_a_launchers_flag_keeps_the_script(tmp_path, rule, before, after):
+    (finding,) = rule().check_run(run_of(tmp_path, f"{before} train.py a\n"))
+    apply(finding.remedies[0])
+    assert (tmp_path / "run.sh").read_text() == f"{after} train.py a\n"
+
+
 def test_too_few_gpus_is_a_warning_where_the_script_may_not_use_them(tmp_path):
     run = run_of(tmp_path, "CUDA_VISIBLE_DEVICES=0 torchrun --nproc_per_node 2 train.py", trains=Fact())
     assert severities(LaunchTopology, run) == ["warning"]
@@ -152,14 +169,12 @@ def test_local_rank(tmp_path):
     declared = Span(str(tmp_path / "train.py"), 1, 5, 1, 19)
     refused = Fact.of(True, Reason("the parser", declared))
     undeclared = RejectedArgument("--local_rank", None, "argparse", refused, from_launcher=True)
-    misspelt = replace(undeclared, rejected=replace(refused, literal=declared), accepted=("--local-rank",))
-    for argument in (undeclared, misspelt):
-        (finding,) = LocalRankArgument().check_run(replace(run, rejected=(argument,)))
-        (remedy,) = finding.remedies
-        assert (finding.severity, finding.span, remedy.safe) == ("error", declared, argument is misspelt)
-        apply(remedy)
+    (finding,) = LocalRankArgument().check_run(replace(run, rejected=(undeclared,)))
+    assert (finding.severity, finding.span, finding.remedies[0].safe) == ("error", declared, False)
+    apply(finding.remedies[0])
     assert (tmp_path / "run.sh").read_text() == "deepspeed --no_local_rank train.py"
-    assert (tmp_path / "train.py").read_text() == 'add("--local-rank", "--local_rank")'
+    misspelt = replace(undeclared, accepted=("--local-rank",))
+    assert [found.remedies for found in LocalRankArgument().check_run(replace(run, rejected=(misspelt,)))] == [()]
     others = (replace(undeclared, from_launcher=False), replace(undeclared, rejected=Fact.maybe(True, "version")))
     assert severities(LocalRankArgument, replace(run, rejected=others)) == ["warning"]
 

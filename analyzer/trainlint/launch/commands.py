@@ -11,7 +11,7 @@ from trainlint.launch import grammars
 from trainlint.launch.accelerate_launcher import under_accelerate
 from trainlint.launch.context import Context
 from trainlint.launch.deepspeed_launcher import under_deepspeed
-from trainlint.launch.targets import looks_like_training, missing_module, missing_script
+from trainlint.launch.targets import looks_like_training, missing_module, missing_script, misspells_training
 from trainlint.launch.tools import SUBCOMMANDS, TOOLS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
 from trainlint.model import Cause, Launch, Launcher, Problem, Word
@@ -133,7 +133,7 @@ def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_
         tool = TOOLS[entry[1] or entry[2]][0]
         if tool != "trl" or is_module or not context.probe(entry.string):
             return replace(launch, tool=tool, subcommand=entry[3]) if entry[3] in SUBCOMMANDS[tool] else None
-    is_other = is_plain and not looks_like_training(words)
+    is_other = is_plain and not looks_like_training(words) and not misspells_training(context, target)
     if target.text is None:
         unknown = Problem(target.span or launch.span, "the script to launch is only known at run time")
         context.problems += [unknown] if is_plain and not is_other else []

@@ -52,7 +52,7 @@ def nearest_file(path: str, candidates: Iterable[str]) -> str | None:
 
 
 def files_near(workspace: Workspace, folders: list[str]) -> Iterator[str]:
-    """The files in and below these folders, breadth first."""
+    """The files in and below these folders, breadth first. The folders that it meets are added to the list."""
     seen = set(folders)
     for _, folder in zip(range(MAX_FOLDERS_SEARCHED), folders, strict=False):
         for name in workspace.list_dir(folder, _MAX_NAMES_IN_FOLDER):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 
 from trainlint.launch.context import Context
 from trainlint.launch.makers import any_writes
-from trainlint.launch.paths import files_near, is_projects_own, nearest_file
+from trainlint.launch.paths import MAX_FOLDERS_SEARCHED, files_near, is_projects_own, nearest_file
 from trainlint.model import Fact, Obstacle, Reason, Remedy, Replace, Word
-from trainlint.sources.ignores import Ignores
+from trainlint.sources.ignores import Ignores, folders_up
 
 _TRAINING_NAME = re.compile(r"train|fine_?tun|(?<![a-z])(?:sft|dpo|grpo)(?![a-z])")
-_TRAINING_FLAG = re.compile(r"--(?:learning.rate|lr|deepspeed|do.train|(?:num.|max.)?(?:train.)?epochs|bf16|fp16)\b")
+_TRAINING_FLAG = re.compile(r"--(?:learning.rate|lr|deepspeed|do.train|(?:num.|max.)?(?:train.)?epochs)\b")
 _NOT_ENTRY_POINTS = ("__init__.py", "conftest.py", "setup.py")
 
 
@@ -24,6 +25,14 @@ def looks_like_training(words: Sequence[Word]) -> bool:
     return any(map(_TRAINING_NAME.search, names)) or any(map(_TRAINING_FLAG.match, texts))
 
 
+def misspells_training(context: Context, target: Word) -> bool:
+    """Whether it is a training script's name but for a slip, such as `trian.py`."""
+    folder, name = os.path.split(context.path(target.text or ""))
+    if not name.endswith(".py") or context.workspace.exists(os.path.join(folder, name)):
+        return False
+    return bool(get_close_matches(name, filter(_TRAINING_NAME.search, context.workspace.list_dir(folder)), cutoff=0.85))
+
+
 def missing_script(context: Context, target: Word) -> Obstacle | None:
     """None unless the script's folder is the project's own code, and nothing could supply it."""
     spelt, workspace, root = target.text or "", context.workspace, context.root
@@ -32,7 +41,10 @@ def missing_script(context: Context, target: Word) -> Obstacle | None:
     if not name.endswith(".py") or os.pardir in spelt.split("/") or not _is_in_plain_view(context, path):
         return None
     beside = [other for other in workspace.list_dir(folder) if other.endswith(".py") and other not in _NOT_ENTRY_POINTS]
-    files = list(files_near(workspace, [folder, root]))
+    searched = list(
+        dict.fromkeys((folder, *folders_up(os.path.dirname(context.command.span.path) or root, root), root))
+    )
+    files = list(files_near(workspace, searched))
     # The path may be right from a folder that the script does not name.
     if not beside or any(file.endswith(os.sep + os.path.normpath(spelt)) for file in files):
         return None
@@ -42,9 +54,12 @@ def missing_script(context: Context, target: Word) -> Obstacle | None:
         return None
     if f"{name.removesuffix('.py')}.ipynb" in context.earlier.fetched:
         return None
+    nearest = nearest_file(
+        path, (file for file in files if os.path.dirname(file) == folder or file.endswith(f"/{name}"))
+    )
+    if nearest is None and len(searched) > MAX_FOLDERS_SEARCHED:
+        return None
     context.paths_found.append(0.25)  # Of the folders that it may be run from, one with code is the likelier.
-    candidates = (file for file in files if os.path.dirname(file) == folder or os.path.basename(file) == name)
-    nearest = nearest_file(path, candidates)
     nearest = nearest and (nearest if os.path.isabs(spelt) else os.path.relpath(nearest, context.command.cwd))
     holds = Fact.of(True, Reason("the script is named here", target.span or context.command.span), *target.via)
     symptom = f"can't open file '{spelt}': [Errno 2] No such file or directory"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from trainlint.model import Conditions, Fact, Finding, Reason, Remedy, Rule, Run
+from trainlint.model import Conditions, Erase, Fact, Finding, Launch, Reason, Remedy, Rule, Run, Word
 from trainlint_rules._step import rewrite
 
 
@@ -41,6 +41,21 @@ def obstacles(run: Run, topic: str) -> Iterator[Fault]:
             reasons = (*found.holds.reasons, *([Reason("this launch is lost", run.entry)] if topic == "file" else []))
             doubt = found.holds.why_unknown
             yield Fault(found.subject, found.outcome, reasons, found.advice, found.symptom, found.remedy, doubt)
+
+
+def remove_flag(launch: Launch, name: str, last: Word) -> Remedy:
+    """From the launcher's flag to `last`, its value. `RemoveKey` would take the script's name for one more value."""
+    end = last.span
+    starts = [
+        start
+        for flag in launch.flags
+        if (start := flag.span)
+        and end
+        and (start.path, start.line) == (end.path, end.line)
+        and start.column <= end.column
+    ]
+    erasure = (Erase(replace(end, column=starts[-1].column)),) if end and starts else ()
+    return Remedy(f"remove `--{name}`", erasure)
 
 
 def set_count(fact: Fact[object], what: str, count: int) -> Remedy:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import combinations
 
-from trainlint.model import Launch, Reason, Remedy, RemoveKey, Run, Truth, Word
-from trainlint_rules.launch._faults import Fault, set_count
+from trainlint.model import Launch, Reason, Run, Truth, Word
+from trainlint_rules.launch._faults import Fault, remove_flag, set_count
 
 EXCLUSIVE_FLAGS = {
     "accelerate": [
@@ -136,7 +136,7 @@ def exclusive_flags(launch: Launch) -> Iterator[Fault]:
                 tuple(Reason(f"--{name} is given here", word.span) for name, word in zip(names, words, strict=True)),
                 "keep one of the two",
                 f"ValueError: {error}",
-                Remedy(f"remove `--{names[0]}`", (RemoveKey(words[0].span),) if words[0].span else ()),
+                remove_flag(launch, names[0], words[0]),
             )
 
 
@@ -174,7 +174,7 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
             (Reason("several GPUs are asked for", switch.span), Reason("the process count", asked.span), *asked.via),
             "remove `--multi_gpu`, or start two processes or more",
             "ValueError: You need to use at least 2 processes to use `--multi_gpu`.",
-            Remedy("remove `--multi_gpu`", (RemoveKey(switch.span),) if switch.span else ()),
+            remove_flag(launch, "multi_gpu", switch),
         )
     elif kind.value == "MULTI_GPU" and launch.accelerate_file and nodes.value == 1 and _one_gpu_id(launch):
         yield Fault(

@@ -2,9 +2,9 @@ import re
 from collections.abc import Iterator
 
 from trainlint.knowledge.launchers import LIBRARIES, Parser, distributed_types, parsers, releases_of
-from trainlint.model import Finding, Launch, Node, Reason, Remedy, RemoveKey, Rule, Run, SetValue, Signature, Word
+from trainlint.model import Finding, Launch, Node, Reason, Remedy, Rule, Run, SetValue, Signature, Word
 from trainlint_rules._names import nearest, respell
-from trainlint_rules.launch._faults import Fault, obstacles, report_faults
+from trainlint_rules.launch._faults import Fault, obstacles, remove_flag, report_faults
 
 # What the other launchers call the same thing.
 COUNTERPARTS = (
@@ -86,7 +86,7 @@ def _flag_faults(run: Run, launch: Launch) -> Iterator[Fault]:
                 doubt = "whether Python's argparse takes two spellings of one flag for two flags"
             place = Reason("the value is given here", value.span) if value else Reason("the flag", word.span)
             reasons = (place, *(value or word).via, version.cited("has this parser"))
-            advice, remedy = ("correct the value", None) if value else _instead(word, newest)
+            advice, remedy = ("correct the value", None) if value else _instead(launch, word, newest)
             yield Fault(launch.launcher, outcome, reasons, advice, f"error: {symptom}", remedy, doubt)
     for word in launch.arguments if launch.target and len(flags) == len(launch.flags) else ():
         if word.text == "--":
@@ -124,14 +124,13 @@ def _refusal(parser: Parser, spelling: str, launch: Launch) -> tuple[str, str, W
     return None
 
 
-def _instead(word: Word, parser: Parser) -> tuple[str, Remedy | None]:
+def _instead(launch: Launch, word: Word, parser: Parser) -> tuple[str, Remedy | None]:
     spelling = _spelling(word)
     name = spelling.lstrip("-").replace("-", "_")
     same = [f"--{other}" for names in COUNTERPARTS if name in names for other in names if f"--{other}" in parser.flags]
     if meant := next(iter(same), None) or nearest(spelling, parser.flags):
-        span = word.span if word.literal == word.span else None
-        return f"did you mean `{meant}`?", Remedy(f"use `{meant}`", respell(span, spelling, meant, True))
-    removal = Remedy(f"remove `{spelling}`", (RemoveKey(word.span),) if word.span and name == "use_env" else ())
+        return f"did you mean `{meant}`?", Remedy(f"use `{meant}`", respell(word.literal, spelling, meant, True))
+    removal = remove_flag(launch, name, word) if name == "use_env" else None
     return "remove it, or put it after the script's name if it is the script's", removal
 
 

@@ -38,8 +38,8 @@ class LocalRankArgument(Rule):
 
     ## Fix safety
 
-    Adding the other spelling is safe. Turning the flag off is offered only for a script that declares neither, and is
-    unsafe, since other code may look for the flag.
+    Turning the flag off is offered only for a script that declares neither spelling, and is unsafe, since other code
+    may look for the flag.
 
     ## Source
 
@@ -69,7 +69,7 @@ class LocalRankArgument(Rule):
                 f"stop on {flag}, which the launcher adds",
                 also=[passed],
                 symptom=_symptom(argument.receiver, flag),
-                remedies=_remedies(argument, flag, run.launch),
+                remedies=_remedies(argument, run.launch),
                 help='declare both spellings: `add_argument("--local_rank", "--local-rank", type=int)`',
             )
 
@@ -82,10 +82,7 @@ def _symptom(receiver: str, flag: str) -> str:
     return f"ValueError: Some specified arguments are not used by the HfArgumentParser: ['{flag}=0']"
 
 
-def _remedies(argument: RejectedArgument, flag: str, launch: Launch | None) -> Iterator[Remedy]:
-    if declared := argument.rejected.literal:
-        after = replace(declared, line=declared.end_line, column=declared.end_column)
-        yield Remedy(f"accept `{flag}` as well", (Replace(after, f', "{flag}"'),), safe=True)
+def _remedies(argument: RejectedArgument, launch: Launch | None) -> Iterator[Remedy]:
     # A script that declares the other spelling relies on it, and would take every process for the same rank.
     if any(name.lstrip("-").replace("-", "_") == "local_rank" for name in argument.accepted):
         return
