@@ -163,7 +163,7 @@ def against_libcst(bench: Bench) -> Iterator[Row]:
     libcst = Command([bench.bin / "python", "-c", "import libcst"], bench.scratch)
     baseline, *ours = bench.costs(libcst, *map(bench.check, projects), rounds=3 * bench.rounds)
     for project, cost in zip(projects, ours, strict=True):
-        yield ratio(f"{project.name}, cold / import libcst", cost, baseline, 3)
+        yield ratio(f"{project.name}, cold / import libcst", cost, baseline, 4)
 
 
 def scaling(bench: Bench) -> Iterator[Row]:
