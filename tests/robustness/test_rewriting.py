@@ -75,6 +75,8 @@ def rewritten(name, text, python_changes, indent):
     if name.endswith(".json"):
         return json.dumps(json.loads(text, object_pairs_hook=without_duplicates), indent=indent - 1, sort_keys=True)
     if name.endswith((".yaml", ".yml")):
+        if isinstance(root := yaml.compose(text), yaml.MappingNode):
+            without_duplicates([(key.value, value) for key, value in root.value])
         return yaml.safe_dump(yaml.safe_load(text), indent=indent, default_flow_style=indent % 2 == 1)
     return text
 
