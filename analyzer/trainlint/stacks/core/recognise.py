@@ -11,7 +11,7 @@ _CONFIG_WORDS = re.compile(
     rb"|compute_environment|tuner_type|train_type|sft_type"
 )
 _TRAINING_CALL = re.compile(
-    rb"Trainer\w*\(|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
+    rb"Trainer\w*(?:\(| as )|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
     rb"|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))"
 )
 # A call or an assignment from a call at the left margin, a main guard, or a notebook.
