@@ -22,6 +22,7 @@ def findings(found):
     ("script", "words"),
     [
         (f"if true; then\n{RUN}\n", "`if` has no `fi`"),
+        (f"if true; then # see <notes>\n{RUN}\n", "`if` has no `fi`"),
         (f"for a in 1\n{RUN}\ndone\n", "`for` has no `do`"),
         (f"for a in 1; do\nif true; then\n{RUN}\ndone\n", "`if` has no `fi`"),
         (f"if true; then\n# off\nfi\n{RUN}\n", "no command follows this `then`"),
@@ -93,6 +94,7 @@ def test_flags_after_a_syntax_error_are_unknown(tmp_path):
     ("script", "severities"),
     [
         ("python train.py --epochs 3\r\n", []),
+        ("#SBATCH --nodes=1\r\n# a \\\r\npython train.py --epochs 3\r\n", ["error"]),
         ("python train.py --model gpt2\r\n", ["warning"]),
         ("#!/bin/bash\r\n#SBATCH --nodes=1\r\npython train.py --epochs 3\r\n", ["error"]),
     ],

@@ -107,7 +107,9 @@ def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
     if command.is_loose:
         names = ("span", "cwd", "launcher", "script", "module", "tool", "subcommand", "target", "obstacles")
         launch = Launch(arguments=(Word(None),), **{name: getattr(launch, name) for name in names})
-    elif not launch.obstacles and not any(found.kind == "crlf" for found in launch.breaks):
+    elif any(found.kind == "crlf" for found in launch.breaks):  # That names the same cause, and what is lost.
+        launch = replace(launch, obstacles=tuple(found for found in launch.obstacles if found != command.obstacle))
+    elif not launch.obstacles:
         launch = replace(launch, obstacles=stray_characters(command))
     limits = dict.fromkeys(field.limit for field in command.fields if field.limit)
     cut = (Problem(launch.span, f"a word here is unknown because of {limit}", Cause.LIMIT) for limit in limits)

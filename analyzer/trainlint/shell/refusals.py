@@ -12,7 +12,7 @@ from trainlint.sources.shell.syntax import Script, loose_commands, parse
 
 _OTHER_SHELL = re.compile(r"#!(?!.*\b(?:ba|da)?sh\b)")
 _TEMPLATE = re.compile(r"(?<!\$)\{[{%]|^\.\.\.$")
-_PLACEHOLDER = re.compile(r"<[^<>(]+>")
+_PLACEHOLDER = re.compile(r"[^#]*<[^<>(#]+>")
 _BEFORE_RETURN = re.compile(r"""["'}]*\r\n""")
 _MUST_BE_EXACT = re.compile(r"--?[A-Za-z][\w-]*|.*\.(?:py|json|ya?ml)|(?:.*=)?(?:[Tt]rue|[Ff]alse)")
 _USE_LF = "save the file with LF line ends"
@@ -32,7 +32,7 @@ def as_meant(code: Chars, *, is_job: bool) -> tuple[Obstacle | None, Chars]:
     if is_job and source.text.bom:
         outcome = "refuse a script that starts with a byte order mark"
         return _refusal("sbatch", outcome, start, "save the file as UTF-8 without a byte order mark"), code
-    if is_job and (end := content.find("\r\n")) >= 0 and "\\\r\n" not in content:  # That is a broken continuation.
+    if is_job and (end := content.find("\r\n")) >= 0:
         first = Place(source, content.rfind("\n", 0, end) + 1, end).span
         symptom = "Batch script contains DOS line breaks"
         return _crlf("sbatch", "refuse a script with CRLF line ends", first, symptom), code
@@ -45,7 +45,7 @@ def syntax_obstacle(code: Chars, script: Script) -> tuple[Obstacle, int] | None:
     if source is None or _OTHER_SHELL.match(code.text):
         return None
     content = source.text.content
-    if error is None and content != code.text and "\\\r\n" not in content:
+    if error is None and content != code.text:
         # To bash, a `fi` with a carriage return after it is no keyword.
         raw = parse(content)
         if raw.error and raw.error.certain:
@@ -62,7 +62,7 @@ def syntax_obstacle(code: Chars, script: Script) -> tuple[Obstacle, int] | None:
 def _is_template(code: str, start: int, faulty_line: str) -> bool:
     """Whether the error may go once the blanks are filled in."""
     words = (word for command in loose_commands(code, start) for word in command.words)
-    return bool(_PLACEHOLDER.search(faulty_line)) or any(_TEMPLATE.match(word.text) for word in words)
+    return bool(_PLACEHOLDER.match(faulty_line)) or any(_TEMPLATE.match(word.text) for word in words)
 
 
 def stray_characters(command: Command) -> tuple[Obstacle, ...]:
