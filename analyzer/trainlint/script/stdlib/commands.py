@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trainlint.script.containers import Dict
+from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.functions import Function
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Instance
@@ -21,6 +21,7 @@ from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    OPEN,
     TRUE,
     UNKNOWN,
     Call,
@@ -39,6 +40,7 @@ from trainlint.sources.python import last_name
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
+_COMPOSED = "Hydra composes the config"
 _DECLARED = Hidden("the parameters that click's decorators have declared")
 
 table: Table[Evaluator] = Table()
@@ -214,14 +216,32 @@ def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
 
     def start(function: Value) -> Value:
         _refuse_rank(ev, command_line.words(ev).items, "argparse", call)
-        settings: Value = Unknown("Hydra composes the config", exists=True)
+        settings: Value = Unknown(_COMPOSED, exists=True)
         if call.site and isinstance(folder, str) and isinstance(stem, str):
             path = os.path.join(os.path.dirname(call.site.module.path), folder, stem.removesuffix(".yaml") + ".yaml")
             settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "omegaconf", "")))
+            _compose(ev, settings)
             _override(ev, settings)
         return ev.call(function, Call([settings]))
 
     return Native(lambda decorating: Native(lambda _: start(decorating.get(0))))
+
+
+def _compose(ev: Evaluator, settings: Value) -> None:
+    """The configs in the defaults list are not read. Those after `_self_` beat the file's own values."""
+    listed = get_or_none(settings, "defaults")
+    names = [constant(item) for item in ev.elements(listed).items] if listed.truth() else []
+    if any(name != "_self_" for name in names):
+        _merge_unread(settings, replaces="_self_" in names[:-1])
+
+
+def _merge_unread(settings: Value, replaces: bool) -> None:
+    if isinstance(settings, Dict):
+        settings.slots[OPEN] = Unknown(_COMPOSED)
+        for key, value in settings.entries():
+            _merge_unread(value, replaces)
+            if replaces and not isinstance(value, Dict):
+                settings.slots[key] = Unknown(_COMPOSED)
 
 
 def _override(ev: Evaluator, settings: Value) -> None:
@@ -232,6 +252,6 @@ def _override(ev: Evaluator, settings: Value) -> None:
         for key in parents:
             owner = ev.item(owner, Const(key))
         if assigned is None or path.startswith("-") or isinstance(ev.item(owner, Const(last)), Dict):
-            settings.invalidate(ev, "Hydra composes the config")
+            _merge_unread(settings, replaces=True)
         else:
             owner.set_item(ev, Const(last), command_line.literal(assigned))

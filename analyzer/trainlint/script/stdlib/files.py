@@ -18,7 +18,6 @@ from trainlint.script.objects import Record
 from trainlint.script.process import CWD, WRITTEN, AbsentConfig
 from trainlint.script.values import (
     MISSING,
-    OPEN,
     SOMETHING,
     TRUE,
     Call,
@@ -217,8 +216,6 @@ def without_interpolation(value: Value, depth: int = 0) -> Value:
     """OmegaConf's view of a YAML value, in which `${...}` is computed."""
     if isinstance(value, Dict) and depth < 8:
         value.slots.update((key, without_interpolation(item, depth + 1)) for key, item in value.entries())
-        if "defaults" in value.slots:
-            value.slots[OPEN] = Unknown("Hydra composes the config")
         return value
     text = constant(value)
     is_computed = isinstance(text, str) and ("${" in text or text == "???")
