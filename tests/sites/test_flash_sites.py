@@ -36,6 +36,7 @@ UNGUARDED = {
     "another tensor": function("mask = mask.to(torch.int32)\nbias = mask.half()\nassert bias.dtype == torch.half"),
     "only the key": function("k = k.to(torch.float16)"),
     "key and value to the query's": function("k, v = k.to(q.dtype), v.to(q.dtype)"),
+    "query and key to the value's": function("q, k = q.to(v.dtype), k.type_as(v)"),
     "availability and head size": function("assert is_available() and q.shape[-1] <= 256 and q.is_cuda"),
     "equal dtypes": function("assert q.dtype == k.dtype == v.dtype"),
     "in the other arm": function(f"if mask:\n    {CAST}\nelse:\n    {CALL}"),
@@ -85,8 +86,10 @@ GUARDED = {
         "    q = q.to(target)\n    k = k.to(target)\n    v = v.to(target)"
     ),
     "and then reshaped": function(f"{CAST}\nq, k, v = [rearrange(t, 'a b -> b a').contiguous()[0] for t in (q, k, v)]"),
-    "to the value's": function("q, k = q.to(v.dtype), k.type_as(v)"),
-    "by transformers": function("q, k, v = fa_peft_integration_check(q, k, v)"),
+    "by transformers": function(
+        "q, k, v = fa_peft_integration_check(q, k, v, self.config.torch_dtype)",
+        "from transformers.modeling_flash_attention_utils import fa_peft_integration_check",
+    ),
     "an assertion": function(f"assert q.dtype in {HALF}\nq = q.view(-1)"),
     "an assertion of all": function(f"assert all(t.dtype in {HALF} for t in (q, k, v))"),
     "a raise": function("if q.dtype not in SUPPORTED:\n    raise TypeError", f"SUPPORTED = {HALF}"),
@@ -124,9 +127,9 @@ class B(A):
     def kernel(self, q, k, v): {CALL}
 """,
     "the owning module": f"""{HEAD}
-class Inner:
+class Inner(torch.nn.Module):
     def forward(self, q, k, v): {CALL}
-class Outer:
+class Outer(torch.nn.Module):
     def __init__(self): self.inner = Inner()
     def forward(self, q, k, v):
         {CAST}

@@ -34,11 +34,10 @@ from trainlint.model import (
     Versions,
 )
 from trainlint.registry import collect, describe
-from trainlint.sites import scan_file
 from trainlint.sources.documents import read_document
 from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable, Workspace
-from trainlint.stacks import evaluate_run
+from trainlint.stacks import evaluate_run, examine_file
 from trainlint.stacks.core.recognise import may_train
 
 _TRAINING_FLAG = re.compile(r"--(?:deepspeed|learning.rate|do.train|num.train.epochs|per.device.train.batch.size)\b")
@@ -224,7 +223,7 @@ class Pipeline:
 
     def _scan(self, file: File, is_in_run: bool) -> SourceFile:
         """A file in a run is checked again whenever the run changes, though its sites may not have."""
-        scan = partial(scan_file, file.path, self.workspace, file.root)
+        scan = partial(examine_file, file.path, self.workspace, file.root)
         return self.memo.get(f"scan {file.path} {digest(file.root)}", scan).value if is_in_run else scan()
 
     def _apply(

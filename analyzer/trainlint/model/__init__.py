@@ -23,7 +23,7 @@ from trainlint.model.reach import Reach
 from trainlint.model.rule import Rule, Signature
 from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
 from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
-from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile
+from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile, UnpadSite
 from trainlint.model.span import Cause, Doubt, Problem, Reason, Span
 from trainlint.model.trace import Absent, Event, Step
 from trainlint.model.versions import Version, Versions
@@ -95,6 +95,7 @@ __all__ = [
     "Step",
     "Tool",
     "Truth",
+    "UnpadSite",
     "UseLfLineEnds",
     "Version",
     "Versions",

@@ -39,7 +39,7 @@ class FlashSite:
     callee: Span
     function: str
     guard: Reason | None
-    """The cast, check or assertion of the inputs' dtype on the way to the call."""
+    """What keeps float32 from the call; None where it can get there."""
     tensors: tuple[Reason, ...] = ()
     """The query, key and value arguments, or their packed forms; each text is the argument's source."""
     replaceable: bool = False
@@ -52,6 +52,22 @@ class FlashSite:
     """Whether `self` is an `nn.Module` there."""
     names_in_use: frozenset[str] = frozenset()
     """The names that the function around it uses."""
+    within: Span | None = None
+    """That function."""
+    float32: tuple[str, ...] = ()
+    """The kernel's parameters that float32 can reach."""
+    widened_by: tuple[Reason, ...] = ()
+    """Where only some of them are float32, the lines that make them so."""
+
+
+@dataclass(frozen=True, slots=True)
+class UnpadSite:
+    """A call of flash-attn's `unpad_input` whose result is unpacked."""
+
+    span: Span
+    targets: tuple[Span, ...]
+    onward: Span
+    """From its statement to the end of its block: the code that is reached only through it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +87,4 @@ class SourceFile:
     enable_calls: tuple[EnableSite, ...] = ()
     problems: tuple[Problem, ...] = ()
     versions: Versions = field(default_factory=Versions)
+    unpads: tuple[UnpadSite, ...] = ()

@@ -1,17 +1,17 @@
-"""Describes a call of a flash-attn kernel."""
+"""Describes calls of flash-attn. What dtype they get is left to the evaluator."""
 
 from __future__ import annotations
 
 import ast
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from trainlint.model import FlashSite
-from trainlint.sites.guards import Guards
+from trainlint.knowledge.flash_kernels import UNPAD, inputs_of, short_name
+from trainlint.model import FlashSite, UnpadSite
 from trainlint.sites.keywords import keywords_of
 from trainlint.sites.resolve import External, Resolver, Value, is_nothing
 from trainlint.sites.scopes import Scope, last_names_in, names_in
-from trainlint.sites.targets import kernel_inputs
 
 # Versions 1 and 2, without the in-place cache. Some releases of 3 and 4 return a tuple.
 _RETURNS_A_TENSOR = re.compile(r"flash_attn\.(?:flash_attn_interface\.)?\w+_func")
@@ -21,17 +21,15 @@ _ALWAYS_EVALUATES_ITS_PARTS = (ast.Call, ast.keyword, ast.Attribute, ast.Subscri
 
 
 def flash_site(
-    call: ast.Call, scope: Scope, kernel: External, candidates: Sequence[Value], guards: Guards, resolver: Resolver
+    call: ast.Call, scope: Scope, kernel: External, candidates: Sequence[Value], resolver: Resolver
 ) -> FlashSite:
     """`candidates` are all that it could call."""
-    module, function = scope.file.module, kernel.name.rpartition(".")[2]
+    module, function = scope.file.module, short_name(kernel.name)
     tensors = [*_tensors(call, scope, function, resolver)]
-    guard = guards.find(tensors, scope)
-    body = ast.Module([*getattr(scope.node, "body", ())] if scope.name else scope.file.top_level, [])
+    body = _body(scope)
     written = [*call.args, *(keyword.value for keyword in call.keywords)]
     replaceable = (
-        not guard
-        and sum(node in written for node in tensors) == len(kernel_inputs(function))
+        sum(node in written for node in tensors) == len(inputs_of(function))
         and all(
             _returns_a_tensor(value, call, scope, resolver) for value in candidates if value and not is_nothing(value)
         )
@@ -44,16 +42,36 @@ def flash_site(
         module.span(call),
         module.span(call.func),
         function,
-        guard,
+        None,
         tuple(scope.reason(module.source(tensor), tensor) for tensor in tensors),
         replaceable,
         replaceable and _self_is_module(scope, resolver),
         frozenset([*names_in(body), *scope.parameters] if replaceable else ()),
+        module.span(scope.node) if scope.node else None,
     )
 
 
+def unpad_sites(call: ast.Call, scope: Scope, wary: Resolver) -> Iterator[UnpadSite]:
+    """The call, if it is unpacked into a fixed number of names and nothing catches a mismatch."""
+    module, around = scope.file.module, [*ast.walk(_body(scope))]
+    callees = [value for value in wary.values(call.func, scope) if not is_nothing(value)]
+    if any(_catches(node, call) for node in around) or any(getattr(v, "name", "") != UNPAD for v in callees):
+        return
+    blocks = [block for node in around for _, block in ast.iter_fields(node) if isinstance(block, list)]
+    for block, node in [(each, node) for each in blocks for node in each]:
+        if isinstance(node, ast.Assign) and node.value is call and isinstance(row := node.targets[0], ast.Tuple):
+            end = module.span(block[-1])
+            onward = replace(module.span(node), end_line=end.end_line, end_column=end.end_column)
+            if ast.Starred not in map(type, row.elts):
+                yield UnpadSite(module.span(call), tuple(map(module.span, row.elts)), onward)
+
+
+def _body(scope: Scope) -> ast.Module:
+    return ast.Module([*getattr(scope.node, "body", ())] if scope.name else scope.file.top_level, [])
+
+
 def _tensors(call: ast.Call, scope: Scope, function: str, resolver: Resolver) -> Iterator[ast.expr]:
-    names = kernel_inputs(function)
+    names = inputs_of(function)
     for argument in call.args[: len(names)]:
         yield argument
         if isinstance(argument, ast.Starred):
@@ -69,7 +87,7 @@ def _returns_a_tensor(callee: Value, call: ast.Call, scope: Scope, resolver: Res
     # Dropout, scale and `causal` follow the tensors and any lengths. Then may come `return_attn_probs`.
     function = callee.name.rpartition(".")[2]
     lengths = (2 if "qkvpacked" in function else 4) if re.search("varlen|unpadded", function) else 0
-    if len(call.args) > len(kernel_inputs(function)) + lengths + 3 or ast.Starred in map(type, call.args):
+    if len(call.args) > len(inputs_of(function)) + lengths + 3 or ast.Starred in map(type, call.args):
         return False
     keywords = keywords_of([*callee.partials, (call, scope)], resolver)
     asked = (value.node for name, (_, value) in keywords.given.items() if name.startswith("return_"))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from trainlint.knowledge import flash_kernels
 from trainlint.model import Reason
 from trainlint.sites.loading import FileScopes
 from trainlint.sites.scopes import END, Binding, Function, Position, Scope, start_of
-from trainlint.sites.targets import LIBRARIES, is_target
+from trainlint.sites.targets import LIBRARIES, is_kernel_class, is_target
 from trainlint.sources.python import last_name, read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -108,10 +110,13 @@ class Resolver:
                 return self._import(binding.imported, scope)
             if binding.kind == "parameter":
                 return self._parameter(binding)
-            if binding.kind != "value" or binding.value is None:
+            if binding.kind not in ("value", "item") or binding.value is None:
                 return [None]
+            values = self.values(binding.value, scope)
+            if binding.kind == "item":
+                values = _union(self._entries(row, ast.Constant(binding.index)) for row in values)
             alias = scope.reason(f"`{binding.name}` is bound to it here", binding.node)
-            return [_through(value, alias) for value in self.values(binding.value, scope)]
+            return [_through(value, alias) for value in values]
         finally:
             self._active.discard(binding)
 
@@ -166,6 +171,15 @@ class Resolver:
         name = callee.name if isinstance(callee, External) else ""
         if name == "dict":
             return [Expression(call, scope)]
+        if re.fullmatch(flash_kernels.HUB_LOADER, name):
+            return [External(flash_kernels.HUB)]
+        if isinstance(callee, External) and is_kernel_class(name):
+            return [External(f"{name}.forward") if _uses_kernel(callee, call) else None]
+        texts = [str(argument.value) for argument in call.args[:2] if isinstance(argument, ast.Constant)]
+        if name == "importlib.import_module" and texts:
+            return self._import(texts[0], scope)
+        if name == "getattr" and texts:
+            return [*self.values(ast.Attribute(call.args[0], texts[0], ast.Load()), scope), None]
         if name == "super" and scope.parent and scope.parent.is_class:
             return [Instance(base) for base in self.lineage(scope.parent)[1:2] if isinstance(base, Scope)] or [None]
         if not call.args or (name != "functools.partial" and name not in _TRANSPARENT):
@@ -176,6 +190,9 @@ class Resolver:
         return [replace(v, partials=(*v.partials, (call, scope))) if isinstance(v, External) else None for v in wrapped]
 
     def _entries(self, table: Value, key: ast.expr) -> list[Value]:
+        if isinstance(table, Expression) and isinstance(table.node, ast.Tuple | ast.List):
+            items = (item for index, item in enumerate(table.node.elts) if not _differ(ast.Constant(index), key))
+            return _union(self.values(item, table.scope) for item in items) or [None]
         if not (isinstance(table, Expression) and isinstance(table.node, ast.Dict)):
             return [None]
         entries = zip(table.node.keys, table.node.values, strict=True)
@@ -288,6 +305,12 @@ class WaryResolver(Resolver):
 def is_nothing(value: Value) -> bool:
     """The `None` that stands in for a missing import, and is never called."""
     return isinstance(value, Expression) and isinstance(value.node, ast.Constant)
+
+
+def _uses_kernel(module: External, call: ast.Call) -> bool:
+    keywords = (keyword for made in (*(bound for bound, _ in module.partials), call) for keyword in made.keywords)
+    asked = any(word.arg == "use_flash_attn" and getattr(word.value, "value", True) for word in keywords)
+    return asked or not flash_kernels.is_optional(module.name)
 
 
 def _union(groups: Iterable[Iterable[Value]]) -> list[Value]:

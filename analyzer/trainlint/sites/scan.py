@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ast
 import re
+import string
 
-from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span
+from trainlint.knowledge.flash_kernels import UNPAD
+from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span, UnpadSite
 from trainlint.sites import targets
 from trainlint.sites.checkpoints import checkpoint_site, enable_site
-from trainlint.sites.guards import Guards
-from trainlint.sites.kernels import flash_site
+from trainlint.sites.kernels import flash_site, unpad_sites
 from trainlint.sites.loading import FileScopes
 from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value, WaryResolver
 from trainlint.sites.scopes import Binding, Scope, last_names_in, word
 from trainlint.sources.python import last_name
 from trainlint.sources.workspace import Unreadable, Workspace
 
-_TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|{targets.KERNEL_NAME}")
+_TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|\\w*{targets.KERNEL_NAME}|unpad_input|(?:varlen_)?fwd")
+_PREFIX = string.ascii_lowercase + string.digits + "_"
 _TOO_COMPLEX = "too tangled to find all its checkpoint and flash-attn calls"
 
 
@@ -40,6 +42,7 @@ def scan_file(path: str, workspace: Workspace, root: str) -> SourceFile:
         tuple(sorted(scan.flash_calls, key=_order)),
         tuple(sorted(scan.enable_calls, key=_order)),
         tuple(problems),
+        unpads=tuple(scan.unpads),
     )
 
 
@@ -51,9 +54,9 @@ class _Scan:
         self.checkpoints: list[CheckpointSite] = []
         self.flash_calls: list[FlashSite] = []
         self.enable_calls: list[EnableSite] = []
+        self.unpads: list[UnpadSite] = []
         self._resolver = resolver
         self._wary = WaryResolver(resolver)
-        self._guards = Guards(resolver)
 
     def run(self) -> None:
         self._load_first_mentions()
@@ -76,9 +79,10 @@ class _Scan:
             if targets.is_hinted_import(statement):
                 file.load_at(names.start())
         file.load_matches(targets.ENABLE_NAME + r"(?<!def gradient_checkpointing_enable)\s*\(")
-        for pattern in (targets.CHECKPOINT_NAME, targets.KERNEL_NAME):
+        for pattern in (targets.CHECKPOINT_NAME, targets.KERNEL_NAME, r"unpad_input\b", r"fwd\b"):
             for name in re.finditer(pattern + r"(?![ \t]*[.[])", masked):
-                before = masked[max(name.start() - 200, 0) : name.start()].rstrip(" \t\n\\")
+                prefix = _PREFIX if pattern is targets.KERNEL_NAME else ""
+                before = masked[max(name.start() - 200, 0) : name.start()].rstrip(prefix).rstrip(" \t\n\\")
                 if starred or (
                     before.endswith(".") and not before.endswith(("import torch.utils.", "from torch.utils."))
                 ):
@@ -97,12 +101,16 @@ class _Scan:
             return False
         return any(map(self._gives_target, self._resolver.binding(binding)))
 
-    def _gives_target(self, value: Value) -> bool:
+    def _gives_target(self, value: Value, depth: int = 2) -> bool:
+        """Whether it is one, or a function or table that gives one."""
+        inner: list[Value] = []
         if isinstance(value, Scope):
-            return any(map(_is_target, self._resolver.returned(value)))
-        if isinstance(value, Expression) and isinstance(value.node, ast.Dict):
-            return any(_is_target(v) for entry in value.node.values for v in self._resolver.values(entry, value.scope))
-        return isinstance(value, Package) or _is_target(value)
+            inner = self._resolver.returned(value)
+        elif isinstance(value, Expression):
+            entries = value.node.values if isinstance(value.node, ast.Dict) else getattr(value.node, "elts", ())
+            inner = [found for entry in entries for found in self._resolver.values(entry, value.scope)]
+        is_target = isinstance(value, External) and targets.is_target(value.name)
+        return is_target or isinstance(value, Package) or any(depth and self._gives_target(v, depth - 1) for v in inner)
 
     def _may_lead_to_target(self, node: ast.expr) -> bool:
         names = last_names_in(node)
@@ -115,11 +123,9 @@ class _Scan:
             self.checkpoints.append(checkpoint_site(call, scope, checkpoints, candidates, self._resolver))
         elif kernels := [callee for callee in callees if targets.is_kernel(callee.name)]:
             candidates = self._wary.values(call.func, scope)
-            self.flash_calls.append(flash_site(call, scope, kernels[0], candidates, self._guards, self._resolver))
-
-
-def _is_target(value: Value) -> bool:
-    return isinstance(value, External) and targets.is_target(value.name)
+            self.flash_calls.append(flash_site(call, scope, kernels[0], candidates, self._resolver))
+        elif [callee.name for callee in callees] == [UNPAD]:
+            self.unpads += unpad_sites(call, scope, self._wary)
 
 
 def _order(site: CheckpointSite | FlashSite | EnableSite) -> tuple[int, Span]:

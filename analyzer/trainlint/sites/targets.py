@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 
+from trainlint.knowledge import flash_kernels
+
 CHECKPOINTS = frozenset({"torch.utils.checkpoint.checkpoint", "torch.utils.checkpoint.checkpoint_sequential"})
 CHECKPOINT_NAME = r"checkpoint(?:_sequential)?\b"
 ENABLE_NAME = r"_checkpointing_enable\b"
 ENABLE_METHODS = frozenset({"gradient_checkpointing_enable", "activation_checkpointing_enable"})
 
-# The public kernels of flash-attn 1 to 4, and the modules that export them.
-KERNEL_NAME = r"flash_attn_(?:(?:varlen_|unpadded_)?(?:qkvpacked_|kvpacked_)?func|with_kvcache)\b"
-_KERNEL = re.compile(
-    rf"(?:flash_attn(?:\.cute(?:\.interface)?)?|(?:flash_attn(?:_3)?\.)?flash_attn_interface)\.{KERNEL_NAME}"
-)
+KERNEL_NAME = flash_kernels.FUNCTION
+_KERNEL = re.compile(flash_kernels.KERNEL)
+_MAKES_KERNEL = re.compile(flash_kernels.MODULE)
 LIBRARIES = frozenset({"torch", "functools", "flash_attn", "flash_attn_3", "flash_attn_interface"})
 """Never looked for in the project."""
 
@@ -39,15 +39,12 @@ def is_kernel(dotted: str) -> bool:
     return _KERNEL.fullmatch(dotted) is not None
 
 
+def is_kernel_class(dotted: str) -> bool:
+    return _MAKES_KERNEL.fullmatch(dotted) is not None
+
+
 def is_target(dotted: str) -> bool:
-    return dotted in CHECKPOINTS or is_kernel(dotted)
-
-
-def kernel_inputs(function: str) -> tuple[str, ...]:
-    """A kernel's leading parameters, which hold the query, key and value."""
-    if "kvpacked" in function:
-        return ("qkv",) if "qkvpacked" in function else ("q", "kv")
-    return ("q", "k_cache", "v_cache") if function.endswith("kvcache") else ("q", "k", "v")
+    return dotted in CHECKPOINTS or dotted == flash_kernels.UNPAD or is_kernel(dotted) or is_kernel_class(dotted)
 
 
 def is_hinted_import(statement: str) -> bool:

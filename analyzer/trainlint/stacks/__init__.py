@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from trainlint.model import Plan, Run
+from trainlint.model import Plan, Run, SourceFile
+from trainlint.sites import scan_file
 from trainlint.sources.workspace import Workspace
 
 
@@ -12,3 +13,13 @@ def evaluate_run(plan: Plan, workspace: Workspace) -> Run:
     from trainlint.stacks.run.start import start
 
     return assemble(start(plan, workspace))
+
+
+def examine_file(path: str, workspace: Workspace, root: str) -> SourceFile:
+    """A file's sites, with what guards each flash-attn call."""
+    file = scan_file(path, workspace, root)
+    if not file.flash_calls:
+        return file
+    from trainlint.stacks.run.flash_guards import with_guards
+
+    return with_guards(file, workspace, root)

@@ -6,29 +6,41 @@ from trainlint.model import (
     Change,
     Finding,
     FlashSite,
+    FlashUse,
     InsertLine,
     Reason,
     Remedy,
     Replace,
     Rule,
     Run,
+    Severity,
     SourceFile,
+    Span,
     Truth,
 )
 
 
 class FlashAttnUnguardedDtype(Rule):
-    """A flash-attn kernel is called with no cast or check of its inputs' dtype.
+    """Float32 can reach a flash-attn kernel: nothing on the way casts it, refuses it or sends it elsewhere.
 
     The kernels take fp16 and bf16 only, and autocast does not cast for them. The call works until something makes the
     query, key or value float32: a float32 load, a k-bit upcast, DoRA, or a rotary embedding. TL202 reports a run in
     which that happens.
 
-    A guard is a cast of these tensors, or an assertion or branch on their dtype, on the way to the call. It may be in
-    a helper, or in every caller within the file and its base classes. A cast of the output, `.to(device)`, a validator
-    that allows float32, and checks of availability or head size are no guards.
+    The dtype of each input is followed to the call, in training mode, from the function around it and from its callers
+    in the file and its base classes. That is done with float32 inputs, and again with half-precision ones under
+    autocast. A dtype that comes from a weight or a setting counts as half precision.
 
-    This is a warning, or a note where every run that loads the file avoids the call.
+    - Guards: a cast of all three, also one made only for float32 or only under autocast; an `assert`, `if` or `match`
+      on the dtype or on `element_size()`; `custom_fwd(cast_inputs=...)`; projections in an `autocast` block.
+    - No guards: a cast that a float32 rotary or norm undoes, or one made only outside training; a test of the value
+      alone, or a cast to its dtype; `.to(device)`; checks of availability or head size.
+
+    The kernels are those of flash-attn 1 to 4, with its private forward functions and attention modules, of
+    ring-flash-attn, and of `kernels.get_kernel`.
+
+    This is a warning. Where every run that loads the file feeds the call half precision or avoids it, it is a note,
+    one for each function.
 
     ## Example
 
@@ -60,24 +72,40 @@ class FlashAttnUnguardedDtype(Rule):
     name = "flash-attn-unguarded-dtype"
 
     def check_file(self, file: SourceFile, runs: Sequence[Run]) -> Iterator[Finding]:
-        for site in file.flash_calls:
-            # Where `**kwargs` hold the tensors, nothing is known about them.
-            if site.guard or not site.tensors:
-                continue
-            avoided = bool(runs) and all(_avoids(run, site) for run in runs)
-            message = f"`{site.function}` will fail if its inputs are ever float32"
-            yield self.finding(
-                "note" if avoided else "warning",
-                f"{message}; no run reaches it" if avoided else message,
-                [Reason("nothing casts or checks the inputs' dtype on the way here", site.callee)],
-                symptom="RuntimeError: FlashAttention only support fp16 and bf16 data type",
-                remedies=[_cast(site, runs)] if site.replaceable else [],
-                help="cast those of the query, key and value that are float32 to the model's own half precision",
-            )
+        noted: dict[Span | None, list[FlashSite]] = {}
+        for site in (site for site in file.flash_calls if not site.guard):
+            if runs and all(_is_safe_in(run, site) for run in runs):
+                noted.setdefault(site.within, []).append(site)
+            else:
+                yield self._finding("warning", "", [site], runs)
+        for sites in noted.values():
+            is_reached = any(_uses(run, site) for run in runs for site in sites)
+            yield self._finding("note", "; no run feeds it that" if is_reached else "; no run reaches it", sites, runs)
+
+    def _finding(self, severity: Severity, aside: str, sites: Sequence[FlashSite], runs: Sequence[Run]) -> Finding:
+        first, *others = sites
+        inputs = " and ".join(", ".join(f"`{name}`" for name in first.float32).rsplit(", ", 1)) or "an input"
+        return self.finding(
+            severity,
+            f"`{first.function}` will fail if its inputs are ever float32{aside}",
+            [
+                Reason(f"{inputs} can get here as float32", first.callee),
+                *first.widened_by,
+                *(Reason("likewise here", site.callee) for site in others),
+            ],
+            symptom="RuntimeError: FlashAttention only support fp16 and bf16 data type",
+            remedies=[_cast(first, runs)] if first.replaceable else [],
+            help="cast those of the query, key and value that are float32 to the model's own half precision",
+        )
 
 
-def _avoids(run: Run, site: FlashSite) -> bool:
-    return run.complete and all(use.reached.holds is Truth.NO for use in run.flash_calls if use.span == site.span)
+def _uses(run: Run, site: FlashSite) -> list[FlashUse]:
+    return [use for use in run.flash_calls if use.span == site.span and use.reached.holds is not Truth.NO]
+
+
+def _is_safe_in(run: Run, site: FlashSite) -> bool:
+    uses = _uses(run, site)
+    return all(use.fp32.holds is Truth.NO for use in uses) if uses else run.complete
 
 
 def _cast(site: FlashSite, runs: Sequence[Run]) -> Remedy:

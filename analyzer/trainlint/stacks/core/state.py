@@ -60,8 +60,8 @@ class Loaded:
 class RunState:
     __slots__ = ("_facts", "ev", "trace")
 
-    def __init__(self, plan: Plan, process: Process) -> None:
-        self.ev: Final = Evaluator(process)
+    def __init__(self, plan: Plan, process: Process, evaluator: type[Evaluator] = Evaluator) -> None:
+        self.ev: Final = evaluator(process)
         self.trace: Final = self.ev.trace
         self._facts: Final = Obj()
         self.note(_SETUP, Setup(plan, plan.launch.accelerate if plan.launch else plan.accelerate))

@@ -42,7 +42,7 @@ _SPELLINGS = {
     **dict.fromkeys(("float16", "half", "fp16"), DType.fp16),
     **dict.fromkeys(("bfloat16", "bf16"), DType.bf16),
     **dict.fromkeys(("int64", "long", "int32", "int", "bool"), DType.integer),
-    **dict.fromkeys(("uint8", "int8", "float64", "double"), DType.other),
+    **dict.fromkeys(("uint8", "int8", "float64", "double", "float8_e4m3fn", "float8_e5m2"), DType.other),
 }
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from trainlint.knowledge import flash_kernels
 from trainlint.model import Span
-from trainlint.script.values import Call, Unknown, Value, constant
+from trainlint.script.values import UNKNOWN, Call, External, Items, Unknown, Value, constant, is_none
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import any_of, test
+from trainlint.stacks.core.logic import any_of, or_if_none, test
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch.dtypes import FORWARD, DType
+from trainlint.stacks.torch.dtypes import FORWARD, HALF, DType
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import dtype_of, result_of
 
@@ -30,13 +31,11 @@ def reach_kernel(state: RunState, span: Span | None, fp32: Value) -> None:
     state.flag(keys.FLASH_FP32, fp32)
 
 
-@library.function(r"^flash_attn\w*\.(.*\.)?flash_attn_(\w*func|with_kvcache)$")
+@library.function(f"^({flash_kernels.KERNEL})$")
 def _kernel(state: RunState, call: Call, name: str) -> Value:
-    names = ("qkv",) if "qkvpacked" in name else ("q", "kv") if "kvpacked" in name else ("q", "k", "v")
-    tensors = [call.get(position, keyword) for position, keyword in enumerate(names)]
-    reach_kernel(
-        state, call.span, any_of(test(dtype_of(tensor), lambda dtype: dtype is DType.fp32) for tensor in tensors)
-    )
+    tensors = [call.get(*parameter) for parameter in enumerate(flash_kernels.inputs_of(name))]
+    fp32 = any_of(test(dtype_of(tensor), lambda dtype: dtype is DType.fp32) for tensor in tensors)
+    reach_kernel(state, call.span, fp32)
     return result_of(state, dtype_of(tensors[0]), tensors)
 
 
@@ -44,9 +43,25 @@ class KernelModule(Module):
     """flash-attn's attention cores. They have no weights, and assert that their inputs are half precision."""
 
     def call_forward(self, call: Call) -> Value:
-        return _kernel(self.state, call, "kvpacked" if self.base.endswith("CrossAttention") else "qkvpacked")
+        return _kernel(self.state, call, self.base)
 
 
-@library.class_("flash_attn:FlashSelfAttention", "flash_attn:FlashCrossAttention", "flash_attn:FlashAttention")
-def _kernel_module(state: RunState, name: str) -> Module:
-    return KernelModule(state, name)
+@library.class_(f"^{flash_kernels.MODULE}$")
+def _kernel_module(state: RunState, name: str) -> Module | None:
+    return None if name.endswith("MHA") else KernelModule(state, name)
+
+
+@library.function(f"^{flash_kernels.HUB_LOADER}$")
+def _from_hub(state: RunState, call: Call, name: str) -> Value:
+    return External(flash_kernels.HUB)
+
+
+@library.function("transformers:fa_peft_integration_check")
+def _cast_if_float32(state: RunState, call: Call, name: str) -> Value:
+    """It does nothing without a target (modeling_flash_attention_utils.py, 4.57.6)."""
+    tensors, target = Items(tuple(call.get(index, default=UNKNOWN) for index in range(3))), call.get(3, "target_dtype")
+    if is_none(target):
+        return tensors
+    cast = Call([], {"dtype": or_if_none(target, UNKNOWN)}, call.site)
+    is_half = constant(dtype_of(tensors.items[0])) in HALF
+    return tensors if is_half else Items(tuple(state.ev.call_method(one, "to", cast) for one in tensors.items))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainlint.model import Reason
 from trainlint.script.containers import List
 from trainlint.script.convert import from_plain
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Decorated, Function
+from trainlint.script.objects import Instance
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -33,7 +34,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import citing, negation, pick, truthy
-from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     DEPTH,
@@ -127,6 +128,30 @@ class _CastingInputs(Decorated):
 def _custom_forward(state: RunState, call: Call, name: str) -> Value:
     dtype = call.get(None, "cast_inputs")
     return UNKNOWN if is_none(dtype) else Native(lambda decorating: _CastingInputs(decorating.get(0), dtype))
+
+
+class _AutogradFunction(Modelled):
+    """Its forward pass is followed for the dtypes. Its backward pass is not, so the need for a gradient is lost."""
+
+    def class_attribute(self, name: str) -> Value | None:
+        return Native(self._apply) if name == "apply" and self.overrides("forward") else None
+
+    def _apply(self, call: Call) -> Value:
+        ev, context = self.ev, [] if self.overrides("setup_context") else [Instance(self.ev)]
+        ev.lost_calls += 1
+        with ev.within(NO_GRAD, TRUE):
+            output = ev.call_method(self.cls or UNKNOWN, "forward", call.with_args([*context, *call.args]))
+        return each(output, self._detached)
+
+    def _detached(self, output: Value) -> Value:
+        if isinstance(output, Items):
+            return replace(output, items=tuple(each(item, self._detached) for item in output.items))
+        return Tensor(self.state, output.dtype, UNKNOWN) if isinstance(output, Tensor) else output
+
+
+@library.class_("torch.autograd.Function", "torch.autograd.function.Function")
+def _autograd_function(state: RunState, name: str) -> Modelled:
+    return _AutogradFunction(state, name)
 
 
 @library.function(r"^apex\.(amp\.initialize|fp16_utils\.\w+)$")

@@ -1,0 +1,293 @@
+"""Evaluates model code that no run feeds, under a hypothesis about its dtypes.
+
+In a run, what is lost from sight stays unknown. Here it is read as a person would read it: an unknown tensor has the
+hypothesis's dtype, an unknown operation keeps its input's, and a dtype that comes from a setting or a weight is half.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+
+from trainlint.model import Span
+from trainlint.script import narrowing
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.functions import Frame, Scope
+from trainlint.script.names import set_name
+from trainlint.script.objects import Instance, Lazy, forced
+from trainlint.script.paths import PathEnded, Raised
+from trainlint.script.process import Process
+from trainlint.script.values import (
+    NONE,
+    TRUE,
+    UNKNOWN,
+    Call,
+    Const,
+    External,
+    Native,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    each,
+    is_none,
+    options,
+)
+from trainlint.sources.python import last_name
+from trainlint.stacks.core.state import RunState
+from trainlint.stacks.torch.dtypes import AUTOCAST, DEPTH, FLOAT, FLOAT32, SCALAR, DType
+from trainlint.stacks.torch.tensors import KEEPS_DTYPE, NUMBER, Number, Parameter, Tensor, autocast_or
+
+
+class Hypothesis(Enum):
+    NONE = "no dtype is known, so every test of one goes both ways"
+    FLOAT32 = "inputs are float32, and so is what the layers return"
+    AUTOCAST = "inputs and projections are half, and float32 tables or norms may widen them"
+    WIDENED = "the same, but a query or key that is passed in has been widened already"
+
+
+class _Setting(Unknown):
+    """A dtype that a setting or a weight decides."""
+
+    def truth(self) -> bool:
+        return True
+
+
+_HALF = Const(DType.bf16)
+_SETTING = _Setting("a setting or a weight decides this dtype", exists=True)
+_TENSOR_METHODS = KEEPS_DTYPE | {"to", "type", "type_as", "half", "bfloat16", "float", "element_size", "detach"}
+
+# What a value that is not known is taken for, by its name.
+_A_DTYPE = re.compile(r"dtype|precision|(?:compute|data|half)_type", re.IGNORECASE)
+_A_NUMBER = re.compile(r"scal(?:e|ing)|factor")
+_A_ROTARY_TABLE = re.compile(r"(?:^|_)(?:cos|sin|freqs)(?:$|_)")
+_A_PROJECTION = re.compile(
+    r"proj|linear|dense|qkv$|query_key_value|^(?:to_|w_?)[qkv]+$|^c_attn$|^W_pack$", re.IGNORECASE
+)
+_A_CACHE = re.compile(r"past_\w+|layer_past|(?:kv_)?cache")
+_NO_ACTIVATION = re.compile(r"self|weight|bias|config|args|cfg|module|model|param")
+_QUERY_OR_KEY = re.compile(r"x?(?:q|k|query|queries|keys?)(?![a-z]|_val|_pad|_len)")
+
+
+class WhatIf(Evaluator):
+    state: RunState
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self.hypothesis = Hypothesis.NONE
+        self.kernels: Mapping[Span, Sequence[str]] = {}
+        """The calls to watch, with the names of their inputs."""
+        self.arrivals: dict[Span, dict[str, Value]] = {}
+        """The calls that were reached, with the dtype of each input that was float32."""
+        self.visited: set[ast.stmt] = set()
+        self.detours: dict[ast.stmt, dict[ast.AST, Callable[[Frame], object]]] = {}
+        """Code that no path leads to, by the statement before which it is tried."""
+        self._latest: dict[ast.expr, Value] = {}
+        self._made_from: dict[Value, list[Value]] = {}
+
+    def suppose(self, hypothesis: Hypothesis, action: Callable[[], object]) -> dict[Span, dict[str, Value]]:
+        self.hypothesis, self.arrivals, self.visited = hypothesis, {}, set()
+        autocast = NONE if hypothesis in (Hypothesis.NONE, Hypothesis.FLOAT32) else _HALF
+        try:
+            with self.within(DEPTH, Const(1)), self.within(AUTOCAST, autocast):
+                self._aside(action)
+        finally:
+            self.hypothesis = Hypothesis.NONE
+        return self.arrivals
+
+    def input(self, name: str) -> Value:
+        is_widened = self.hypothesis is Hypothesis.WIDENED and _QUERY_OR_KEY.match(name)
+        return Tensor(self.state, FLOAT32) if is_widened else UNKNOWN
+
+    def _aside(self, action: Callable[[], object]) -> None:
+        """Evaluate on a path that is then dropped."""
+
+        def attempt() -> None:
+            action()
+            raise PathEnded
+
+        with suppress(PathEnded):
+            self.paths.branch([attempt], "it is only tried")
+
+    def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        for node in body:
+            self.visited.add(node)
+            for detour in self.detours.get(node, {}).values():
+                self._aside(partial(self._take, detour, frame))
+            if isinstance(node, ast.Assert):
+                self._assert(node.test, frame)
+            elif isinstance(node, ast.ImportFrom) and self._can_wait(node):
+                for alias in node.names:
+                    set_name(
+                        self, alias.asname or alias.name, Lazy(partial(self._import, node, alias, frame)), frame.scope
+                    )
+            else:
+                super().execute([node], frame)
+
+    def _take(self, detour: Callable[[Frame], object], frame: Frame) -> None:
+        returns = self.paths.new_exit()
+        self.paths.until(
+            returns, lambda: detour(Frame(frame.scope, frame.function, frame.first_argument, returns=returns))
+        )
+
+    def _assert(self, test: ast.expr, frame: Frame) -> None:
+        def fail() -> None:
+            raise Raised(self.site)
+
+        holds = self.evaluate(test, frame)
+        if holds.truth() is None:
+            narrowing.branch(self, test, frame, lambda: None, fail, doubt_of(holds))
+        elif not holds.truth():
+            fail()
+
+    def _can_wait(self, node: ast.ImportFrom) -> bool:
+        """The project's other modules are read only if one of their names is used."""
+        return node.names[0].name != "*" and bool(node.level or self.importer.locate(node.module or ""))
+
+    def _import(self, node: ast.ImportFrom, alias: ast.alias, frame: Frame) -> Value:
+        scope, single = Scope(frame.scope.code), ast.ImportFrom(node.module, [alias], node.level)
+        self.importer.run_import_from(ast.copy_location(single, node), scope)
+        return forced(scope[alias.asname or alias.name])
+
+    def evaluate(self, node: ast.expr, frame: Frame) -> Value:
+        value = super().evaluate(node, frame)
+        if isinstance(node, ast.Attribute) and node.attr == "dtype":
+            value = self._dtype_attribute(node.value, value)
+        elif isinstance(node, ast.Name) and _A_CACHE.fullmatch(node.id) and any(map(is_none, options(value))):
+            value = NONE  # Training passes no cache.
+        elif self.hypothesis is not Hypothesis.NONE:
+            value = self._guess(node, value)
+        self._latest[node] = value
+        return value
+
+    def _dtype_attribute(self, written: ast.expr, found: Value) -> Value:
+        owner = self._latest[written]
+        if self.hypothesis is Hypothesis.NONE:
+            return UNKNOWN
+        if isinstance(owner, Instance) and isinstance(owner["dtype"], Const) and not is_none(found):
+            return found
+        while isinstance(written, ast.Subscript):
+            written = written.value
+        is_input = isinstance(written, ast.Name) and not _NO_ACTIVATION.search(written.id)
+        is_activation = any(type(one) is Tensor or (is_input and _is_lost(one)) for one in options(owner))
+        return self.dtype_of(owner) if is_activation else _SETTING
+
+    def _guess(self, node: ast.expr, value: Value) -> Value:
+        if isinstance(node, ast.BinOp):
+            left = self._latest[node.left]
+            is_factor = isinstance(node.left, ast.Attribute) or isinstance(left, Const | Number)
+            return self._like(value, self._latest[node.right] if is_factor else left)
+        if isinstance(node, ast.Compare) and len(node.ops) == 1:
+            sides = self._latest[node.left], self._latest[node.comparators[0]]
+            differ = _SETTING in sides and DType.fp32 in map(constant, sides)
+            return Const(isinstance(node.ops[0], ast.NotEq | ast.NotIn | ast.IsNot)) if differ else value
+        if not any(map(_is_lost, options(value))):
+            return value
+        name = last_name(
+            node.func if isinstance(node, ast.Call) else node.value if isinstance(node, ast.Subscript) else node
+        )
+        if _A_DTYPE.search(name):
+            return each(value, lambda one: _SETTING if _is_lost(one) or is_none(one) else one)
+        if isinstance(node, ast.Call):
+            return value
+        if _A_ROTARY_TABLE.search(name):
+            return each(value, lambda one: Tensor(self.state, FLOAT32) if _is_lost(one) else one)
+        return NUMBER if _A_NUMBER.search(name) else value
+
+    def dtype_of(self, value: Value) -> Value:
+        """Float32 if it is on any path."""
+        supposed = FLOAT32 if self.hypothesis is Hypothesis.FLOAT32 else _HALF
+        dtypes = [
+            dtype if isinstance(dtype, Const) else _HALF if dtype is _SETTING else supposed
+            for one in options(value)
+            if not is_none(one)
+            for dtype in options(one.dtype if isinstance(one, Tensor) else UNKNOWN)
+        ]
+        return max(dtypes, key=lambda dtype: dtype.value is DType.fp32, default=supposed)
+
+    def _like(self, result: Value, source: Value) -> Value:
+        """`result`, with the dtype of `source` where its own is lost."""
+        if not _has_tensor(source) or constant(self.dtype_of(source)) not in FLOAT:
+            return result
+        return each(result, lambda one: Tensor(self.state, self.dtype_of(source)) if _is_lost(one) else one)
+
+    def _as_tensor(self, value: Value) -> Value:
+        if self.hypothesis is Hypothesis.NONE:
+            return Tensor(self.state, UNKNOWN) if type(value) is Tensor else value
+        is_unsettled = _is_lost(value) or (type(value) is Tensor and len(options(value.dtype)) > 1)
+        return Tensor(self.state, self.dtype_of(value)) if is_unsettled else value
+
+    def _call_method(self, receiver: Value, name: str, call: Call) -> Value:
+        if name not in _TENSOR_METHODS and not isinstance(receiver, Tensor):
+            return super()._call_method(receiver, name, call)
+        if name in ("to", "type", "type_as"):
+            convert = self._as_tensor if name == "type_as" else lambda target: target
+            call = call.with_args([each(given, lambda one: _as_dtype(convert(one))) for given in call.args])
+        receiver = self._as_tensor(receiver)
+        return self._like(super()._call_method(receiver, name, call), receiver)
+
+    def call(self, callee: Value, call: Call) -> Value:
+        if (span := call.span) and span in self.kernels:
+            return self._arrive(span, call)
+        name = callee.name if isinstance(callee, External) else ""
+        if name == "torch.is_autocast_enabled":
+            # A cast that is made under autocast counts, since a model with float32 in it trains in no other way.
+            return UNKNOWN if self.hypothesis is Hypothesis.NONE else TRUE
+        if name.endswith(".custom_fwd") and not is_none(call.get(None, "cast_inputs")):
+            decorator = super().call(callee, call)
+            return Native(lambda decorating: Native(partial(self._under_autocast, self.call(decorator, decorating))))
+        if self.hypothesis is Hypothesis.NONE or name.startswith(("builtins.", "math.")):
+            return super().call(callee, call)
+        if "dtype" in call.keywords:
+            call.keywords["dtype"] = each(call.keywords["dtype"], lambda one: _HALF if _is_lost(one) else one)
+        result, given = super().call(callee, call), [*call.args, *call.keywords.values()]
+        if not given or not any(map(_is_lost, options(result))):
+            return result
+        written = getattr(call.site and call.site.node, "func", None)
+        if len(given) == 1 and written and _A_PROJECTION.search(last_name(written)):
+            return self._projected()
+        if (kept := self._like(result, given[0])) is not result:
+            self._made_from[kept] = given
+        return kept
+
+    def unpack(self, value: Value, count: int) -> list[Value]:
+        """Each result of an unknown function is like the argument in its place."""
+        given, parts = self._made_from.get(value, [])[:count], super().unpack(value, count)
+        return [
+            self._like(UNKNOWN, one) if _has_tensor(one) else part for one, part in zip(given, parts, strict=False)
+        ] + parts[len(given) :]
+
+    def _projected(self) -> Value:
+        return Tensor(self.state, autocast_or(self.state, FLOAT32))
+
+    def _under_autocast(self, function: Value, call: Call) -> Value:
+        with self.within(AUTOCAST, _HALF):
+            return self.call(function, call.with_args([each(given, self._as_tensor) for given in call.args]))
+
+    def _arrive(self, span: Span, call: Call) -> Value:
+        wide = self.arrivals.setdefault(span, {})
+        for position, name in enumerate(self.kernels[span]):
+            given = self._projected() if name == "x" else call.get(position, name)
+            # A cache is made to suit the query, and version 1's `flash_attn_func` takes one packed tensor.
+            is_input = not position or not (name.endswith("_cache") or isinstance(given, Const | Number))
+            if is_input and constant(dtype := self.dtype_of(given)) is DType.fp32:
+                wide.setdefault(name, dtype)
+        return Tensor(self.state, self.dtype_of(call.get(0, self.kernels[span][0])))
+
+
+def _is_lost(value: Value) -> bool:
+    if isinstance(value, Tensor) and not isinstance(value, Parameter):
+        return any(isinstance(dtype, Unknown) and dtype is not SCALAR for dtype in options(value.dtype))
+    return isinstance(value, Unknown) and not isinstance(value, Number)
+
+
+def _has_tensor(value: Value) -> bool:
+    return any(isinstance(one, Tensor) for one in options(value))
+
+
+def _as_dtype(target: Value) -> Value:
+    return _HALF if target is _SETTING or isinstance(target, Parameter) else target
