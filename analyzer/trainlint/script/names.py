@@ -6,7 +6,7 @@ import ast
 import builtins
 from typing import TYPE_CHECKING
 
-from trainlint.script.containers import List
+from trainlint.script.containers import List, sample
 from trainlint.script.functions import Frame, Scope
 from trainlint.script.objects import Lazy, forced
 from trainlint.script.values import (
@@ -68,6 +68,7 @@ def _parts(ev: Evaluator, targets: list[ast.expr], value: Value) -> list[Value]:
         return ev.unpack(value, len(targets))
     sequence, after = ev.elements(value), len(targets) - star - 1
     if not sequence.exact or len(sequence.items) < len(targets) - 1:
-        return [*[UNKNOWN] * star, List(ANY_ITEMS), *[UNKNOWN] * after]
+        alike = sample(sequence) if sequence.sampled and len(sequence.items) == 1 else UNKNOWN
+        return [*[alike] * star, List(ANY_ITEMS), *[alike] * after]
     end = len(sequence.items) - after
     return [*sequence.items[:star], List(Items(sequence.items[star:end])), *sequence.items[end:]]

@@ -175,11 +175,8 @@ class Resolver:
             return [External(flash_kernels.HUB)]
         if isinstance(callee, External) and is_kernel_class(name):
             return [External(f"{name}.forward") if _uses_kernel(callee, call) else None]
-        texts = [str(argument.value) for argument in call.args[:2] if isinstance(argument, ast.Constant)]
-        if name == "importlib.import_module" and texts:
-            return self._import(texts[0], scope)
-        if name == "getattr" and texts:
-            return [*self.values(ast.Attribute(call.args[0], texts[0], ast.Load()), scope), None]
+        if name == "importlib.import_module" and call.args and isinstance(call.args[0], ast.Constant):
+            return self._import(str(call.args[0].value), scope)
         if name == "super" and scope.parent and scope.parent.is_class:
             return [Instance(base) for base in self.lineage(scope.parent)[1:2] if isinstance(base, Scope)] or [None]
         if not call.args or (name != "functools.partial" and name not in _TRANSPARENT):

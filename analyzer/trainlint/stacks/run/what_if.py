@@ -183,7 +183,8 @@ class WhatIf(Evaluator):
             return self._like(value, self._latest[node.right] if is_factor else left)
         if isinstance(node, ast.Compare) and len(node.ops) == 1:
             sides = self._latest[node.left], self._latest[node.comparators[0]]
-            differ = _SETTING in sides and DType.fp32 in map(constant, sides)
+            is_literal = any(last_name(side).startswith("float") for side in (node.left, *node.comparators))
+            differ = _SETTING in sides and DType.fp32 in map(constant, sides) and not is_literal
             return Const(isinstance(node.ops[0], ast.NotEq | ast.NotIn | ast.IsNot)) if differ else value
         if not any(map(_is_lost, options(value))):
             return value
@@ -237,6 +238,8 @@ class WhatIf(Evaluator):
         if name == "torch.is_autocast_enabled":
             # A cast that is made under autocast counts, since a model with float32 in it trains in no other way.
             return UNKNOWN if self.hypothesis is Hypothesis.NONE else TRUE
+        if name in ("torch._assert", "torch._check") and call.get(0, "cond", TRUE).truth() is False:
+            raise Raised(call.site)
         if name.endswith(".custom_fwd") and not is_none(call.get(None, "cast_inputs")):
             decorator = super().call(callee, call)
             return Native(lambda decorating: Native(partial(self._under_autocast, self.call(decorator, decorating))))
@@ -250,7 +253,8 @@ class WhatIf(Evaluator):
         written = getattr(call.site and call.site.node, "func", None)
         if len(given) == 1 and written and _A_PROJECTION.search(last_name(written)):
             return self._projected()
-        if (kept := self._like(result, given[0])) is not result:
+        source = given[1] if name in ("torch.where", "torch.einsum") and len(given) > 1 else given[0]
+        if (kept := self._like(result, source)) is not result:
             self._made_from[kept] = given
         return kept
 
@@ -290,4 +294,5 @@ def _has_tensor(value: Value) -> bool:
 
 
 def _as_dtype(target: Value) -> Value:
-    return _HALF if target is _SETTING or isinstance(target, Parameter) else target
+    is_half = isinstance(target, External) and target.name.endswith((".HalfTensor", ".BFloat16Tensor"))
+    return _HALF if is_half or target is _SETTING or isinstance(target, Parameter) else target
