@@ -3,6 +3,7 @@
 from trainlint.model.checkpointing import Checkpointing, CheckpointUse, EnableCall, Frozen, IgnoredSetting
 from trainlint.model.conditions import Conditions
 from trainlint.model.config import Document, Node, Quirk, QuirkKind, Scalar
+from trainlint.model.crash import Crash, Phase
 from trainlint.model.fact import Fact, Truth
 from trainlint.model.finding import (
     Change,
@@ -40,6 +41,7 @@ __all__ = [
     "CheckpointUse",
     "Checkpointing",
     "Conditions",
+    "Crash",
     "Ddp",
     "DeepSpeed",
     "DeepSpeedConfig",
@@ -68,6 +70,7 @@ __all__ = [
     "ModelLoad",
     "Node",
     "Obstacle",
+    "Phase",
     "Plan",
     "Problem",
     "Quirk",

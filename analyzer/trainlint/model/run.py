@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 from trainlint.model.checkpointing import Checkpointing
 from trainlint.model.config import Node
+from trainlint.model.crash import Crash
 from trainlint.model.fact import Fact
 from trainlint.model.finding import Change
 from trainlint.model.launch import Gpu, Launch, MissingFile
@@ -200,6 +201,7 @@ class Run:
     `RejectedArgument` and `Refusal`. The fields that list one of these kinds are selections from it."""
     reach: Reach | None = None
     """None for a live run, which is watched and not followed."""
+    crashes: tuple[Crash, ...] = ()
     out_of_steps: bool = False
     steps: int = field(default=0, compare=False)
     """How many expressions were evaluated, which tells how long it takes to do that again."""

@@ -9,10 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NoReturn
 
-from trainlint.model import Absent, Cause, Doubt, Problem, Reason, Span, Step
+from trainlint.model import Absent, Cause, Crash, Doubt, Problem, Reason, Span, Step
 from trainlint.script import expressions, statements
 from trainlint.script.containers import Dict, List, index_items, sample
 from trainlint.script.functions import Frame, Function
+from trainlint.script.handlers import lineage
 from trainlint.script.imports import Importer
 from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
@@ -301,6 +302,18 @@ class Evaluator:
             raise Raised(self.site)
         if absent and owner.fully_known and not absent.name.startswith("__"):
             self.trace.record(absent, (absent, self.site))
+        return UNKNOWN
+
+    def catches(self, error: str) -> bool:
+        """Whether a handler around this line recovers from an exception of this class."""
+        return not self.expected.isdisjoint(lineage(error))
+
+    def crash(self, crash: Crash, site: Site | None = None) -> Value:
+        """This line raises. Unless a handler takes over, evaluation goes on, to find what lies behind it."""
+        self.site = site or self.site
+        if self.catches(crash.error):
+            raise Raised(self.site)
+        self.trace.record(crash, (crash.kind, crash.message, self.site))
         return UNKNOWN
 
     def exit(self, status: Value, site: Site | None) -> NoReturn:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import ast
+import builtins
 
 from trainlint.sources.python import last_name
 
 _NO_FAULT_OF_THE_RUN = frozenset({"KeyboardInterrupt", "OutOfMemoryError"})
 _EXITS = frozenset({"sys.exit", "exit", "quit", "os._exit"})
+
+
+def lineage(error: str) -> set[str]:
+    """The names under which a handler catches this class. One that is not built in is taken for an `Exception`."""
+    return {error, *(base.__name__ for base in getattr(builtins, error, Exception).__mro__)}
 
 
 def recovering(node: ast.Try) -> list[ast.ExceptHandler]:

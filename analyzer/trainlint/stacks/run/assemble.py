@@ -41,6 +41,7 @@ from trainlint.stacks.core.logic import doubted
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.run.checkpoint_summary import summarise
+from trainlint.stacks.run.crashes import crashes_of
 from trainlint.stacks.run.features import features_of
 from trainlint.stacks.run.reach import reach_of
 from trainlint.stacks.torch.distributed import is_distributed, world_size
@@ -110,6 +111,7 @@ def assemble(state: RunState) -> Run:
         complete=state.complete,
         stand_ins=tuple(stand_in.reason for stand_in in state.trace.of(StandIn)),
         trace=trace,
+        crashes=tuple(crashes_of(state)),
         out_of_steps=steps > MAX_STEPS,
         steps=steps,
     )

@@ -1,0 +1,1 @@
+"""TL5: exceptions that the files make certain."""
