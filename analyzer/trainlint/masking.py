@@ -18,34 +18,41 @@ _SHAPE = re.compile(
 )
 _PASSWORD_BY_POSITION = re.compile(
     r"(?:://[^\s/:@]{0,200}:(?=[^\s/]{1,2000}@)|\bcurl\b.{0,200}? (?:-u|--user) +[\"']?[^\s:]{1,200}:"
-    r"|\b(?:sshpass|docker login.{0,200}?) -p +[\"']?)([^\s/\"']+(?=@)|[^\s\"']+)"
+    r"|\b(?:sshpass|docker login.{0,200}?) -p +[\"']?|\blogin \S{1,200} password +|\bset aws_secret_access_key +"
+    r"|(?:\bsetenv|%env) \w{0,60}(?:TOKEN|API_KEY|PASSWORD|SECRET) +[\"']?)([^\s/\"']+(?=@)|[^\s\"']+)"
 )
 _TOKEN_BY_POSITION = re.compile(
     r"(?:://(?=[\w.~%-]{1,2000}@)|\b(?:Bearer|Basic|Authorization: [Tt]oken) +|\blogin(?: +--[\w-]+){0,3} +[\"']?"
     r"|\blogin\((?:.{0,80}?\bkey *= *)?\\?[\"']|hooks\.slack\.com/services/|/api/webhooks/)([\w+/=.~%-]+)"
 )
+_QUALIFIER = r"(?:[-_]?\d+|[-_](?:read|write|r[ow]|prod|dev|test|old|new|backup|base|db|value))"
+_BARE = r"""(?:(?![,&;][\w-]{1,60}=)[^\s"'`\\])"""
 _NAMED = re.compile(
     r"""(?<![\w-])(?P<name>(?P<flag>--?)?[\w-]{0,60}?
-        (?i:token|key|secret|pass(?:word|wd|phrase)?|pwd|pat|auth|credentials?|sig(?:nature)?))\b
+        (?i:(?:token|key|secret|pass(?:word|wd|phrase)?|pwd?|pat|auth|credentials?|sig(?:nature)?)QUALIFIER?))\b
     (?=(?: (?:\\?["'])?\]?[ \t]*
            (?: (?:,\ |:[^\n(]{1,50}\()(?:[^\n()]{0,80}?,\ )?default=           # add_argument and field
              | :\ [\w\[\]|. ]{1,40}\ =\                                        # an annotation
              | :- | [:?=]?= | : )[ \t]*
          | (?P<listed>\\?["'],\s*)(?=\\?["'])                                  # getenv, or a command as a list
-         | (?(flag)(?:[ \t]|\\\r?\n)+|(?!)) )
-       (?: [bfr]?(?P<quote>\\?["'])(?P<quoted>(?:(?!(?P=quote))(?:\\.|.)){0,4000})
-         | (?P<bare>(?:(?![,&;]\w+=)[^\s"'`\\]){1,4000}) ))""",
+         | (?(flag)(?:[ \t]|\\\r?\n|\r?\n(?=[ \t]))+|(?!)) )
+       (?: [bfr]?(?P<quote>"{3}|'{3}|\\?["'])(?P<quoted>(?:(?!(?P=quote))(?:\\.|.)){0,4000})
+         | (?P<bare>BARE{1,100}) ))""".replace("QUALIFIER", _QUALIFIER).replace("BARE", _BARE),
     re.VERBOSE,
 )
+"""A bare value is judged by its start, so that a line of nothing but `token=` takes linear time."""
+_WHOLE_BARE = re.compile(f"{_BARE}*")
 
 _SERVICE = "hf|hub|face|huggingface|wandb|github|gh|gitlab|openai|anthropic|aws|azure|comet|neptune|modelscope|swanlab"
 _SECRET_NAME = re.compile(
-    rf"(?:^|_)(?:pass(?:word|wd|phrase)|pgpassword|secret|(?:db|mysql|redis|smtp|proxy)_(?:pass|pwd)"
-    rf"|(?:api|access|auth|secret|private|account|session|refresh|bearer|bot|{_SERVICE})_?(?:key|token|pat))$"
+    rf"(?:^|_)(?:pass(?:word|wd|phrase)|pgpassword|secret|(?:db|mysql|redis|smtp|proxy)_(?:pass|pwd?)"
+    rf"|(?:api|access|auth|secret|private|account|session|refresh|bearer|bot|{_SERVICE})_?(?:key|token|pat)"
+    rf"|(?:{_SERVICE})_(?:read|write|user|login)_token)$"
 )
 _DOUBTFUL_NAME = re.compile(r"(?:^|_)(?:token|pass|pat|auth|credentials?|sig|signature)$|_pwd$")
 _VOCABULARY = re.compile(r"(?:^|_)(?:pad|[be]os|unk|sep|cls|mask|special|image|placeholder|start|end|stop|cache)_")
-_RANDOM = re.compile(r"[A-Za-z0-9]{16}|(?=[A-Za-z0-9]{8})(?:[A-Za-z]\d+[A-Za-z]|\d[A-Za-z]+\d)")
+_RANDOM = re.compile(r"[A-Za-z0-9]{16}|(?=[A-Za-z0-9]{8})(?:[A-Za-z]\d+[A-Za-z]|\d[A-Za-z]+\d|[A-Za-z]{1,14}\d{3})")
+_WORD_FOR_A_TOKEN = re.compile(r"(?:[A-Z\d_]*TOKEN|--token)=(?=.*[A-Za-z]).{8,}")
 _PLACEHOLDER = re.compile(r"(?i:true|false|none|null|auto|required)|\$\w+|\$[({].*|\{.*|<.*>|--.*|\*+|.{0,3}")
 _CODE = re.compile(r"[\w.]*[(\[].*|str|bool|(?:\w+\.)*(?:(?:\w+_)?(?i:token|key|secret|password)|\w+Token)")
 
@@ -83,27 +90,32 @@ def is_secret(name: str, value: str) -> bool:
     certain = _names_a_secret(name)
     if certain is False or _PLACEHOLDER.fullmatch(value):
         return False
-    return certain or bool(_RANDOM.search(value) and re.fullmatch(r"\w[\w+/=.~%:-]*", value))
+    is_likely = _RANDOM.search(value) or _WORD_FOR_A_TOKEN.fullmatch(f"{name}={value}")
+    return certain or bool(is_likely and re.fullmatch(r"\w[\w+/=.~%:-]*", value))
 
 
 @lru_cache(maxsize=4096)
 def _names_a_secret(name: str) -> bool | None:
     words = re.sub(r"[-.]|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    words = re.sub(f"{_QUALIFIER}$", "", words)
     if _SECRET_NAME.search(words):
         return True
-    doubtful = (_DOUBTFUL_NAME.search(words) or name.endswith("_KEY")) and not _VOCABULARY.search(words)
-    return None if doubtful else False
+    doubtful = _DOUBTFUL_NAME.search(words) or name.endswith("_KEY") or name == "--key"
+    return None if doubtful and not _VOCABULARY.search(words) else False
 
 
 def _secrets(text: str) -> Iterator[tuple[int, int]]:
     yield from (match.span() for match in _SHAPE.finditer(text))
     yield from (match.span(1) for match in _PASSWORD_BY_POSITION.finditer(text) if is_secret("password", match[1]))
     yield from (match.span(1) for match in _TOKEN_BY_POSITION.finditer(text) if is_secret("token", match[1]))
+    done = 0
     for match in _NAMED.finditer(text):
-        name, part = match["name"], "quoted" if match["quote"] else "bare"
-        value = match[part] if match["quote"] else match[part].rstrip(",;:)]}")
-        if is_secret(name, value) and not _is_a_name(value, match):
-            yield match.start(part), match.start(part) + len(value)
+        part = "quoted" if match["quote"] else "bare"
+        start, value = match.start(part), match[part] if match["quote"] else match[part].rstrip(",;:)]}")
+        if start >= done and is_secret(match["name"], value) and not _is_a_name(value, match):
+            whole = None if match["quote"] else _WHOLE_BARE.match(text, start)
+            done = start + len(whole[0].rstrip(",;:)]}") if whole else value)
+            yield start, done
 
 
 def _is_a_name(value: str, match: re.Match[str]) -> bool:

@@ -42,6 +42,16 @@ SECRETS = [
     "https://example.org/ds.json?sig=«a1B2c3D4e5%3D»&se=2030",
     "curl -u me:«hunter2» -H 'Authorization: Bearer «a1b2c3d4e5»'",
     'password = "«never closed»',
+    "HF_TOKEN_WRITE=«plainword» HF_TOKEN2=«plainword» API_KEY_PROD=«plainword» HF_READ_TOKEN=«word» DB_PW=«hunter2»",
+    "MY_TOKEN=«plainword» huggingface-cli login --token «plainword»",
+    f"--key «{HEX}» auth=«abcdefgh1234»",
+    "ARGS=(\n  --hub_token\n  «plainword» --lr 1\n)",
+    'HF_TOKEN = """«plainword»"""',
+    "https://example.org/a?X-Amz-Signature=«a1B2c3D4e5»&X-Amz-Date=2030",
+    "machine example.org login me password «hunter2»",
+    "aws configure set aws_secret_access_key «a/b+c/d»",
+    "%env WANDB_API_KEY «plainword»",
+    f"password=«{'password=' * 7000}»",
 ]
 ORDINARY = [
     "--tokenizer meta-llama/Llama-2-7b-hf --max_tokens 4096 --token_dropout 0.125 --max_token 131072",
@@ -61,11 +71,13 @@ ORDINARY = [
     "HfArgumentParser does not accept `--hub_token` in this release",
     "syntax error near unexpected token: newline",
     "git+ssh://git@example.org:22/a.git tcp://localhost:29500 https://example.org:8080/a@b",
+    "MAX_TOKEN=13107200 PAD_TOKEN=endoftext HF_TOKEN_PATH=/run/token FIRST_PASS=training --key input_ids",
+    "train.py --use_auth_token\necho done",
     "hf_hub_download sk-learn-is-not-a-token-at-all",
 ]
 
 
-@pytest.mark.parametrize("example", SECRETS)
+@pytest.mark.parametrize("example", SECRETS, ids=lambda example: example[:80])
 def test_a_secret_is_masked_in_place(example):
     expected = re.sub("«(.*?)»", lambda match: "*" * len(match[1]), example)
     assert mask(re.sub("[«»]", "", example)) == expected == mask(expected)

@@ -26,6 +26,10 @@ PROJECTS = {
     "cut by the excerpt": launching(f"--run_name {'x' * 99}/{HUB} --logging_steps 1"),
     "url": launching(f"--deepspeed https://ci:{WORD}@example.org/ds.json"),
     "python": edited(EXAMPLE, "train.py", "False})", f'False}}); login(hf_token="{WORD}")'),
+    "refused key": {
+        "a.yaml": f"model_name_or_path: m\nstage: sft\ndo_train: true\noutput_dir: o\nmy_api_key: {WORD}\n",
+        "requirements.txt": "llamafactory==0.9.3\n",
+    },
     "config": edited(
         EXAMPLE, "ds_config.json", "{\n", f'{{\n  "comet": {{"api_key": "{WORD}"}}, "gradient_cliping": 1,\n'
     ),

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from trainlint.masking import is_secret, mask
-from trainlint.model import Doubt, Fact, Node, Word
+from trainlint.model import Doubt, Fact, Node, RejectedArgument, Word
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 _CONTAINERS: dict[str, Any] = {"list": list, "set": set, "frozenset": frozenset}
@@ -64,6 +64,8 @@ def _holds_secret(value: object) -> bool:
     if isinstance(value, tuple):
         words = (text for item in value for text in _texts(item))
         return any(flag.startswith("-") and is_secret(flag, text) for flag, text in pairwise(words))
+    if isinstance(value, RejectedArgument):
+        return _holds_secret({value.name: value.value})
     return isinstance(value, str) and mask(value) != value
 
 
