@@ -2,7 +2,7 @@ import shutil
 import subprocess
 import sys
 
-from support.command_line import EXAMPLE, REPOSITORY
+from support.command_line import EXAMPLE, REPOSITORY, check
 from support.editor import environment, tool
 from support.projects import edited, write
 
@@ -46,3 +46,9 @@ def test_a_change_to_the_json_alone_fails_and_an_unrelated_one_passes(tmp_path):
     result = try_repo(project, hooks, {"README.md": "Notes\n", "package.json": "{}\n"})
     assert result.returncode == 0, result.stdout
     assert "Passed" in result.stdout
+
+
+def test_a_deleted_config_fails_the_hook(tmp_path):
+    git(committed(write(tmp_path, EXAMPLE)), "rm", "-q", "ds_config.json")
+    assert check(tmp_path, "--affected").codes == []
+    assert check(tmp_path, "--affected", PRE_COMMIT=1).codes == ["TL301"]

@@ -86,7 +86,7 @@ def spawn(root, *arguments, **options):
 
 
 def _environment(root, given):
-    ours = ("GITHUB_", "NO_COLOR", "FORCE_COLOR", "HF_", "MODELSCOPE_", "VIRTUAL_ENV", "CONDA_PREFIX")
+    ours = ("GITHUB_", "NO_COLOR", "FORCE_COLOR", "HF_", "MODELSCOPE_", "VIRTUAL_ENV", "CONDA_PREFIX", "PRE_COMMIT")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     folders = {"TRAINLINT_CACHE_DIR": f"{root}-cache", "HF_HOME": f"{root}-hub"}
     return {**inherited, **folders, **{name: str(value) for name, value in given.items()}}

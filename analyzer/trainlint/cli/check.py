@@ -71,7 +71,7 @@ def check(
     """Lint the training runs in these files and folders, or the launch command after `--`."""
     if write_baseline and (affected or diff):
         raise UsageError("--write-baseline cannot be combined with --affected or --diff")
-    tops, changed = ([], paths or []) if affected else (paths or [], None)
+    tops, changed = ([], [*(paths or ()), *_deleted_in_commit()]) if affected else (paths or [], None)
     settings = options.settings_from(
         tops,
         config,
@@ -110,6 +110,18 @@ def check(
         print_report(report, settings.output_format)
         status = report.exit_status(settings.fail_on)
     raise typer.Exit(0 if exit_zero and status == 1 else status)
+
+
+def _deleted_in_commit() -> list[str]:
+    """pre-commit gives its hooks only the files that still exist."""
+    if not os.environ.get("PRE_COMMIT"):
+        return []
+    import subprocess
+
+    refs = [os.environ.get(f"PRE_COMMIT_{end}_REF", "") for end in ("FROM", "TO")]
+    command = ["git", "diff", "--name-only", "--relative", "--no-renames", "--diff-filter=D", "-z"]
+    listing = subprocess.run([*command, "...".join(refs) if all(refs) else "--cached"], capture_output=True).stdout
+    return os.fsdecode(listing).split("\0")[:-1]
 
 
 def _apply(fixed: Fixed) -> list[Problem]:
