@@ -78,6 +78,24 @@ def test_entry_stays_when_only_its_launch_was_left_out(tmp_path, part):
     assert check(tmp_path).status == 0
 
 
+def test_entry_of_a_file_that_was_not_read_stays(tmp_path):
+    accepted(write(tmp_path, {**SETTING, "vendor/m.py": MODEL}))
+    assert accepted(write(tmp_path, {".gitignore": "vendor\n"})) == [("vendor/m.py", "TL101")]
+
+
+def test_writing_from_a_subfolder_of_an_unmarked_project_loses_nothing(tmp_path):
+    accepted(write(tmp_path, {"a/m.py": MODEL, "b/m.py": MODEL}))
+    assert run(tmp_path / "a", "check", "--write-baseline", "--baseline", f"../{FILE}").status == 0
+    assert check(tmp_path, "--baseline", FILE).codes == []
+
+
+def test_settings_and_baseline_named_through_a_link(tmp_path):
+    root, link = write(tmp_path / "project", {**SETTING, "a/m.py": MODEL}), tmp_path / "link"
+    link.symlink_to(root)
+    assert accepted(root, "--baseline", link / FILE) == [("a/m.py", "TL101")]
+    assert check(root, "--config", link / "trainlint.toml").codes == []
+
+
 def test_writing_for_one_launch_accepts_no_other(tmp_path):
     accepted(write(tmp_path, CRASHING))
     accepted(write(tmp_path, {"one.sh": LAUNCH, "two.sh": LAUNCH}), "one.sh")

@@ -146,3 +146,20 @@ def test_comment_on_one_launch_hides_only_its_own_fault(tmp_path, commented, lef
     write(tmp_path, {**without(EXAMPLE, "train.sh"), commented: silenced, left: LAUNCH})
     assert cited_launches(check(tmp_path))[0] == {left}
     assert check(write(tmp_path, {left: silenced})).codes == []
+
+
+def test_launch_that_hands_its_model_to_an_unknown_library_is_a_run(tmp_path):
+    result = check(write(tmp_path, {"n.py": OPAQUE, "n.sh": "torchrun n.py"}))
+    assert [(one["entry"], one["stops"][0]["cause"]) for one in result.json["runs"]] == [("n.sh:1", "library")]
+    assert "no model of the library house_library" in run(tmp_path, "show", "n.sh").out
+
+
+def test_data_files_are_not_counted_as_checked(tmp_path):
+    results = {f"result-{number}.json": '{"loss": 1}' for number in range(9)}
+    assert check(write(tmp_path, HEALTHY)).json["files"] == check(write(tmp_path, results)).json["files"] == 4
+
+
+@pytest.mark.parametrize(("name", "start"), [("job.yaml", "spec:\n  command: "), ("Dockerfile", "FROM x\nCMD ")])
+def test_launch_outside_a_shell_script_is_listed(tmp_path, name, start):
+    assert unchecked(check(write(tmp_path, {**HEALTHY, name: start + LAUNCH}))) == [name]
+    assert unchecked(check(write(tmp_path, {name: f"{start}echo  # {LAUNCH}"}))) == []

@@ -169,10 +169,14 @@ def test_a_secret_beside_a_fix_is_neither_printed_nor_rewritten(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("limit", "has_edits"), [(100, True), (1, False)])
-def test_a_report_gives_no_edit_that_was_tried_on_only_some_runs(tmp_path, monkeypatch, limit, has_edits):
+@pytest.mark.parametrize(("limit", "is_safe"), [(100, True), (1, False)])
+def test_an_edit_that_was_tried_on_only_some_runs_is_offered_but_not_as_safe(tmp_path, monkeypatch, limit, is_safe):
     monkeypatch.setattr("trainlint.engine.remedies.advisor.MAX_FILES_CHECKED_FOR_ADVICE", limit)
     write(tmp_path, {**EXAMPLE, "trainlint.toml": ""})
     (finding,) = Checker().check([str(tmp_path / "train.sh")]).findings
     assert finding.help.startswith("set `use_reentrant` to true")
-    assert any(remedy.edits for remedy in finding.remedies) == has_edits
+    assert any(remedy.edits for remedy in finding.remedies)
+    launch = "python train.py --output_dir out --evaluation_strategy no\n"
+    write(tmp_path, {"train.py": FROM_FLAGS, "train.sh": launch})
+    (finding,) = Checker().check([str(tmp_path / "train.sh")]).findings
+    assert any(remedy.safe for remedy in finding.remedies if remedy.edits) == is_safe

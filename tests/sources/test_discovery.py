@@ -100,7 +100,7 @@ def test_links_and_special_files(tmp_path):
     (tmp_path / "self.py").symlink_to("self.py")
     os.mkfifo(tmp_path / "pipe.py")
     os.mkfifo(tmp_path / "pipe")
-    assert found(tmp_path) == ["modeling.py"]
+    assert found(tmp_path) == ["modeling.py", "self.py: this link leads to no file"]
     assert found(tmp_path, "pipe.py", "gone") == ["pipe.py: not a regular file", "gone: no such file or directory"]
 
 
@@ -184,13 +184,23 @@ def test_a_job_script_is_found_by_its_content(tmp_path, name, text):
         *((name, JOB, False) for name in ("slurm-1.out", "job.o123", "README", "run.sh.bak", "run.sh~", "job.j2")),
         *((name, JOB, True) for name in ("run.sh.v1", "log.txt", "logs/job", "job_4811203.txt")),
         ("result.txt", f"{JOB}+ torchrun train.py\n", True),
-        ("usage.txt", f"Submit this:\n{JOB}", False),
+        ("usage.txt", "Submit this:\n#!/bin/bash\n#SBATCH -N 1\n", False),
         ("job.csh", "#!/bin/csh\n#PBS -l nodes=1\n", False),
     ],
 )
 def test_a_file_that_only_holds_a_script_is_no_run_unless_named(tmp_path, name, text, is_listed):
     assert listed(write(tmp_path, {name: text})) == ([], [name] * is_listed)
     assert found(tmp_path, name) == [name] * text.startswith(JOB)
+
+
+@pytest.mark.parametrize("name", ["job", "job.cmd", "justfile"])
+def test_a_launch_in_a_file_of_no_known_kind_is_listed_and_is_checked_when_named(tmp_path, name):
+    write(tmp_path, {name: "cd work\n  A=1 torchrun train.py\n", "requirements.txt": "deepspeed >=0.16\n"})
+    assert (listed(tmp_path), found(tmp_path, name)) == (([], [name]), [name])
+
+
+def test_a_job_script_saved_as_utf16_is_found(tmp_path):
+    assert found(write(tmp_path, {"job.run": JOB.encode("utf-16")})) == ["job.run"]
 
 
 def test_links_to_code_elsewhere_and_ignore_files_past_a_limit_are_listed(tmp_path):

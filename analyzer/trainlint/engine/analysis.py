@@ -27,6 +27,8 @@ class Analysis:
     files: dict[File, Verdict]
     """The files with call sites, and the DeepSpeed configs that no run uses."""
     read: set[str]
+    data: set[str] = field(default_factory=set)
+    """Of those, the JSON and YAML files that turned out to be no config."""
     unchecked: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
     errors: list[tuple[str, str]] = field(default_factory=list)
@@ -55,7 +57,8 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
     needed = {path for run in runs for path in run.files if is_within(path, run.source.root) or path in run.run.code}
     read = {file.path for file in own}.union(filter(pipeline.workspace.is_file, needed))
-    analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read)
+    data = {file.path for file, role in own.items() if file.kind == "config" and not (file.named or role.config)}
+    analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read, data - needed)
 
     sources = {*(source for source in finder.sources if scope.reports_on([source.path])), *(run.source for run in runs)}
     # A run whose analysis failed may have stopped before it got to a changed file.

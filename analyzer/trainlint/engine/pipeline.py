@@ -99,6 +99,11 @@ class CheckedRun:
         return self.counts or (self.meant_to_train and self.run.launch is not None)
 
     @property
+    def is_listed(self) -> bool:
+        """Whether a report names it among its runs, as it does a training launch that was lost before it trained."""
+        return self.counts or (self.matters and not self.reach.followed)
+
+    @property
     def is_training(self) -> bool:
         return self.meant_to_train or self.run.trains.holds >= Truth.MAYBE
 

@@ -21,7 +21,7 @@ from trainlint.model import Fact, Finding, Gpu, Remedy, Rule, Run, Version
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import Settings, load_settings
 from trainlint.sources.discovery import project_root
-from trainlint.sources.ignores import matches
+from trainlint.sources.ignores import matches, spelt_above
 
 if TYPE_CHECKING:
     from trainlint.engine.remedies.fixing import Fixed
@@ -54,7 +54,8 @@ class Session:
         return replace(report, findings=findings, internal_errors=tuple(errors))
 
     def write_baseline(self, scope: Scope, path: str) -> tuple[Report, int]:
-        settings, workspace, home = replace(self._settings, baseline=None), self._pipeline.workspace, project_root(path)
+        settings, workspace = replace(self._settings, baseline=None), self._pipeline.workspace
+        home = spelt_above(project_root(path), scope.root)
         old = read_to_overwrite(path, workspace)
         reporter = Reporter(settings, self.rules, scope.root, workspace)
         analysis = analyse(scope, settings, self._pipeline)
@@ -74,7 +75,10 @@ class Session:
             in_scope = (
                 scope.holds(file) and scope.reports_on([file]) and not matches(file, settings.exclude, scope.root)
             )
-            return in_scope and reporter.looks_for(entry.code)
+            # Where only the working directory marks the project, another one gives other fingerprints.
+            is_comparable = bool(settings.root) or home == scope.root
+            was_read = file in analysis.read or not workspace.exists(file)
+            return in_scope and is_comparable and was_read and reporter.looks_for(entry.code)
 
         entries = renewed(old, part, whole, was_checked)
         write_baseline(path, entries)
@@ -84,7 +88,7 @@ class Session:
         analysis = analyse(scope, self._settings, self._pipeline)
         errors = tuple(message for code, message in analysis.errors if not code)
         report = Report(failures=tuple(dict.fromkeys(analysis.failures)), internal_errors=errors)
-        return [checked.run for checked in analysis.runs if checked.counts], report
+        return [checked.run for checked in analysis.runs if checked.is_listed], report
 
     def remedies(self, finding: Finding) -> tuple[Remedy, ...]:
         proposed = self._proposed.get(finding_key(finding))

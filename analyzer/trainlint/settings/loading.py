@@ -10,6 +10,7 @@ from typing import Any
 
 from trainlint.model import Span
 from trainlint.settings.values import DeclaredRun, Settings, UsageError
+from trainlint.sources.ignores import spelt_above
 from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -21,7 +22,9 @@ _STRING = re.compile(r""""([^"\n]*)"|'([^'\n]*)'""")
 def load_settings(paths: Sequence[str] = (), config: str | None = None, workspace: Workspace | None = None) -> Settings:
     """The settings in `config`, or else in the nearest file at or above the folder that holds all of `paths`."""
     workspace = workspace or Workspace()
-    for path in [os.path.abspath(config)] if config else _candidates(paths, workspace):
+    start = os.path.commonpath([os.path.abspath(path) for path in paths or ["."]])
+    folder, name = os.path.split(os.path.abspath(config or ""))
+    for path in [os.path.join(spelt_above(folder, start), name)] if config else _candidates(start, workspace):
         try:
             content = workspace.read_bytes(path)
         except Unreadable as error:
@@ -40,8 +43,8 @@ def load_settings(paths: Sequence[str] = (), config: str | None = None, workspac
     return Settings()
 
 
-def _candidates(paths: Sequence[str], workspace: Workspace) -> Iterator[str]:
-    folder, below = os.path.commonpath([os.path.abspath(path) for path in paths or ["."]]), None
+def _candidates(start: str, workspace: Workspace) -> Iterator[str]:
+    folder, below = start, None
     while folder != below:
         files = (os.path.join(folder, name) for name in ("trainlint.toml", "pyproject.toml"))
         yield from filter(workspace.is_file, files)

@@ -12,7 +12,14 @@ from itertools import islice
 from trainlint.model import Cause, Problem, Span
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.ignores import Glob, Ignores, folders_up
-from trainlint.sources.job_scripts import HEAD_BYTES, SHELL_SUFFIXES, may_be_copy, may_be_script, starts_like_script
+from trainlint.sources.job_scripts import (
+    HEAD_BYTES,
+    SHELL_SUFFIXES,
+    holds_launch,
+    may_be_copy,
+    may_be_script,
+    starts_like_script,
+)
 from trainlint.sources.workspace import MAX_FILE_BYTES, Workspace
 
 MAX_FOLDER_ENTRIES = 200_000
@@ -72,6 +79,8 @@ def discover(
             walk.problems.append(Problem(Span(path), reason))
         elif kind := _kind(path, workspace):
             walk.found.append((path, kind))
+        elif may_be_script(os.path.basename(path)) and holds_launch(_head(path, workspace)):
+            walk.found.append((path, "shell"))
     by_kind = (
         sorted({path for path, kind in walk.found if kind == wanted})
         for wanted in ("python", "notebook", "shell", "makefile", "config")
@@ -222,9 +231,13 @@ class _Walk:
         if path not in self.workspace.overlay and not os.path.isfile(path):
             if os.path.isdir(path) and _leads_to_other_code(path):
                 self._pass(path, f"a link to a folder of code is not searched; {_ADVICE}")
+            elif _is_code(os.path.basename(path)) and not os.path.exists(path):
+                self._pass(path, "this link leads to no file")
             return None
         if not (kind := _kind_by_name(os.path.basename(path))):
             if not starts_like_script(head := _head(path, self.workspace)):
+                if holds_launch(head):
+                    self._pass(path, "it holds a launch command, but no `#!` line; if it is a shell script, name it")
                 return None
             if may_be_copy(path, head):
                 self._pass(path, f"it starts like a job script, but is taken for a log or a copy; {_ADVICE}")

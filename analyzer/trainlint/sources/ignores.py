@@ -90,6 +90,12 @@ def folders_up(start: str, root: str) -> list[str]:
     return folders
 
 
+def spelt_above(folder: str, path: str) -> str:
+    """The folder's name on the way up from `path`, since either may have been reached through a link."""
+    real = os.path.realpath(folder)
+    return next((above for above in folders_up(path, os.sep) if os.path.realpath(above) == real), folder)
+
+
 def _parse_ignore_file(path: str, content: bytes) -> tuple[GitIgnoreSpec | None, bool]:
     """Its patterns, and whether those are all."""
     lines = [line for line in decode(path, content).content.splitlines() if line.strip() and line[0] != "#"]

@@ -6,7 +6,7 @@ import os
 import re
 
 SHELL_SUFFIXES = (
-    *(".sh", ".bash", ".slurm", ".sbatch", ".srun", ".slrm", ".sl"),
+    *(".sh", ".bash", ".zsh", ".ksh", ".slurm", ".sbatch", ".srun", ".slrm", ".sl"),
     *(".sub", ".qsub", ".bsub", ".job", ".pbs", ".lsf", ".sge"),
 )
 HEAD_BYTES = 4096
@@ -25,11 +25,17 @@ _COPY_NAME = re.compile(
     r"|(?<![a-z])(?:logs?|out|output|err|old|orig|copy|notes?|template)(?![a-z])"
 )
 _START = re.compile(
-    rb"(?:\xef\xbb\xbf)?\s*(?:#![^\n]*?[/ ](?:ba|da|k|z)?sh\b"
+    rb"(?:\xef\xbb\xbf|\xff\xfe)?\s*(?:#![^\n]*?[/ ](?:ba|da|k|z)?sh\b"
     rb"|(?!#!)(?:#[^\n]*\n\s*)*?#(?:SBATCH|PBS|BSUB|COBALT|PJM|OAR|\$)[ \t]+-)"
 )
 _PRINTED_LINE = re.compile(
     rb"^(?:\++ \w|Traceback \(|\[?[IWE]?\d{4}-\d\d-\d\d[ T]\d|\{'loss'|slurmstepd:|```)", re.MULTILINE
+)
+_LAUNCH_LINE = re.compile(
+    rb"^[ \t@-]*(?:CMD +|ENTRYPOINT +|\w+: +|\w+=\S* +){0,9}(?:srun [^\n#]{0,200}?)?"
+    rb"(?:(?:torchrun|deepspeed) +(?:-|\\|\S+\.py\b)|accelerate +launch|python3? -m torch\.distributed"
+    rb"|(?:llamafactory-cli|axolotl) +train|swift +sft)",
+    re.MULTILINE,
 )
 
 
@@ -40,7 +46,12 @@ def may_be_script(name: str) -> bool:
 
 def starts_like_script(head: bytes) -> bool:
     """It opens with a shell's `#!` line, or with comments that hold a scheduler's directive."""
-    return _START.match(head) is not None
+    return _START.match(head.replace(b"\0", b"") if head.startswith(b"\xff\xfe") else head) is not None
+
+
+def holds_launch(content: bytes) -> bool:
+    """Whether a line looks like a launch, as in a Dockerfile, a job's YAML or a script that has no `#!` line."""
+    return _LAUNCH_LINE.search(content) is not None
 
 
 def may_be_copy(path: str, head: bytes) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from trainlint.launch import may_launch
-from trainlint.model import Problem
+from trainlint.model import Problem, Span
 from trainlint.sites import may_have_sites
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.documents import read_document
+from trainlint.sources.job_scripts import holds_launch
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.python import read_module
 from trainlint.sources.text import decode
@@ -32,7 +33,7 @@ class Role:
     """The mapping holds the arguments of transformers' Trainer."""
     problem: Problem | None = None
     skipped: Problem | None = None
-    """The first cell of a notebook that does not parse. The others are still checked."""
+    """A part that is not checked, though the rest is, such as the first cell of a notebook that does not parse."""
     error: str = ""
 
 
@@ -43,7 +44,11 @@ def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             content = decode(path, content).readable.encode()
         if kind == "config":
-            return _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
+            role = _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
+            if path.lower().endswith(".json") or role.config not in (None, "arguments") or not holds_launch(content):
+                return role
+            reason = "a launch command in YAML is not followed; give it after `--`, or declare it under `runs`"
+            return replace(role, skipped=Problem(Span(path), reason))
         if kind not in ("python", "notebook"):
             return Role(launches=named or may_launch(content))
         problem = read_module(workspace, path).syntax_problem() if named else None

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from trainlint.model import Problem
 from trainlint.settings import Settings
 from trainlint.sources.discovery import discover, project_root
-from trainlint.sources.ignores import folders_up
+from trainlint.sources.ignores import folders_up, spelt_above
 from trainlint.sources.workspace import Workspace
 
 
@@ -97,8 +97,7 @@ def _projects_of(changed: Sequence[str], cwd: str, settings: Settings) -> tuple[
 
 def _project_of_attachments(paths: Sequence[str], cwd: str, workspace: Workspace) -> str | None:
     """DeepSpeed and accelerate configs mean little alone, so naming only those checks the runs that use them."""
-    home = project_root(cwd)
-    root = next((folder for folder in folders_up(paths[0], os.sep) if os.path.realpath(folder) == home), home)
+    root = spelt_above(project_root(cwd), paths[0])
     if not all(is_within(path, root) and path.endswith((".json", ".yaml", ".yml")) for path in paths):
         return None
     from trainlint.sources.documents import read_document

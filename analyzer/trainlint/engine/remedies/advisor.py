@@ -73,7 +73,7 @@ class Advisor:
         )
 
     def _trials(self, budgeted: bool) -> Trials:
-        """Advice on a small part of a large project does not wait for all the rest, and so comes without edits."""
+        """Advice on a small part of a large project does not wait for all the rest, and so is never called safe."""
         project = self.project
         if budgeted and not project.is_checked_whole and len(project.scope.files) > MAX_FILES_CHECKED_FOR_ADVICE:
             return self._trials_in_scope
@@ -93,10 +93,10 @@ class Advisor:
         )
         if (budgeted and not self._afford(trial)) or (outcome := trials.outcome(trial)) is Outcome.FAILS:
             return None
-        remedy = replace(remedy, safe=remedy.safe and outcome is Outcome.HOLDS)
+        remedy = replace(remedy, safe=remedy.safe and outcome is Outcome.HOLDS and (on_every_run or not edits))
         if any(map(editing.in_model_cache, contents)):
             return replace(remedy, title=f"copy the model to a local folder and {remedy.title}")
-        return self.written_out(remedy) if on_every_run else remedy
+        return self.written_out(remedy)
 
     def _afford(self, trial: Trial) -> bool:
         cost = max(len(trial.runs), 1)

@@ -19,6 +19,7 @@ from trainlint.model import Finding, Severity, Span
 from trainlint.registry import SEVERITY_ORDER
 from trainlint.settings import UsageError
 from trainlint.sources.discovery import project_root
+from trainlint.sources.ignores import spelt_above
 from trainlint.sources.workspace import Unreadable, Workspace
 
 VERSION = 1
@@ -45,7 +46,7 @@ class Baseline:
     def __init__(self, path: str | None, root: str, workspace: Workspace) -> None:
         """Raises UsageError for a bad file."""
         self._root, self._workspace = root, workspace
-        self._listed_from = project_root(path) if path else root
+        self._listed_from = spelt_above(project_root(path), root) if path else root
         self._entries = read_baseline(path, workspace) if path else {}
 
     def entries_for(self, findings: Sequence[Finding]) -> list[Accepted | None]:

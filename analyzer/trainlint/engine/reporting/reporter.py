@@ -33,12 +33,12 @@ class Reporter:
         errors = [message for code, message in analysis.errors if not code or code in self._selection.codes]
         failed = {problem.span for problem in analysis.failures}
         unchecked = {problem for problem in analysis.unchecked if problem.span not in failed}
-        runs = [checked for checked in analysis.runs if checked.counts]
+        runs = [checked for checked in analysis.runs if checked.is_listed]
         return Report(
             findings=new,
             runs=tuple(checked.entry for checked in runs),
             reach=tuple(checked.reach for checked in runs),
-            files=len(analysis.read),
+            files=len(analysis.read - analysis.data),
             unchecked=tuple(sorted(unchecked, key=lambda problem: (problem.span, problem.reason))),
             failures=tuple(dict.fromkeys(analysis.failures)),
             unfollowed=tuple(dict.fromkeys(analysis.unfollowed)),
