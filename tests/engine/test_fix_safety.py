@@ -8,6 +8,7 @@ from support.command_line import EXAMPLE, MODEL, run
 from support.projects import read, write
 from trainlint.engine import Checker
 from trainlint.engine.remedies.trials import Trials
+from trainlint.model import Reason, Remedy, Rule, SetValue
 
 IMPORT = "from torch.utils.checkpoint import checkpoint\n"
 FORWARD = "def forward(block, x):\n    return checkpoint(block, x)\n"
@@ -169,6 +170,16 @@ def test_a_secret_beside_a_fix_is_neither_printed_nor_rewritten(tmp_path):
     }
 
 
+class ThresholdOfZero(Rule):
+    code, name = "XX001", "threshold-of-zero"
+
+    def check_run(self, run):
+        threshold = run.deepspeed.config.root.get("zero_optimization", "stage3_param_persistence_threshold")
+        if threshold.value == 0:
+            remedy = Remedy("raise it", (SetValue(threshold.span, 1),), safe=True)
+            yield self.finding("error", "it is 0", [Reason("here", threshold.span)], remedies=[remedy])
+
+
 @pytest.mark.parametrize(("limit", "is_safe"), [(100, True), (1, False)])
 def test_an_edit_that_was_tried_on_only_some_runs_is_offered_but_not_as_safe(tmp_path, monkeypatch, limit, is_safe):
     monkeypatch.setattr("trainlint.engine.remedies.advisor.MAX_FILES_CHECKED_FOR_ADVICE", limit)
@@ -176,7 +187,5 @@ def test_an_edit_that_was_tried_on_only_some_runs_is_offered_but_not_as_safe(tmp
     (finding,) = Checker().check([str(tmp_path / "train.sh")]).findings
     assert finding.help.startswith("set `use_reentrant` to true")
     assert any(remedy.edits for remedy in finding.remedies)
-    launch = "python train.py --output_dir out --evaluation_strategy no\n"
-    write(tmp_path, {"train.py": FROM_FLAGS, "train.sh": launch})
-    (finding,) = Checker().check([str(tmp_path / "train.sh")]).findings
-    assert any(remedy.safe for remedy in finding.remedies if remedy.edits) == is_safe
+    (finding,) = Checker(rules=[ThresholdOfZero()]).check([str(tmp_path / "train.sh")]).findings
+    assert [remedy.safe for remedy in finding.remedies if remedy.edits] == [is_safe]
