@@ -32,7 +32,7 @@ def _only_in_scratch(path: str) -> bool:
 def _reason(error: BaseException) -> str | None:
     # By its text, since a DataLoader raises a worker's exception again as text.
     text = f"{type(error).__name__}: {error}"
-    if refused := re.search(rf"{REFUSAL} [^\s'\")]+( [^\s'\"):]+)*", text):
+    if refused := re.search(rf"{REFUSAL} .*?(?=: |['\")\n]|$)", text):
         return refused[0]
     for pattern, reason in _REFUSED.items():
         if re.search(pattern, text):

@@ -126,6 +126,9 @@ def _spawn(original: Any, path: Any, argv: Any, *env: Any, **options: Any) -> An
 
 
 def _is_ours(pid: int) -> bool:
+    with contextlib.suppress(OSError, AttributeError):
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises unless it is a child
+        return True
     with contextlib.suppress(OSError):
         if os.getsid(pid) == os.getsid(0):
             return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import io
 import os
@@ -29,6 +30,8 @@ def _named(path: Any, dir_fd: int | None = None) -> str:
     text = os.fsdecode(path)
     if dir_fd is None or text.startswith("/"):
         return text
+    if not stat.S_ISDIR(os.fstat(dir_fd).st_mode):
+        raise view.failure(errno.ENOTDIR)
     if (folder := _open_folders.get(_identity(dir_fd))) is None:
         raise refusal(f"reaching {text} through a folder that native code opened")
     return f"{folder}/{text}"

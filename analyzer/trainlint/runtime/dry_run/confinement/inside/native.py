@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import shutil
 import stat
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 from . import view
 from .notes import SCRATCH, refusal, system
-from .patching import Around, wrap
+from .patching import Around, on_import, wrap
 
 _SQLITE_ATTACH = 24
 
@@ -50,6 +53,14 @@ def _update(path: str) -> str:
 def _create(path: str) -> str:
     with view.changing():
         return view.create(path).slot
+
+
+def _with_suffixes(path: str) -> str:
+    """dbm adds its own."""
+    for existing in filter(os.path.isfile, (path + suffix for suffix in ("", ".db", ".dir", ".pag"))):
+        _update(existing)
+    with view.changing():
+        return view.vacancy(path, follow=True).slot
 
 
 def _by_mode(mode: Any) -> Callable[[str], str]:
@@ -156,6 +167,39 @@ def _lmdb(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
     return original(os.path.dirname(_update(data)) if in_folder else _update(data), *args, **kwargs)
 
 
+def _arrow_disk(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """pyarrow's own file system, whose class cannot be changed in place."""
+
+    def opening(name: str, choose: Callable[[str], str]) -> Any:
+        return lambda *args, **kwargs: _Argument(1, "path").call(getattr(original, name), args, kwargs, choose)
+
+    def delete_dir_contents(disk: Any, path: str, **options: Any) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+        os.makedirs(path, exist_ok=True)
+
+    methods = {
+        **{name: opening(name, _read) for name in ("get_file_info", "open_input_file", "open_input_stream")},
+        "open_output_stream": opening("open_output_stream", _write),
+        "open_append_stream": opening("open_append_stream", _update),
+        "create_dir": lambda disk, path, recursive=True: os.makedirs(path, exist_ok=True),
+        "delete_dir": lambda disk, path: shutil.rmtree(path),
+        "delete_dir_contents": delete_dir_contents,
+        "delete_file": lambda disk, path: os.remove(path),
+        "move": lambda disk, src, dest: os.replace(src, dest),
+        "copy_file": lambda disk, src, dest: shutil.copyfile(src, dest),
+    }
+    return type(original.__name__, (original,), methods)(*args, **kwargs)
+
+
+def _refused(original: Any, *args: Any, **kwargs: Any) -> None:
+    raise refusal(f"{original.__name__}, whose writes cannot be redirected")
+
+
+def _without_tensorflow(compat: Any) -> None:
+    """Where this module exists, TensorBoard writes from Python even if TensorFlow is installed."""
+    compat.notf = sys.modules["tensorboard.compat.notf"] = types.ModuleType("tensorboard.compat.notf")
+
+
 def _extension(original: Any, spec: Any, *args: Any) -> Any:
     if view.written(spec.origin):
         spec = copy.copy(spec)
@@ -166,8 +210,8 @@ def _extension(original: Any, spec: Any, *args: Any) -> Any:
 _ENTRY_POINTS: list[tuple[str, str, Around]] = [
     ("_imp", "create_dynamic", _extension),
     ("_sqlite3", "connect Connection", _sqlite),
-    ("_dbm", "open", lambda original, path, *args: original(_update(f"{path}.db")[:-3], *args)),
-    ("_gdbm", "open", _path(0, "", _update)),
+    ("_dbm", "open", _path(0, "", _with_suffixes)),
+    ("_gdbm", "open", _path(0, "", _with_suffixes)),
     ("ctypes", "CDLL.__init__", _path(1, "name", lambda path: _read(path) if "/" in path else path)),
     ("numpy", "memmap.__new__", _memmap),
     ("torch", "_C.PyTorchFileWriter.__init__", _path(1, "", _write)),
@@ -184,6 +228,7 @@ _ENTRY_POINTS: list[tuple[str, str, Around]] = [
     ("tokenizers", "Tokenizer.train", _path(1, "files", _read)),
     ("tokenizers", "models.Model.save", _into_folder(1, "folder")),
     ("sentencepiece", "SentencePieceProcessor.LoadFromFile", _path(1, "arg", _read)),
+    ("sentencepiece", "SentencePieceTrainer._Train", _refused),
     ("pyarrow.lib", "OSFile memory_map", _path_and_mode(0, "path")),
     ("pyarrow.lib", "create_memory_map output_stream", _path(0, "path source", _write)),
     ("pyarrow.lib", "input_stream", _path(0, "source", _read)),
@@ -201,6 +246,14 @@ _ENTRY_POINTS: list[tuple[str, str, Around]] = [
     ("pyarrow.orc", "ORCWriter.__init__", _path(1, "where", _write)),
     ("pyarrow.dataset", "write_dataset", _into_folder(1, "base_dir")),
     ("pyarrow.dataset", "dataset", _path(0, "source", _read)),
+    ("pyarrow._fs", "LocalFileSystem", _arrow_disk),
+    ("pyarrow.fs", "copy_files", _refused),
+    ("polars", "DataFrame.write_csv DataFrame.write_ipc DataFrame.write_ipc_stream", _path(1, "file", _write)),
+    ("polars", "DataFrame.write_json DataFrame.write_ndjson DataFrame.write_parquet", _path(1, "file", _write)),
+    ("polars", "LazyFrame.sink_csv LazyFrame.sink_ipc", _path(1, "path", _write)),
+    ("polars", "LazyFrame.sink_ndjson LazyFrame.sink_parquet", _path(1, "path", _write)),
+    ("polars", "read_csv read_ipc read_json read_ndjson read_parquet", _path(0, "source", _read)),
+    ("polars", "scan_csv scan_ipc scan_ndjson scan_parquet", _path(0, "source", _read)),
     ("h5py", "File.__init__", _path_and_mode(1, "name")),
     ("lmdb", "open Environment", _lmdb),
     ("cv2", "imwrite VideoWriter", _path(0, "filename", _write)),
@@ -212,3 +265,4 @@ _ENTRY_POINTS: list[tuple[str, str, Around]] = [
 def install() -> None:
     for entry_point in _ENTRY_POINTS:
         wrap(*entry_point)
+    on_import("tensorboard.compat", _without_tensorflow)

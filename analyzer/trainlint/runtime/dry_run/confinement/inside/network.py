@@ -12,7 +12,7 @@ from .notes import SCRATCH, refusal, system, within
 from .patching import wrap
 
 
-def _loopback(host: Any) -> Any:
+def on_loopback(host: Any) -> Any:
     """`host`, or the loopback address for this machine's own name."""
     name = os.fsdecode(host or "localhost").lower()
     if name in (own := socket.gethostname().lower(), own.partition(".")[0]):
@@ -30,7 +30,7 @@ def _loopback(host: Any) -> Any:
 
 def _checked(handle: socket.socket, address: Any) -> Any:
     if handle.family in (socket.AF_INET, socket.AF_INET6):
-        return (_loopback(address[0]), *address[1:])
+        return (on_loopback(address[0]), *address[1:])
     if handle.family == socket.AF_UNIX:
         path = os.fsdecode(address)
         if path[:1] not in ("", "\0") and not within(system.path.realpath(path), SCRATCH):
@@ -64,7 +64,7 @@ def _send_to(original: Any, handle: socket.socket, *args: Any) -> Any:
 
 
 def _look_up(original: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(_loopback(host), *args, **kwargs)
+    return original(on_loopback(host), *args, **kwargs)
 
 
 def install() -> None:

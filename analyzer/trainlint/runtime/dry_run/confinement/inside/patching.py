@@ -85,8 +85,8 @@ class _Loader:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for dotted, around in _waiting[name]:
-            _wrap(sys.modules.get(name, module), dotted, around)
+        for action in _waiting[name]:
+            action(sys.modules.get(name, module))
 
 
 class _Finder:
@@ -107,14 +107,19 @@ class _Finder:
         return spec
 
 
-_waiting: dict[str, list[tuple[str, Around]]] = {}
+_waiting: dict[str, list[Callable[[Any], object]]] = {}
+
+
+def on_import(module: str, action: Callable[[Any], object]) -> None:
+    """Call `action` with the module once it has been executed."""
+    if not _waiting:
+        sys.meta_path.insert(0, _Finder())
+    _waiting.setdefault(module, []).append(action)
+    if module in sys.modules:
+        action(sys.modules[module])
 
 
 def wrap(module: str, names: str, around: Around) -> None:
     """Send calls of each of `names`, such as "load Model.save", through `around`."""
-    if not _waiting:
-        sys.meta_path.insert(0, _Finder())
     for dotted in names.split():
-        _waiting.setdefault(module, []).append((dotted, around))
-        if module in sys.modules:
-            _wrap(sys.modules[module], dotted, around)
+        on_import(module, functools.partial(_wrap, dotted=dotted, around=around))
