@@ -35,20 +35,17 @@ def _lint(path: str, content: bytes) -> tuple[Sequence[Finding], Sequence[str]]:
     if not may_have_sites(content):
         return (), ()
     # Most files never get here, and flake8 should not pay for these imports at every start.
+    from trainlint.engine import Checker
     from trainlint.engine.analysis import Analysis
-    from trainlint.engine.caching.memo import Memo
-    from trainlint.engine.discovery.plans import Planner
     from trainlint.engine.discovery.scope import File
-    from trainlint.engine.pipeline import Pipeline
     from trainlint.engine.reporting.reporter import Reporter
-    from trainlint.registry import load_rules
     from trainlint.settings import load_settings
     from trainlint.sources.discovery import project_root
     from trainlint.sources.workspace import Workspace
 
-    workspace, rules, settings = Workspace({path: content}), load_rules(), load_settings([path])
+    pipeline = Checker(load_settings([path]), Workspace({path: content})).pipeline
     file = File(path, "python", project_root(path))
-    reporter = Reporter(settings, rules, settings.root or file.root, workspace)
-    (verdict,) = Pipeline(Memo(workspace), Planner(settings, {}, None), rules).files([file], runs=[])
+    reporter = Reporter(pipeline, pipeline.settings.root or file.root)
+    (verdict,) = pipeline.files([file], runs=[])
     report = reporter.report(Analysis([], [], {file: verdict}, {path}, errors=list(verdict.errors)))
     return report.findings, report.internal_errors

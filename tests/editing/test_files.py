@@ -7,7 +7,6 @@ import pytest
 
 from support.projects import read, write
 from trainlint import editing
-from trainlint.editing import TextEdit
 from trainlint.model import Replace, Span
 from trainlint.sources.workspace import Workspace
 
@@ -78,10 +77,10 @@ def test_model_caches_are_never_edited(tmp_path, monkeypatch, name):
 
 
 def test_overlapping_edits():
-    workspace, first = Workspace({"/a": b"0123"}), TextEdit("/a", 0, 2, "x")
-    assert editing.edited_contents([TextEdit("/a", 2, 3, "y"), first, first], workspace) == {"/a": b"xy3"}
+    workspace, first = Workspace({"/a": b"0123"}), Replace(Span("/a", 1, 1, 1, 3), "x")
+    assert editing.edited_contents([Replace(Span("/a", 1, 3, 1, 4), "y"), first, first], workspace) == {"/a": b"xy3"}
     with pytest.raises(ValueError, match="same text"):
-        editing.edited_contents([first, TextEdit("/a", 1, 3, "y")], workspace)
+        editing.edited_contents([first, Replace(Span("/a", 1, 2, 1, 4), "y")], workspace)
 
 
 @pytest.mark.parametrize(

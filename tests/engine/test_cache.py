@@ -103,7 +103,7 @@ def test_warm_run_imports_no_analysis(tmp_path):
     cold, warm = (spawn(tmp_path, "check", python=["-X", "importtime"]) for _ in range(2))
     imported = {line.rpartition("|")[2].strip() for line in warm.err.splitlines()}
     assert (warm.out, "trainlint.engine.checker" in imported) == (cold.out, True)
-    assert not imported & {"libcst", "rich", "jsonschema", "yaml", "trainlint.stacks", "trainlint.engine.session"}
+    assert not imported & {"libcst", "rich", "jsonschema", "yaml", "trainlint.stacks", "trainlint.engine.pipeline"}
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:40] + data[:39:-1]])

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from support.command_line import EXAMPLE, MODEL, run
-from support.projects import read, write
+from support.projects import held_remedies, read, write
 from trainlint.engine import Checker
 from trainlint.engine.remedies.trials import Trials
 from trainlint.model import Reason, Remedy, Rule, SetValue
@@ -28,10 +28,8 @@ OLD_KEY = "output_dir: out\nevaluation_strategy: steps\n"
 
 def safety(root, files, name="model.py"):
     """Of the first fix for the one finding in that file."""
-    checker = Checker()
-    (finding,) = [f for f in checker.check([str(write(root, files) / name)]).findings if f.code == "TL101"]
-    fixes = [remedy for remedy in checker.remedies(finding) if remedy.edits]
-    assert bool(checker.fix([str(root / name)]).contents) == any(fix.safe for fix in fixes)
+    fixes = [remedy for remedy in held_remedies(write(root, files) / name, "TL101") if remedy.edits]
+    assert bool(Checker().fix([str(root / name)]).contents) == any(fix.safe for fix in fixes)
     return "absent" if not fixes else "safe" if fixes[0].safe else "unsafe"
 
 
@@ -147,8 +145,8 @@ def test_a_project_that_is_reached_through_a_link_is_fixed(tmp_path):
 
 
 def test_many_calls_share_one_trial(tmp_path, monkeypatch):
-    trials, real = [], Trials._run
-    monkeypatch.setattr(Trials, "_run", lambda self, trial: trials.append(trial) or real(self, trial))
+    trials, real = [], Trials._compare
+    monkeypatch.setattr(Trials, "_compare", lambda *trial: trials.append(trial) or real(*trial))
     fixed = Checker().fix([str(write(tmp_path, {"m.py": IMPORT + "x = checkpoint(f, x)\n" * 20}))])
     assert (fixed.count, len(trials)) == (20, 1)
 

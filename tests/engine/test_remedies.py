@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from support.command_line import EXAMPLE, MODEL, check, run
-from support.projects import CASES, case, edited, read, write
+from support.projects import CASES, case, edited, held_remedies, read, write
 from trainlint.editing import write_files
 from trainlint.engine import Checker
 from trainlint.model import Reason, Remedy, Replace, Rule, SetValue, SetVersion
@@ -60,7 +60,7 @@ def test_remedy_of_a_warning_is_tried_on_request(tmp_path):
     checker = Checker(rules=load_rules())
     (finding,) = checker.check([str(write(tmp_path, {"m.py": MODEL}))]).findings
     assert finding.remedies == ()
-    offered = [(edit.text, remedy.safe) for remedy in checker.remedies(finding) for edit in remedy.edits]
+    offered = [(edit.text, remedy.safe) for remedy in held_remedies(tmp_path, "TL101") for edit in remedy.edits]
     assert offered == [(", use_reentrant=True", True), (", use_reentrant=False", False)]
 
 

@@ -4,6 +4,10 @@ import textwrap
 from pathlib import Path
 
 import trainlint
+from trainlint.engine import Checker
+from trainlint.engine.analysis import analyse
+from trainlint.engine.remedies.advisor import Advisor
+from trainlint.engine.reporting.reporter import Reporter
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CASES = FIXTURES / "cases"
@@ -43,3 +47,12 @@ def verdict(root, files, code):
     """The highest severity that the rule reports for the project, or None."""
     found = {finding.severity for finding in lint(root, files) if finding.code == code}
     return next((severity for severity in ("error", "warning", "note") if severity in found), None)
+
+
+def held_remedies(path, code):
+    """All the remedies that hold for the one finding of that rule, as an editor would ask for them."""
+    checker = Checker()
+    scope, pipeline = checker.begin([str(path)]), checker.pipeline
+    analysis = analyse(scope, pipeline)
+    (finding,) = [one for one in Reporter(pipeline, scope.root).report(analysis).findings if one.code == code]
+    return Advisor(pipeline, analysis, scope).remedies(finding)

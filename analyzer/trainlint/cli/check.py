@@ -14,6 +14,7 @@ from trainlint.cli.terminal import ProgressLine, complain, emit, print_failures,
 from trainlint.engine import Checker, Report
 from trainlint.engine.caching.cache import cache_folder
 from trainlint.engine.caching.workers import Workers, available_cores
+from trainlint.engine.discovery.scope import Scope
 from trainlint.masking import mask
 from trainlint.model import Problem
 from trainlint.output.text import counted, printable, relative
@@ -99,7 +100,7 @@ def check(
     unwritten = _apply(fixed) if fixed and not diff else ()
     if write_baseline and not unwritten:
         path = settings.baseline or os.path.abspath(DEFAULT_BASELINE)
-        _print_written(*checker.write_baseline(path, tops, context.obj), path, load_settings(tops, config))
+        _write_baseline(path, checker.begin(tops, context.obj), checker, load_settings(tops, config))
         raise typer.Exit(0)
     report = checker.check(tops, context.obj, changed)
     report = replace(report, failures=(*report.failures, *unwritten))
@@ -153,7 +154,10 @@ def _amount(fixed: Fixed) -> str:
     return f"{counted(fixed.count, 'finding')} in {counted(len(fixed.contents), 'file')}"
 
 
-def _print_written(report: Report, kept: int, path: str, on_file: Settings) -> None:
+def _write_baseline(path: str, scope: Scope, checker: Checker, on_file: Settings) -> None:
+    from trainlint.engine.reporting.accepting import write_baseline
+
+    report, kept = write_baseline(path, scope, checker.pipeline)
     print_failures(report)
     if report.exit_status() == 2:
         raise UsageError("the check is incomplete, so no baseline was written")

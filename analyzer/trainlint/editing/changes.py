@@ -10,7 +10,7 @@ from typing import Protocol
 
 from trainlint.editing import json_syntax, mappings, python_syntax, shell_syntax, yaml_syntax
 from trainlint.editing.draft import Draft, Refused, Splice, erasure, indentation, line_before
-from trainlint.editing.edits import TextEdit, read_text
+from trainlint.editing.edits import read_text
 from trainlint.editing.files import in_model_cache
 from trainlint.model import (
     Change,
@@ -49,10 +49,11 @@ class Syntax(Protocol):
     def remove_key(self, content: str, start: int, end: int) -> list[Splice]: ...
 
 
-def text_edits(changes: Iterable[Change], workspace: Workspace, trial: bool = False) -> list[TextEdit] | None:
+def text_edits(changes: Iterable[Change], workspace: Workspace, trial: bool = False) -> list[Replace] | None:
     """None if a change cannot be written down, clashes with another, or lies in a model cache.
 
-    A `trial` is never saved, so it may reach into a cache to learn whether editing a copy would help.
+    A notebook's edits are those of its JSON. A `trial` is never saved, so it may reach into a cache to learn whether
+    editing a copy would help.
     """
     by_text: dict[tuple[str, int], list[TextChange]] = {}
     for change in changes:
@@ -77,7 +78,7 @@ def _span_of(change: TextChange) -> Span:
     return change.place if isinstance(change, SetKey) else change.span
 
 
-def _edits(path: str, cell: int, changes: list[TextChange], workspace: Workspace) -> Iterator[TextEdit]:
+def _edits(path: str, cell: int, changes: list[TextChange], workspace: Workspace) -> Iterator[Replace]:
     if any(_contradict(first, second) for first, second in combinations(changes, 2)):
         raise Refused("two changes set the same key")
     notebook = read_notebook(workspace, path) if cell else None
@@ -91,7 +92,7 @@ def _edits(path: str, cell: int, changes: list[TextChange], workspace: Workspace
         yield from (_notebook_edit(notebook, cell, patch) for patch in _joined(draft.patches))
     else:
         _check_result(draft)
-        yield from (TextEdit(path, *patch) for patch in _joined(draft.patches))
+        yield from (Replace(draft.original.span(start, end), text) for start, end, text in _joined(draft.patches))
 
 
 def _contradict(first: Change, second: Change) -> bool:
@@ -191,11 +192,11 @@ def _joined(patches: list[Splice]) -> list[Splice]:
     return joined
 
 
-def _notebook_edit(notebook: Notebook, cell: int, patch: Splice) -> TextEdit:
+def _notebook_edit(notebook: Notebook, cell: int, patch: Splice) -> Replace:
     source, raw = notebook.cell(cell).text, notebook.text
     start, end = (notebook.offset(cell, *source.position(offset)) for offset in (patch.start, patch.end))
     # Jupyter saves each line of a cell as a string on a line of its own.
     is_listed = re.fullmatch(r'\s*"(?:[^"\\]|\\.)*', line_before(raw.content, start))
     line_break = f'\\n",{raw.newline}{indentation(raw.content, start)}"' if is_listed else "\\n"
     lines = (json.dumps(line, ensure_ascii=raw.content.isascii())[1:-1] for line in patch.text.split("\n"))
-    return TextEdit(raw.path, start, end, line_break.join(lines))
+    return Replace(raw.span(start, end), line_break.join(lines))

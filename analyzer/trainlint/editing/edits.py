@@ -3,40 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, pairwise
+from collections.abc import Iterable
+from itertools import groupby
 
 from trainlint.masking import mask
+from trainlint.model import Replace
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Workspace
 
 
-@dataclass(frozen=True, slots=True)
-class TextEdit:
-    """`text` goes between two offsets into the decoded file; for a notebook, that is its JSON."""
-
-    path: str
-    start: int
-    end: int
-    text: str
-
-
-def overlap(edits: Iterable[TextEdit]) -> bool:
-    """Whether two different edits rewrite the same text."""
-    return any(first.path == second.path and first.end > second.start for first, second in pairwise(_in_order(edits)))
-
-
-def edited_contents(edits: Iterable[TextEdit], workspace: Workspace) -> dict[str, bytes]:
+def edited_contents(edits: Iterable[Replace], workspace: Workspace) -> dict[str, bytes]:
     """Each edited file, in its own encoding. Raises ValueError if edits overlap."""
-    ordered = _in_order(edits)
-    if overlap(ordered):
-        raise ValueError("two edits rewrite the same text")
     contents = {}
-    for path, in_file in groupby(ordered, key=lambda edit: edit.path):
-        text = read_text(workspace, path)
-        contents[path] = text.encode("".join(_pieces(text.content, in_file)))
+    ordered = sorted(dict.fromkeys(edits), key=lambda edit: edit.span)
+    for path, in_file in groupby(ordered, key=lambda edit: edit.span.path):
+        text, pieces, done = read_text(workspace, path), [], 0
+        for edit in in_file:
+            start, end = text.offsets(edit.span)
+            if start < done:
+                raise ValueError("two edits rewrite the same text")
+            pieces.append(text.content[done:start] + edit.text)
+            done = end
+        contents[path] = text.encode("".join(pieces) + text.content[done:])
     return contents
 
 
@@ -58,16 +47,4 @@ def _diff(name: str, texts: Iterable[str], context: int) -> str:
 
 
 def read_text(workspace: Workspace, path: str) -> Text:
-    return decode(path, workspace.read_bytes(path, MAX_NOTEBOOK_BYTES))
-
-
-def _in_order(edits: Iterable[TextEdit]) -> list[TextEdit]:
-    return sorted(dict.fromkeys(edits), key=lambda edit: (edit.path, edit.start, edit.end))
-
-
-def _pieces(content: str, edits: Iterable[TextEdit]) -> Iterator[str]:
-    done = 0
-    for edit in edits:
-        yield content[done : edit.start] + edit.text
-        done = edit.end
-    yield content[done:]
+    return workspace.parsed(path, decode, MAX_NOTEBOOK_BYTES)

@@ -39,13 +39,13 @@ class Analysis:
         return [*(run.verdict for run in self.runs), *self.files.values()]
 
 
-def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
+def analyse(scope: Scope, pipeline: Pipeline) -> Analysis:
     pipeline.planner.require_environment(pipeline.memo)
     roles = dict(zip(scope.files, pipeline.roles(scope.files), strict=True))
-    finder = RunFinder(scope, roles, settings, pipeline)
+    finder = RunFinder(scope, roles, pipeline)
     evaluated = finder.find()
     all_runs = [run for run in evaluated if run.matters]
-    if settings.source and scope.reports_on([settings.source]):
+    if pipeline.settings.source and scope.reports_on([pipeline.settings.source]):
         scope = replace(scope, affected=None)
     runs = [run for run in all_runs if scope.reports_on(run.files | run.probed)]
     own = {file: role for file, role in roles.items() if scope.reports_on([file.path])}
@@ -53,7 +53,7 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     # A run also reads the configs near it, only to guess its sharding.
     loaded = {path for run in all_runs for path in run.files if run.run.deepspeed.configs or run.source.deepspeed}
     alone = [file for file, role in own.items() if role.config == "deepspeed" and file.path not in loaded]
-    files = [*_with_sites(own, runs, settings, pipeline), *alone]
+    files = [*_with_sites(own, runs, scope, pipeline), *alone]
     verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
     needed = {path for run in runs for path in run.files if is_within(path, run.source.root) or path in run.run.code}
     read = {file.path for file in own}.union(filter(pipeline.workspace.is_file, needed))
@@ -66,7 +66,7 @@ def analyse(scope: Scope, settings: Settings, pipeline: Pipeline) -> Analysis:
     _add_file_problems(analysis, scope, own, used)
     _add_syntax_problems(analysis, own, pipeline)
     _add_source_problems(analysis, scope, [source for source in finder.sources if source in sources], pipeline)
-    _add_attachment_problems(analysis, settings, pipeline)
+    _add_attachment_problems(analysis, pipeline.settings, pipeline)
     _add_run_problems(analysis, scope, others)
     return analysis
 
@@ -84,13 +84,11 @@ def _analysis_failed(run: CheckedRun) -> bool:
     return any(not code for code, _ in run.verdict.errors)
 
 
-def _with_sites(
-    roles: Mapping[File, Role], runs: Sequence[CheckedRun], settings: Settings, pipeline: Pipeline
-) -> list[File]:
+def _with_sites(roles: Mapping[File, Role], runs: Sequence[CheckedRun], scope: Scope, pipeline: Pipeline) -> list[File]:
     files = {file.path: file for file, role in roles.items() if role.sites}
     for file in code_with_sites(runs, pipeline):
-        root = settings.root or file.root
-        if not (is_within(file.path, root) and matches(file.path, settings.exclude, root)):
+        root = pipeline.settings.root or file.root
+        if not (is_within(file.path, root) and matches(file.path, scope.exclude, root)):
             files.setdefault(file.path, file)
     return [files[path] for path in sorted(files)]
 

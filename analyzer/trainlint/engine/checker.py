@@ -1,4 +1,4 @@
-"""The one way in for every front end."""
+"""The way in for the commands. It imports the analysis late, so that an answer from the cache need not."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from trainlint.engine.caching.stamps import digest
 from trainlint.engine.caching.workers import Workers
 from trainlint.engine.discovery.scope import Scope, find_scope
 from trainlint.engine.reporting.report import Report
-from trainlint.model import Fact, Finding, Gpu, Remedy, Rule, Run, Version
-from trainlint.registry import plugin_paths
+from trainlint.engine.reporting.selection import require_rules
+from trainlint.model import Fact, Gpu, Rule, Run, Version
+from trainlint.registry import load_errors, load_rules, plugin_paths
 from trainlint.settings import Settings
 from trainlint.sources.workspace import Workspace
 
 if TYPE_CHECKING:
+    from trainlint.engine.pipeline import Pipeline
     from trainlint.engine.remedies.fixing import Fixed
-    from trainlint.engine.session import Session
 
 
 class Checker:
@@ -49,52 +50,35 @@ class Checker:
         self.workspace = workspace or Workspace()
         self._versions, self._gpu, self._rules, self._cache = versions or {}, gpu, rules, cache
         self._memo = Memo(self.workspace, workers)
-        self._unanalysed: Scope | None = None
 
     def check(
         self, paths: Sequence[str] = (), command: Sequence[str] = (), affected: Sequence[str] | None = None
     ) -> Report:
-        scope = self._begin(paths, command, affected)
+        scope = self.begin(paths, command, affected)
         if self._cache is None:
-            return self._session.report(scope)
+            return self._report(scope)
         # The format and the exit thresholds change no result.
         settings = replace(self.settings, output_format="full", fail_on="error", strict=False)
         codes = [rule.code for rule in self._rules or ()]
         cache = DiskCache(self._cache, scope.cwd, scope.paths, command, settings, self._versions, self._gpu, codes)
-        listing = digest(
-            [(file.path, file.kind, file.root) for file in scope.files],
-            scope.problems,
-            sorted(scope.named_files),
-            affected,
-        )
+        listing = digest(scope.files, scope.problems, sorted(scope.named_files), affected)
         saved_listing, stamps, data = cache.load("report") or (None, {}, b"")
         if saved_listing == listing and self._memo.stamper.holds(stamps):
-            self._unanalysed = scope
             report: Report = codec.decode(data)
             return report
         return self._check_and_save(scope, cache, listing)
 
-    def write_baseline(self, path: str, paths: Sequence[str] = (), command: Sequence[str] = ()) -> tuple[Report, int]:
-        """What was accepted, and how many other entries were kept. Nothing is written if the check is incomplete."""
-        return self._session.write_baseline(self._begin(paths, command, None), path)
+    def runs(self, paths: Sequence[str] = (), command: Sequence[str] = ()) -> list[Run]:
+        return self.survey(paths, command)[0]
 
-    def runs(
-        self, paths: Sequence[str] = (), command: Sequence[str] = (), affected: Sequence[str] | None = None
-    ) -> list[Run]:
-        return self.survey(paths, command, affected)[0]
-
-    def survey(
-        self, paths: Sequence[str] = (), command: Sequence[str] = (), affected: Sequence[str] | None = None
-    ) -> tuple[list[Run], Report]:
+    def survey(self, paths: Sequence[str] = (), command: Sequence[str] = ()) -> tuple[list[Run], Report]:
         """The runs, and a report that only tells of what went wrong in finding them."""
-        return self._session.survey(self._begin(paths, command, affected))
+        from trainlint.engine.analysis import analyse
 
-    def remedies(self, finding: Finding) -> tuple[Remedy, ...]:
-        """All the remedies that hold for a finding of the last check, also those that its report put off trying."""
-        if self._unanalysed:
-            self._session.report(self._unanalysed)
-            self._unanalysed = None
-        return self._session.remedies(finding)
+        analysis = analyse(self.begin(paths, command), self.pipeline)
+        errors = tuple(message for code, message in analysis.errors if not code)
+        report = Report(failures=tuple(dict.fromkeys(analysis.failures)), internal_errors=errors)
+        return [checked.run for checked in analysis.runs if checked.is_listed], report
 
     def fix(
         self,
@@ -105,27 +89,41 @@ class Checker:
         unsafe: bool = False,
     ) -> Fixed:
         """The files' contents with every fix applied. Nothing is written."""
-        return self._session.fix(self._begin(paths, command, affected), unsafe)
+        from trainlint.engine.remedies.fixing import fix
+
+        return fix(self.begin(paths, command, affected), self.pipeline, unsafe)
 
     @cached_property
-    def _session(self) -> Session:
-        from trainlint.engine.session import Session
+    def pipeline(self) -> Pipeline:
+        from trainlint.engine.discovery.plans import Planner
+        from trainlint.engine.pipeline import Pipeline
 
-        return Session(self.settings, self._memo, self._versions, self._gpu, self._rules)
+        rules = require_rules(load_rules() if self._rules is None else self._rules)
+        return Pipeline(self._memo, Planner(self.settings, self._versions, self._gpu), rules)
 
-    def _begin(self, paths: Sequence[str], command: Sequence[str], affected: Sequence[str] | None) -> Scope:
+    def _report(self, scope: Scope) -> Report:
+        from trainlint.engine.analysis import analyse
+        from trainlint.engine.remedies.advisor import Advisor
+        from trainlint.engine.reporting.reporter import Reporter
+
+        reporter = Reporter(self.pipeline, scope.root)
+        analysis = analyse(scope, self.pipeline)
+        report, advisor = reporter.report(analysis), Advisor(self.pipeline, analysis, scope, budgeted=True)
+        report = replace(report, findings=tuple(advisor.advise(report.findings)))
+        return report.with_errors([*(load_errors() if self._rules is None else ()), *advisor.errors])
+
+    def begin(self, paths: Sequence[str], command: Sequence[str] = (), affected: Sequence[str] | None = None) -> Scope:
         self._memo.drop_unused()
         self._memo.begin_check()
-        self._unanalysed = None
         return find_scope(paths, command, affected, self.settings, self.workspace)
 
     def _check_and_save(self, scope: Scope, cache: DiskCache, listing: str) -> Report:
         self._memo.saved = cache.load("steps") or {}
         with self.workspace.recording() as reads:
-            report = self._session.report(scope)
-        if self._session.load_errors:
+            report = self._report(scope)
+        if load_errors():
             return report
-        plugins = plugin_paths(self._session.rules)
+        plugins = plugin_paths(self.pipeline.rules)
         cache.save("steps", self._memo.to_save(), plugins)
         if not report.internal_errors and (data := codec.encode(report)):
             cache.save("report", (listing, self._memo.stamper.stamp(reads), data), plugins)

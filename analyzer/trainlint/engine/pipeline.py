@@ -12,7 +12,7 @@ from operator import attrgetter
 from trainlint.engine.caching.memo import Entry, Memo
 from trainlint.engine.caching.stamps import digest
 from trainlint.engine.discovery.plans import Planned, Planner, RunSource
-from trainlint.engine.discovery.roles import Role, role_of
+from trainlint.engine.discovery.roles import Role, code_of, role_of
 from trainlint.engine.discovery.scope import File
 from trainlint.engine.unreadable import settle_unreadable
 from trainlint.knowledge.requirements import with_whole_sets
@@ -35,7 +35,6 @@ from trainlint.model import (
 )
 from trainlint.registry import collect, describe
 from trainlint.sources.documents import read_document
-from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run, examine_file
 from trainlint.stacks.core.recognise import may_train
@@ -57,19 +56,15 @@ class Verdict:
 class Evaluated:
     run: Run
     verdict: Verdict
-    meant_to_train: bool = False
+    meant_to_train: bool
     """It is a training job by its command or its code, even if it is not seen to get that far."""
-    past_limits: tuple[Problem, ...] = ()
+    past_limits: tuple[Problem, ...]
     """The files that it needs and that were not read because of a limit."""
 
 
 @dataclass(frozen=True)
-class CheckedRun:
+class CheckedRun(Evaluated):
     source: RunSource
-    run: Run
-    verdict: Verdict
-    meant_to_train: bool
-    past_limits: tuple[Problem, ...]
     token: str
     files: frozenset[str]
     """The files whose content it asked for."""
@@ -121,7 +116,7 @@ class Pipeline:
     def __init__(self, memo: Memo, planner: Planner, rules: Sequence[Rule], versions: Sequence[Version] = ()) -> None:
         self.memo = memo
         self.workspace = memo.workspace
-        self.planner = planner
+        self.planner, self.settings = planner, planner.settings
         self.rules = rules
         self._versions = tuple(versions)
 
@@ -147,11 +142,11 @@ class Pipeline:
         entries = self.memo.get_all(steps, "Checking runs", attrgetter("verdict.errors"))
         return [
             CheckedRun(
-                source,
                 entry.value.run,
                 _without_errors(entry.value.verdict) if source.inferred else entry.value.verdict,
                 entry.value.meant_to_train,
                 entry.value.past_limits,
+                source,
                 entry.token,
                 frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
                 frozenset(planned.reads.probed | entry.reads.probed),
@@ -193,12 +188,7 @@ class Pipeline:
 
     def _role(self, file: File) -> Role:
         try:
-            role = role_of(file.path, file.kind, file.named, self.workspace)
-            if not (role.trains or role.enables_checkpointing):
-                return role
-            code = _code(file.path, self.workspace)
-            enables = b".gradient_checkpointing_enable(" in code
-            return replace(role, trains=role.trains and may_train(code), enables_checkpointing=enables)
+            return role_of(file.path, file.kind, file.named, self.workspace)
         except Unreadable as error:
             return Role(problem=error.problem)
         except Exception as error:
@@ -218,7 +208,7 @@ class Pipeline:
             run = settle_unreadable(as_read, self.workspace)
         except Exception as error:
             failure = _failure(f"{plan.entry.path}:{plan.entry.line}", error)
-            return Evaluated(Run(plan.entry, plan.launch), Verdict(errors=(("", failure),)))
+            return Evaluated(Run(plan.entry, plan.launch), Verdict(errors=(("", failure),)), False, ())
         run = replace(run, entry=run.entry or plan.entry)
         verdict = self._apply(lambda rule: rule.check_run(run), plan.entry, run.unchecked, run.versions)
         # The evaluator's own budgets are limits too, but leave no file unread.
@@ -273,15 +263,9 @@ def _meant_to_train(plan: Plan, run: Run, workspace: Workspace) -> bool:
         return True
     script = launch.script or next(iter(run.code), "") if launch else plan.file or ""
     try:
-        return bool(launch or script.endswith((".py", ".ipynb"))) and may_train(_code(script, workspace))
+        return bool(launch or script.endswith((".py", ".ipynb"))) and may_train(code_of(script, workspace))
     except Unreadable as error:
         return error.problem.cause is Cause.LIMIT
-
-
-def _code(path: str, workspace: Workspace) -> bytes:
-    """Without comments and strings, which must decide nothing. All of a notebook runs, as under a main guard."""
-    guard = "if __name__:\n" if path.endswith(".ipynb") else ""
-    return (guard + read_module(workspace, path).masked).encode(errors="replace")
 
 
 def _failure(place: str, error: Exception) -> str:

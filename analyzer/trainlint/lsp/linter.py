@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from lsprotocol import types
@@ -21,9 +21,9 @@ from trainlint.lsp.options import Options
 from trainlint.lsp.places import Places
 from trainlint.lsp.preview import edited_files, is_worth_previewing, previewed
 from trainlint.lsp.project import Checked, Project
-from trainlint.model import Finding, Remedy, Span
+from trainlint.model import Finding, Span
 from trainlint.registry import load_errors
-from trainlint.script.interruption import Interrupted, interrupted_once, stop_if_unwanted
+from trainlint.script.interruption import Interrupted, interrupted_once
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.ignores import matches
 from trainlint.sources.workspace import Workspace
@@ -75,7 +75,7 @@ class Linter:
         projects = {project: project.checked for project in self._projects.values() if project.checked}
         edited = {path for checked in projects.values() for path in edited_files(checked)}
         if not edited:
-            return self._outcome(snapshot) if any(checked.is_preview for checked in projects.values()) else None
+            return self._outcome(snapshot) if any(checked.carrier for checked in projects.values()) else None
         path = edited.pop()
         if edited or not any(is_worth_previewing(checked, path) for checked in projects.values()):
             return None
@@ -92,7 +92,9 @@ class Linter:
         return [
             action
             for finding, checked in self._findings_at(path, selection.start.line + 1, selection.end.line + 1)
-            for action in self._actions.for_finding(finding, self._remedies(finding, checked), checked.scope.root, path)
+            for action in self._actions.for_finding(
+                finding, checked.advisor.remedies(finding), checked.scope.root, path
+            )
         ]
 
     def hover(self, path: str, position: types.Position) -> str:
@@ -104,7 +106,7 @@ class Linter:
             sections += Hover(cursor, checked.scope.root, self._places).settings(runs)
         for finding, checked in self._findings_at(path, cursor.line, cursor.line):
             hover = Hover(cursor, checked.scope.root, self._places)
-            sections += hover.advice(finding, self._remedies(finding, checked))
+            sections += hover.advice(finding, checked.advisor.remedies(finding))
         return "\n\n---\n\n".join(dict.fromkeys(sections))
 
     def _check(self, snapshot: Snapshot, rescan: bool) -> Outcome:
@@ -135,14 +137,6 @@ class Linter:
         project = self._projects.setdefault(top, Project(top, self._workspace))
         project.check(snapshot.options)
         return project
-
-    def _remedies(self, finding: Finding, checked: Checked) -> list[Remedy]:
-        """Editors ask for quick fixes after every edit, and each trial costs as much as a check."""
-        held: list[Remedy] = []
-        for remedy in finding.remedies:
-            stop_if_unwanted()
-            held += checked.advisor.remedies(replace(finding, remedies=(remedy,)))
-        return held
 
     def _results(self) -> list[Checked]:
         return [project.checked for project in self._projects.values() if project.checked]
@@ -190,7 +184,7 @@ def _stands_alone(path: str, projects: Mapping[str, Project]) -> bool:
         if checked and path in checked.analysis.read:
             return False
         if is_within(path, project.top) and (
-            checked is None or matches(path, checked.settings.exclude, checked.settings.root or project.top)
+            checked is None or matches(path, checked.scope.exclude, checked.pipeline.settings.root or project.top)
         ):
             return False
     return True

@@ -6,18 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainlint.engine import Report
+from trainlint.engine import Checker, Report
 from trainlint.engine.analysis import Analysis, analyse
-from trainlint.engine.caching.memo import Memo
-from trainlint.engine.discovery.plans import Planner
 from trainlint.engine.discovery.scope import Scope, find_scope
 from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.remedies.advisor import Advisor
 from trainlint.engine.reporting.reporter import Reporter
-from trainlint.engine.reporting.selection import require_rules
 from trainlint.lsp.line_edit import Carrier
 from trainlint.lsp.options import Options
-from trainlint.registry import load_rules
 from trainlint.script.interruption import interrupted_once
 from trainlint.settings import Settings, UsageError
 from trainlint.sources.workspace import Workspace
@@ -25,7 +21,6 @@ from trainlint.sources.workspace import Workspace
 
 @dataclass(frozen=True)
 class Checked:
-    settings: Settings
     pipeline: Pipeline
     reporter: Reporter
     scope: Scope
@@ -36,10 +31,6 @@ class Checked:
     """Its remedies are untried: a trial costs as much as the check, so it waits until the editor asks."""
     carrier: Carrier | None = None
     """In a preview, what brought the runs' results here from the last whole check."""
-
-    @property
-    def is_preview(self) -> bool:
-        return self.carrier is not None
 
     @cached_property
     def advisor(self) -> Advisor:
@@ -71,33 +62,27 @@ class Project:
             self.checked, self.fault = self._check(options.settings_for(self.top, self._workspace)), None
         except UsageError as error:
             self.fault = error
-            if self.checked:
-                self.checked = self._check_despite_fault(self.checked)
+            try:
+                self.checked = self.checked and self._check(self.checked.pipeline.settings)
+            except UsageError:
+                self.checked = None
         self._owes_check = False
 
-    def _check_despite_fault(self, last: Checked) -> Checked | None:
-        try:
-            return self._check(last.settings)
-        except UsageError:
-            return None
-
     def _check(self, settings: Settings) -> Checked:
-        rules = require_rules(load_rules())
-        if self.checked and self.checked.settings == settings:
+        if self.checked and self.checked.pipeline.settings == settings:
             self._scope = self._scope or find_scope([self.top], (), None, settings, self._workspace)
-            return self._analysed(settings, self._scope, self.checked.pipeline)
+            return self._analysed(self._scope, self.checked.pipeline)
         scope = find_scope([self.top], (), None, settings, self._workspace)
         # Typing must not keep a first check from ever finishing.
         with interrupted_once(None):
-            pipeline = Pipeline(Memo(self._workspace), Planner(settings, {}, None), rules)
-            checked = self._analysed(settings, scope, pipeline)
+            checked = self._analysed(scope, Checker(settings, self._workspace).pipeline)
         self._scope = scope
         return checked
 
-    def _analysed(self, settings: Settings, scope: Scope, pipeline: Pipeline) -> Checked:
+    def _analysed(self, scope: Scope, pipeline: Pipeline) -> Checked:
         pipeline.memo.begin_check()
-        reporter = Reporter(settings, pipeline.rules, scope.root, self._workspace)
-        analysis = analyse(scope, settings, pipeline)
+        reporter = Reporter(pipeline, scope.root)
+        analysis = analyse(scope, pipeline)
         pipeline.memo.drop_unused()
         contents = dict(self._workspace.overlay)
-        return Checked(settings, pipeline, reporter, scope, contents, analysis, reporter.report(analysis))
+        return Checked(pipeline, reporter, scope, contents, analysis, reporter.report(analysis))

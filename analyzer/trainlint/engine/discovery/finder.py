@@ -13,7 +13,7 @@ from trainlint.engine.discovery.roles import Role
 from trainlint.engine.discovery.scope import File, Scope
 from trainlint.engine.pipeline import CheckedRun, Pipeline
 from trainlint.model import Span, Truth
-from trainlint.settings import DeclaredRun, Settings
+from trainlint.settings import DeclaredRun
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.python import read_module
 from trainlint.sources.python.mask import FILLER, STRING
@@ -26,8 +26,8 @@ _PYTHON = ("python", "notebook")
 
 
 class RunFinder:
-    def __init__(self, scope: Scope, roles: Mapping[File, Role], settings: Settings, pipeline: Pipeline) -> None:
-        self._scope, self._roles, self._settings, self._pipeline = scope, roles, settings, pipeline
+    def __init__(self, scope: Scope, roles: Mapping[File, Role], pipeline: Pipeline) -> None:
+        self._scope, self._roles, self._settings, self._pipeline = scope, roles, pipeline.settings, pipeline
         self._deepspeed_below: dict[str, list[str]] = {}
         for file in self._configs("deepspeed", roles):
             for folder in folders_up(os.path.dirname(file.path), file.root):

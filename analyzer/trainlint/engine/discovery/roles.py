@@ -15,9 +15,10 @@ from trainlint.sources.job_scripts import holds_launch
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.python import read_module
 from trainlint.sources.text import decode
-from trainlint.sources.workspace import MAX_FILE_BYTES, Unreadable, Workspace
+from trainlint.sources.workspace import MAX_FILE_BYTES, Workspace
 from trainlint.stacks.core import recognise
 
+_ENABLES = b".gradient_checkpointing_enable("
 _LIMITS = {"notebook": MAX_NOTEBOOK_BYTES, "config": MAX_CONFIG_BYTES}
 
 
@@ -38,30 +39,35 @@ class Role:
 
 
 def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
-    """A named file is read in full, so that the user hears if it does not parse."""
-    try:
-        content = workspace.read_bytes(path, _LIMITS.get(kind, MAX_FILE_BYTES))
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            content = decode(path, content).readable.encode()
-        if kind == "config":
-            role = _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
-            if path.lower().endswith(".json") or role.config not in (None, "arguments") or not holds_launch(content):
-                return role
-            reason = "a launch command in YAML is not followed; give it after `--`, or declare it under `runs`"
-            return replace(role, skipped=Problem(Span(path), reason))
-        if kind not in ("python", "notebook"):
-            return Role(launches=named or may_launch(content))
-        problem = read_module(workspace, path).syntax_problem() if named else None
-        return Role(
-            launches=kind == "notebook" and may_launch(content),
-            trains=recognise.may_train(content),
-            sites=may_have_sites(content),
-            enables_checkpointing=b".gradient_checkpointing_enable(" in content,
-            problem=problem if kind == "python" else None,
-            skipped=problem if kind == "notebook" else None,
-        )
-    except Unreadable as error:
-        return Role(problem=error.problem)
+    """A named file is read in full, so that the user hears if it does not parse. Raises Unreadable."""
+    content = workspace.read_bytes(path, _LIMITS.get(kind, MAX_FILE_BYTES))
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = decode(path, content).readable.encode()
+    if kind == "config":
+        role = _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
+        if path.lower().endswith(".json") or role.config not in (None, "arguments") or not holds_launch(content):
+            return role
+        reason = "a launch command in YAML is not followed; give it after `--`, or declare it under `runs`"
+        return replace(role, skipped=Problem(Span(path), reason))
+    if kind not in ("python", "notebook"):
+        return Role(launches=named or may_launch(content))
+    problem = read_module(workspace, path).syntax_problem() if named else None
+    trains, enables = recognise.may_train(content), _ENABLES in content
+    code = code_of(path, workspace) if trains or enables else b""
+    return Role(
+        launches=kind == "notebook" and may_launch(content),
+        trains=trains and recognise.may_train(code),
+        sites=may_have_sites(content),
+        enables_checkpointing=_ENABLES in code,
+        problem=problem if kind == "python" else None,
+        skipped=problem if kind == "notebook" else None,
+    )
+
+
+def code_of(path: str, workspace: Workspace) -> bytes:
+    """Without comments and strings, which must decide nothing. All of a notebook runs, as under a main guard."""
+    guard = "if __name__:\n" if path.endswith(".ipynb") else ""
+    return (guard + read_module(workspace, path).masked).encode(errors="replace")
 
 
 def _config_role(path: str, named: bool, workspace: Workspace) -> Role:

@@ -32,6 +32,7 @@ class Scope:
     problems: tuple[Problem, ...]
     cwd: str
     root: str
+    exclude: tuple[str, ...]
     command: tuple[str, ...] = ()
     affected: frozenset[str] | None = None
     """Real paths. If given, only these files and the runs that read them are reported on."""
@@ -78,7 +79,7 @@ def find_scope(
     changed = None if affected is None else frozenset(map(os.path.realpath, affected))
     root = settings.root or next(iter(by_root), None) or project_root(cwd)
     ordered = tuple(files[path] for path in sorted(files))
-    return Scope(tops, named, ordered, tuple(problems), cwd, root, tuple(command), changed)
+    return Scope(tops, named, ordered, tuple(problems), cwd, root, settings.exclude, tuple(command), changed)
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -12,14 +12,13 @@ from trainlint import editing
 from trainlint.engine.analysis import analyse
 from trainlint.engine.caching.stamps import Stamper
 from trainlint.engine.discovery.scope import Scope
-from trainlint.engine.lines import text_at
 from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.remedies.advisor import Advisor
 from trainlint.engine.remedies.trials import Outcome
 from trainlint.engine.reporting.reporter import Reporter
 from trainlint.model import Finding, Remedy, Replace, Span
 from trainlint.registry import SEVERITY_ORDER
-from trainlint.settings import Settings, UsageError
+from trainlint.settings import UsageError
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.workspace import Reads, Workspace
 
@@ -40,19 +39,19 @@ class Fixed:
     """How many findings were cured."""
 
 
-def fix(scope: Scope, settings: Settings, pipeline: Pipeline, unsafe: bool) -> Fixed:
+def fix(scope: Scope, pipeline: Pipeline, unsafe: bool) -> Fixed:
     """Raises UsageError if a run cannot be analysed, or a file to be edited changes meanwhile."""
     original, stamper = pipeline.workspace, pipeline.memo.stamper
     states: list[dict[str, bytes]] = [{}]
     count = 0
     for _ in range(MAX_ROUNDS):
-        analysis = analyse(scope, settings, pipeline)
+        analysis = analyse(scope, pipeline)
         advisor = Advisor(pipeline, analysis, scope)
         if failure := advisor.project.failure:
             raise UsageError(f"no fix was made, since it could not be tried on every run: {failure}")
-        findings = Reporter(settings, pipeline.rules, scope.root, pipeline.workspace).report(analysis).findings
-        chosen = _choose(findings, advisor, unsafe, pipeline.workspace)
-        contents = {**states[-1], **advisor.project.under_every_name(_contents(chosen, pipeline.workspace))}
+        findings = Reporter(pipeline, scope.root).report(analysis).findings
+        chosen = _choose(findings, advisor, unsafe)
+        contents = {**states[-1], **advisor.trials.edited(edit for choice in chosen for edit in choice.edits)}
         # Also ends two remedies that undo each other.
         if contents in states:
             break
@@ -75,7 +74,7 @@ def _require_unchanged(paths: Iterable[str], as_read: Stamper, workspace: Worksp
             raise UsageError("changed while the fixes were being tried, so none was made", Span(path))
 
 
-def _choose(findings: Sequence[Finding], advisor: Advisor, unsafe: bool, workspace: Workspace) -> list[Choice]:
+def _choose(findings: Sequence[Finding], advisor: Advisor, unsafe: bool) -> list[Choice]:
     """The best remedy for each finding, errors first, as far as they hold together."""
     ranked = [f for f in sorted(findings, key=lambda finding: -SEVERITY_ORDER[finding.severity]) if f.remedies]
 
@@ -87,8 +86,7 @@ def _choose(findings: Sequence[Finding], advisor: Advisor, unsafe: bool, workspa
         return next((Choice(finding, remedy.edits, not may_change_run) for remedy in usable), None)
 
     def hold(choices: Sequence[Choice]) -> bool:
-        contents = advisor.project.under_every_name(_contents(choices, workspace))
-        outcome = advisor.trials.outcome(advisor.trials.prepare([c.finding for c in choices], contents, ()))
+        outcome = advisor.trials.outcome([c.finding for c in choices], [edit for c in choices for edit in c.edits])
         needs_safety = all(choice.must_be_safe for choice in choices)
         return outcome is Outcome.HOLDS or (outcome is Outcome.CHANGES_A_RUN and not needs_safety)
 
@@ -121,11 +119,3 @@ def _clash(one: Replace, other: Replace) -> bool:
     """Also two names for one file."""
     share_a_line = one.span.line <= other.span.end_line and other.span.line <= one.span.end_line
     return one != other and (share_a_line or one.span.path != other.span.path)
-
-
-def _contents(chosen: Sequence[Choice], workspace: Workspace) -> dict[str, bytes]:
-    edits = [
-        editing.TextEdit(edit.span.path, *text_at(workspace, edit.span).offsets(edit.span), edit.text)
-        for edit in dict.fromkeys(edit for choice in chosen for edit in choice.edits)
-    ]
-    return editing.edited_contents(edits, workspace)

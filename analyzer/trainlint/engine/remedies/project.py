@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from functools import cached_property
 
 from trainlint.engine.analysis import Analysis, analyse
@@ -28,13 +27,11 @@ class Project:
     def scope(self) -> Scope:
         if self.is_checked_whole:
             return self._checked
-        pipeline = self._pipeline
-        return find_scope(self._roots, self._checked.command, (), pipeline.planner.settings, pipeline.workspace)
+        return find_scope(self._roots, self._checked.command, (), self._pipeline.settings, self._pipeline.workspace)
 
     @cached_property
     def _whole(self) -> Analysis:
-        pipeline = self._pipeline
-        return self._analysis if self.is_checked_whole else analyse(self.scope, pipeline.planner.settings, pipeline)
+        return self._analysis if self.is_checked_whole else analyse(self.scope, self._pipeline)
 
     @cached_property
     def runs(self) -> list[CheckedRun]:
@@ -53,18 +50,3 @@ class Project:
             code = (file for file in self.scope.files if file.kind in ("python", "notebook"))
             self._replaced[name] = any(may_replace(name, f.path, self._pipeline.workspace, f.root) for f in code)
         return self._replaced[name]
-
-    def under_every_name(self, contents: Mapping[str, bytes]) -> dict[str, bytes]:
-        """An edit also reaches the runs that read the file through a link."""
-        return {
-            name: content
-            for path, content in contents.items()
-            for name in (path, *self._names.get(os.path.realpath(path), ()))
-        }
-
-    @cached_property
-    def _names(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for path in sorted({file.path for file in self._analysis.files}.union(*(run.files for run in self.runs))):
-            names.setdefault(os.path.realpath(path), []).append(path)
-        return names

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
+from functools import cached_property
 
 from trainlint.engine.analysis import Analysis, code_with_sites
 from trainlint.engine.caching.stamps import digest
@@ -13,7 +14,7 @@ from trainlint.engine.discovery.scope import File
 from trainlint.engine.pipeline import CheckedRun, Pipeline, Verdict
 from trainlint.engine.reporting.baseline import identity
 from trainlint.engine.reporting.report import finding_key
-from trainlint.model import Fact, Finding, Remedy, Run, Severity, Truth, Version, Versions
+from trainlint.model import Fact, Finding, Remedy, Replace, Run, Severity, Truth, Version, Versions
 from trainlint.sources.pins import with_framework_ranges
 from trainlint.sources.python import read_module
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -29,18 +30,10 @@ class Outcome(Enum):
     HOLDS = auto()
 
 
-@dataclass(frozen=True)
-class Trial:
-    targets: Sequence[Finding]
-    contents: Mapping[str, bytes]
-    versions: Sequence[Version]
-    runs: Sequence[CheckedRun]
-    """Those that the change reaches."""
-    files: Sequence[File]
-
-
 class Trials:
-    def __init__(self, pipeline: Pipeline, analysis: Analysis, runs: Sequence[CheckedRun]) -> None:
+    def __init__(self, pipeline: Pipeline, analysis: Analysis, runs: Sequence[CheckedRun], budget: float) -> None:
+        """`budget` is how many evaluations of a run all the trials may take."""
+        self.budget = budget
         self._pipeline, self._runs = pipeline, runs
         self._files = {file.path: file for file in analysis.files}
         self._readers: dict[str, list[CheckedRun]] = {}
@@ -52,6 +45,18 @@ class Trials:
                 self._holders.setdefault(finding_key(finding), []).append(checked)
         self._proposed: dict[File, dict[object, tuple[Remedy, ...]]] = {}
         self._holding_files = {finding_key(f): file for file, found in analysis.files.items() for f in found.findings}
+
+    def edited(self, edits: Iterable[Replace]) -> dict[str, bytes]:
+        """The files with these edits, under every name: an edit also reaches the runs that read it through a link."""
+        from trainlint.editing import edited_contents  # A check with no error tries no remedy.
+
+        contents = edited_contents(edits, self._pipeline.workspace)
+        real = {os.path.realpath(path): content for path, content in contents.items()}
+        return {name: real[target] for name, target in self._real_paths.items() if target in real} | contents
+
+    @cached_property
+    def _real_paths(self) -> dict[str, str]:
+        return {path: os.path.realpath(path) for path in sorted({*self._files, *self._readers})}
 
     def is_of_a_file(self, finding: Finding) -> bool:
         return finding_key(finding) in self._holding_files
@@ -67,25 +72,40 @@ class Trials:
         asked = [remedy.changes for remedy in finding.remedies]
         return tuple(r for r in self._proposed[file].get(finding_key(finding), ()) if r.changes in asked)
 
-    def prepare(self, targets: Sequence[Finding], contents: Mapping[str, bytes], versions: Sequence[Version]) -> Trial:
+    def outcome(
+        self, targets: Sequence[Finding], edits: Iterable[Replace], versions: Sequence[Version] = ()
+    ) -> Outcome:
+        """A trial that the budget does not cover fails."""
+        contents = self.edited(edits)
         holding = [self._holding_files[key] for key in map(finding_key, targets) if key in self._holding_files]
         runs = [checked for path in contents for checked in self._readers.get(path, ())]
         if versions:
             runs += (checked for finding in targets for checked in self._holders.get(finding_key(finding), ()))
             runs += (checked for file in holding for checked in self._readers.get(file.path, ()))
             runs += list(self._sharing_pins(runs, versions))[:MAX_RUNS_SHARING_A_PIN]
+        runs = list({id(checked): checked for checked in runs}.values())
+        if (cost := max(len(runs), 1)) > self.budget:
+            return Outcome.FAILS
+        self.budget -= cost
         files = [*holding, *(self._files[path] for path in contents if path in self._files)]
-        return Trial(targets, contents, versions, list({id(checked): checked for checked in runs}.values()), files)
-
-    def outcome(self, trial: Trial) -> Outcome:
         key = digest(
-            list(map(finding_key, trial.targets)),
-            [(path, digest(content)) for path, content in trial.contents.items()],
-            trial.versions,
-            [(checked.source, checked.token) for checked in trial.runs],
-            [(file, [checked.token for checked in self._readers.get(file.path, ())]) for file in trial.files],
+            list(map(finding_key, targets)),
+            [(path, digest(content)) for path, content in contents.items()],
+            versions,
+            [(checked.source, checked.token) for checked in runs],
+            [(file, [checked.token for checked in self._readers.get(file.path, ())]) for file in files],
         )
-        return self._pipeline.memo.get(f"trial {key}", lambda: self._run(trial)).value
+
+        def run() -> Outcome:
+            changed, workspace = self._pipeline.trial(contents, versions), self._pipeline.workspace
+            with changed.workspace.recording() as reads:
+                breaks = any(_parses(path, workspace) and not _parses(path, changed.workspace) for path in contents)
+                is_allowed = all(_allowed(version, checked.run) for version in versions for checked in runs)
+                outcome = self._compare(targets, runs, files, changed) if is_allowed and not breaks else Outcome.FAILS
+            workspace.depend_on(reads)
+            return outcome
+
+        return self._pipeline.memo.get(f"trial {key}", run).value
 
     def _sharing_pins(self, runs: Sequence[CheckedRun], versions: Sequence[Version]) -> Iterator[CheckedRun]:
         sources = (checked.run.versions[version.library].source for checked in runs for version in versions)
@@ -94,39 +114,31 @@ class Trials:
             if any(checked.run.versions[version.library].cited().span in pins for version in versions):
                 yield checked
 
-    def _run(self, trial: Trial) -> Outcome:
-        if not all(_allowed(version, checked.run) for version in trial.versions for checked in trial.runs):
-            return Outcome.FAILS
-        changed = self._pipeline.trial(trial.contents, trial.versions)
-        with changed.workspace.recording() as reads:
-            outcome = self._compare(trial, changed)
-        self._pipeline.workspace.depend_on(reads)
-        return outcome
-
-    def _compare(self, trial: Trial, changed: Pipeline) -> Outcome:
+    def _compare(
+        self, targets: Sequence[Finding], runs: Sequence[CheckedRun], files: Sequence[File], changed: Pipeline
+    ) -> Outcome:
+        """`runs` and `files` are those that the change reaches."""
         pipeline = self._pipeline
-        if any(_parses(path, pipeline.workspace) and not _parses(path, changed.workspace) for path in trial.contents):
-            return Outcome.FAILS
-        sources = dict.fromkeys(checked.source for checked in trial.runs)
+        sources = dict.fromkeys(checked.source for checked in runs)
         before, after = pipeline.runs(list(sources)), changed.runs(list(sources))
         aligned = len(before) == len(after)
         twins = list(zip(before, after, strict=True)) if aligned else []
         if any(_hides_facts(old.run, new.run) or _repeats(new.run) > _repeats(old.run) for old, new in twins):
             return Outcome.FAILS
-        reached = {checked.token for checked in trial.runs}
+        reached = {checked.token for checked in runs}
         pairs = (
             [(old.verdict, new.verdict, old.token in reached) for old, new in twins]
             if aligned
             else [(_joined(before), _joined(after), True)]
         )
-        code = (*code_with_sites(trial.runs, pipeline), *code_with_sites(after, changed), *trial.files)
+        code = (*code_with_sites(runs, pipeline), *code_with_sites(after, changed), *files)
         files = list({file.path: file for file in code}.values())
         others = [checked for checked in self._runs if checked.source not in sources]
         old_files = pipeline.files(files, [checked for checked in (*others, *before) if checked.counts])
         new_files = changed.files(files, [checked for checked in (*others, *after) if checked.counts])
         pairs += ((old, new, True) for old, new in zip(old_files, new_files, strict=True))
 
-        keys = set(map(finding_key, trial.targets))
+        keys = set(map(finding_key, targets))
         seen = {finding_key(finding) for old, _, must_lose in pairs if must_lose for finding in old.findings}
         if not keys <= seen or any(
             _harmed(old, new, "error") or (must_lose and not self._lost(keys, old, new, changed.workspace))

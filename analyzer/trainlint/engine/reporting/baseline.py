@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -115,42 +114,6 @@ def known_launches(runs: Sequence[CheckedRun], root: str, workspace: Workspace) 
     return known
 
 
-def renewed(
-    old: Mapping[str, Accepted],
-    part: Mapping[str, Accepted],
-    whole: Mapping[str, Accepted],
-    was_checked: Callable[[Accepted], bool],
-) -> list[Accepted]:
-    """`old` with the findings of `part` accepted. An entry goes if it was checked and `whole` lacks it."""
-    entries = {key: entry for key, entry in old.items() if key in whole or not was_checked(entry)}
-    for key, fresh in part.items():
-        before, now = entries.get(key, fresh), whole.get(key, fresh)
-        # The part's own launches, and those others that were accepted and still have the error.
-        was_error = before.severity == "error"
-        kept = {
-            known for known in now.launches or () if was_error and (before.launches is None or known in before.launches)
-        }
-        standing = min(before.severity, now.severity, key=SEVERITY_ORDER.__getitem__)
-        severity = max(fresh.severity, standing, key=SEVERITY_ORDER.__getitem__)
-        launches = tuple(sorted(kept.union(fresh.launches or ()))) if severity == "error" else None
-        entries[key] = replace(fresh, severity=severity, launches=launches)
-    return list(entries.values())
-
-
-def write_baseline(path: str, entries: Collection[Accepted]) -> None:
-    from trainlint.editing import write_files
-
-    findings = [
-        {"path": entry.path, "code": entry.code, "severity": entry.severity, "fingerprint": entry.fingerprint}
-        | ({} if entry.launches is None else {"launches": [launch._asdict() for launch in entry.launches]})
-        for entry in sorted(entries, key=lambda entry: (entry.path, entry.code, entry.severity, entry.fingerprint))
-    ]
-    for problem in write_files(
-        {path: json.dumps({"version": VERSION, "findings": findings}, indent=2).encode() + b"\n"}
-    ):
-        raise UsageError(problem.reason, problem.span)
-
-
 def read_baseline(path: str, workspace: Workspace) -> dict[str, Accepted]:
     """The entries by fingerprint."""
     try:
@@ -165,17 +128,6 @@ def read_baseline(path: str, workspace: Workspace) -> dict[str, Accepted]:
         raise UsageError(f"not valid JSON: {error.msg.lower()}", place) from None
     except (KeyError, TypeError, ValueError, RecursionError):
         raise UsageError("not a trainlint baseline", Span(path)) from None
-
-
-def read_to_overwrite(path: str, workspace: Workspace) -> dict[str, Accepted]:
-    """Raises UsageError for any other kind of file. A JSON report reads like a baseline, but has more keys."""
-    if not os.path.exists(path) or (os.path.isfile(path) and not os.path.getsize(path)):
-        return {}
-    with suppress(UsageError):
-        entries = read_baseline(path, workspace)
-        if json.loads(workspace.read_bytes(path)).keys() == {"version", "findings"}:
-            return entries
-    raise UsageError("not a baseline, so it was not overwritten; if it is a damaged one, delete it first", Span(path))
 
 
 def portable(path: str, root: str) -> str:

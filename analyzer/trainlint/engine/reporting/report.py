@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trainlint.model import Finding, Problem, Reach, Severity, Span
@@ -35,6 +36,9 @@ class Report:
             failures=(*self.failures, *(problem for problem in self.unfollowed if problem.span in lost)),
             unchecked=tuple(problem for problem in self.unchecked if problem.span not in lost),
         )
+
+    def with_errors(self, errors: Iterable[str]) -> Report:
+        return replace(self, internal_errors=tuple(dict.fromkeys([*errors, *self.internal_errors])))
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity == severity for finding in self.findings)

@@ -6,24 +6,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainlint.engine.analysis import Analysis
-from trainlint.engine.pipeline import CheckedRun
+from trainlint.engine.pipeline import CheckedRun, Pipeline
 from trainlint.engine.reporting.baseline import Accepted, Baseline, known_launches, portable, with_fingerprints
 from trainlint.engine.reporting.faults import Sighting, by_fault, citing, citing_its_run, merged, without_superseded
 from trainlint.engine.reporting.report import Report, finding_key
 from trainlint.engine.reporting.selection import Selection
 from trainlint.engine.reporting.suppressions import Suppressions, UnusedSuppression
-from trainlint.model import Finding, Reason, Rule, Span
+from trainlint.model import Finding, Reason, Span
 from trainlint.registry import SEVERITY_ORDER, supersede
-from trainlint.settings import Settings
-from trainlint.sources.workspace import Workspace
 
 
 class Reporter:
-    def __init__(self, settings: Settings, rules: Sequence[Rule], root: str, workspace: Workspace) -> None:
+    def __init__(self, pipeline: Pipeline, root: str) -> None:
         """Raises UsageError for an unknown rule or a bad baseline, before any time is spent on analysis."""
-        self._settings, self._rules, self._root, self._workspace = settings, rules, root, workspace
-        self._selection = Selection(settings, rules, root)
-        self._baseline = Baseline(settings.baseline, root, workspace)
+        self._settings, self._rules, self._workspace = pipeline.settings, pipeline.rules, pipeline.workspace
+        self._root = root
+        self._selection = Selection(self._settings, self._rules, root)
+        self._baseline = Baseline(self._settings.baseline, root, self._workspace)
 
     def report(self, analysis: Analysis) -> Report:
         """The findings still hold the remedies that their rules proposed, untried."""
