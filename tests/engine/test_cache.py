@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -155,3 +156,5 @@ def test_codec_keeps_values_and_sharing_and_refuses_other_objects():
     decoded = codec.decode(codec.encode(value))
     assert (decoded, decoded[0] is decoded[1]) == (value, True)
     assert codec.encode([Path("/x")]) is None
+    with pytest.raises(TypeError, match="not one of our"):
+        codec.decode(pickle.dumps(Path("/x")))

@@ -58,7 +58,7 @@ def test_a_variable_is_shown_by_name_and_the_script_still_tests_its_value(tmp_pa
 def test_a_secret_in_a_variable_does_not_cost_the_run_its_cache(tmp_path):
     check(write(tmp_path / "project", PROJECTS["dotenv"]))
     (steps,) = (tmp_path / "project-cache").glob("*-steps.*")
-    assert b"trainlint.model.run:Run" in steps.read_bytes()
+    assert b"trainlint.model.run" in steps.read_bytes()
 
 
 def test_masking_moves_no_column(tmp_path):

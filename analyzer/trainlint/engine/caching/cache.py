@@ -55,16 +55,12 @@ class DiskCache:
     def save(self, part: str, value: Any, plugins: list[str]) -> None:
         """`plugins` are the files and folders that the rules came from."""
         data = marshal.dumps((plugins, _code_stamp(plugins), value))
-        temporary = self._path(f"{part}-{os.urandom(6).hex()}")
-        try:
+        # A write that is cut short, or crosses another command's, fails its checksum.
+        with suppress(OSError):
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
-            with open(temporary, "xb") as file:
+            with open(self._path(part), "wb") as file:
                 file.write(self._checksum(data) + data)
-            os.replace(temporary, self._path(part))
             self._prune()
-        except OSError:
-            with suppress(OSError):
-                os.unlink(temporary)
 
     def _path(self, part: str) -> str:
         return os.path.join(self._folder, f"{self._name}-{part}{_SUFFIX}")
