@@ -88,6 +88,7 @@ def test_standard_library_files_parse_as_they_do_whole(library):
         "x = 1",
         "\fdef f():\n\treturn 1if x else 2\n\f\nx = \\\n1\n",
         "match a, b:\n case (1 | -2) as c, [d, *_], {'k': None, **e}, F(g, h=i.j), () if k: pass\n case _: pass\n",
+        "match é:\n  case {'é': [a,  # :\n b]} | 'é': pass\n  case *a, b if c: x = 'é\\u00e9\\101\\\n'\n",
         "class A:\n    x = [\n1]\n    class B:\n        def f(self): ...\n    y = 2\n",
         "(é): int = 'é'; y = 1\n",
     ],

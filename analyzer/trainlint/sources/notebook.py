@@ -27,10 +27,6 @@ class Cell:
     kind: str
     text: Text
 
-    @property
-    def source(self) -> str:
-        return self.text.content
-
 
 @dataclass(frozen=True)
 class Notebook:

@@ -14,6 +14,7 @@ from trainlint.sources.pins.libraries import LIBRARIES, normalise, packages_of
 from trainlint.sources.pins.manifests import Manifest
 from trainlint.sources.pins.ranges import holds, spanning
 from trainlint.sources.pins.requirement import Pin
+from trainlint.sources.pins.setup_script import parse_setup_script
 from trainlint.sources.text import decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -24,19 +25,12 @@ CHECKOUT = "this is a checkout of"
 
 Parser = Callable[[str, bytes], Manifest]
 
-
-def _parse_setup_script(path: str, content: bytes) -> Manifest:
-    from trainlint.sources.pins.setup_script import parse_setup_script
-
-    return parse_setup_script(path, content)
-
-
 _PARSERS: dict[str, Parser] = {
     r"(?:.*[-_.])?(?:requirements?|constraints).*\.(?:txt|in|lock)": manifests.parse_requirements,
     r"(?:uv|poetry|pdm)\.lock|pylock(?:\..+)?\.toml": manifests.parse_lock,
     r"pipfile\.lock": manifests.parse_pipfile_lock,
     r"pyproject\.toml": manifests.parse_pyproject,
-    r"setup\.py": _parse_setup_script,
+    r"setup\.py": parse_setup_script,
     r"setup\.cfg": manifests.parse_setup_cfg,
     r"(?:.*[-_.])?(?:environment|env|conda)(?:[-_.].*)?\.ya?ml": manifests.parse_conda,
 }

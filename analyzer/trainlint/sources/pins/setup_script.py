@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 
 from trainlint.sources.pins.manifests import Manifest
 from trainlint.sources.pins.requirement import Pin, pip_pin, placed
 from trainlint.sources.python import last_name
+from trainlint.sources.python.parsing import host_tree
 from trainlint.sources.text import Text, decode
 
 MAX_SETUP_BYTES = 256 * 1024
@@ -21,17 +21,15 @@ def parse_setup_script(path: str, content: bytes) -> Manifest:
         return Manifest()
     text = decode(path, content)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text.content)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        tree = host_tree(text.content)
+    except SyntaxError:
         return Manifest()
     nodes = list(ast.walk(tree))
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     options = {
         option.arg: option.value for call in calls if last_name(call.func) == "setup" for option in call.keywords
     }
-    assigned = {_name(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
+    assigned = {last_name(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
 
     def option(keyword: str) -> ast.expr | None:
         value = options.get(keyword)
@@ -46,10 +44,6 @@ def parse_setup_script(path: str, content: bytes) -> Manifest:
             pins += _pins(text, node.args, conditional=True)
     name = option("name")
     return Manifest(tuple(pins), project=str(name.value) if isinstance(name, ast.Constant) else "")
-
-
-def _name(node: ast.expr) -> str:
-    return node.id if isinstance(node, ast.Name) else ""
 
 
 def _pins(text: Text, elements: list[ast.expr], conditional: bool) -> list[Pin]:

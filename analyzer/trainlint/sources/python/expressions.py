@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ast
+import codecs
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import libcst as cst
 
-from trainlint.sources.python.strings import literal_value
 from trainlint.sources.python.tokens import Cursor, FixedCursor
 
 LOAD, STORE, DELETE = ast.Load(), ast.Store(), ast.Del()
-CONSTANTS = {"True": True, "False": False, "None": None}
+_CONSTANTS = {"True": True, "False": False, "None": None}
 BINARY: dict[str, ast.operator] = {
     "Add": ast.Add(), "Subtract": ast.Sub(), "Multiply": ast.Mult(), "Divide": ast.Div(), "Modulo": ast.Mod(),
     "FloorDivide": ast.FloorDiv(), "Power": ast.Pow(), "LeftShift": ast.LShift(), "RightShift": ast.RShift(),
@@ -24,6 +25,16 @@ _COMPARISONS: dict[str, ast.cmpop] = {
     "Equal": ast.Eq(), "NotEqual": ast.NotEq(), "LessThan": ast.Lt(), "LessThanEqual": ast.LtE(), "In": ast.In(),
     "GreaterThan": ast.Gt(), "GreaterThanEqual": ast.GtE(), "NotIn": ast.NotIn(), "Is": ast.Is(), "IsNot": ast.IsNot(),
 }  # fmt: skip
+_BYTES_ESCAPE = r"""\\(?:[\n\\'"abfnrtv]|[0-7]{1,3}|x..)"""
+_TEXT_ESCAPE = rf"{_BYTES_ESCAPE}|\\(?:u.{{4}}|U.{{8}}|N{{[^}}]*}})"
+
+
+def _literal_value(body: str, prefix: str) -> str | bytes:
+    """The value of the text between a literal's quotes. The codec gets only known escapes, since it warns of others."""
+    if "\\" in body and "r" not in prefix:
+        escape = _BYTES_ESCAPE if "b" in prefix else _TEXT_ESCAPE
+        body = re.sub(escape, lambda found: codecs.decode(found[0], "unicode_escape"), body)
+    return body.encode("latin-1") if "b" in prefix else body
 
 
 def identifier(name: cst.Name) -> str:
@@ -127,7 +138,7 @@ class Expressions:
 
     def _name(self, node: cst.Name) -> ast.expr:
         name = self.name(node)
-        return ast.Constant(CONSTANTS[name]) if node.value in CONSTANTS else ast.Name(name, LOAD)
+        return ast.Constant(_CONSTANTS[name]) if node.value in _CONSTANTS else ast.Name(name, LOAD)
 
     def _constant(self, value: Any) -> ast.expr:
         self.cursor.index += 1
@@ -257,7 +268,7 @@ class Expressions:
         literals.append(node)
         self.cursor.index += len(literals)
         if all(type(literal) is cst.SimpleString for literal in literals):
-            values: list[Any] = [literal_value(literal.raw_value, literal.prefix) for literal in literals]
+            values: list[Any] = [_literal_value(literal.raw_value, literal.prefix) for literal in literals]
             return ast.Constant(values[0][:0].join(values), "u" if literals[0].value[0] == "u" else None)
         whole = self.cursor.place(ast.JoinedStr([]), self.cursor.index - len(literals))
         inside = Expressions(FixedCursor(whole))
@@ -267,13 +278,13 @@ class Expressions:
         """The text and fields of an f-string or a t-string."""
         for part in parts:
             if isinstance(part, cst.SimpleString):
-                yield str(literal_value(part.raw_value, prefix))
+                yield str(_literal_value(part.raw_value, prefix))
             elif hasattr(part, "parts"):
                 yield from self._pieces(part.parts, prefix)
             elif hasattr(part, "expression"):
                 yield from self._field(part, prefix)
             else:
-                yield str(literal_value(part.value.replace("{{", "{").replace("}}", "}"), prefix))
+                yield str(_literal_value(part.value.replace("{{", "{").replace("}}", "}"), prefix))
 
     def _field(self, node: cst.FormattedStringExpression, prefix: str) -> Iterator[str | ast.expr]:
         conversion = node.conversion or ("r" if node.equal and node.format_spec is None else None)

@@ -198,7 +198,7 @@ def _from_source(path: str, content: bytes) -> PythonModule:
 def _from_notebook(path: str, content: bytes) -> PythonModule:
     notebook = parse_notebook(path, content)
     cells = [cell for cell in notebook.cells if cell.kind == "code" and notebook.language == "python"]
-    sources = [plain_python(_with_lf(cell.source)) + "\n" for cell in cells]
+    sources = [plain_python(_with_lf(cell.text.content)) + "\n" for cell in cells]
     starts = accumulate(map(len, sources), initial=0)
     numbered = [(cell.number, start) for cell, start in zip(cells, starts, strict=False)]
     return PythonModule(Text(path, "".join(sources)), numbered)

@@ -54,13 +54,13 @@ def _parses_on_host(code: str) -> bool:
         symtable.symtable(code, "", "exec")
         return True
     try:
-        _host_parse(code)
+        host_tree(code)
     except SyntaxError:
         return False
     return True
 
 
-def _host_parse(code: str) -> ast.Module:
+def host_tree(code: str) -> ast.Module:
     """Parse with this interpreter, silently. Raises SyntaxError."""
     try:
         with warnings.catch_warnings():
@@ -101,7 +101,7 @@ def _parse(code: str, masked: str, line: int, indented: bool) -> list[ast.stmt]:
 def _second_opinion(code: str, line: int, failed_line: int | None) -> list[ast.stmt]:
     """libcst refuses a few valid forms, such as `(a): int`, and Python words its errors better."""
     try:
-        tree = _host_parse(code)
+        return parse_on_host(code, line)
     except SyntaxError as error:
         at = error.lineno or 1
         if failed_line and _MAY_BE_NEWER.fullmatch(error.msg) and failed_line > _next_code_line(code, at):
@@ -109,6 +109,11 @@ def _second_opinion(code: str, line: int, failed_line: int | None) -> list[ast.s
             raise Refused("invalid syntax", line + min(failed_line, code.rstrip().count("\n") + 1) - 1) from None
         reason = error.msg.partition(" (detected at")[0].partition(" on line ")[0]
         raise Refused(reason, line + at - 1, max((error.offset or 1) - 1, 0)) from None
+
+
+def parse_on_host(code: str, line: int) -> list[ast.stmt]:
+    """The statements of `code`, which starts on `line`, with columns in characters. Raises SyntaxError."""
+    tree = host_tree(code)
     lines = [text.encode(errors="surrogatepass") for text in code.split("\n")]
     node: Any
     for node in ast.walk(tree):

@@ -8,14 +8,14 @@ from typing import Any
 
 import libcst as cst
 
-from trainlint.sources.python.expressions import BINARY, DELETE, kind
-from trainlint.sources.python.patterns import Patterns
+from trainlint.sources.python.expressions import BINARY, DELETE, Expressions, kind
+from trainlint.sources.python.parsing import parse_on_host
 
 _NO_TYPE_PARAMETERS: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
 _NOT_LAZY: dict[str, Any] = {"is_lazy": 0} if "is_lazy" in ast.Import._fields else {}
 
 
-class Statements(Patterns):
+class Statements(Expressions):
     def statements(self, nodes: Sequence[Any]) -> list[ast.stmt]:
         lowered: list[ast.stmt] = []
         for node in nodes:
@@ -43,7 +43,7 @@ class Statements(Patterns):
 
     def _skip_type_parameters(self, node: Any) -> None:
         if node.type_parameters:
-            self.cursor.skip_past("]")
+            self.cursor.step()
 
     def _definition(self, node: cst.FunctionDef | cst.ClassDef) -> ast.stmt:
         decorators = [self.after(1, decorator.decorator) for decorator in node.decorators]
@@ -109,9 +109,20 @@ class Statements(Patterns):
         self.cursor.index += 1
         for case in node.cases:
             self.cursor.index += 1
-            pattern = self.pattern(case.pattern)
+            pattern = self._pattern()
             lowered.cases.append(ast.match_case(pattern, self.optional(1, case.guard), self._block(case)))
         return lowered
+
+    def _pattern(self) -> ast.pattern:
+        """The syntax of patterns is as old as the oldest host, so the host parses them, at their own place."""
+        cursor = self.cursor
+        start = cursor.matches[cursor.index].start()
+        while cursor.tokens[cursor.index] not in ("if", ":"):
+            cursor.step()
+        (line, column), text = cursor.position(start), cursor.code[start : cursor.matches[cursor.index - 1].end()]
+        statement = parse_on_host(f"match 0:\n case \\\n{' ' * column}{text}: pass", line - 2)[0]
+        assert isinstance(statement, ast.Match)
+        return statement.cases[0].pattern
 
     def _assign(self, node: cst.Assign) -> ast.stmt:
         targets = []

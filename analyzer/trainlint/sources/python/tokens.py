@@ -24,6 +24,7 @@ class Cursor:
     """Moves over the tokens while a tree is lowered in source order."""
 
     def __init__(self, code: str, masked: str, first_line: int) -> None:
+        self.code = code
         self.matches = list(_TOKEN.finditer(masked))
         self.tokens = [*map(re.Match.group, self.matches), ""]
         self.index = 0
@@ -34,12 +35,11 @@ class Cursor:
         if self.tokens[self.index] == token:
             self.index += 1
 
-    def skip_past(self, closer: str) -> None:
-        """Move over a bracketed group, from its opening bracket."""
-        opener = self.tokens[self.index]
+    def step(self) -> None:
+        """Move over one token or, from an opening bracket, over all that it holds."""
         depth = 0
         while True:
-            depth += (self.tokens[self.index] == opener) - (self.tokens[self.index] == closer)
+            depth += (self.tokens[self.index] in ("(", "[", "{")) - (self.tokens[self.index] in (")", "]", "}"))
             self.index += 1
             if not depth:
                 return
