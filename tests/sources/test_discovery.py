@@ -15,9 +15,8 @@ from trainlint.sources.workspace import Workspace
 
 
 def found(root, *paths, exclude=(), overlay=None):
-    result = discover([str(root / path) for path in paths or ["."]], Workspace(overlay), exclude, str(root))
-    files = [*result.python, *result.notebooks, *result.shell, *result.makefiles, *result.configs]
-    problems = [f"{os.path.relpath(problem.span.path, root)}: {problem.reason}" for problem in result.problems]
+    files, passed = discover([str(root / path) for path in paths or ["."]], Workspace(overlay), exclude, str(root))
+    problems = [f"{os.path.relpath(problem.span.path, root)}: {problem.reason}" for problem in passed]
     return sorted(os.path.relpath(path, root) for path in files) + problems
 
 
@@ -133,7 +132,7 @@ def test_a_large_config_is_kept_so_that_it_is_reported(tmp_path):
 
 def listed(root):
     """The files found, and the places that are listed as past a limit."""
-    problems = discover([str(root)], Workspace(), (), str(root)).problems
+    _, problems = discover([str(root)], Workspace(), (), str(root))
     assert all(problem.cause is Cause.LIMIT for problem in problems)
     return [name for name in found(root) if ": " not in name], [os.path.relpath(p.span.path, root) for p in problems]
 
@@ -214,8 +213,8 @@ def test_without_a_gitignore_no_program_or_parser_is_loaded(tmp_path):
     write(tmp_path, {"a.py": "", ".git/config": "[core]\nfsmonitor = touch ran\n", ".git/info/exclude": "# none\n"})
     script = (
         "import os, sys; from trainlint.sources.discovery import *;"
-        "found = discover(['.'], Workspace(), [], os.getcwd());"
-        "print(len(found.python), {'pathspec', 'subprocess'} & set(sys.modules))"
+        "found, _ = discover(['.'], Workspace(), [], os.getcwd());"
+        "print(len(found), {'pathspec', 'subprocess'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "1 set()\n"
 

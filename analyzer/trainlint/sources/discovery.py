@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 
 from trainlint.model import Cause, Problem, Span
@@ -55,20 +54,13 @@ _ROOT_MARKS = (".git", ".hg", "trainlint.toml")
 _PACKAGE_MARKS = ("pyproject.toml", "setup.py", "requirements.txt")
 
 
-@dataclass
-class Discovered:
-    python: list[str] = field(default_factory=list)
-    notebooks: list[str] = field(default_factory=list)
-    shell: list[str] = field(default_factory=list)
-    makefiles: list[str] = field(default_factory=list)
-    configs: list[str] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
-
-
 def discover(
     paths: Sequence[str], workspace: Workspace, exclude: Sequence[str], root: str, exclude_root: str | None = None
-) -> Discovered:
-    """A named file or folder counts even if it is ignored or excluded. Links to folders below it are not followed."""
+) -> tuple[dict[str, str], list[Problem]]:
+    """Each file's kind, and what was passed over.
+
+    A named file or folder counts even if it is ignored or excluded. Links to folders below it are not followed.
+    """
     walk = _Walk(workspace)
     excluded = Ignores(tuple(Glob(pattern, exclude_root or root) for pattern in exclude))
     for path in dict.fromkeys(map(os.path.abspath, paths)):
@@ -77,21 +69,18 @@ def discover(
         elif not workspace.is_file(path):
             reason = "not a regular file" if workspace.exists(path) else "no such file or directory"
             walk.problems.append(Problem(Span(path), reason))
-        elif kind := _kind(path, workspace):
-            walk.found.append((path, kind))
+        elif kind := kind_of(path, workspace):
+            walk.found[path] = kind
         elif may_be_script(os.path.basename(path)) and holds_launch(_head(path, workspace)):
-            walk.found.append((path, "shell"))
-    by_kind = (
-        sorted({path for path, kind in walk.found if kind == wanted})
-        for wanted in ("python", "notebook", "shell", "makefile", "config")
-    )
-    python, notebooks, shell, makefiles, configs = by_kind
-    return Discovered(python, notebooks, shell, makefiles, configs, list(dict.fromkeys(walk.problems)))
+            walk.found[path] = "shell"
+    return walk.found, list(dict.fromkeys(walk.problems))
 
 
-def kind_of(path: str) -> str | None:
+def kind_of(path: str, workspace: Workspace | None = None) -> str | None:
     """One of "python", "notebook", "shell", "makefile" and "config", by the file's name or else its first lines."""
-    return _kind(path, Workspace())
+    if kind := _kind_by_name(os.path.basename(path)):
+        return kind
+    return "shell" if starts_like_script(_head(path, workspace or Workspace())) else None
 
 
 def project_root(path: str) -> str:
@@ -117,12 +106,6 @@ def _kind_by_name(name: str) -> str | None:
     if name.startswith("._"):
         return None  # macOS keeps a file's metadata in such a twin.
     return "makefile" if name in _MAKEFILES else _KINDS.get(name[name.rfind(".") :].lower())
-
-
-def _kind(path: str, workspace: Workspace) -> str | None:
-    if kind := _kind_by_name(os.path.basename(path)):
-        return kind
-    return "shell" if starts_like_script(_head(path, workspace)) else None
 
 
 def _head(path: str, workspace: Workspace) -> bytes:
@@ -161,7 +144,7 @@ def _likeliest(names: Sequence[str], allowance: int) -> tuple[Sequence[str], Seq
 class _Walk:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
-        self.found: list[tuple[str, str]] = []
+        self.found: dict[str, str] = {}
         self.problems: list[Problem] = []
         self._entries_seen = self._opened = 0
 
@@ -244,8 +227,7 @@ class _Walk:
                 return None
         if path.lower().endswith(".json") and self._is_large_data(path):
             return None
-        self.found.append((path, kind or "shell"))
-        return kind or "shell"
+        return self.found.setdefault(path, kind or "shell")
 
     def _is_large_data(self, path: str) -> bool:
         """A JSON file past the limit is kept, to be reported, only if it starts like a config."""

@@ -17,7 +17,8 @@ Syntax: TypeAlias = Literal["json", "yaml"]
 
 def read_document(workspace: Workspace, path: str, syntax: Syntax | None = None) -> Document:
     """With no `syntax`, a .yaml or .yml file is YAML and any other is JSON."""
-    parser = _parse_yaml_file if _is_yaml(path, syntax) else _parse_json_file
+    is_yaml = syntax == "yaml" or (syntax is None and path.lower().endswith((".yaml", ".yml")))
+    parser = _parse_yaml_file if is_yaml else _parse_json_file
     try:
         return workspace.parsed(path, parser, MAX_CONFIG_BYTES)
     except Unreadable as error:
@@ -28,10 +29,6 @@ def parse_document(path: str, text: str, syntax: Syntax) -> Document:
     """Positions count from the start of `text`."""
     bom = codecs.BOM_UTF8 if text.startswith("\ufeff") else b""
     return _parse(Text(path, text.removeprefix("\ufeff"), bom=bom), syntax)
-
-
-def _is_yaml(path: str, syntax: Syntax | None) -> bool:
-    return syntax == "yaml" or (syntax is None and path.lower().endswith((".yaml", ".yml")))
 
 
 def _parse_json_file(path: str, content: bytes) -> Document:

@@ -71,11 +71,9 @@ def find_scope(
     problems: list[Problem] = []
     for root, group in by_root.items():
         within = [*group, *(path for path in named if is_within(path, root))]
-        found = discover(within, workspace, settings.exclude, root, settings.root)
-        kinds = {"python": found.python, "notebook": found.notebooks, "shell": found.shell}
-        for kind, listed in {**kinds, "makefile": found.makefiles, "config": found.configs}.items():
-            files.update({path: File(path, kind, root, path in named) for path in listed})
-        problems += found.problems
+        kinds, passed_over = discover(within, workspace, settings.exclude, root, settings.root)
+        files.update({path: File(path, kind, root, path in named) for path, kind in kinds.items()})
+        problems += passed_over
     changed = None if affected is None else frozenset(map(os.path.realpath, affected))
     root = settings.root or next(iter(by_root), None) or project_root(cwd)
     ordered = tuple(files[path] for path in sorted(files))
