@@ -73,24 +73,7 @@ def check(
     if write_baseline and (affected or diff):
         raise UsageError("--write-baseline cannot be combined with --affected or --diff")
     tops, changed = ([], [*(paths or ()), *_deleted_in_commit()]) if affected else (paths or [], None)
-    settings = options.settings_from(
-        tops,
-        config,
-        select=select,
-        ignore=ignore,
-        exclude=exclude,
-        output_format=output_format,
-        fail_on=fail_on,
-        strict=strict,
-        target=target,
-        python=python,
-        model_folder=model_folder,
-        gpu=gpu,
-        deepspeed=deepspeed,
-        accelerate_config=accelerate_config,
-        baseline=baseline,
-        report_unused_suppressions=report_unused_suppressions,
-    )
+    settings = options.settings_from(**{**context.params, "paths": tops})
     checker = Checker(
         replace(settings, baseline=None) if write_baseline else settings,
         cache=None if no_cache else cache_folder(),

@@ -4,32 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from enum import Enum
+from dataclasses import fields, replace
 from typing import Annotated, Any
 
 import typer
 
+from trainlint.model import Severity
+from trainlint.settings import OutputFormat as Format
 from trainlint.settings import Settings, UsageError, load_settings
-
-
-class Format(str, Enum):
-    full = "full"
-    concise = "concise"
-    json = "json"
-    github = "github"
-    sarif = "sarif"
-
-
-class Level(str, Enum):
-    error = "error"
-    warning = "warning"
-    note = "note"
-
 
 Paths = Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help="Files and folders. [default: .]")]
 OutputFormat = Annotated[Format | None, typer.Option(help="How to print the result. [default: full]")]
-FailOn = Annotated[Level | None, typer.Option(help="The least severity that gives exit status 1. [default: error]")]
+FailOn = Annotated[Severity | None, typer.Option(help="The least severity that gives exit status 1. [default: error]")]
 ExitZero = Annotated[bool, typer.Option("--exit-zero", help="Exit with 0 whatever is found.")]
 Select = Annotated[list[str] | None, typer.Option(metavar="RULES", help="Codes, prefixes or names to report.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="RULES", help="Codes, prefixes or names to leave out.")]
@@ -48,22 +34,18 @@ _FILES = ("deepspeed", "accelerate_config", "baseline")
 
 
 def settings_from(paths: Sequence[str] | None, config: str | None = None, **options: Any) -> Settings:
-    """The project's settings under the `options` that were given, each by its name in Settings."""
+    """The project's settings under those of a command's `options` that were given and are named as one."""
     settings = load_settings(paths or (), config)
-    given = {name: value.value if isinstance(value, Enum) else value for name, value in options.items() if value}
+    given = {field.name: options[field.name] for field in fields(Settings) if options.get(field.name)}
     given |= {"strict": False} if options.get("strict") is False else {}
     given |= {name: os.path.abspath(given[name]) for name in _FILES if name in given}
+    given |= {name: _split(given.get(name, ())) for name in ("ignore", "exclude")}
+    given["exclude"] = tuple(map(_from_cwd, given["exclude"]))
+    given["model_folders"] = {**settings.model_folders, **dict(map(_model_folder, options.get("model_folder") or ()))}
     if "select" in given:
         # As in ruff, `--select` starts afresh, so it also brings back what the file ignores.
         settings = replace(settings, select=_split(given.pop("select")), ignore=())
-    return replace(
-        settings,
-        ignore=(*settings.ignore, *_split(given.pop("ignore", ()))),
-        exclude=(*settings.exclude, *map(_from_cwd, _split(given.pop("exclude", ())))),
-        target=(*settings.target, *given.pop("target", ())),
-        model_folders={**settings.model_folders, **dict(map(_model_folder, given.pop("model_folder", ())))},
-        **given,
-    )
+    return settings.under(given)
 
 
 def _model_folder(pair: str) -> tuple[str, str]:

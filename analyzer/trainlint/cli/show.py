@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,15 +14,10 @@ from trainlint.output.runs import runs_json, runs_text
 from trainlint.output.text import Style
 
 
-class Format(str, Enum):
-    full = "full"
-    json = "json"
-
-
 def show(
     context: typer.Context,
     paths: options.Paths = None,
-    output_format: Annotated[Format, typer.Option(help="How to print the runs.")] = Format.full,
+    output_format: Annotated[Literal["full", "json"], typer.Option(help="How to print the runs.")] = "full",
     exclude: options.Exclude = None,
     target: options.Target = None,
     python: options.Python = None,
@@ -34,19 +28,9 @@ def show(
     config: options.Config = None,
 ) -> None:
     """Print each run's effective settings, and the line or default that decided each."""
-    settings = options.settings_from(
-        paths,
-        config,
-        exclude=exclude,
-        target=target,
-        python=python,
-        model_folder=model_folder,
-        gpu=gpu,
-        deepspeed=deepspeed,
-        accelerate_config=accelerate_config,
-    )
+    settings = options.settings_from(**context.params)
     checker = Checker(settings, workers=Workers(available_cores(), ProgressLine()))
     runs, report = checker.survey(paths or (), context.obj)
-    emit(runs_json(runs) if output_format is Format.json else runs_text(runs, Style(use_colour())))
+    emit(runs_json(runs) if output_format == "json" else runs_text(runs, Style(use_colour())))
     print_failures(report)
     raise typer.Exit(report.exit_status())

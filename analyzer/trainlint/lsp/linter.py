@@ -37,7 +37,7 @@ class Snapshot:
 
     buffers: Mapping[str, Buffer] = field(default_factory=dict)
     folders: tuple[str, ...] = ()
-    options: Options = field(default_factory=Options)
+    options: Options = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.remedies.advisor import Advisor
 from trainlint.engine.reporting.reporter import Reporter
 from trainlint.lsp.line_edit import Carrier
-from trainlint.lsp.options import Options
+from trainlint.lsp.options import Options, settings_for
 from trainlint.script.interruption import interrupted_once
 from trainlint.settings import Settings, UsageError
 from trainlint.sources.workspace import Workspace
@@ -59,7 +59,7 @@ class Project:
             return
         self._owes_check = True
         try:
-            self.checked, self.fault = self._check(options.settings_for(self.top, self._workspace)), None
+            self.checked, self.fault = self._check(settings_for(self.top, options, self._workspace)), None
         except UsageError as error:
             self.fault = error
             try:

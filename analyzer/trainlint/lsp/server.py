@@ -22,7 +22,7 @@ from trainlint.lsp.buffers import Buffer
 from trainlint.lsp.diagnostics import fit
 from trainlint.lsp.hover import as_plain_text
 from trainlint.lsp.linter import Linter, Outcome, Snapshot
-from trainlint.lsp.options import Options
+from trainlint.lsp.options import Options, parse_options
 from trainlint.lsp.places import path_of
 from trainlint.lsp.scheduler import Scheduler
 from trainlint.output.text import printable, without_cwd
@@ -45,7 +45,7 @@ class Server(LanguageServer):
     def __init__(self) -> None:
         # pygls applies partial changes by `str.splitlines`, which also splits at form feeds, so whole texts are sent.
         super().__init__("trainlint", __version__, types.TextDocumentSyncKind.Full)
-        self.options = Options()
+        self.options: Options = {}
         self.buffers: dict[str, Buffer] = {}
         self._read: tuple[set[str], ...] = ()
         self.scheduler = Scheduler(self._check)
@@ -64,7 +64,8 @@ class Server(LanguageServer):
 
     def configure(self, sent: object) -> None:
         try:
-            self.options = Options.parse(sent) or self.options
+            if (options := parse_options(sent)) is not None:
+                self.options = options
         except UsageError as error:
             self._complain(str(error))
         self.scheduler.request()

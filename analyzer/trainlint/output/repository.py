@@ -45,8 +45,7 @@ class Repository:
 
     def _root(self, folder: str) -> str | None:
         if folder not in self._roots:
-            ancestors = folders_up(folder, os.path.splitdrive(folder)[0] + os.sep)
-            checkouts = [place for place in ancestors if os.path.exists(os.path.join(place, ".git"))]
+            checkouts = [place for place in folders_up(folder) if os.path.exists(os.path.join(place, ".git"))]
             while len(checkouts) > 1 and self._is_submodule(*checkouts[:2]):
                 del checkouts[0]
             runner = os.environ.get("GITHUB_WORKSPACE")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from trainlint.model import Span
 from trainlint.settings.values import DeclaredRun, Settings, UsageError
-from trainlint.sources.ignores import spelt_above
+from trainlint.sources.ignores import folders_up, spelt_above
 from trainlint.sources.pasted import pasted_cause
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -23,8 +23,11 @@ def load_settings(paths: Sequence[str] = (), config: str | None = None, workspac
     """The settings in `config`, or else in the nearest file at or above the folder that holds all of `paths`."""
     workspace = workspace or Workspace()
     start = os.path.commonpath([os.path.abspath(path) for path in paths or ["."]])
+    nearest = (
+        os.path.join(above, name) for above in folders_up(start) for name in ("trainlint.toml", "pyproject.toml")
+    )
     folder, name = os.path.split(os.path.abspath(config or ""))
-    for path in [os.path.join(spelt_above(folder, start), name)] if config else _candidates(start, workspace):
+    for path in [os.path.join(spelt_above(folder, start), name)] if config else filter(workspace.is_file, nearest):
         try:
             content = workspace.read_bytes(path)
         except Unreadable as error:
@@ -41,14 +44,6 @@ def load_settings(paths: Sequence[str] = (), config: str | None = None, workspac
             table = tools["trainlint"]
         return _settings(table, text)
     return Settings()
-
-
-def _candidates(start: str, workspace: Workspace) -> Iterator[str]:
-    folder, below = start, None
-    while folder != below:
-        files = (os.path.join(folder, name) for name in ("trainlint.toml", "pyproject.toml"))
-        yield from filter(workspace.is_file, files)
-        folder, below = os.path.dirname(folder), folder
 
 
 def _parse(text: Text) -> dict[str, Any]:
@@ -88,10 +83,10 @@ def _settings(table: dict[str, Any], text: Text) -> Settings:
         fail_on=table.get("fail-on", "error"),
         strict=table.get("strict", False),
         target=tuple(table.get("target", ())),
-        python=_path(root, table.get("python")),
+        python=resolved(root, table.get("python")),
         gpu=table.get("gpu"),
-        model_folders={name: _path(root, path) or root for name, path in table.get("model-folders", {}).items()},
-        baseline=_path(root, table.get("baseline")),
+        model_folders={name: resolved(root, path) or root for name, path in table.get("model-folders", {}).items()},
+        baseline=resolved(root, table.get("baseline")),
         output_format=table.get("output-format", "full"),
         runs=tuple(_declared_run(run, root, text) for run in table.get("runs", ())),
         root=root,
@@ -108,11 +103,11 @@ def _declared_run(table: dict[str, str], root: str, text: Text) -> DeclaredRun:
     except ValueError as error:
         start = max(text.content.find(table["command"][:20]), 0)
         raise UsageError(f"`command` cannot be split: {str(error).lower()}", text.span(start, start)) from None
-    files = (_path(root, table.get(key)) for key in ("script", "config", "deepspeed", "accelerate-config"))
+    files = (resolved(root, table.get(key)) for key in ("script", "config", "deepspeed", "accelerate-config"))
     script, config, deepspeed, accelerate = files
-    cwd = _path(root, table.get("cwd")) or root
+    cwd = resolved(root, table.get("cwd")) or root
     return DeclaredRun(cwd, command, script, config, deepspeed, accelerate, table.get("gpu"))
 
 
-def _path(root: str, path: str | None) -> str | None:
+def resolved(root: str, path: str | None) -> str | None:
     return os.path.normpath(os.path.join(root, os.path.expanduser(path))) if path else None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 from trainlint.model import Severity, Span
 
@@ -63,6 +63,11 @@ class Settings:
     places: Mapping[str, Span] = field(default_factory=dict)
     """Where that file spells each text value."""
     model_folders: Mapping[str, str] = field(default_factory=dict)
+
+    def under(self, given: Mapping[str, Any]) -> Settings:
+        """With what a command or an editor was `given`. Lists are added to, and the rest is replaced."""
+        lists = {name: (*getattr(self, name), *given.get(name, ())) for name in ("ignore", "exclude", "target")}
+        return replace(self, **{**given, **lists})
 
     def error(self, value: str, reason: str) -> UsageError:
         return UsageError(reason, self.places.get(value))

@@ -87,8 +87,7 @@ def project_root(path: str) -> str:
     """The repository that holds `path`; else the nearest package or the working directory, whichever is higher."""
     path = os.path.abspath(path)
     start = path if os.path.isdir(path) else os.path.dirname(path)
-    ancestors = folders_up(start, os.path.splitdrive(start)[0] + os.sep)
-    folders = [folder for folder in ancestors if folder == start or not _is_common_ground(folder)]
+    folders = [folder for folder in folders_up(start) if folder == start or not _is_common_ground(folder)]
 
     def nearest(marks: Sequence[str]) -> str | None:
         return next((at for at in folders if any(os.path.exists(os.path.join(at, mark)) for mark in marks)), None)

@@ -82,8 +82,9 @@ def matches(path: str, patterns: Sequence[str], root: str) -> bool:
     return any(Glob(pattern, root).covers(place) for pattern in patterns for place in places)
 
 
-def folders_up(start: str, root: str) -> list[str]:
-    """From `start` up to `root`, or only `start` if it lies outside."""
+def folders_up(start: str, root: str | None = None) -> list[str]:
+    """From `start` up to `root`, by default the top of its drive; only `start` if it lies outside."""
+    root = root or os.path.splitdrive(start)[0] + os.sep
     folders = [start]
     while folders[-1] != root and folders[-1].startswith(os.path.join(root, "")):
         folders.append(os.path.dirname(folders[-1]))
@@ -93,7 +94,7 @@ def folders_up(start: str, root: str) -> list[str]:
 def spelt_above(folder: str, path: str) -> str:
     """The folder's name on the way up from `path`, since either may have been reached through a link."""
     real = os.path.realpath(folder)
-    return next((above for above in folders_up(path, os.sep) if os.path.realpath(above) == real), folder)
+    return next((above for above in folders_up(path) if os.path.realpath(above) == real), folder)
 
 
 def _parse_ignore_file(path: str, content: bytes) -> tuple[GitIgnoreSpec | None, bool]:

@@ -47,7 +47,7 @@ class Scope:
     @cached_property
     def _is_affected(self) -> Callable[[str], bool]:
         affected = self.affected or frozenset()
-        return cache(lambda path: not affected.isdisjoint(folders_up(os.path.realpath(path), os.sep)))
+        return cache(lambda path: not affected.isdisjoint(folders_up(os.path.realpath(path))))
 
 
 def find_scope(
