@@ -86,10 +86,9 @@ def _covers(specific: Finding, general: Finding) -> bool:
     if general.span is None:
         return True
     anchor = general.span
-    cited = filter(None, (specific.span, *(reason.span for reason in specific.related)))
     return any(
         (span.path, span.cell) == (anchor.path, anchor.cell) and anchor.line <= span.line <= anchor.end_line
-        for span in cited
+        for span in specific.cited
     )
 
 

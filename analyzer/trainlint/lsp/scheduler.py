@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-
-from trainlint.lsp.garbage import Collector
 
 DEBOUNCE_SECONDS = 0.005
 """Joins a burst of file events. Typing does not wait: the edits that arrive during a check are joined anyway."""
 MIN_POLL_SECONDS = 2.0
 MAX_POLL_SECONDS = 60.0
 IDLE_CPU_SHARE = 0.02
+CHECKS_BETWEEN_FULL_COLLECTIONS = 100
 
 
 class Scheduler:
@@ -25,7 +25,7 @@ class Scheduler:
         self._wanted, self._fresh = asyncio.Event(), asyncio.Event()
         self._rescan = True
         self._poll_costs = [0.0, 0.0]
-        self._collector = Collector()
+        self._uncollected = 0
 
     def request(self, rescan: bool = True) -> None:
         self._rescan |= rescan
@@ -52,4 +52,11 @@ class Scheduler:
                 self._poll_costs = [self._poll_costs[-1], time.process_time() - started]
             if not self._wanted.is_set():
                 self._fresh.set()
-            self._collector.after_check(is_idle=polling and not self._wanted.is_set())
+            self._collect_garbage(is_idle=polling and not self._wanted.is_set())
+
+    def _collect_garbage(self, is_idle: bool) -> None:
+        """Between checks: left to itself, the collector stalls an edit for longer than a check takes."""
+        # A full collection walks every parse, so it waits for a pause in the typing.
+        is_due = is_idle and self._uncollected >= CHECKS_BETWEEN_FULL_COLLECTIONS
+        gc.collect(2 if is_due else 1)
+        self._uncollected = 0 if is_due else self._uncollected + (not is_idle)

@@ -43,15 +43,12 @@ def _candidates(text: Text, span: Span, code: str) -> Iterator[Replace]:
             number += 1
         line = text.line(number)
         existing = _OPEN_BRACKETS.search(line)
-        column, added = (existing.end() + 1, f", {code}") if existing else (len(line) + 1, f"  {_comment(code)}")
+        column = existing.end() + 1 if existing else len(line) + 1
+        added = f", {code}" if existing else f"  # trainlint: ignore[{code}]"
         yield Replace(Span(span.path, number, column, number, column), added)
         number += 1
         if number > span.end_line:
             return
-
-
-def _comment(code: str) -> str:
-    return f"# trainlint: ignore[{code}]"
 
 
 def _words(text: Text) -> object:

@@ -109,3 +109,8 @@ class Finding:
     """From a rule, the advice to give where no remedy holds. In a report, the advice as shown."""
     fingerprint: str = ""
     """In a report, an identity that stays the same when lines move."""
+
+    @property
+    def cited(self) -> list[Span]:
+        """Every place that it names, the line to change first."""
+        return [span for span in (self.span, *(reason.span for reason in self.related)) if span]

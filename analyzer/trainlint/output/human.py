@@ -10,8 +10,9 @@ from trainlint.engine.lines import text_at
 from trainlint.masking import mask
 from trainlint.model import Finding, Span
 from trainlint.output.summary import gaps, summary
-from trainlint.output.text import Style, grouped, listed, pad, place, printable, readable, width, without_cwd
+from trainlint.output.text import Style, grouped, listed, pad, place, printable, width, without_cwd
 from trainlint.registry import SEVERITY_ORDER
+from trainlint.sources.text import readable
 from trainlint.sources.workspace import Workspace
 
 MAX_EXCERPT = 160

@@ -30,8 +30,7 @@ class Repository:
 
     def anchor(self, finding: Finding) -> Span | None:
         """The first line that the finding cites within the repository."""
-        spans = (finding.span, *(reason.span for reason in finding.related))
-        return next(filter(self.locate, spans), None)
+        return next(filter(self.locate, finding.cited), None)
 
     def place(self, span: Span | None) -> str:
         located = self.locate(span and replace(span, cell=0))

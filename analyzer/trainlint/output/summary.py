@@ -44,7 +44,7 @@ def gaps(report: Report, place: Place = place) -> Iterator[tuple[str, str]]:
         names = ", ".join(sorted({name for libraries in unpinned for name in libraries}))
         where = f", in {len(unpinned):,} of the runs" if len(report.reach) > 1 else ""
         yield "unpinned", f"{names}{where}; pin each, or see --target and --python"
-    problems = grouped(_unchecked(report), lambda problem: problem.reason)
+    problems = grouped(besides_the_stop(report.unchecked, report.reach), lambda problem: problem.reason)
     for first, *rest in problems[:MAX_GROUPS]:
         elsewhere = f" (also at {counted(len(rest), 'other place')})" if rest else ""
         yield "not checked", f"{place(first.span)}: {without_cwd(first.reason)}{elsewhere}"
@@ -74,10 +74,6 @@ def _trained(reach: Reach) -> bool:
     return reach.followed and reach.first_step
 
 
-def _unchecked(report: Report) -> list[Problem]:
-    return besides_the_stop(report.unchecked, report.reach)
-
-
 def _worth(report: Report) -> Iterator[str]:
     if report.internal_errors:
         yield "The check is incomplete: trainlint itself failed."
@@ -91,7 +87,7 @@ def _worth(report: Report) -> Iterator[str]:
         yield f"{_share(partly, total)} not fully followed."
     # Under `strict`, a run that was not followed is among the failures too.
     failures = set(report.failures).difference(report.unfollowed if partly else ())
-    if missed := len(_unchecked(report)) + len(failures):
+    if missed := len(besides_the_stop(report.unchecked, report.reach)) + len(failures):
         yield f"{counted(missed, 'other thing' if partly else 'thing')} could not be checked."
     elif not (whole or partly):
         yield "No training run was found."

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from trainlint.masking import mask
 from trainlint.model import Problem, Span
+from trainlint.sources.text import readable
 
 T = TypeVar("T")
 
@@ -59,11 +60,6 @@ def relative(path: str, base: str | None = None) -> str:
     """Relative to `base`, by default the working directory, where it lies under that."""
     base = base or os.getcwd()
     return "." if path == base else path.removeprefix(os.path.join(base, "")).replace(os.sep, "/")
-
-
-def readable(text: str) -> str:
-    """With a replacement character for each byte that was not UTF-8, which strict readers of JSON refuse."""
-    return text if text.isascii() else re.sub("[\udc80-\udcff]", "\ufffd", text)
 
 
 def without_cwd(text: str) -> str:

@@ -34,8 +34,7 @@ class Text:
 
     @cached_property
     def readable(self) -> str:
-        """The content for parsers and people: U+FFFD stands for each byte that did not decode."""
-        return self.content if self.content.isascii() else _ODD_BYTE.sub("\ufffd", self.content)
+        return readable(self.content)
 
     def odd_bytes(self) -> Iterator[int]:
         """The offset of each byte that did not decode."""
@@ -85,6 +84,11 @@ def decode(path: str, data: bytes) -> Text:
         if (content := body.decode(encoding)).encode(encoding) == body:
             return Text(path, content, encoding, bom)
     return Text(path, body.decode(errors="surrogateescape"), bom=bom)
+
+
+def readable(text: str) -> str:
+    """For parsers, people and strict readers of JSON: U+FFFD stands for each byte that did not decode."""
+    return text if text.isascii() else _ODD_BYTE.sub("\ufffd", text)
 
 
 def python_encoding(data: bytes) -> str:

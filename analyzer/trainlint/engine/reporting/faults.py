@@ -46,7 +46,7 @@ def merged(fault: Sequence[Sighting]) -> Finding:
 
 
 def citing(finding: Finding, runs: Iterable[CheckedRun], text: str) -> Finding:
-    cited = {finding.span, *(reason.span for reason in finding.related)}
+    cited = finding.cited
     entries = [entry for entry in dict.fromkeys(run.entry for run in runs) if entry not in cited]
     reasons = [Reason(text, entry) for entry in entries[:MAX_CITED_RUNS]]
     if more := entries[MAX_CITED_RUNS:]:
@@ -61,7 +61,7 @@ def without_superseded(
     specific = {rule.code for rule in rules if rule.supersedes}
     by_path: dict[str, list[Finding]] = {}
     for (finding, _), *_ in by_fault(other for other in others if other.finding.code in specific):
-        for path in {span.path for span in (finding.span, *(reason.span for reason in finding.related)) if span}:
+        for path in {span.path for span in finding.cited}:
             by_path.setdefault(path, []).append(finding)
     general = {code for rule in rules for code in rule.supersedes}
     return [

@@ -53,8 +53,7 @@ class Selection:
         patterns = [
             glob for glob, selectors in self._per_file.items() if _closest(selectors, finding.code, finding.rule)
         ]
-        spans = filter(None, (finding.span, *(reason.span for reason in finding.related)))
-        return bool(patterns) and any(matches(span.path, patterns, self._root) for span in spans)
+        return bool(patterns) and any(matches(span.path, patterns, self._root) for span in finding.cited)
 
 
 def _closest(selectors: Iterable[str], code: str, name: str) -> int:

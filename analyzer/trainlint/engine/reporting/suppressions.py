@@ -54,10 +54,9 @@ class Suppressions:
 
     def silence(self, finding: Finding) -> bool:
         """Whether a comment at one of the lines that the finding cites names its rule."""
-        spans = filter(None, (finding.span, *(reason.span for reason in finding.related)))
         found = [
             suppression
-            for span in spans
+            for span in finding.cited
             for suppression in self._in(span.path)
             if suppression.covers(span) and specificity(suppression.selector, finding.code, finding.rule)
         ]
