@@ -115,7 +115,7 @@ SHAPES = {
 @pytest.mark.parametrize(("log", "ranks", "hosts"), SHAPES.values(), ids=SHAPES)
 def test_one_fault_in_any_shape(log, ranks, hosts):
     (diagnosis,) = triage(log).diagnoses
-    assert (diagnosis.rule.code, diagnosis.kind, diagnosis.frame) == ("TL102", Kind.ERROR, STEP)
+    assert (diagnosis.rule.code, diagnosis.kind, diagnosis.explanation.frame) == ("TL102", Kind.ERROR, STEP)
     assert (sorted(diagnosis.ranks), sorted(diagnosis.hosts)) == (ranks, hosts)
     assert diagnosis.error.startswith(RECOMPUTE)
 
@@ -158,7 +158,7 @@ def test_ranks_with_different_faults_keep_their_own_messages():
 def test_a_message_without_its_detail_is_not_guessed():
     (diagnosis,) = triage(traceback(RECOMPUTE)).diagnoses
     assert diagnosis.rule is None
-    assert {"TL102", "TL104"} <= {rule.code for rule in diagnosis.resembles}
+    assert {"TL102", "TL104"} <= {rule.code for rule in diagnosis.explanation.resembles}
 
 
 def test_ranks_that_word_an_unknown_error_differently_are_merged():
@@ -209,7 +209,9 @@ def test_kinds(log, kind, failed):
 )
 def test_the_users_last_frame(path, is_users):
     (diagnosis,) = triage(traceback(FLASH, path=path)).diagnoses
-    assert (diagnosis.frame.path, diagnosis.frame.line) == ((path, 41) if is_users else ("/job/train.py", 60))
+    assert (diagnosis.explanation.frame.path, diagnosis.explanation.frame.line) == (
+        (path, 41) if is_users else ("/job/train.py", 60)
+    )
 
 
 def test_a_rich_traceback():
@@ -220,7 +222,7 @@ def test_a_rich_traceback():
         "╰───────────────────────────────────────────────────────────╯",
         FLASH,
     ]
-    assert [(found.rule.code, found.frame) for found in triage(log).diagnoses] == [("TL202", STEP)]
+    assert [(found.rule.code, found.explanation.frame) for found in triage(log).diagnoses] == [("TL202", STEP)]
 
 
 def test_many_unknown_errors_do_not_hide_a_known_one():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ import typer
 from trainlint.cli import options
 from trainlint.engine import Checker, Report
 from trainlint.engine.caching.cache import cache_folder
+from trainlint.model import Finding
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import UsageError
 
@@ -53,25 +55,25 @@ def triage(
         deepspeed=deepspeed,
         accelerate_config=accelerate_config,
     )
-    result = _read(log)
     report = Report(internal_errors=tuple(load_errors()))
     if searched := bool(paths or context.obj):
         # The crash has happened, so a finding that was accepted into a baseline counts again.
         report = Checker(replace(settings, baseline=None), cache=cache_folder()).check(paths or (), context.obj)
+    result = _read(log, report.findings)
     report = replace(report, internal_errors=(*report.internal_errors, *result.internal_errors))
     print_triage(result, None if log == STDIN else log, report, searched, settings.output_format)
     raise typer.Exit(2 if report.exit_status() == 2 else int(result.failed and not exit_zero))
 
 
-def _read(log: str) -> Triage:
+def _read(log: str, findings: Sequence[Finding]) -> Triage:
     from trainlint.triage.diagnosis import triage_log
 
     if log == STDIN and (sys.stdin is None or sys.stdin.isatty()):
         raise UsageError("name a log, or pipe one in")
     try:
         if log == STDIN:
-            return triage_log(sys.stdin.buffer, load_rules())
+            return triage_log(sys.stdin.buffer, load_rules(), findings)
         with open(log, "rb") as stream:
-            return triage_log(stream, load_rules())
+            return triage_log(stream, load_rules(), findings)
     except OSError as error:
         raise UsageError(f"cannot read {log}: {error.strerror or error}") from error

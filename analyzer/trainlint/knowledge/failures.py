@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+from trainlint.knowledge.renames import rename_of
 from trainlint.knowledge.tables import load
 
 
@@ -15,15 +17,30 @@ class Failure:
     cause: str
     remedy: str
     general: bool = False
-    """It says only what any exception of its class means."""
-    instead_of: Sequence[str] = ()
-    """Codes of rules whose signatures fit the message too, but which are the rarer reason for it."""
+    """The message has many reasons, so a rule or a more telling message speaks first."""
+    instead_of: tuple[str, ...] = ()
+    """Rules, by code, that fit the message too but are its rarer reason; and general kinds that it settles."""
 
 
-def failure_of(message: str, raised_in: str = "") -> Failure | None:
-    """The table's first row that fits. `raised_in` is the path of the traceback's innermost frame."""
-    for row in load("failures"):
-        if (match := re.search(row["pattern"], message)) and re.search(row.get("raised_in", ""), raised_in):
+def failure_of(message: str, frames: str = "") -> Failure | None:
+    """The table's first row that fits. `frames` has each frame as `path:function`, the innermost last."""
+    for pattern, row in _rows():
+        if (match := pattern.search(message)) and re.search(row.get("through", ""), frames):
             cause, remedy = (row[part].format_map(match.groupdict()) for part in ("cause", "remedy"))
-            return Failure(row["name"], cause, remedy, row.get("general", False), row.get("instead_of", ()))
+            remedy = _successor(match.groupdict().get("argument", "")) + remedy
+            if (folder := row.get("unless_through")) and (not frames or re.search(folder, frames)):
+                return Failure(row["name"], cause, remedy, general=True)
+            return Failure(row["name"], cause, remedy, row.get("general", False), tuple(row.get("instead_of", ())))
     return None
+
+
+@cache
+def _rows() -> list[tuple[re.Pattern[str], Any]]:
+    return [(re.compile("|".join(row["patterns"])), row) for row in load("failures")]
+
+
+def _successor(argument: str) -> str:
+    rename = rename_of(argument)
+    if rename.to:
+        return f"Other releases call it {' or '.join(f'`{name}`' for name in rename.to)}. "
+    return f"If a release has dropped it, {rename.advice}. " if rename.advice else ""

@@ -39,13 +39,18 @@ REFUSAL = _any_of(
 KILLED = _any_of(rf"(?:died with <Signals\.|terminated with signal ){_CRASH_NAMES}")
 """In a launcher's own exception."""
 
+RELAYED = _any_of(r": Caught \w+ in (?:DataLoader worker|replica|pin memory)", r"RemoteTraceback\b")
+"""An exception that only hands on a worker's, whose traceback follows."""
+
 DEATH = _any_of(
     _reported(_CRASHES),
     rf"\bSignal \d+ \({_CRASH_NAMES}\) received",
-    rf"(?:exits with return code = -|exited on signal |Caught signal |KILLED BY SIGNAL: ){_CRASH_NUMBERS}",
+    rf"(?:exits with return code = |failed \(exitcode: )-{_CRASH_NUMBERS}",
+    rf"(?:exited on signal |Caught signal |KILLED BY SIGNAL: ){_CRASH_NUMBERS}",
     r"(?:^|\])(?:Fatal Python error: (?!Aborted)|what\(\): |LLVM ERROR: |OMP: Error #|Memory access fault by GPU)",
     r"(?:^|\])(?:double free or corruption|corrupted (?:size vs|double-linked)|\*\*\* stack smashing detected)",
     r"(?:^|\])(?:free|malloc|realloc|munmap_chunk)\(\): ",
+    r"\], thread: \[[\d,]+\] Assertion .* failed",  # A CUDA kernel
     r"Out of memory: Kill(?:ed)? process \d|cgroup out of memory: Kill|\boom-kill:constraint=",  # Linux
     r"Detected \d+ oom[-_]kill event|error: .{0,40}[Ee]xceeded (?:\w+ )?memory limit|srun: error: Node failure on",
     r"CANCELLED AT \S+ DUE TO (?!TASK FAILURE)|^State: (?:TIMEOUT|OUT_OF_MEMORY|NODE_FAIL|PREEMPTED)\b",  # SLURM
@@ -91,6 +96,11 @@ AFTERMATH = _any_of(
 """The job has failed or was interrupted, for a reason that this line does not give."""
 
 ENDING = _any_of(*(pattern.pattern for pattern in (REFUSAL, DEATH, SHELL_ERROR, AFTERMATH)))
+
+DIVERGED = _any_of(
+    r"""(?i:loss['"]?(?: ?[:= ] ?| is )['"]?nan\b|\bnan (?:loss|detected in loss))""",
+    r"'loss': '?0(?:\.0)?'?, 'grad_norm': '?nan",  # Trainer leaves a loss that is not finite out of its mean.
+)
 
 STEP = _any_of(
     r"""(?i:loss)['"]? ?[:= ] ?['"]?(?:\d+\.\d|nan)""",

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from trainlint.masking import mask
-from trainlint.triage.endings import ENDING, FINISHED, STEP
+from trainlint.triage.endings import DIVERGED, ENDING, FINISHED, RELAYED, STEP
 from trainlint.triage.frames import Frame, frame_in
 from trainlint.triage.lines import CHAINED, EXCEPTION, HEADER, Line, LineCleaner, Source
-from trainlint.triage.signatures import Signatures
+from trainlint.triage.sieve import Sieve
+from trainlint.triage.signatures import MAX_MESSAGE_LENGTH, Signatures
 
 MAX_MESSAGE_LINES = 40
-MAX_MESSAGE_LENGTH = 6000
 MAX_DISTANCE = 5000
 """How many lines of the log may pass before a writer's unfinished traceback or message is taken as over."""
 MAX_CHAIN = 8
+MAX_FRAMES = 500
 MAX_WRITERS = 4096
 MAX_SHAPES = 50_000
 MAX_SHAPE_LENGTH = 400
@@ -35,7 +36,7 @@ _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---"
 _DEVICE = re.compile(r"(?:index=|cuda:)\d+")
 _OTHER_FAILURES, _ROOT_CAUSE = "Failures:", "Root Cause (first observed failure):"
 _SUMMARY_RANK = re.compile(r"\brank : (\d{1,7}) \(local_rank")
-_NUMBER_MATTERS = re.compile(rb"(?i)exit|signal")
+_NUMBER_MATTERS = re.compile(rb"(?i)exit|signal|norm': '?nan")
 _NO_DIGITS = b"0123456789"
 
 
@@ -54,8 +55,7 @@ class Event:
     """Its traceback reaches the top level."""
     ignored: bool = False
     """Python printed it and went on."""
-    frame: Frame | None = None
-    """The user's last frame."""
+    frames: tuple[Frame, ...] = ()
     earlier: tuple[Event, ...] = ()
     """The exceptions that it is chained to, the first one first."""
 
@@ -72,7 +72,8 @@ class _Writer:
     traced: bool = False
     uncaught: bool = False
     ignored: bool = False
-    frame: Frame | None = None
+    frames: dict[Frame, None] = field(default_factory=dict)
+    """Each only once, at its last place, since ranks without prefixes repeat them."""
     after_frame: bool = False
     chain: tuple[Event, ...] = ()
     exception: Event | None = None
@@ -82,7 +83,7 @@ class _Writer:
 
     def end_traceback(self) -> None:
         self.traced = self.uncaught = self.ignored = False
-        self.header, self.frame, self.chain = None, None, ()
+        self.header, self.frames, self.chain = None, {}, ()
 
 
 @dataclass
@@ -100,6 +101,9 @@ class EventReader:
     _section: str = ""
     """Of torchrun's summary."""
     _noticed: bool = False
+
+    def __post_init__(self) -> None:
+        self._sieve = Sieve([ENDING.pattern, *self.signatures.patterns])
 
     def read(self, lines: Iterable[tuple[int, str]]) -> Iterator[Event]:
         """Events in no particular order. Most of a long log differs only in its numbers, and is looked at once."""
@@ -148,8 +152,11 @@ class EventReader:
         if frame := frame_in(text):
             writer.traced, writer.after_frame = True, True
             writer.uncaught |= frame.is_top_level
-            writer.frame = frame if frame.is_users else writer.frame
+            writer.frames.pop(frame if len(writer.frames) < MAX_FRAMES else next(iter(writer.frames)), None)
+            writer.frames[frame] = None
         elif text.startswith(HEADER):
+            if (held := writer.exception) and RELAYED.search(held.texts[0]):
+                writer.frames, writer.uncaught, writer.exception = dict.fromkeys(held.frames), held.uncaught, None
             writer.traced = True  # The frames so far stay: ranks without prefixes write into each other's.
             writer.header = self._event(line, HEADER)
         elif text.startswith(CHAINED) and writer.exception:
@@ -164,11 +171,11 @@ class EventReader:
     def _raise(self, writer: _Writer, event: Event) -> Iterator[Event]:
         held = writer.exception
         if held and writer.listening and held.texts[0] == event.texts[0]:
-            held.frame = held.frame or writer.frame  # Another rank's copy, whose message is still to come.
+            held.frames = held.frames or tuple(writer.frames)  # Another rank's copy, whose message is still to come.
         else:
             yield from filter(None, [held])
             event.raised, event.uncaught = True, writer.uncaught
-            event.traced, event.frame, event.earlier = writer.traced, writer.frame, writer.chain
+            event.traced, event.frames, event.earlier = writer.traced, tuple(writer.frames), writer.chain
             event.ignored = writer.ignored or any(earlier.ignored for earlier in writer.chain)
             writer.exception, writer.listening = event, True
         writer.end_traceback()
@@ -176,8 +183,10 @@ class EventReader:
     def _output(self, writer: _Writer, line: Line) -> Iterator[Event]:
         text = " ".join(line.text.split())
         self._read_summary(text)
+        suspect = self._sieve.passes(text)
         # torchrun has itself killed the ranks that it lists before the root cause.
-        ending = not (self._section == _OTHER_FAILURES and text.startswith("traceback :")) and _is_ending(text)
+        swept = self._section == _OTHER_FAILURES and text.startswith("traceback :")
+        ending = suspect and not swept and _is_ending(text)
         steps = SURVIVED_STEPS if FINISHED.match(text) else bool(STEP.search(text[:MAX_ENDING_LENGTH]))
         self.steps += steps
         if writer.exception and writer.listening:
@@ -188,6 +197,10 @@ class EventReader:
                 self._noticed = True
                 return
             writer.listening = False
+        if "nan" in text.lower() and DIVERGED.search(text[:MAX_ENDING_LENGTH]):
+            suspect = ending = True
+        if not suspect:
+            return
         for start in range(0, len(text), MAX_MESSAGE_LENGTH // 2):  # In overlapping parts, to bound backtracking.
             if ending or self.signatures.matching(text[start : start + MAX_MESSAGE_LENGTH]):
                 self._noticed = True
@@ -205,7 +218,7 @@ class EventReader:
         # A log that is cut off inside a chain still has the chain's last complete exception.
         yield from filter(None, [writer.exception or (writer.chain[-1] if writer.chain else None)])
         if writer.header and not writer.ignored:
-            yield replace(writer.header, frame=writer.frame, uncaught=writer.uncaught)
+            yield replace(writer.header, frames=tuple(writer.frames), uncaught=writer.uncaught)
 
 
 def _is_ending(text: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 _FORMS = (
@@ -33,6 +34,10 @@ class Frame:
     @property
     def is_top_level(self) -> bool:
         return self.function == "<module>" or self.path.startswith("Cell In")
+
+
+def users_last(frames: Sequence[Frame]) -> Frame | None:
+    return next((frame for frame in reversed(frames) if frame.is_users), None)
 
 
 def frame_in(text: str) -> Frame | None:

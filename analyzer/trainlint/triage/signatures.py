@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from trainlint.model import Rule
 
+MAX_MESSAGE_LENGTH = 6000
+"""How much of a message is searched, which bounds backtracking."""
+
 
 class Signatures:
     def __init__(self, rules: Sequence[Rule]) -> None:
@@ -18,6 +21,10 @@ class Signatures:
                     self._compiled.append((rule, re.compile(signature.pattern), re.compile(signature.detail)))
                 except re.error as error:
                     self.errors.append(f"rule {rule.code} ({rule.name}) has a signature that is not valid: {error}")
+
+    @property
+    def patterns(self) -> list[str]:
+        return [pattern.pattern for _, pattern, _ in self._compiled]
 
     def matching(self, message: str) -> tuple[Rule, ...]:
         """The rules that match, best first: by a detail, then by the longer stretch of text."""
