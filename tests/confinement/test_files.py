@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 from support.confined import confined, rehearse, run, script
@@ -175,3 +176,25 @@ def test_sqlite(project, wall):
 def test_the_environments_own_sitecustomize_still_runs(project):
     script(project, "print('customized')", "sitecustomize.py")
     assert rehearse(project, "", env={"PYTHONPATH": str(project)})[0] == "customized\n"
+
+
+def test_a_function_that_was_kept_before_confinement_began_changes_nothing(project, tmp_path):
+    # A .pth file is run before sitecustomize.
+    venv.create(tmp_path / "env", symlinks=True)
+    packages = next(tmp_path.glob("env/lib/*/site-packages"))
+    script(packages, "import early", "early.pth")
+    script(packages, "import os\nkept = [os.remove, open]\ndef remove(path, how=os.remove): how(path)", "early.py")
+    _, notes = rehearse(
+        project,
+        """
+        import contextlib, early, os
+        early.remove("out/model.pt")
+        assert not os.path.exists("out/model.pt")
+        with contextlib.suppress(PermissionError):
+            early.kept[0]("out/train.log")
+        with contextlib.suppress(PermissionError):
+            early.kept[1]("out/train.log", "w")
+        """,
+        python=tmp_path / "env/bin/python",
+    )
+    assert [(note.kind, note.line) for note in notes] == [("blocked", 6), ("blocked", 8)]

@@ -74,6 +74,7 @@ class Confined:
         if self._keeper.returncode:
             keeper.clean_up(str(self.scratch), spared=set(keeper.shared_memory()))
         for process in self._started:
+            process.kill()
             process.wait()
 
     @property

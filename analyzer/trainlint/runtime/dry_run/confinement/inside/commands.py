@@ -147,6 +147,7 @@ def _signal(original: Any, pid: int, number: int) -> None:
 
 def install(startup_folder: str) -> None:
     _required.update(PYTHONPATH=startup_folder, TRAINLINT_SCRATCH=SCRATCH, TRAINLINT_PROJECT=PROJECT)
+    _required.update(TMPDIR=f"{SCRATCH}/tmp")
     subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc]  # or a command would be judged twice
     wrap("subprocess", "Popen._execute_child", _execute_child)
     wrap("os", "system", _system)

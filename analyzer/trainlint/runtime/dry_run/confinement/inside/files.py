@@ -9,6 +9,7 @@ import io
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,9 @@ from . import view
 from .notes import refusal, system
 from .patching import Around, Replacement, replace_everywhere
 
+_CHANGE_EVENTS = {
+    f"os.{name}" for name in ("chmod", "chown", "link", "mkdir", "remove", "rename", "rmdir", "symlink", "utime")
+}
 _open_folders: dict[tuple[int, int], str] = {}  # by device and inode, for `dir_fd`
 
 
@@ -110,6 +114,9 @@ class _Entry:
 
     def __fspath__(self) -> Any:
         return self.path
+
+    def __repr__(self) -> str:
+        return f"<DirEntry {self.name!r}>"
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         return os.stat(self._full_path, follow_symlinks=follow_symlinks)
@@ -229,6 +236,14 @@ def _open_code(original: Any, path: str) -> Any:
     return open(path, "rb")
 
 
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """Refuse a change made through an original function that someone has kept, or dug out."""
+    if event in _CHANGE_EVENTS or (event == "open" and args[2] & view.WRITING and not isinstance(args[0], int)):
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__package__") != __package__:
+            raise refusal(f"changing {args[0]} in a way that cannot be redirected")
+
+
 def install() -> None:
     changes: dict[str, Callable[..., Any]] = {
         "mkdir mkfifo mknod": _create,
@@ -254,3 +269,4 @@ def install() -> None:
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         abilities.update([replacements[function] for function in abilities if function in replacements])
     replace_everywhere({**replacements, io.FileIO: FileIO})
+    sys.addaudithook(_audit)

@@ -13,6 +13,10 @@ from typing import Any
 SCRATCH = os.environ.get("TRAINLINT_SCRATCH", "")
 PROJECT = os.environ.get("TRAINLINT_PROJECT", "")
 REFUSAL = "a rehearsal does not allow"
+_INSTALLED = (
+    *(f"{prefix}/{name}/" for prefix in (sys.prefix, sys.base_prefix) for name in ("bin", "lib", "lib64")),
+    __file__.rpartition("confinement/")[0],  # the rest of the rehearsal
+)
 system: Any = types.SimpleNamespace(**vars(os))  # the functions as they were before any was replaced
 
 
@@ -21,7 +25,7 @@ def within(path: str, folder: str) -> bool:
 
 
 def in_project(file: str) -> bool:
-    installed = "-packages/" in file or any(within(file, f"{sys.base_prefix}/{name}") for name in ("lib", "lib64"))
+    installed = "-packages/" in file or file.startswith(_INSTALLED)
     return not installed and not file.startswith("<") and within(os.path.realpath(file), PROJECT)
 
 

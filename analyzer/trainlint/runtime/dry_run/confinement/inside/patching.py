@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import types
 from collections.abc import Callable
@@ -44,14 +45,18 @@ class Replacement:
 
 
 def replace_everywhere(replacements: dict[Any, Any]) -> None:
-    """Also reaches the names that modules and their classes have already bound to an original."""
+    """Also reaches the modules, classes and default arguments that already hold an original."""
     by_identity = {id(original): new for original, new in replacements.items()}
-    modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
-    classes = {id(item): item for module in modules for item in vars(module).values() if isinstance(item, type)}
-    for owner in (*modules, *classes.values()):
-        for name, value in list(vars(owner).items()):
-            if new := by_identity.get(id(value.__func__ if type(value) is staticmethod else value)):
-                setattr(owner, name, new)
+    for owner in gc.get_objects():
+        if type(owner) is types.FunctionType:
+            if owner.__defaults__:
+                owner.__defaults__ = tuple(by_identity.get(id(value), value) for value in owner.__defaults__)
+            if defaults := owner.__kwdefaults__:
+                owner.__kwdefaults__ = {name: by_identity.get(id(value), value) for name, value in defaults.items()}
+        elif issubclass(type(owner), (type, types.ModuleType)):
+            for name, value in list(vars(owner).items()):
+                if new := by_identity.get(id(value.__func__ if type(value) is staticmethod else value)):
+                    setattr(owner, name, new)
 
 
 def _wrap(module: types.ModuleType, dotted: str, around: Around) -> None:
