@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from trainlint.masking import mask
 from trainlint.model import Reason
 from trainlint.script import definitions, loops, narrowing
 from trainlint.script.containers import Dict, List
@@ -82,7 +83,11 @@ def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
 
 def _doubt(test: Value, written: ast.expr, frame: Frame) -> str:
     why = doubt_of(test)
-    return f"it depends on `{' '.join(frame.scope.code.source(written).split())[:60]}`" if why is UNEXPLAINED else why
+    return (
+        f"it depends on `{mask(' '.join(frame.scope.code.source(written).split()))[:60]}`"
+        if why is UNEXPLAINED
+        else why
+    )
 
 
 def _choose(
