@@ -31,7 +31,14 @@ KERNEL = """
     def flash_attn_qkvpacked_func(qkv):
         return flash_attn_func(*qkv.unbind(2))
 """
+VERSION_3 = """
+    import flash_attn
+
+    def flash_attn_func(q, k, v):
+        return flash_attn.flash_attn_func(q, k, v), "softmax_lse"
+"""
 MODULE = """
+from flash_attn_interface import flash_attn_func as version_3
 from flash_attn import flash_attn_func, flash_attn_qkvpacked_func
 from torch import nn, ones, stack
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -55,6 +62,9 @@ BODIES = {
     "key_as_value": "out = flash_attn_func(q * angle, k, k)",
     "packed": "out = flash_attn_qkvpacked_func(stack([q, k, v], 2) * angle)",
     "twice": "half_q = flash_attn_func(q * angle, k, v) + flash_attn_func(k, q * angle, v)\n        out = half_q",
+    "indexed": "out = version_3(q * angle, k, v)[0]",
+    "unpacked": "out, _ = version_3(\n            q * angle, k, v\n        )",
+    "maybe_tuple": "out = version_3(q * angle, k, v)\n        out = out[0] if isinstance(out, tuple) else out",
     "fallback": "if flash:\n            out = flash_attn_func(q * angle, k, v)\n"
     "        if not flash:\n            out = sdpa(q, k, v)",
 }
@@ -100,7 +110,7 @@ def test_the_fix_is_a_guard(tmp_path):
 
 @pytest.mark.stack
 def test_fixed_modules_train_in_every_precision_and_what_worked_is_unchanged(tmp_path):
-    fixed_modules(write(tmp_path, {"flash_attn.py": KERNEL, "driver.py": DRIVER}))
+    fixed_modules(write(tmp_path, {"flash_attn.py": KERNEL, "flash_attn_interface.py": VERSION_3, "driver.py": DRIVER}))
     command = [cpu_stack.python(), "driver.py", *BODIES]
     done = subprocess.run(command, cwd=tmp_path, env=cpu_stack.environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

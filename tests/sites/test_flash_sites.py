@@ -154,6 +154,28 @@ def test_guarded(code):
     assert guarded(code) == [True] * code.count("flash_attn_func(")
 
 
+def test_a_script_is_read_in_order():
+    assert guarded(f"{HEAD}q = k = v = torch.ones(4)\n{CALL}\n{CAST}\n{CALL}\nq = q.float()") == [False, True]
+
+
+def test_a_call_outside_any_function_body_gets_a_verdict():
+    code = f"{HEAD}class A:\n    out = {CALL}\n@decorate({CALL})\ndef f(out={CALL}): pass"
+    assert guarded(code) == [False] * 3
+
+
+def test_a_syntax_error_elsewhere_changes_no_verdict():
+    file = scan(function(f"{CALL}\n{CAST}\n{CALL}") + "x = = 1\n")
+    assert [site.guard is not None for site in file.flash_calls] == [False, True]
+    assert len(file.problems) == 1
+
+
+def test_a_call_past_the_limit_is_listed_as_not_checked(monkeypatch):
+    monkeypatch.setattr("trainlint.stacks.run.flash_guards.MAX_STEPS", 5)
+    file = scan(function(CAST))
+    assert file.flash_calls == ()
+    assert [problem.span.line for problem in file.problems] == [6]
+
+
 def test_a_helper_or_base_class_in_another_module_guards():
     base = f"def down(t): return t.half()\nclass A:\n    def forward(self, q, k, v): {CAST}; self.f(q, k, v)"
     assert guarded(function("q, k, v = down(q), down(k), down(v)", "from base import down"), base=base) == [True]

@@ -19,7 +19,7 @@ FUNCTION = (
 )
 """How a function's name ends. Ring attention adds a prefix."""
 _PACKAGE = r"(?:\w*flash_?attn\w*|hopper|kernels|transformers|vllm|yunchang)\.(?:\w+\.)*"
-_FUNCTION = re.compile(rf"{_PACKAGE}\w*{FUNCTION}|(?:flash_attn_\d_cuda|{HUB})\.(?:varlen_)?fwd")
+_FUNCTION = re.compile(rf"{_PACKAGE}\w*{FUNCTION}|(?:flash_attn(?:_\d)?_cuda|{HUB})\.(?:varlen_)?fwd")
 _MODULES = {
     "FlashAttention": ("qkv",),
     "FlashSelfAttention": ("qkv",),

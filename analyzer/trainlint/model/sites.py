@@ -45,7 +45,7 @@ class FlashSite:
     replaceable: bool = False
     """Whether a line before the call's statement can compute stand-ins for all its tensors, affecting nothing else.
 
-    The statement then always makes the call, the callee can only be a kernel that returns one tensor, and no
+    The statement then always makes the call, the callee can only be a kernel whose `output` is at hand, and no
     hand-written backward pass or in-place cache keeps the inputs.
     """
     in_module: bool = False
@@ -54,6 +54,8 @@ class FlashSite:
     """The names that the function around it uses."""
     within: Span | None = None
     """That function."""
+    output: Reason | None = None
+    """The expression that gives its tensor. Where the text is a name: the variable that gets it, maybe in a tuple."""
     float32: tuple[str, ...] = ()
     """The kernel's parameters that float32 can reach."""
     widened_by: tuple[Reason, ...] = ()

@@ -36,7 +36,7 @@ class _Visit:
         if isinstance(node, _COMPREHENSIONS):
             own = Block((start_of(node), end_of(node)), ((end_of(node), END),))
             for loop in node.generators:
-                _Visit(self.scope, own)._assign(loop.target, "each", loop.iter, start_of(node))
+                _Visit(self.scope, own)._assign(loop.target, "opaque", None, start_of(node))
             return [(child, self.scope, own) for child in ast.iter_child_nodes(node)]
         if type(node) not in _BINDS_NOTHING:
             self._record(node)
@@ -70,7 +70,7 @@ class _Visit:
         elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
             self._assign(node.target, "value", node.value, end_of(node))
         elif isinstance(node, ast.For | ast.AsyncFor):
-            _Visit(scope, self._arm(node, node.body))._assign(node.target, "each", node.iter, end_of(node.iter))
+            _Visit(scope, self._arm(node, node.body))._assign(node.target, "opaque", None, end_of(node.iter))
         elif isinstance(node, ast.withitem) and node.optional_vars:
             self._assign(node.optional_vars, "opaque", None, end_of(node.optional_vars))
         elif isinstance(node, ast.Import | ast.ImportFrom):

@@ -12,9 +12,12 @@ from trainlint.model import FlashSite, UnpadSite
 from trainlint.sites.keywords import keywords_of
 from trainlint.sites.resolve import External, Resolver, Value, is_nothing
 from trainlint.sites.scopes import Scope, last_names_in, names_in
+from trainlint.sites.targets import is_kernel
 
-# Versions 1 and 2, without the in-place cache. Some releases of 3 and 4 return a tuple.
-_RETURNS_A_TENSOR = re.compile(r"flash_attn\.(?:flash_attn_interface\.)?\w+_func")
+# The public functions and the cores, without the in-place cache. Version 4 and some builds of 3 return a tuple.
+_CAN_BE_CAST_FOR = re.compile(r"\w+_func|Flash(?:Self|Cross)Attention")
+_RETURNS_A_TENSOR = re.compile(r"(?:ring_)?flash_attn\.(?!cute\.).*")
+_NOT_PLAIN = re.compile(r"^return_|_descale$|^qv$")
 _MODULE_BASE = re.compile(r"torch\.nn\..*|transformers\.(?:.*\.modeling_.*|.*PreTrainedModel)")
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Return, ast.Expr)
 _ALWAYS_EVALUATES_ITS_PARTS = (ast.Call, ast.keyword, ast.Attribute, ast.Subscript, ast.BinOp, ast.Tuple, ast.List)
@@ -28,11 +31,13 @@ def flash_site(
     tensors = [*_tensors(call, scope, function, resolver)]
     body = _body(scope)
     written = [*call.args, *(keyword.value for keyword in call.keywords)]
+    callees = [value for value in candidates if value and not is_nothing(value)]
+    is_tensor = all(isinstance(value, External) and _RETURNS_A_TENSOR.fullmatch(value.name) for value in callees)
+    output = call if is_tensor else next(_outputs(body, call), None)
     replaceable = (
-        sum(node in written for node in tensors) == len(inputs_of(function))
-        and all(
-            _returns_a_tensor(value, call, scope, resolver) for value in candidates if value and not is_nothing(value)
-        )
+        output is not None
+        and sum(node in written for node in tensors) == len(inputs_of(function))
+        and all(_is_plain_call(value, call, scope, resolver) for value in callees)
         and None not in resolver.values(call.func, scope)
         and not any({"save_for_backward", "saved_tensors"} & last_names_in(node) for node in _values(body))
         and any(_always_makes(node, call) for node in _values(body))
@@ -48,6 +53,7 @@ def flash_site(
         replaceable and _self_is_module(scope, resolver),
         frozenset([*names_in(body), *scope.parameters] if replaceable else ()),
         module.span(scope.node) if scope.node else None,
+        scope.reason(getattr(output, "id", ""), output) if output else None,
     )
 
 
@@ -81,16 +87,28 @@ def _tensors(call: ast.Call, scope: Scope, function: str, resolver: Resolver) ->
             yield value.node
 
 
-def _returns_a_tensor(callee: Value, call: ast.Call, scope: Scope, resolver: Resolver) -> bool:
-    if not (isinstance(callee, External) and _RETURNS_A_TENSOR.fullmatch(callee.name)):
+def _outputs(body: ast.Module, call: ast.Call) -> Iterator[ast.expr]:
+    """Where the result of a call that may return a tuple can be got at: its item 0, or the name that takes it."""
+    for node in ast.walk(body):
+        if isinstance(node, ast.Subscript) and node.value is call and getattr(node.slice, "value", None) == 0:
+            yield node
+        elif isinstance(node, ast.Assign) and node.value is call and len(node.targets) == 1:
+            first = getattr(node.targets[0], "elts", node.targets)[:1]
+            yield from (target for target in first if isinstance(target, ast.Name))
+
+
+def _is_plain_call(callee: Value, call: ast.Call, scope: Scope, resolver: Resolver) -> bool:
+    """It asks for no more than the attention's output, and passes no float8 scale or further query."""
+    if not (isinstance(callee, External) and is_kernel(callee.name)):
+        return False
+    if not _CAN_BE_CAST_FOR.fullmatch(function := short_name(callee.name)):
         return False
     # Dropout, scale and `causal` follow the tensors and any lengths. Then may come `return_attn_probs`.
-    function = callee.name.rpartition(".")[2]
     lengths = (2 if "qkvpacked" in function else 4) if re.search("varlen|unpadded", function) else 0
     if len(call.args) > len(inputs_of(function)) + lengths + 3 or ast.Starred in map(type, call.args):
         return False
     keywords = keywords_of([*callee.partials, (call, scope)], resolver)
-    asked = (value.node for name, (_, value) in keywords.given.items() if name.startswith("return_"))
+    asked = (value.node for name, (_, value) in keywords.given.items() if _NOT_PLAIN.search(name))
     return not keywords.open and all(isinstance(node, ast.Constant) and not node.value for node in asked)
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Position: TypeAlias = tuple[int, int]
 Range: TypeAlias = tuple[Position, Position]
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-Kind: TypeAlias = Literal["value", "item", "each", "import", "definition", "parameter", "opaque"]
+Kind: TypeAlias = Literal["value", "item", "import", "definition", "parameter", "opaque"]
 
 END: Position = (1 << 60, 0)
 MAX_REMEMBERED_EXPRESSIONS = 4_096
@@ -56,7 +56,7 @@ class Block:
 
 @dataclass(slots=True, eq=False)
 class Binding:
-    """A name, or an attribute of `owner`, getting `value`, its item number `index`, or each of its items."""
+    """A name, or an attribute of `owner`, getting `value` or its item number `index`."""
 
     name: str
     kind: Kind

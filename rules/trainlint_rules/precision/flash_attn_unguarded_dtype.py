@@ -60,12 +60,13 @@ class FlashAttnUnguardedDtype(Rule):
     weight of the module. Where there is none, it computes in bf16 (fp16 if every run does) and its result is cast back.
     Inputs that are already half precision, and all other uses of them, stay as they are.
 
-    There is no fix where the call is in a conditional expression or a `try`, may go to another function or return a
-    tuple (flash-attn 3 and 4, `**kwargs`), or where a hand-written backward pass or an in-place cache keeps the inputs.
+    There is no fix where the call is in a conditional expression or a `try`, may go to another function, takes
+    `**kwargs` or float8 scales, or where a hand-written backward pass or an in-place cache keeps the inputs. Versions 3
+    and 4 may return a tuple, so their result has to be assigned to a name or indexed with `[0]`.
 
     ## Source
 
-    Read from the source of flash-attn 1 to 4; the kernels were not run.
+    Read from the source of flash-attn 1 to 4 and ring-flash-attn 0.1.8; the kernels were not run.
     """
 
     code = "TL201"
@@ -123,13 +124,20 @@ def _cast(site: FlashSite, runs: Sequence[Run]) -> Remedy:
         *([f"{dtype} = {dtype} or {first_half('self.parameters()')}"] if site.in_module else []),
         f"{targets} = (t.to({dtype}) if {dtype} else t.{fallback}() for t in {held})",
     )
-    end = replace(site.span, line=site.span.end_line, column=site.span.end_column)
     changes: tuple[Change, ...] = (
         InsertLine(site.span, "\n".join(lines), "before"),
         *(Replace(tensor.span, cast) for tensor, cast in zip(site.tensors, casts, strict=True) if tensor.span),
-        Replace(end, f".to({dtype} or {held}[0].dtype)"),
+        _cast_back(site, f".to({dtype} or {held}[0].dtype)"),
     )
     return Remedy("cast float32 inputs to the module's half precision", changes)
+
+
+def _cast_back(site: FlashSite, cast: str) -> Change:
+    name, span = (site.output.text, site.output.span or site.span) if site.output else ("", site.span)
+    if not name:
+        return Replace(replace(span, line=span.end_line, column=span.end_column), cast)
+    line = f"{name} = ({name}[0]{cast}, *{name}[1:]) if isinstance({name}, tuple) else {name}{cast}"
+    return InsertLine(site.span, line, "after")
 
 
 def _unused(names: Sequence[str], site: FlashSite) -> list[str]:

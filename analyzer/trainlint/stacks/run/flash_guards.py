@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 from trainlint.knowledge.flash_kernels import inputs_of
@@ -25,6 +26,7 @@ from trainlint.script.objects import Class, Instance
 from trainlint.script.paths import PathEnded
 from trainlint.script.process import Process
 from trainlint.script.values import OPEN, TRUE, UNKNOWN, Call, Const, Value, reasons_of
+from trainlint.sites.scopes import word
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.python import Definition, PythonModule, read_module
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -41,6 +43,8 @@ MAX_CALLERS = 4
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ENTRIES = ("forward", "__call__")
+_TRIED = (Hypothesis.FLOAT32, Hypothesis.AUTOCAST, Hypothesis.WIDENED)
+_ENTERS_AUTOCAST = re.compile(r"autocast\b(?!\([^)]*enabled=False)")
 _GAVE_UP = (OutOfSteps, RecursionError, Unreadable)
 
 
@@ -54,32 +58,30 @@ class _Unit:
 
     @property
     def name(self) -> str:
-        return getattr(self.node, "name", "")
+        """Empty for a statement."""
+        return "" if _is_class(self.node) else getattr(self.node, "name", "")
 
     def mentions(self, name: str) -> bool:
-        start, end = (self.code.text.offset(line, 1) for line in (self.node.lineno, self.node.end_lineno or 0))
-        return (
-            re.search(
-                rf"{name}(?<!\w{name})\b", self.code.masked[start:end] + self.code.masked[end:].partition("\n")[0]
-            )
-            is not None
+        placed: Any = self.node
+        start, end = (
+            self.code.text.offset(placed.lineno, 1),
+            self.code.text.offset(placed.end_lineno, placed.end_col_offset + 1),
         )
+        return re.compile(word(name)).search(self.code.masked, start, end) is not None
 
 
 def with_guards(file: SourceFile, workspace: Workspace, root: str) -> SourceFile:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    try:
-        judge = _Judge(file, workspace, root)
-    except Unreadable as error:
-        return replace(file, problems=tuple(dict.fromkeys((*file.problems, error.problem))))
-    sites, problems = [], [*file.problems]
+    judge, sites, problems = _Judge(file, workspace, root), [], [*file.problems]
     for site in file.flash_calls:
         try:
             sites.append(judge.verdict(site))
+        except Unreadable as error:
+            problems.append(error.problem)
         except _GAVE_UP:
             why = f"the code around this flash-attn call was not followed within the limit of {MAX_STEPS:,} steps"
             problems.append(Problem(site.callee, why, Cause.LIMIT))
-    return replace(file, flash_calls=tuple(sites), problems=tuple(problems))
+    return replace(file, flash_calls=tuple(sites), problems=tuple(dict.fromkeys(problems)))
 
 
 class _Judge:
@@ -92,18 +94,19 @@ class _Judge:
         self.ev.libraries.append(TableLibrary(state, [library]))
         self.ev.kernels = {site.span: inputs_of(site.function) for site in file.flash_calls}
         self.code = read_module(workspace, file.path)
-        self.scope = Scope(self.code)
-        self._instance, self._evaluate = cache(self._build), cache(self._suppose)
-        self.scope.slots.update(__name__=Const("model"), __file__=Const(file.path))
-        for statement in self.code.statements():
-            self._attempt(partial(self.ev.execute, [statement], Frame(self.scope)))
+        self.statements = _readable(self.code)
+        self._instance, self._evaluate, self._users = cache(self._build), cache(self._suppose), cache(self._find_users)
+        self._has_autocast = _ENTERS_AUTOCAST.search(self.code.masked) is not None
+        self.scope = self._run_module(self.statements, Const("model"))
         # Switches such as `HAS_FLASH = False` are set by other code.
         for name, value in [*self.scope.slots.items()]:
             if isinstance(value, Const) and isinstance(value.value, bool | None):
                 self.ev.write(self.scope, name, UNKNOWN)
 
     def verdict(self, site: FlashSite) -> FlashSite:
-        trail = [*_trail(self.code, self.code.statements(), site.span)]
+        trail = [*_trail(self.code, self.statements, site.span)]
+        if not trail:  # It is in a decorator.
+            return site
         nodes = [block[index] for block, index in trail]
         start = next((at for at, node in enumerate(nodes) if isinstance(_parsed(node), _FUNCTIONS)), 0)
         unit = _Unit(nodes[start], next(filter(_is_class, reversed(nodes[:start])), None), self.code)
@@ -120,15 +123,22 @@ class _Judge:
 
     def _exposure(self, unit: _Unit, call: Span, chain: tuple[_Unit, ...]) -> dict[str, Value]:
         """The inputs of the call that are float32 by some way through `unit`."""
-        outcomes = (self._evaluate(unit, one)[0].get(call) for one in Hypothesis if one is not Hypothesis.NONE)
-        if not (wide := next(filter(None, outcomes), None)) or self._is_cast_by_base(unit):
+        outcomes = (self._evaluate(unit, one)[0].get(call) for one in _TRIED)
+        wide = next(filter(None, outcomes), None) or {}
+        # A cast to a dtype that is passed in is only as good as what the callers pass.
+        takes_dtype = bool(unit.name) and any("dtype" in one.arg for one in _parsed(unit.node).args.args)
+        if not (wide or takes_dtype) or self._is_cast_by_base(unit):
             return {}
+        # Float32 that comes from its own layers is out of its callers' hands, unless they turn autocast on.
+        if wide and not self._has_autocast and self._evaluate(unit, Hypothesis.WEIGHTS)[0].get(call):
+            return wide
         is_called = False
         for caller in self._callers(unit) if len(chain) <= MAX_CALLERS else ():
             with suppress(*_GAVE_UP):
-                if caller not in chain and (outer := self._exposure(caller, call, (*chain, caller))):
-                    return outer
-                is_called |= caller not in chain and call in self._evaluate(caller, Hypothesis.NONE)[0]
+                if caller not in chain and call in self._evaluate(caller, Hypothesis.NONE)[0]:
+                    if outer := self._exposure(caller, call, (*chain, caller)):
+                        return outer
+                    is_called = True
         return {} if is_called else wide
 
     def _is_cast_by_base(self, unit: _Unit) -> bool:
@@ -144,22 +154,24 @@ class _Judge:
             # A function that is patched onto a class has callers elsewhere.
             owner = self._instance(unit.owner) if unit.owner else None
             for base in owner.cls.mro[1:] if owner and owner.cls else ():
-                methods = _units(base.code, _parsed(base.site.node).body, unit.owner) if isinstance(base, Class) else ()
-                yield from (method for method in methods if method.name and method.mentions(unit.name))
+                if isinstance(base, Class):
+                    methods = _units(base.code, _parsed(base.site.node).body, unit.owner, unit.name)
+                    yield from (method for method in methods if method.name)
             yield from self._users(unit.name)
 
-    def _users(self, name: str, calls_it: bool = True, depth: int = 2) -> Iterator[_Unit]:
+    def _find_users(self, name: str, calls_it: bool = True, depth: int = 2) -> list[_Unit]:
         """A module's class is not called for its result: whoever keeps an instance calls that."""
-        units = [*_units(self.code, self.code.statements(), None, name)]
-        for unit in (unit for unit in units if unit.name != name and unit.mentions(name)):
-            if unit.name == "__init__":
-                methods = _units(self.code, _parsed(unit.owner).body, unit.owner) if unit.owner else ()
-                yield from (method for method in methods if method.name in _ENTRIES)
+        found: list[_Unit] = []
+        for unit in _units(self.code, self.statements, None, name):
+            if unit.name == "__init__" and unit.owner:
+                methods = _units(self.code, _parsed(unit.owner).body, unit.owner)
+                found += (method for method in methods if method.name in _ENTRIES)
             elif unit.name and calls_it:
-                yield unit
+                found.append(unit)
             elif depth:
                 aliases = [getattr(target, "id", "") for target in getattr(unit.node, "targets", ())] or [unit.name]
-                yield from (user for alias in filter(None, aliases) for user in self._users(alias, calls_it, depth - 1))
+                found += (user for alias in filter(None, aliases) for user in self._users(alias, calls_it, depth - 1))
+        return [*dict.fromkeys(found)]
 
     def _add_detour(self, trail: Sequence[tuple[Sequence[ast.stmt], int]], call: Span, visited: set[ast.stmt]) -> bool:
         """Make a way to a call in a handler, in a dead arm, or in a function that is only defined."""
@@ -177,16 +189,30 @@ class _Judge:
                 break
             anchor = block[index]
         else:
-            goal = next(node for node in ast.walk(anchor) if type(node) is ast.Call and self.code.span(node) == call)
-            detour = partial(ev.evaluate, goal)
+            calls = [node for node in ast.walk(anchor) if type(node) is ast.Call and self.code.span(node) == call]
+            if not calls:
+                return False
+            goal, detour = calls[0], partial(ev.evaluate, calls[0])
         return ev.detours.setdefault(anchor, {}).setdefault(goal, detour) is detour
 
     def _suppose(self, unit: _Unit, hypothesis: Hypothesis) -> tuple[dict[Span, dict[str, Value]], set[ast.stmt]]:
-        ev, frame = self.ev, Frame(Scope(self.code, self.scope))
-        owner = self._instance(unit.owner) if unit.owner else None
-        action = partial(self._enter, unit.node, owner, frame) if unit.name else partial(ev.execute, [unit.node], frame)
+        ev, owner = self.ev, self._instance(unit.owner) if unit.owner else None
+
+        def run() -> None:
+            if unit.name:
+                return self._enter(unit.node, owner, Frame(Scope(self.code, self.scope)))
+            scope = self._run_module([*takewhile(lambda node: node is not unit.node, self.statements)], UNKNOWN)
+            return ev.execute([unit.node], Frame(scope))
+
         ev.steps_left = MAX_STEPS
-        return ev.suppose(hypothesis, action), ev.visited
+        return ev.suppose(hypothesis, run), ev.visited
+
+    def _run_module(self, statements: Sequence[ast.stmt], name: Value) -> Scope:
+        scope = Scope(self.code)
+        scope.slots.update(__name__=name, __file__=Const(self.code.path))
+        for statement in statements:
+            self._attempt(partial(self.ev.execute, [statement], Frame(scope)))
+        return scope
 
     def _enter(self, definition: ast.stmt, owner: Instance | None, frame: Frame) -> None:
         """Call a function with unknown arguments."""
@@ -231,6 +257,17 @@ class _Judge:
             action()
 
 
+def _readable(code: PythonModule) -> Sequence[ast.stmt]:
+    """The top level, less the statements that do not parse."""
+    with suppress(Unreadable):
+        return code.statements()
+    statements: list[ast.stmt] = []
+    for cut in code.cuts:
+        with suppress(Unreadable):
+            statements += code.block([cut])
+    return statements
+
+
 def _opened(instance: Instance) -> Instance:
     instance.store({OPEN: UNKNOWN, "training": TRUE})
     return instance
@@ -264,11 +301,13 @@ def _trail(code: PythonModule, block: Sequence[ast.stmt], call: Span) -> Iterato
 
 
 def _units(code: PythonModule, block: Sequence[ast.stmt], owner: ast.stmt | None, name: str = "") -> Iterator[_Unit]:
-    """With a `name`, classes that never mention it are not parsed."""
+    """Those that use `name`, if one is given. No other class is parsed."""
     for node in block:
         unit = _Unit(node, owner, code)
+        if name and (getattr(node, "name", "") == name or not unit.mentions(name)):
+            continue
         if _is_class(node):
-            yield from _units(code, _parsed(node).body, node, name) if unit.mentions(name) else ()
+            yield from _units(code, _parsed(node).body, node, name)
         elif unit.name or not (blocks := [*_blocks(node)]):
             yield unit
         else:

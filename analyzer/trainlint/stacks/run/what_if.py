@@ -44,8 +44,9 @@ from trainlint.stacks.torch.tensors import KEEPS_DTYPE, NUMBER, Number, Paramete
 
 
 class Hypothesis(Enum):
-    NONE = "no dtype is known, so every test of one goes both ways"
+    NONE = "no dtype is known, so every test of one goes both ways; it shows what can be reached at all"
     FLOAT32 = "inputs are float32, and so is what the layers return"
+    WEIGHTS = "inputs are half, but the layers return float32"
     AUTOCAST = "inputs and projections are half, and float32 tables or norms may widen them"
     WIDENED = "the same, but a query or key that is passed in has been widened already"
 
@@ -64,12 +65,14 @@ _TENSOR_METHODS = KEEPS_DTYPE | {"to", "type", "type_as", "half", "bfloat16", "f
 # What a value that is not known is taken for, by its name.
 _A_DTYPE = re.compile(r"dtype|precision|(?:compute|data|half)_type", re.IGNORECASE)
 _A_NUMBER = re.compile(r"scal(?:e|ing)|factor")
-_A_ROTARY_TABLE = re.compile(r"(?:^|_)(?:cos|sin|freqs)(?:$|_)")
+_A_ROTARY_TABLE = re.compile(r"(?:^|_)(?:cos|sin|freqs|rope_cache)(?:$|_)")
 _A_PROJECTION = re.compile(
     r"proj|linear|dense|qkv$|query_key_value|^(?:to_|w_?)[qkv]+$|^c_attn$|^W_pack$", re.IGNORECASE
 )
 _A_CACHE = re.compile(r"past_\w+|layer_past|(?:kv_)?cache")
-_NO_ACTIVATION = re.compile(r"self|weight|bias|config|args|cfg|module|model|param")
+_NO_ACTIVATION = re.compile(
+    r"self|weight|bias|config|args|cfg|module|model|param|^layer$|^attn$|proj|coder$|former$|net$"
+)
 _QUERY_OR_KEY = re.compile(r"x?(?:q|k|query|queries|keys?)(?![a-z]|_val|_pad|_len)")
 
 
@@ -91,7 +94,7 @@ class WhatIf(Evaluator):
 
     def suppose(self, hypothesis: Hypothesis, action: Callable[[], object]) -> dict[Span, dict[str, Value]]:
         self.hypothesis, self.arrivals, self.visited = hypothesis, {}, set()
-        autocast = NONE if hypothesis in (Hypothesis.NONE, Hypothesis.FLOAT32) else _HALF
+        autocast = _HALF if hypothesis in (Hypothesis.AUTOCAST, Hypothesis.WIDENED) else NONE
         try:
             with self.within(DEPTH, Const(1)), self.within(AUTOCAST, autocast):
                 self._aside(action)
@@ -122,17 +125,15 @@ class WhatIf(Evaluator):
                 self._assert(node.test, frame)
             elif isinstance(node, ast.ImportFrom) and self._can_wait(node):
                 for alias in node.names:
-                    set_name(
-                        self, alias.asname or alias.name, Lazy(partial(self._import, node, alias, frame)), frame.scope
-                    )
+                    later = Lazy(partial(self._import, node, alias, frame))
+                    set_name(self, alias.asname or alias.name, later, frame.scope)
             else:
                 super().execute([node], frame)
 
     def _take(self, detour: Callable[[Frame], object], frame: Frame) -> None:
         returns = self.paths.new_exit()
-        self.paths.until(
-            returns, lambda: detour(Frame(frame.scope, frame.function, frame.first_argument, returns=returns))
-        )
+        inner = Frame(frame.scope, frame.function, frame.first_argument, returns=returns)
+        self.paths.until(returns, partial(detour, inner))
 
     def _assert(self, test: ast.expr, frame: Frame) -> None:
         def fail() -> None:
@@ -154,12 +155,12 @@ class WhatIf(Evaluator):
         return forced(scope[alias.asname or alias.name])
 
     def evaluate(self, node: ast.expr, frame: Frame) -> Value:
-        value = super().evaluate(node, frame)
+        value = each(super().evaluate(node, frame), _as_one_half)
         if isinstance(node, ast.Attribute) and node.attr == "dtype":
             value = self._dtype_attribute(node.value, value)
         elif isinstance(node, ast.Name) and _A_CACHE.fullmatch(node.id) and any(map(is_none, options(value))):
             value = NONE  # Training passes no cache.
-        elif self.hypothesis is not Hypothesis.NONE:
+        else:
             value = self._guess(node, value)
         self._latest[node] = value
         return value
@@ -170,9 +171,7 @@ class WhatIf(Evaluator):
             return UNKNOWN
         if isinstance(owner, Instance) and isinstance(owner["dtype"], Const) and not is_none(found):
             return found
-        while isinstance(written, ast.Subscript):
-            written = written.value
-        is_input = isinstance(written, ast.Name) and not _NO_ACTIVATION.search(written.id)
+        is_input = not any(_NO_ACTIVATION.search(last_name(part)) for part in ast.walk(written))
         is_activation = any(type(one) is Tensor or (is_input and _is_lost(one)) for one in options(owner))
         return self.dtype_of(owner) if is_activation else _SETTING
 
@@ -185,18 +184,18 @@ class WhatIf(Evaluator):
             sides = self._latest[node.left], self._latest[node.comparators[0]]
             is_literal = any(last_name(side).startswith("float") for side in (node.left, *node.comparators))
             differ = _SETTING in sides and DType.fp32 in map(constant, sides) and not is_literal
-            return Const(isinstance(node.ops[0], ast.NotEq | ast.NotIn | ast.IsNot)) if differ else value
+            value = Const(isinstance(node.ops[0], ast.NotEq | ast.NotIn | ast.IsNot)) if differ else value
         if not any(map(_is_lost, options(value))):
             return value
-        name = last_name(
-            node.func if isinstance(node, ast.Call) else node.value if isinstance(node, ast.Subscript) else node
-        )
+        if isinstance(node, ast.Compare) or NUMBER in map(self._latest.get, _operands(node)):
+            return _replacing(value, NUMBER)  # A test's result is no dtype, whatever it comes to be called.
+        name = last_name(node.value if isinstance(node, ast.Subscript) else getattr(node, "func", node))
         if _A_DTYPE.search(name):
             return each(value, lambda one: _SETTING if _is_lost(one) or is_none(one) else one)
         if isinstance(node, ast.Call):
             return value
-        if _A_ROTARY_TABLE.search(name):
-            return each(value, lambda one: Tensor(self.state, FLOAT32) if _is_lost(one) else one)
+        if _A_ROTARY_TABLE.search(name) or "cache" in name:
+            return _replacing(value, Tensor(self.state, FLOAT32 if _A_ROTARY_TABLE.search(name) else _HALF))
         return NUMBER if _A_NUMBER.search(name) else value
 
     def dtype_of(self, value: Value) -> Value:
@@ -214,16 +213,18 @@ class WhatIf(Evaluator):
         """`result`, with the dtype of `source` where its own is lost."""
         if not _has_tensor(source) or constant(self.dtype_of(source)) not in FLOAT:
             return result
-        return each(result, lambda one: Tensor(self.state, self.dtype_of(source)) if _is_lost(one) else one)
+        return _replacing(result, Tensor(self.state, self.dtype_of(source)))
 
     def _as_tensor(self, value: Value) -> Value:
+        if type(value) is not Tensor and not _is_lost(value):
+            return value
         if self.hypothesis is Hypothesis.NONE:
-            return Tensor(self.state, UNKNOWN) if type(value) is Tensor else value
-        is_unsettled = _is_lost(value) or (type(value) is Tensor and len(options(value.dtype)) > 1)
-        return Tensor(self.state, self.dtype_of(value)) if is_unsettled else value
+            return Tensor(self.state, UNKNOWN)
+        is_settled = isinstance(value, Tensor) and (isinstance(value.dtype, Const) or value.dtype is SCALAR)
+        return value if is_settled else Tensor(self.state, self.dtype_of(value))
 
     def _call_method(self, receiver: Value, name: str, call: Call) -> Value:
-        if name not in _TENSOR_METHODS and not isinstance(receiver, Tensor):
+        if not (isinstance(receiver, Tensor) or (name in _TENSOR_METHODS and _is_lost(receiver))):
             return super()._call_method(receiver, name, call)
         if name in ("to", "type", "type_as"):
             convert = self._as_tensor if name == "type_as" else lambda target: target
@@ -235,18 +236,22 @@ class WhatIf(Evaluator):
         if (span := call.span) and span in self.kernels:
             return self._arrive(span, call)
         name = callee.name if isinstance(callee, External) else ""
-        if name == "torch.is_autocast_enabled":
-            # A cast that is made under autocast counts, since a model with float32 in it trains in no other way.
-            return UNKNOWN if self.hypothesis is Hypothesis.NONE else TRUE
+        if name == "torch.is_autocast_enabled" and self.hypothesis is Hypothesis.NONE:
+            return UNKNOWN
+        if name == "torch.is_autocast_enabled" and constant(self.contexts[DEPTH]) == 1:
+            # A module's own cast counts though it is made only under autocast, as `custom_fwd`'s does.
+            return TRUE
         if name in ("torch._assert", "torch._check") and call.get(0, "cond", TRUE).truth() is False:
             raise Raised(call.site)
         if name.endswith(".custom_fwd") and not is_none(call.get(None, "cast_inputs")):
             decorator = super().call(callee, call)
             return Native(lambda decorating: Native(partial(self._under_autocast, self.call(decorator, decorating))))
-        if self.hypothesis is Hypothesis.NONE or name.startswith(("builtins.", "math.")):
+        if name == "torch.nn.functional.linear":  # Its input may have been cast to suit the weights.
+            return Tensor(self.state, autocast_or(self.state, self.dtype_of(call.get(1, "weight"))))
+        if name.startswith(("builtins.", "math.")):
             return super().call(callee, call)
-        if "dtype" in call.keywords:
-            call.keywords["dtype"] = each(call.keywords["dtype"], lambda one: _HALF if _is_lost(one) else one)
+        if "dtype" in call.keywords and self.hypothesis is not Hypothesis.NONE:  # Modules are built under that one.
+            call.keywords["dtype"] = _replacing(call.keywords["dtype"], _HALF)
         result, given = super().call(callee, call), [*call.args, *call.keywords.values()]
         if not given or not any(map(_is_lost, options(result))):
             return result
@@ -261,9 +266,9 @@ class WhatIf(Evaluator):
     def unpack(self, value: Value, count: int) -> list[Value]:
         """Each result of an unknown function is like the argument in its place."""
         given, parts = self._made_from.get(value, [])[:count], super().unpack(value, count)
-        return [
-            self._like(UNKNOWN, one) if _has_tensor(one) else part for one, part in zip(given, parts, strict=False)
-        ] + parts[len(given) :]
+        for index, argument in enumerate(given):
+            parts[index] = self._like(UNKNOWN, argument) if _has_tensor(argument) else parts[index]
+        return parts
 
     def _projected(self) -> Value:
         return Tensor(self.state, autocast_or(self.state, FLOAT32))
@@ -287,6 +292,21 @@ def _is_lost(value: Value) -> bool:
     if isinstance(value, Tensor) and not isinstance(value, Parameter):
         return any(isinstance(dtype, Unknown) and dtype is not SCALAR for dtype in options(value.dtype))
     return isinstance(value, Unknown) and not isinstance(value, Number)
+
+
+def _as_one_half(value: Value) -> Value:
+    """Which half precision a setting gives is not known, and two kinds would combine to float32."""
+    if type(value) is Tensor and constant(value.dtype) is DType.fp16:
+        return value.like(_HALF)
+    return _HALF if constant(value) is DType.fp16 else value
+
+
+def _replacing(value: Value, guess: Value) -> Value:
+    return each(value, lambda one: guess if _is_lost(one) else one)
+
+
+def _operands(node: ast.expr) -> Sequence[ast.expr]:
+    return node.values if isinstance(node, ast.BoolOp) else [node.operand] if isinstance(node, ast.UnaryOp) else []
 
 
 def _has_tensor(value: Value) -> bool:
