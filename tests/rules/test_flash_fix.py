@@ -115,3 +115,9 @@ def test_fixed_modules_train_in_every_precision_and_what_worked_is_unchanged(tmp
     done = subprocess.run(command, cwd=tmp_path, env=cpu_stack.environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == dict.fromkeys(BODIES, 5) | {"plain": 1}
+
+
+def test_four_names_for_unpad_input_get_a_star(tmp_path):
+    code = "from flash_attn.bert_padding import unpad_input\nx, indices, starts, longest{} = unpad_input(x, mask)\n"
+    write(tmp_path, {"model.py": code.format(""), "requirements.txt": "flash-attn==2.8.3"})
+    assert Checker().fix([str(tmp_path)]).contents == {str(tmp_path / "model.py"): code.format(", *_").encode()}
