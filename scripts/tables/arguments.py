@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from tables.archive import Archive
 from tables.classes import Package, parse
-from tables.parameters import Constructor, constructor
+from tables.parameters import Constructor, constructor, from_init
 from tables.timeline import timeline, timelines
 
 Reader = Callable[[Package], Constructor | None]
 
+ENABLE, NEW_ENABLE = "gradient_checkpointing_enable", "activation_checkpointing_enable"
 TRL_METHODS = ("BCO", "CPO", "DPO", "GKD", "GRPO", "KTO", "OnlineDPO", "ORPO", "PPO", "PRM", "Reward", "RLOO", "SFT")
 
 
@@ -38,6 +39,23 @@ def classes(library: str, *names: str) -> dict[str, Reader]:
     return {f"{library}.{name}": first_class(name) for name in names}
 
 
+def model_method(name: str, hands_on_to: str = "") -> Reader:
+    """A method of `PreTrainedModel`. Its `**kwargs` go to the other method, after that one's first parameter."""
+
+    def read(package: Package) -> Constructor | None:
+        model = package.find("PreTrainedModel")
+        if not model or not (method := model.method(name)):
+            return None
+        result = from_init(method)
+        if result.open and (receiver := model.method(hands_on_to)):
+            rest = from_init(receiver)
+            result.parameters |= {key: rest.parameters[key] for key in list(rest.parameters)[1:]}
+            result.open = rest.open
+        return result
+
+    return read
+
+
 def llamafactory_train(package: Package) -> Constructor | None:
     """The union of the dataclasses that LLaMA-Factory's parser is built from."""
     for path, source in package.sources.items():
@@ -54,8 +72,12 @@ def llamafactory_train(package: Package) -> Constructor | None:
 
 LIBRARIES = {
     "transformers": Library(
-        r"transformers/(trainer|training_args)(_seq2seq|_utils)?\.py",
-        classes("transformers", "TrainingArguments", "Seq2SeqTrainingArguments", "Trainer", "Seq2SeqTrainer"),
+        r"transformers/((trainer|training_args)(_seq2seq|_utils)?|modeling_utils)\.py",
+        classes("transformers", "TrainingArguments", "Seq2SeqTrainingArguments", "Trainer", "Seq2SeqTrainer")
+        | {
+            f"transformers.{ENABLE}": model_method(ENABLE, NEW_ENABLE),
+            f"transformers.{NEW_ENABLE}": model_method(NEW_ENABLE),
+        },
     ),
     "trl": Library(
         r"trl/(trainer|experimental|scripts/utils|utils|commands/cli_utils).*",

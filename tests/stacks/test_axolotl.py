@@ -44,6 +44,24 @@ def test_config(tmp_path, config, expected):
 
 
 @pytest.mark.parametrize(
+    ("release", "config", "reentrant"),
+    [
+        ("0.20.0", LORA, True),
+        ("0.20.0", {"adapter": "mixlora"}, False),
+        ("0.21.0", LORA, False),
+        ("0.21.0", LORA | ZERO3, True),
+        ("0.21.0", LORA | {"gradient_checkpointing_kwargs": {"preserve_rng_state": False}}, False),
+        ("0.21.0", LORA | REENTRANT, True),
+        ("0.17.0", LORA | {"activation_offloading": True}, False),
+        ("0.18.0", {"activation_offloading": True}, False),
+        ("0.18.0", LORA | {"activation_offloading": True}, None),
+    ],
+)
+def test_the_mode_by_release(tmp_path, release, config, reentrant):
+    assert only_run(tmp_path, axolotl(config, f"axolotl=={release}")).checkpointing.reentrant.value is reentrant
+
+
+@pytest.mark.parametrize(
     ("config", "symptom"),
     [
         (ZERO3 | {"fsdp": ["full_shard"]}, "deepspeed and fsdp"),

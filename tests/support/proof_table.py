@@ -65,6 +65,27 @@ if args.process_index == 0:
 
     unset_hf_deepspeed_config()
     LlamaForCausalLM(AutoConfig.from_pretrained("base")).load_state_dict({})"""
+ENABLE = "model.gradient_checkpointing_enable({})"
+UNSUPPORTED = """\
+from transformers import PreTrainedModel
+
+
+class Outer(PreTrainedModel):
+    def __init__(self, inner):
+        super().__init__(inner.config)
+        self.inner = inner
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids=input_ids, labels=labels)
+
+
+model.config._attn_implementation = "eager"
+model = Outer(model)"""
+WRAPPED = engine(
+    "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper",
+    "model.block = checkpoint_wrapper(model.block)",
+    config={"zero_optimization": {"stage": 3}},
+)
 ACCELERATE_YAML = """\
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
@@ -161,6 +182,8 @@ PROOFS = [
         fsdp(load="use_cache=False", config=FSDP_CHECKPOINTS),
     ),
     Proof("TL109", "fsdp", fsdp(config=FSDP_CHECKPOINTS), fsdp(load="use_cache=False", config=FSDP_CHECKPOINTS)),
+    Proof("TL111", "no-dict", trainer(ENABLE.format("True")), trainer(ENABLE.format(""))),
+    Proof("TL111", "unsupported", trainer(UNSUPPORTED, flags=REENTRANT), trainer(UNSUPPORTED)),
     Proof(
         "TL203",
         "fp32-adapters",
@@ -227,5 +250,7 @@ PROOFS = [
     ),
     Proof("TL403", "space", edited(trainer(), "run.sh", "\\\n", "\\ \n"), trainer()),
     Proof("TL404", "renamed", trainer(flags="--evaluation_strategy no"), trainer(flags="--eval_strategy no")),
+    Proof("TL405", "checkpoint-wrapper", WRAPPED, edited(WRAPPED, "requirements.txt", "0.19.2", "0.19.3")),
+    Proof("TL405", "modules-to-save", zero(LORA.replace("r=16", 'r=16, modules_to_save=["lm_head"]')), zero(LORA)),
     Proof("TL405", "empty-group", zero(LORA, stage=2, config={"scheduler": None}), zero(LORA, stage=2)),
 ]

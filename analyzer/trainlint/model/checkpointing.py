@@ -18,7 +18,7 @@ class CheckpointUse:
 
     kind: Literal["call", "model", "wrapper", "deepspeed"]
     """The user's own torch call; a transformers or diffusers model's switch; torch's checkpoint wrapper, which FSDP
-    uses; or DeepSpeed's own functions."""
+    uses, or its composable form; or DeepSpeed's own functions."""
     span: Span | None = None
     """The whole call, where it is in the user's files."""
     active: Fact[bool] = field(default_factory=Fact)
@@ -61,6 +61,18 @@ class EnableCall:
     """The mode that the model ends up with, after any later call and its own code have had their say."""
     explicit: Fact[bool]
     """Whether the user wrote that mode, as opposed to getting it by default."""
+    by_default: bool = True
+    """Whether the last call gives no kwargs. Those that only omit `use_reentrant` are reentrant in every release."""
+
+
+@dataclass(frozen=True)
+class RefusedCall:
+    """A call that switches checkpointing on or checkpoints a block, and that its library refuses."""
+
+    what: str
+    applies: Fact[bool]
+    error: str
+    advice: str
 
 
 @dataclass(frozen=True)
@@ -82,3 +94,7 @@ class Checkpointing:
     uses: tuple[CheckpointUse, ...] = ()
     enable_calls: tuple[EnableCall, ...] = ()
     ignored: tuple[IgnoredSetting, ...] = ()
+    refused: tuple[RefusedCall, ...] = ()
+    wrapper_shares_hook: Fact[bool] = field(default_factory=Fact)
+    """Whether a wrapper that forwards attributes, such as torch's checkpoint wrapper, is there when DeepSpeed hooks the
+    modules, and then gets a positional input that needs a gradient before the module inside it has ever run."""

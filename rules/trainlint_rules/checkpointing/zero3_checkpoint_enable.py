@@ -88,7 +88,8 @@ def _upgrade_reverses(run: Run, call: EnableCall) -> bool:
     """Whether the reentrant mode is the default of transformers 4, and not the user's, the model's or torch's."""
     uses = run.checkpointing.uses
     obeyed = not uses or any(use.kind == "model" and use.to_reentrant for use in uses)
-    return obeyed and call.explicit.holds is not Truth.YES and run.versions["transformers"].below("5") is not Truth.NO
+    left_open = call.by_default and call.explicit.holds is not Truth.YES
+    return obeyed and left_open and run.versions["transformers"].below("5") is not Truth.NO
 
 
 def _advice(run: Run) -> str:

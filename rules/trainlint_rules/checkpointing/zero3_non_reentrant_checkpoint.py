@@ -31,6 +31,8 @@ class Zero3NonReentrantCheckpoint(Rule):
       false;
     - the blocks go through DeepSpeed's own checkpoint functions.
 
+    From DeepSpeed 0.16.5, torch's `checkpoint_wrapper` crashes sooner, in either mode. That is TL405's finding.
+
     ## Example
 
     ```python
@@ -70,8 +72,13 @@ class Zero3NonReentrantCheckpoint(Rule):
         torch, deepspeed = run.versions["torch"], run.versions["deepspeed"]
         old_torch = torch.below("2.1") is Truth.YES
         error = "RuntimeError" if old_torch else "CheckpointError"
+        stops_earlier = min(run.checkpointing.wrapper_shares_hook.holds, deepspeed.at_least("0.16.5")) is Truth.YES
         for use in run.checkpointing.uses:
-            if use.kind == "deepspeed" or _mode_left_to_an_unknown_default(run, use):
+            if (
+                use.kind == "deepspeed"
+                or (use.kind == "wrapper" and stops_earlier)
+                or _mode_left_to_an_unknown_default(run, use)
+            ):
                 continue
             conditions = checkpointed(run, use, reentrant=False)
             under_zero3(conditions, run)

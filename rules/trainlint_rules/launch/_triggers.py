@@ -85,6 +85,17 @@ def _offloaded_bitsandbytes(conditions: Conditions, run: Run) -> None:
     conditions.require(max(own, named, key=lambda fact: fact.holds), "it comes from bitsandbytes")
 
 
+def _wrapper_shares_hook(conditions: Conditions, run: Run) -> None:
+    conditions.require(run.checkpointing.wrapper_shares_hook, "a wrapper is put around a module")
+    trainer = run.trainer.value
+    is_plain = trainer in ("Trainer", "Seq2SeqTrainer") or (
+        trainer == "SFTTrainer" and run.versions["trl"].below("1.0") is Truth.YES
+    )
+    changed = max(run.arguments[name].holds for name in ("eval_on_start", "use_liger_kernel")) >= Truth.MAYBE
+    if changed or not (is_plain or run.driver.is_("deepspeed", "accelerate") is Truth.YES):
+        conditions.doubt("whether the trainer first runs that module without gradients, or bypasses it")
+
+
 def _one_of(fact: Callable[[Run], Fact[object]], part: str, *values: object) -> Trigger:
     return lambda conditions, run: conditions.require(fact(run), part, lambda value: value in values)
 
@@ -123,6 +134,7 @@ TRIGGERS: dict[str, Trigger] = {
     "trainers-optimizer": _trainers_optimizer,
     "unpatched-model": lambda conditions, run: conditions.require(run.uses("patched-model"), "", not_),
     "unpatched-no-sync": lambda conditions, run: conditions.require(run.uses("patched-no-sync"), "", not_),
+    "wrapper-shares-hook": _wrapper_shares_hook,
     "zero-warmup": _zero_warmup,
     "zero3": under_zero3,
 }

@@ -37,7 +37,8 @@ class IncompatibleVersions(Rule):
     ## Source
 
     `docs/versions.md` lists the sets. Their bounds are read from the releases on both sides of each edge.
-    The set of torch 2.13.0, transformers 4.57.6 and LoRA under DeepSpeed was run on a CPU.
+    The set of torch 2.13.0, transformers 4.57.6 and LoRA under DeepSpeed was run on a CPU. So were wrappers under
+    ZeRO-3: DeepSpeed 0.16.4 and 0.19.3 train, and 0.16.5 and 0.19.2 crash.
     """
 
     code = "TL405"

@@ -70,7 +70,7 @@ class UnknownArgument(Rule):
         Signature(rf"{UNUSED_FLAGS}|{UNUSED_KEYS}"),
         Signature(r"error: unrecognized arguments: |ValueError: remaining_argv: "),
         Signature(rf"The config file at .* {UNKNOWN_IN_YAML}"),
-        Signature(rf"(__init__|compute_loss|_checkpointing_enable)\(\) {UNEXPECTED}"),
+        Signature(rf"(__init__|compute_loss|_checkpointing_enable|_set_gradient_checkpointing)\(\) {UNEXPECTED}"),
     )
 
     def check_run(self, run: Run) -> Iterator[Finding]:
@@ -98,7 +98,7 @@ def _ways_out(run: Run, argument: RejectedArgument, found: Sequence[RejectedArgu
     name, knowing = _plain(argument.name), _knowing(run, argument)
     if argument.fault == "override":
         use = f" and use it: {USE_THE_COUNT}" if name == "num_items_in_batch" else ", and pass it on"
-        return f"add the parameter `{name}=None`{use}", []
+        return argument.advice or f"add the parameter `{name}=None`{use}", []
     listed = (one for table in _tables(run, argument) for one in table.names)
     spellings = {_plain(one): one for one in (*listed, *argument.accepted)}
     if name in spellings and (written := _spelt_like(argument.name, spellings[name])) != argument.name:

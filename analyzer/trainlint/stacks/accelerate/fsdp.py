@@ -28,11 +28,12 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, by_default, citing, convert, pick, test
 from trainlint.stacks.core.state import Modelled, RunState
-from trainlint.stacks.torch.checkpoint import Mode, wrap_layers
+from trainlint.stacks.torch.checkpoint import UNSEEN
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import HALF, DType
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.step import ADAPTER
+from trainlint.stacks.torch.wrappers import is_stock_layer, share_root_unit, wrap_layers
 
 if TYPE_CHECKING:
     from trainlint.stacks.accelerate.distribution import Strategy
@@ -99,9 +100,20 @@ def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strat
             parameter.cast(pick(upcasts, master, parameter["dtype"]))
     checkpoints = state.get(_PLUGIN_FIELD.of("activation_checkpointing"), settings.switch("activation_checkpointing"))
     state.note(keys.FSDP_ACTIVATION_CHECKPOINTING, checkpoints)
+    classes = constant(state[keys.FSDP_WRAP_CLASSES]) or _unsplit_classes(state, model)
+    if constant(sharding) != "fsdp2" and not by_trainer:
+        share_root_unit(state, model, lambda module: Const(is_stock_layer(module) or module.class_name in classes))
     if checkpoints.truth():
-        wrap_layers(state, model, Mode(by_default(False, "FSDP's checkpointing is non-reentrant")), checkpoints)
+        wrap_layers(state, model, checkpoints, classes)
+    elif checkpoints.truth() is None:
+        state.note(UNSEEN, checkpoints)
     return compute
+
+
+def _unsplit_classes(state: RunState, model: Value) -> list[str]:
+    """What accelerate wraps where its config names no class."""
+    listed = state.ev.elements(state.ev.find_attribute(model, "_no_split_modules"))
+    return [constant(name) for name in listed.items]
 
 
 def _apply_changes(state: RunState) -> None:

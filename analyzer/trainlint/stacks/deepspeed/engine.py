@@ -28,6 +28,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, convert, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
+from trainlint.stacks.deepspeed.checkpointing import hook_wrappers
 from trainlint.stacks.torch.distributed import Engine, forget_ranks, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
@@ -83,6 +84,7 @@ def start_engine(state: RunState, model: Value, config: zero.Config, precision: 
     if any(config.get(block, "enabled").truth() for block in ("torch_autocast", "amp")):
         engine.autocast = Unknown("the DeepSpeed config turns autocast on")
     engine.wrap_in_place(model)
+    hook_wrappers(state, model, config.get("zero_optimization", "leaf_module"))
     describe(state, model)
     return engine
 

@@ -19,6 +19,7 @@ from trainlint.script.values import (
     Unknown,
     Value,
     constant,
+    each,
     is_none,
     or_else,
     reasons_of,
@@ -38,11 +39,13 @@ from trainlint.stacks.core.logic import (
     truthy,
 )
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework
 from trainlint.stacks.frameworks.settings import FrameworkSettings
 from trainlint.stacks.frameworks.trl_trainers import TrlTrainer
 from trainlint.stacks.torch.distributed import world_size
 from trainlint.stacks.torch.dtypes import DType
+from trainlint.stacks.torch.wrappers import wrap_layers
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.arguments import TrainingArguments
 from trainlint.stacks.transformers.config import load_config
@@ -104,6 +107,7 @@ def _train(settings: FrameworkSettings) -> None:
     _check(settings)
     model = _load(settings, args)
     framework.hook_input(state, model, TITLE)
+    _wrap_for_offloading(settings, model)
     if settings.on("unfrozen_parameters").truth():
         framework.freeze_part(model, settings.cited("unfrozen_parameters"))
     adapter, widens = settings.get("adapter"), settings.get("peft_autocast_adapter_dtype")
@@ -234,11 +238,18 @@ def _checkpointing_kwargs(settings: FrameworkSettings) -> Value:
     # Unknown keys do not raise, so a mode that is written outside the kwargs is lost in silence.
     for written in (get_or_none(given, "use_reentrant"), settings.get("use_reentrant")):
         checkpointing.remember_choice(settings.state, written)
-    if _is_gemma_4(settings):
-        return Dict([("use_reentrant", by_default(False, f"{TITLE}'s choice for Gemma 4"))])
+    is_mixlora = constant(settings.get("adapter")) == "mixlora" and settings.does("special-cases MixLoRA").truth()
+    if _is_gemma_4(settings) or is_mixlora:
+        return Dict([("use_reentrant", by_default(False, f"{TITLE}'s choice for this model"))])
     if constant(settings.get("ebft.mode")) == "strided" and constant(_attention(settings)) == "flex_attention":
         return Dict([("use_reentrant", by_default(True, f"{TITLE}'s choice for strided EBFT"))])
     offloads = constant(settings.get("activation_offloading")) == "hidden_states"
+    is_open = is_none(get_or_none(given, "use_reentrant")) and not settings.doubt
+    if is_open and not (offloads or "rl" in settings or "unfrozen_parameters" in settings):
+        mode = pick(settings.does("reentrant only under ZeRO-3"), _asks_for_zero3(settings), TRUE)
+        filled = given.copy(settings.state.ev) if isinstance(given, Dict) else Dict()
+        filled.slots["use_reentrant"] = citing(mode, Reason(f"{TITLE}'s default"))
+        return filled
     if checkpointing.KWARGS in settings and not (offloads and is_none(get_or_none(given, "use_reentrant"))):
         return given
     if (
@@ -247,10 +258,26 @@ def _checkpointing_kwargs(settings: FrameworkSettings) -> Value:
         and settings.does("leaves the mode to transformers").truth()
     ):
         return NONE
-    reentrant = by_default(
-        not (offloads or "rl" in settings or "unfrozen_parameters" in settings), f"{TITLE}'s default"
-    )
-    return UNKNOWN if settings.doubt else Dict([("use_reentrant", reentrant)])
+    return UNKNOWN if settings.doubt else Dict([("use_reentrant", by_default(False, f"{TITLE}'s default"))])
+
+
+def _asks_for_zero3(settings: FrameworkSettings) -> Value:
+    """By its own key or by the variable that accelerate sets, which a `deepspeed_config_file` does not."""
+    state = settings.state
+    config = zero.read(state, settings.get("deepspeed"), "json")
+    stage = each(config, lambda one: one.sharding if isinstance(one, zero.Config) else one)
+    stages = (stage, state.setting("deepspeed_config", "zero_stage"))
+    asked = any_of(test(one, lambda name: str(name) in ("zero3", "3")) for one in stages)
+    return each(asked, lambda one: Const(one.value) if isinstance(one, Const) else one)
+
+
+def _wrap_for_offloading(settings: FrameworkSettings, model: Value) -> None:
+    spared = all_of(truthy(settings.get("adapter")), settings.does("offloads adapters without a wrapper"))
+    # Before 0.18, the other ways to offload leave the layers as they are.
+    is_plain = test(settings.get("activation_offloading"), lambda how: how is True)
+    is_wrapped = any_of((is_plain, settings.does("offloads adapters without a wrapper")))
+    wraps = all_of(_offloads(settings), is_wrapped, negation(spared))
+    settings.state.ev.when(wraps, lambda: wrap_layers(settings.state, model, _offloads(settings)))
 
 
 def _attention(settings: FrameworkSettings) -> Value:

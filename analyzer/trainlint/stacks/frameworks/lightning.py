@@ -32,13 +32,13 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
 from trainlint.stacks.frameworks import framework, releases
-from trainlint.stacks.torch.checkpoint import Mode, wrap_layers
 from trainlint.stacks.torch.distributed import Engine, use_ddp
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, NEW_PARAMETERS, DType
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.optim import note_optimizer
 from trainlint.stacks.torch.step import backward, describe, optimize
+from trainlint.stacks.torch.wrappers import wrap_layers
 
 _PACKAGE = r"^(lightning|lightning_fabric|pytorch_lightning)\.(.*\.)?"
 _DEEPSPEED = re.compile(r"deepspeed(?:_stage_([123]))?(_offload\w*)?")
@@ -164,7 +164,7 @@ class Driver(Modelled):
         use_ddp(state, or_else(options["find_unused_parameters"], find_unused), or_else(options["static_graph"], FALSE))
         if any(options[key].truth() for key in ("activation_checkpointing", "activation_checkpointing_policy")):
             switch = doubted(Const(True, chosen), "which modules the strategy checkpoints is not followed")
-            wrap_layers(state, model, Mode(by_default(False, "FSDP's checkpointing is non-reentrant")), switch)
+            wrap_layers(state, model, switch)
         return describe(state, model)
 
     def _finds_unused(self) -> Value:

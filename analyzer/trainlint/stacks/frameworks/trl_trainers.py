@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainlint.knowledge.releases import FIXED_DEEPSPEED
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.expressions import spread_keywords
 from trainlint.script.objects import Instance
@@ -22,12 +23,24 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_keywords
-from trainlint.stacks.core.logic import all_of, any_of, doubted, labelled_if, negation, only_if, pick, test, truthy
+from trainlint.stacks.core.logic import (
+    all_of,
+    any_of,
+    by_default,
+    doubted,
+    labelled_if,
+    negation,
+    only_if,
+    pick,
+    test,
+    truthy,
+)
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.frameworks import framework, releases
 from trainlint.stacks.peft.adapters import adapter_config
 from trainlint.stacks.peft.wrapping import PeftModel, get_peft_model, prepare_for_kbit
+from trainlint.stacks.torch.checkpoint import refuse
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.step import ADAPTER, backward
@@ -122,17 +135,52 @@ class TrlTrainer(Trainer):
     def checkpointing_kwargs(self, args: TrainingArguments) -> Value:
         state, given = self.state, super().checkpointing_kwargs(args)
         stated = get_or_none(given, "use_reentrant")
+        selects = self.does("checkpoints selectively")
+        selective = truthy(get_or_none(given, "selective"))
+        if selects.truth() is False:
+            selective = FALSE
+        else:
+            given = checkpointing.without_keys(state, given, "selective")
         checkpointing.remember_choice(state, stated)
         # On transformers 5 it leaves the kwargs as they are, and any without the key mean reentrant.
         if is_none(stated) and (is_none(given) or not state.since("transformers", "5.0").truth()):
             newer = releases.does(state, "trl", "non-reentrant by default")
             given = pick(newer, Dict([("use_reentrant", state.default(False, "trl"))]), given)
         is_peft = each(self["model"], lambda m: Const(isinstance(m, PeftModel)) if isinstance(m, Module) else UNKNOWN)
-        fixed = all_of(releases.does(state, "trl", "trusts a fixed DeepSpeed"), state.since("deepspeed", "0.19.3"))
+        fixed = all_of(
+            releases.does(state, "trl", "trusts a fixed DeepSpeed"), state.since("deepspeed", FIXED_DEEPSPEED)
+        )
         release = self.does("forces reentrant for peft under ZeRO-3")
         forced = all_of(is_peft, zero.known_to_transformers(state), release, negation(fixed))
         reentrant = state.default(True, "trl", "reentrant for peft under ZeRO-3, by default")
-        return pick(forced, Dict([("use_reentrant", reentrant)]), given)
+        self._refuse_selective(selective, truthy(args.value("gradient_checkpointing")), truthy(stated), forced)
+        given = pick(forced, Dict([("use_reentrant", reentrant)]), given)
+        return pick(selective, Dict([("use_reentrant", by_default(False, "selective checkpointing always is"))]), given)
+
+    def _refuse_selective(self, selective: Value, is_on: Value, reentrant: Value, forced: Value) -> None:
+        for what, when, error, advice in (
+            (
+                "without checkpointing",
+                negation(is_on),
+                "requires `gradient_checkpointing=True`.",
+                "turn checkpointing on",
+            ),
+            (
+                "in the reentrant mode",
+                all_of(is_on, reentrant),
+                "requires non-reentrant gradient checkpointing.",
+                "set `use_reentrant` to false",
+            ),
+            (
+                "for peft under ZeRO-3",
+                all_of(is_on, forced),
+                "is not supported with PEFT + DeepSpeed ZeRO-3",
+                f"drop `selective`, or install TRL 1.20 and DeepSpeed {FIXED_DEEPSPEED} or later",
+            ),
+        ):
+            raised = f"ValueError: `gradient_checkpointing_kwargs={{'selective': True}}` {error}"
+            applies = all_of(selective, when, self.state.at_least("trl", "1.15"))
+            refuse(self.state, f"TRL refuses selective checkpointing {what}", raised, advice, applies)
 
 
 class OwnLoopTrainer(Trainer):

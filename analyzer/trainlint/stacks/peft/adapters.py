@@ -34,6 +34,7 @@ from trainlint.stacks.torch.layers import DORA, Embedding, Layer, Linear, heads_
 from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
 from trainlint.stacks.torch.step import ADAPTER
 from trainlint.stacks.torch.tensors import Parameter
+from trainlint.stacks.torch.wrappers import FORWARDS_ATTRIBUTES
 
 _UNKNOWN_CONFIG = "peft.UnknownConfig"
 _TYPES = {"LoraConfig": "LORA", "PrefixTuningConfig": "PREFIX_TUNING", "PromptTuningConfig": "PROMPT_TUNING"}
@@ -192,11 +193,13 @@ def _unfreeze(state: RunState, model: Module, config: AdapterConfig) -> None:
     classifies = str(constant(config.option("task_type"))).endswith("_CLS")
     heads = [head for head in heads_of(model) if classifies and head.role == "classifier"]
     trainable = Const(True, tuple(Reason("these modules are trained whole", r.span) for r in config.reasons[:1]))
+    wrapped = Const(True, tuple(Reason("peft wraps the modules that train whole", r.span) for r in config.reasons[:1]))
     for module in [*heads, *(module for found in matches for module in found)]:
         for parameter in module.parameters():
             state.ev.write(parameter, "requires_grad", trainable)
         if isinstance(module["weight"], Parameter):
             state.ev.write(module, "modules_to_save.default", _holding(state, module["weight"]))
+        state.ev.write(module, FORWARDS_ATTRIBUTES, all_of(wrapped, state.since("peft", "0.14")))
     biases = test(config.option("bias", Const("none")), lambda bias: bias != "none")
     unseen = names is None or not all(matches) or not config.is_lora
     state.note(keys.MODEL_TRAINS_BIAS, any_of((biases, UNKNOWN if unseen or classifies else FALSE)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from trainlint.model import RejectedArgument
 from trainlint.script.containers import Dict, get_or_none
+from trainlint.script.convert import to_fact
 from trainlint.script.values import (
     FALSE,
     NONE,
@@ -20,6 +22,7 @@ from trainlint.script.values import (
     options,
 )
 from trainlint.stacks.core import keys
+from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.core.logic import all_of, by_default, negation, or_if_none, pick, test, truthy
 from trainlint.stacks.core.state import Loaded, RunState, library
 from trainlint.stacks.peft.adapters import adapter_config, add_adapter
@@ -100,6 +103,11 @@ def _with_value_head(state: RunState, call: Call, name: str) -> Value:
 
 @library.function("peft:prepare_model_for_kbit_training", "peft:prepare_model_for_int8_training")
 def prepare_for_kbit(state: RunState, call: Call, name: str = "") -> Value:
+    for keyword, since in ((checkpointing.KWARGS, "0.6"), (checkpointing.NEW_KWARGS, "0.22")):
+        is_older = negation(state.since("peft", since))
+        if is_older.truth() and (span := call.keyword_span(keyword)) and not own_copy(state.ev.process, "peft"):
+            receiver, advice = f"{name.rpartition('.')[2]}()", f"install peft {since} or later"
+            state.attempt(RejectedArgument(keyword, span, receiver, to_fact(is_older, bool), advice=advice), span)
     state.ev.for_each(
         call.get(0, "model"), lambda model: _prepare(state, model, call) if isinstance(model, Module) else None
     )
@@ -122,10 +130,12 @@ def _prepare(state: RunState, model: Module, call: Call) -> None:
 
 
 def _enable_checkpointing(state: RunState, model: Module, call: Call) -> None:
-    given = call.get(2, checkpointing.KWARGS)
-    newest = state.since("peft", "0.22")
+    keyword = checkpointing.NEW_KWARGS if checkpointing.NEW_KWARGS in call.keywords else checkpointing.KWARGS
+    given = call.get(2, keyword)
+    newest = TRUE if keyword == checkpointing.NEW_KWARGS else state.since("peft", "0.22")
     kwargs = or_if_none(given, pick(newest, NONE, Dict()))
-    request = checkpointing.Request(state.here(True, "k-bit preparation turns checkpointing on", call.span), call.span)
+    switch = state.here(True, "k-bit preparation turns checkpointing on", call.span)
+    request = checkpointing.Request(switch, call.span, (keyword, "use_reentrant"), insists=True)
     hooks = truthy(or_if_none(get_or_none(given, "use_reentrant"), negation(newest)))
     if isinstance(model, Pretrained) and hooks.truth() is not False:
         cause = state.here(True, "k-bit preparation hooks the embedding", call.span)

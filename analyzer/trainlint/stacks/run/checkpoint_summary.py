@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from trainlint.model import Cause, Checkpointing, CheckpointUse, EnableCall, Fact, IgnoredSetting, Reason, Truth
+from trainlint.model.checkpointing import RefusedCall
 from trainlint.script.convert import to_fact
 from trainlint.script.values import FALSE, MISSING, UNKNOWN, Value, doubt_of, present
 from trainlint.sites import scan_file
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.deepspeed.checkpointing import SHARES_HOOK
 from trainlint.stacks.torch import checkpoint
 from trainlint.stacks.torch.checkpoint import Use, frozen_kind
-from trainlint.stacks.transformers.checkpointing import Chosen, Enabled
+from trainlint.stacks.transformers.checkpointing import HAS_KWARGS, Chosen, Enabled
 
+_CHECKPOINTS = re.compile(r"\.checkpoint(_wrapper|_seq\w*)?$|(grad|gradient|activation)_checkpoint|CheckpointFunction")
+"""The names under which other libraries offer it."""
 _REAL_CHOICES = (Cause.RELEASE, Cause.SURROUNDINGS, Cause.INFERRED)
 
 
@@ -31,9 +36,24 @@ def summarise(state: RunState) -> Checkpointing:
     else:
         enabled, reentrant = _without_a_use(state, asked)
         explicit = to_fact(state.get(keys.CHECKPOINTING_EXPLICIT), bool)
-    calls = [EnableCall(call.what.span, call.reached, reentrant, explicit) for call in state.trace.events(Enabled)]
+    calls = list(_enable_calls(state, reentrant, explicit))
     calls += _unreached_enable_calls(state, calls)
-    return Checkpointing(enabled, reentrant, uses, tuple(calls), tuple(_ignored(state, uses, asked)))
+    refusals = state.trace.events(RefusedCall)
+    refused = tuple(replace(event.what, applies=_where(event.reached, event.what.applies)) for event in refusals)
+    ignored = tuple(_ignored(state, uses, asked))
+    return Checkpointing(enabled, reentrant, uses, tuple(calls), ignored, refused, state.fact(SHARES_HOOK, FALSE))
+
+
+def _where(reached: Fact[bool], fact: Fact[bool]) -> Fact[bool]:
+    return fact if reached.known else replace(fact, open=True, why_unknown=reached.why_unknown)
+
+
+def _enable_calls(state: RunState, reentrant: Fact[bool], explicit: Fact[bool]) -> Iterator[EnableCall]:
+    """Without those whose mode a later call on the same model replaces."""
+    events = state.trace.events(Enabled)
+    for index, event in enumerate(events):
+        if not any(later.reached.known and later.what.model is event.what.model for later in events[index + 1 :]):
+            yield EnableCall(event.what.span, event.reached, reentrant, explicit, not state[HAS_KWARGS].truth())
 
 
 def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
@@ -47,7 +67,7 @@ def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
     return CheckpointUse(
         use.kind,
         use.span,
-        active if reached.known else replace(active, open=True, why_unknown=reached.why_unknown),
+        _where(reached, active),
         flag(checkpoint.REENTRANT),
         to_fact(frozen_kind(state, use)),
         flag(checkpoint.TRAINABLE),
@@ -73,12 +93,19 @@ def _starved(state: RunState, fact: Fact[bool]) -> Fact[bool]:
 
 
 def _without_a_use(state: RunState, asked: Value) -> tuple[Fact[bool], Fact[bool]]:
-    off: Fact[bool] = Fact.unknown("checkpointing is off")
     if asked.truth() is not False and not state.complete:
         return to_fact(asked, bool), to_fact(state.get(keys.CHECKPOINTING_MODE, UNKNOWN), bool)
-    if state[keys.TRAINS] is MISSING or not (state.complete or state[keys.DRIVER].truth()):
-        return Fact.unknown("no training step was followed"), Fact.unknown("no training step was followed")
-    return Fact.of(False, Reason("nothing turns checkpointing on")), off
+    if state[keys.TRAINS] is MISSING:
+        why = "no training step was followed"
+    elif not state.complete:
+        why = "the model's forward pass was not wholly followed"
+    elif state[checkpoint.UNSEEN] is not MISSING:
+        why = doubt_of(state[checkpoint.UNSEEN])
+    else:
+        why = next((f"{name} is not followed" for name in state.ev.outside_calls if _CHECKPOINTS.search(name)), "")
+    if why:
+        return Fact.unknown(why), Fact.unknown(why)
+    return Fact.of(False, Reason("nothing turns checkpointing on")), Fact.unknown("checkpointing is off")
 
 
 def _unreached_enable_calls(state: RunState, reached: list[EnableCall]) -> Iterator[EnableCall]:

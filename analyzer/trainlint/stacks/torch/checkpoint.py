@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainlint.model import Change, Reason, SetKey, SetValue, Span
+from trainlint.model.checkpointing import RefusedCall
 from trainlint.script.containers import Dict, List
+from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     FALSE,
@@ -16,7 +18,6 @@ from trainlint.script.values import (
     Call,
     Const,
     External,
-    Hidden,
     Items,
     Unknown,
     Value,
@@ -27,15 +28,14 @@ from trainlint.script.values import (
     now,
     options,
 )
-from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, labelled_if, negation, pick, truthy
+from trainlint.stacks.core.logic import all_of, any_of, doubted, labelled_if, negation, pick, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import BLOCK, DEPTH, FORWARD, NO_GRAD
-from trainlint.stacks.torch.modules import Module, Wrapper
+from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of, open_block, tensors_in
 
-WRAPPED = Hidden("the mode in which a checkpoint wrapper was applied to the model's layers")
+UNSEEN = Key("checkpointing may be on in a way that was not followed", bool)
 FORCED_MODE = Key[object]("the `Mode` that a framework's patch of torch's checkpoint forces")
 LAST_PASSAGE = Key[object]("the latest `Block` that ran this module")
 
@@ -52,8 +52,11 @@ HIDDEN_OUTPUTS = Key("its outputs are inside containers", bool)
 CACHE = Key("its blocks write a KV cache", bool)
 RECAST_INPUTS = Key("an FSDP2 unit inside it casts float32 inputs", bool)
 
-_OWN_KEYWORDS = ("use_reentrant", "preserve_rng_state", "determinism_check", "early_stop", "function")
 _NON_REENTRANT_ONLY = ("debug", "context_fn")
+TORCH_KEYWORDS = (
+    *("function", "use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"),
+    *("respect_saved_tensors_hooks", *_NON_REENTRANT_ONLY),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,18 +191,22 @@ def _through(output: Value, block: Block, grad: Value) -> Value:
     return each(output, passed)
 
 
+def as_switch(value: Value) -> Value:
+    """A name from a module that is not on disk may be a constant of either value."""
+    return Unknown(f"it comes from {value.name}") if isinstance(value, External) else truthy(value)
+
+
 def mode_of_call(state: RunState, call: Call) -> Mode:
     given = call.get(None, "use_reentrant")
     absent = Const(True, (Reason("use_reentrant is not given, so torch runs it reentrant", call.span),))
-    reentrant = each(given, lambda value: absent if is_none(value) else truthy(value))
+    reentrant = each(given, lambda value: absent if is_none(value) else as_switch(value))
     verifies = constant(call.get(None, "determinism_check")) != "none"
     return Mode(reentrant, not any(map(is_none, options(given))), call.span, verifies=verifies)
 
 
-def _forwarded(call: Call) -> tuple[Call, tuple[Reason, ...]]:
+def forwarded(call: Call) -> tuple[Call, tuple[Reason, ...]]:
     """The call that the wrapped function gets, and the keywords that the reentrant mode refuses."""
-    own = (*_OWN_KEYWORDS, *_NON_REENTRANT_ONLY)
-    keywords = {name: value for name, value in call.keywords.items() if name not in own}
+    keywords = {name: value for name, value in call.keywords.items() if name not in TORCH_KEYWORDS}
     refused = [*keywords, *(name for name in _NON_REENTRANT_ONLY if call.get(None, name).truth())]
     reasons = tuple(
         Reason(name, call.keyword_span(name)) for name in refused if call.keywords[name] is call.get(None, name)
@@ -214,14 +221,18 @@ def _checkpoint(state: RunState, call: Call, name: str) -> Value:
         layers = state.ev.elements(call.get(0, "functions"))
         chain = _Chain(layers.items) if layers.items else UNKNOWN
         return run_block(
-            state, Use("call", call.span, mode), chain, Call([call.get(2, "input")], site=call.site), _on(state, call)
+            state,
+            Use("call", call.span, mode),
+            chain,
+            Call([call.get(2, "input")], site=call.site),
+            checkpointed_here(state, call),
         )
-    inner, keywords = _forwarded(call)
+    inner, keywords = forwarded(call)
     use = Use("call", call.span, mode_of_call(state, call), keywords)
-    return run_block(state, use, call.get(0, "function"), inner, _on(state, call))
+    return run_block(state, use, call.get(0, "function"), inner, checkpointed_here(state, call))
 
 
-def _on(state: RunState, call: Call) -> Value:
+def checkpointed_here(state: RunState, call: Call) -> Value:
     return state.here(True, "checkpointed here", call.span)
 
 
@@ -236,10 +247,16 @@ class _Chain(Value):
         return hidden
 
 
-@library.function("deepspeed:checkpointing.checkpoint", "deepspeed:non_reentrant_checkpoint")
-def _deepspeed_checkpoint(state: RunState, call: Call, name: str) -> Value:
-    mode = Mode(by_default("non_reentrant" not in name, "DeepSpeed's own checkpoint function"))
-    return run_block(state, Use("deepspeed", call.span, mode), call.get(0), _forwarded(call)[0], _on(state, call))
+@library.function("torch.utils.checkpoint.CheckpointFunction.apply")
+def _reentrant_function(state: RunState, call: Call, name: str) -> Value:
+    use = Use("call", call.span, Mode(state.here(True, "this is torch's reentrant function", call.span), True))
+    return run_block(state, use, call.get(0), call.with_args(call.args[2:]), checkpointed_here(state, call))
+
+
+def refuse(state: RunState, what: str, error: str, advice: str, when: Value) -> None:
+    """Record a call that raises where `when` holds, unless the script is ready for that very exception."""
+    if any(option.truth() for option in options(when)) and error.partition(":")[0] not in state.ev.expected:
+        state.attempt(RefusedCall(what, to_fact(when, bool), error, advice), what)
 
 
 @dataclass(slots=True, eq=False)
@@ -251,61 +268,13 @@ class Checkpointer(Value):
     switch: Value
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
-        inner, keywords = _forwarded(call)
+        inner, keywords = forwarded(call)
         use = Use("model", call.span, self.mode, (*self.mode.strays, *keywords))
         return run_block(self.state, use, call.get(0), inner, self.switch)
 
     def joined(self, other: Value) -> Value | None:
         mode = self.mode.joined(other.mode) if isinstance(other, Checkpointer) else None
         return Checkpointer(self.state, mode, self.switch) if isinstance(mode, Mode) else None
-
-
-def _wrapper_mode(call: Call) -> Mode:
-    chosen = call.get(1, "checkpoint_impl")
-    if isinstance(chosen, External):
-        return Mode(Const(not chosen.name.endswith("NO_REENTRANT"), (Reason("set here", call.span),)), True)
-    return Mode(by_default(False, "the default of torch's checkpoint wrapper") if is_none(chosen) else UNKNOWN)
-
-
-class CheckpointWrapper(Wrapper):
-    holds = "_checkpoint_wrapped_module"
-    mode = Mode(UNKNOWN)
-    switch: Value = TRUE
-
-    def call_forward(self, call: Call) -> Value:
-        return run_wrapped(self.state, self.mode, self.inner, call, self.switch)
-
-
-def run_wrapped(state: RunState, mode: Mode, layer: Value, call: Call, switch: Value) -> Value:
-    use = Use("wrapper", None, mode)
-    output = run_block(state, use, layer, call, switch)
-    state.flag(CACHE.of(use), truthy(call.get(None, "use_cache", FALSE)))
-    return output
-
-
-@library.function("torch:checkpoint_wrapper")
-def _wrap(state: RunState, call: Call, name: str) -> Value:
-    wrapper = CheckpointWrapper(state, name)
-    wrapper.mode, wrapper.switch = _wrapper_mode(call), state.here(True, "the layer is wrapped here", call.span)
-    return wrapper.wrap(call.get(0, "module"))
-
-
-@library.function("torch:apply_activation_checkpointing")
-def _wrap_layers(state: RunState, call: Call, name: str) -> None:
-    make = call.get(1, "checkpoint_wrapper_fn", External("torch.checkpoint_wrapper"))
-    sample = state.ev.call(make, Call([UNKNOWN], site=call.site))
-    mode = sample.mode if isinstance(sample, CheckpointWrapper) else Mode(UNKNOWN)
-    wrap_layers(state, call.get(0, "model"), mode, state.here(True, "the layers are wrapped here", call.span))
-
-
-def wrap_layers(state: RunState, model: Value, mode: Mode, switch: Value) -> None:
-    """Put torch's checkpoint wrapper on each layer of the stock architectures in `model`."""
-    state.note(keys.CHECKPOINTING_ASKED, switch)
-    state.note(keys.CHECKPOINTING_MODE, mode.reentrant)
-    for option in options(model):
-        for module in option.modules() if isinstance(option, Module) else ():
-            if "gradient_checkpointing" in module.slots and not module.overrides("forward"):
-                state.ev.write(module, WRAPPED, Items((mode, switch)))
 
 
 def frozen_kind(state: RunState, use: Use) -> Value:

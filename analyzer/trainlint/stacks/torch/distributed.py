@@ -39,6 +39,7 @@ from trainlint.stacks.torch import checkpoint
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, DType
 from trainlint.stacks.torch.modules import AROUND, Module, Wrapper
 from trainlint.stacks.torch.tensors import Tensor, dtype_of, open_block
+from trainlint.stacks.torch.wrappers import chosen_by, share_root_unit
 
 BYPASSES_DDP = Key("the model is wrapped, but no forward pass has gone through the wrapper", bool)
 _SPAWNED = Key("the script has started processes of its own", bool)
@@ -186,6 +187,10 @@ def _fsdp1(state: RunState, call: Call, name: str) -> Value:
     state.note(keys.SHARDING, state.here("fsdp1", "the model is wrapped in FSDP", call.span))
     state.note(keys.FSDP_PARAM_DTYPE, engine.compute)
     state.note(keys.FSDP_WRAPS_ADAPTERS, each(policy, lambda option: _wraps_adapters(state, option, call)))
+    if policy != PEFT_WRAP_POLICY:
+        share_root_unit(
+            state, call.get(0, "module"), (lambda _: FALSE) if is_none(policy) else chosen_by(state, policy)
+        )
     return engine.wrap(call.get(0, "module"))
 
 

@@ -1,19 +1,16 @@
-"""`gradient_checkpointing_enable` and its neighbours."""
+"""`gradient_checkpointing_enable` and its neighbours. Read in modeling_utils.py and trainer.py, 4.26.0 to 5.27.1."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from trainlint.model import Cause, Doubt, Reason, RejectedArgument, Span
+from trainlint.knowledge.signatures import signature
+from trainlint.model import Cause, Doubt, Reason, RejectedArgument, Span, Truth
 from trainlint.script.containers import Dict
-from trainlint.script.convert import to_fact
 from trainlint.script.functions import Function
 from trainlint.script.values import (
-    FALSE,
     MISSING,
     NONE,
-    TRUE,
     UNKNOWN,
     Call,
     Const,
@@ -25,20 +22,21 @@ from trainlint.script.values import (
     each,
     is_none,
     may_be_missing,
-    options,
     or_else,
-    present,
-    reasons_of,
 )
 from trainlint.stacks.core import keys
-from trainlint.stacks.core.copies import own_copy
-from trainlint.stacks.core.logic import by_default, doubted, negation, pick, truthy
+from trainlint.stacks.core.logic import any_of, by_default, citing, doubted, pick, truthy
 from trainlint.stacks.core.state import RunState
-from trainlint.stacks.torch.checkpoint import Checkpointer, Mode
+from trainlint.stacks.torch.checkpoint import TORCH_KEYWORDS, Checkpointer, Mode, as_switch, refuse
 from trainlint.stacks.torch.modules import Module, unwrapped
+from trainlint.stacks.transformers.switching import FLAG, TRANSFORMERS, is_modified, switch_on
 
 KWARGS = "gradient_checkpointing_kwargs"
-_MISSPELT = re.compile(r"re.?e?ntr", re.IGNORECASE)
+NEW_KWARGS = "activation_checkpointing_kwargs"
+ENABLE, NEW_ENABLE = "gradient_checkpointing_enable", "activation_checkpointing_enable"
+TRAINERS_KEYS = {"every_n_layers": "5.16", "offload": "5.17"}
+"""What Trainer takes out of the kwargs and passes as keywords, and from which release."""
+HAS_KWARGS = keys.Key("the last call to enable checkpointing gives kwargs", bool)
 ON_BEHALF = Hidden("the setting for which a library is enabling checkpointing")
 OWN_MODE = Hidden("the mode that a model's code, which is not on disk, uses whatever it is told")
 
@@ -50,6 +48,8 @@ class Request(Value):
     switch: Value
     place: Span | None
     keys: tuple[str, ...] = (KWARGS, "use_reentrant")
+    insists: bool = False
+    """It makes the call without asking whether the model supports it."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Enabled:
     """A call in the user's code."""
 
     span: Span
+    model: Module
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,47 @@ def enable_for(state: RunState, model: Value, kwargs: Value, request: Request) -
     """Enable checkpointing as a trainer or framework does: through the model's method, which may be overridden."""
     state.note(keys.CHECKPOINTING_ASKED, request.switch)
     state.note(keys.CHECKPOINTING_MODE, mode_from(state, kwargs, request).reentrant)
-    for option in options(model):
-        inner = unwrapped(option)
-        override = (
-            inner.cls.member("gradient_checkpointing_enable") if isinstance(inner, Module) and inner.cls else MISSING
-        )
-        if isinstance(override, Function):
-            state.note(
-                keys.CHECKPOINTING_OVERRIDE,
-                Const(True, (Reason("the model's own method leaves it off", override.span),)),
-            )
     with state.ev.within(ON_BEHALF, request):
-        state.ev.call_method(
-            model, "gradient_checkpointing_enable", Call([], {} if is_none(kwargs) else {KWARGS: kwargs})
-        )
+        state.ev.for_each(model, lambda option: _call_enable(state, option, kwargs, request))
+
+
+def method_called(state: RunState, model: Value) -> tuple[str, str]:
+    """The enable method that a library's call arrives at, and its keyword. The stock new one defers to the old."""
+    is_new = isinstance(model, Module) and model.overrides(NEW_ENABLE) and state.at_least("transformers", "5.23")
+    return (NEW_ENABLE, NEW_KWARGS) if is_new and is_new.truth() is not False else (ENABLE, KWARGS)
+
+
+def _call_enable(state: RunState, model: Value, kwargs: Value, request: Request) -> None:
+    inner = unwrapped(model)
+    method, keyword = method_called(state, inner)
+    if isinstance(inner, Module) and inner.cls:
+        if isinstance(override := inner.cls.member(method), Function):
+            leaves = Const(True, (Reason("the model's own method leaves it off", override.span),))
+            state.note(keys.CHECKPOINTING_OVERRIDE, leaves)
+        elif request.insists and not inner.exposed and state.ev.find_attribute(inner, method) is MISSING:
+            error = f"AttributeError: '{inner.class_name}' object has no attribute '{method}'"
+            advice = "define that method, and pass the call on to the model inside; or turn checkpointing off"
+            refuse(state, f"{inner.class_name} has no `{method}`", error, advice, request.switch)
+            return
+    state.ev.call_method(model, method, Call([], {} if is_none(kwargs) else {keyword: kwargs}))
+
+
+def without_keys(state: RunState, kwargs: Value, *names: str) -> Value:
+    def strip(given: Value) -> Value:
+        if not isinstance(given, Dict) or given.slots.keys().isdisjoint(names):
+            return given
+        rest = given.copy(state.ev)
+        rest.slots = {key: value for key, value in rest.slots.items() if key not in names}
+        return rest
+
+    return each(kwargs, strip)
+
+
+def as_trainer_passes(state: RunState, kwargs: Value) -> Value:
+    """From 5.16, kwargs that are empty without Trainer's own keys count as none."""
+    own = [key for key, since in TRAINERS_KEYS.items() if state.since("transformers", since).truth() is not False]
+    newer = state.since("transformers", "5.16")
+    return each(without_keys(state, kwargs, *own), lambda v: pick(newer, NONE, v) if v.truth() is False else v)
 
 
 def mode_from(state: RunState, kwargs: Value, request: Request) -> Mode:
@@ -95,7 +123,7 @@ def mode_from(state: RunState, kwargs: Value, request: Request) -> Mode:
         if not isinstance(option, Dict):
             return UNKNOWN
         fallback = by_default(True, "kwargs without use_reentrant leave torch's reentrant default")
-        return each(or_else(option.lookup("use_reentrant"), NONE), lambda v: fallback if is_none(v) else truthy(v))
+        return each(or_else(option.lookup("use_reentrant"), NONE), lambda v: fallback if is_none(v) else as_switch(v))
 
     written = kwargs["use_reentrant"] if isinstance(kwargs, Dict) else MISSING
     explicit = (
@@ -108,9 +136,9 @@ def mode_from(state: RunState, kwargs: Value, request: Request) -> Mode:
 
 
 def _strays(kwargs: Dict) -> tuple[Reason, ...]:
-    """Near misses of `use_reentrant`. transformers hands them to torch, which takes them for the block's keywords."""
-    keys = (str(key) for key, value in kwargs.entries() if key != "use_reentrant" and not may_be_missing(value))
-    return tuple(Reason(key, kwargs.key_span(key)) for key in keys if _MISSPELT.search(key))
+    """transformers hands every key to torch, which takes those that it does not know for the block's keywords."""
+    names = (str(key) for key, value in kwargs.entries() if key not in TORCH_KEYWORDS and not may_be_missing(value))
+    return tuple(Reason(name, kwargs.key_span(name)) for name in names)
 
 
 def _is_written(value: Const) -> bool:
@@ -123,85 +151,58 @@ def remember_choice(state: RunState, value: Value) -> None:
         state.trace.record(Chosen(value.reasons[0], value.value), value.reasons[0].span)
 
 
-def enable(model: Module, call: Call) -> None:
-    state, ev = model.state, model.ev
-    request = ev.contexts[ON_BEHALF]
+def enable(model: Module, call: Call, method: str = ENABLE) -> None:
+    state, request = model.state, model.ev.contexts[ON_BEHALF]
+    keyword = KWARGS if method == ENABLE else NEW_KWARGS
+    kwargs = call.get(0, keyword)
     if not isinstance(request, Request):
-        path = () if call.args else (next(iter(call.keywords), KWARGS), "use_reentrant")
-        request = Request(
-            state.here(True, "checkpointing is enabled here", call.span), call.span if path else None, path
-        )
+        path = () if call.args else (keyword, "use_reentrant")
+        switch = state.here(True, "checkpointing is enabled here", call.span)
+        request = Request(switch, call.span if path else None, path, insists=True)
         if call.span:
-            state.trace.record(Enabled(call.span), call.span)
-        _check_keywords(state, call)
-    kwargs = call.get(
-        0, "activation_checkpointing_kwargs" if "activation_checkpointing_kwargs" in call.keywords else KWARGS
-    )
+            state.trace.record(Enabled(call.span, model), call.span)
+    if model[OWN_MODE] is MISSING:  # Code that is not on disk may override the method.
+        _check_arguments(state, method, call, kwargs)
     mode = mode_from(state, kwargs, request)
     if mode.explicit:
         remember_choice(state, mode.reentrant)
-    state.note(keys.CHECKPOINTING_ASKED, request.switch)
     state.note(keys.CHECKPOINTING_MODE, mode.reentrant)
+    state.note(HAS_KWARGS, Const(not is_none(kwargs)))
     state.note(keys.CHECKPOINTING_EXPLICIT, Const(mode.explicit))
-    _switch(model, request.switch, mode)
+    function = Checkpointer(state, _in_effect(model, mode), request.switch)
+    switch_on(model, TRANSFORMERS, function, request.switch, request.insists)
 
 
-def _check_keywords(state: RunState, call: Call) -> None:
-    """Read in modeling_utils.py: the method has no parameter up to 4.34.1, and takes `**kwargs` in 5.27.1."""
-    for name, first_accepted, advice in (
-        (KWARGS, "4.35", "install transformers 4.35 or later"),
-        ("use_reentrant", "5.0", f'pass `{KWARGS}={{"use_reentrant": ...}}`'),
-    ):
-        refuses = negation(state.since("transformers", first_accepted))
-        if refuses.truth() and (span := call.keyword_span(name)) and not own_copy(state.ev.process, "transformers"):
-            receiver = "gradient_checkpointing_enable()"
-            state.attempt(RejectedArgument(name, span, receiver, to_fact(refuses, bool), advice=advice), span)
+def _check_arguments(state: RunState, method: str, call: Call, kwargs: Value) -> None:
+    key = f"transformers.{method}"
+    table = signature(key, state.ev.process.versions)
+    if not table or not call.span or is_modified(state, TRANSFORMERS):
+        return
+    for name, value in call.keywords.items():
+        rejected = table.rejects(name)
+        if rejected.holds >= Truth.MAYBE and not may_be_missing(value) and (span := call.keyword_span(name)):
+            advice = (
+                f'pass `{table.positional[0]}={{"{name}": ...}}`' if name in TORCH_KEYWORDS and table.positional else ""
+            )
+            argument = RejectedArgument(name, span, f"{method}()", rejected, "transformers", table.names, (key,))
+            state.attempt(replace(argument, advice=advice), span)
+    given = state.here(True, "it is called here", call.span)
+    if table.version.exact and not table.gap(KWARGS) and len(call.args) > len(table.positional):
+        error = f"TypeError: {method}() takes ... positional arguments but {len(call.args) + 1} were given"
+        advice = "pass them by keyword" if table.positional else "pass nothing, or install transformers 4.35 or later"
+        too_many = citing(given, table.version.cited("takes fewer"))
+        refuse(state, f"`{method}` gets too many positional arguments", error, advice, too_many)
+    elif isinstance(kwargs, Const) and not is_none(kwargs):
+        error = f"TypeError: functools.partial() argument after ** must be a mapping, not {type(kwargs.value).__name__}"
+        advice = 'pass a dict, such as `{"use_reentrant": True}`, or nothing'
+        refuse(state, f"`{method}` gets {kwargs.value!r} in place of a dict", error, advice, given)
 
 
 def stock_enable(model: Module) -> Value:
     return Native(lambda call: enable(model, call))
 
 
-def set_function(model: Module, call: Call) -> None:
-    """`_set_gradient_checkpointing` as it is from 4.35, called by the script itself."""
-    state, function = model.state, call.get(1, "gradient_checkpointing_func")
-    if not call.get(0, "enable", TRUE).truth():
-        return disable(model)
-    switch = state.here(True, "checkpointing is enabled here", call.span)
-    mode = Mode(
-        by_default(True, "torch's checkpoint is called without use_reentrant") if is_none(function) else UNKNOWN
-    )
-    state.note(keys.CHECKPOINTING_ASKED, switch)
-    state.note(keys.CHECKPOINTING_MODE, mode.reentrant)
-    _switch(model, switch, mode)
-    for module in () if is_none(function) else model.modules():
-        if "_gradient_checkpointing_func" in module.slots:
-            state.ev.write(module, "_gradient_checkpointing_func", function)
-    return None
-
-
-def disable(model: Module) -> None:
-    model.state.note(keys.CHECKPOINTING_ASKED, FALSE)
-    _switch(model, FALSE, Mode(UNKNOWN))
-
-
-def _switch(model: Module, switch: Value, mode: Mode) -> None:
-    ev = model.ev
-    on = Const(switch is not FALSE, reasons_of(switch))
-    own_hook = present(model.cls.member("_set_gradient_checkpointing")) if model.cls else MISSING
-    if isinstance(own_hook, Function) and "value" in own_hook.parameters():
-        # The old format: the model sets its own flags, and never sees the kwargs.
-        for module in model.modules():
-            if module.cls or "gradient_checkpointing" in module.slots:
-                ev.call(own_hook, Call([model, module], {"value": on}))
-    for module in model.modules():
-        if "gradient_checkpointing" in module.slots or (module.cls and module.overrides("gradient_checkpointing")):
-            if not (isinstance(own_hook, Function) and "value" in own_hook.parameters()):
-                ev.write(module, "gradient_checkpointing", on)
-            ev.write(module, "_gradient_checkpointing_func", Checkpointer(model.state, _effective(model, mode), switch))
-
-
-def _effective(model: Module, mode: Mode) -> Mode:
+def _in_effect(model: Module, mode: Mode) -> Mode:
     if any(name.endswith(".checkpoint") for name in model.ev.patches.slots):
         return Mode(Unknown("the script replaces torch's checkpoint function"))
     own = model[OWN_MODE]
@@ -214,5 +215,4 @@ def _effective(model: Module, mode: Mode) -> Mode:
 
 
 def is_on(model: Module) -> Value:
-    flags = [module["gradient_checkpointing"] for module in model.modules() if "gradient_checkpointing" in module.slots]
-    return next((truthy(flag) for flag in flags if flag.truth() is not False), FALSE)
+    return any_of(truthy(module[FLAG]) for module in model.modules() if FLAG in module.slots)

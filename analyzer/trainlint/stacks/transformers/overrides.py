@@ -33,7 +33,15 @@ def check_signatures(trainer: Trainer, model: Value, checkpoints: Value) -> None
         doubt = "whether Trainer passes it, as 4.47.0 and 4.48.0 do for some models only" if by_model else ""
         _check_takes(trainer, trainer, "compute_loss", COUNT, "4.46", doubt)
     if checkpoints.truth() and isinstance(inner := unwrapped(model), Module) and not trainer.state.framework:
-        _check_takes(trainer, inner, "gradient_checkpointing_enable", checkpointing.KWARGS, "4.35")
+        method, keyword = checkpointing.method_called(trainer.state, inner)
+        for name, since in reversed({keyword: "4.35", **checkpointing.TRAINERS_KEYS}.items()):
+            _check_takes(trainer, inner, method, name, since)
+
+
+def enables_plainly(trainer: Trainer) -> bool:
+    """Whether the call that enables checkpointing is Trainer's own, which asks the model nothing first."""
+    has_own_loop = trainer.has_other_bases or any(map(trainer.overrides, _LOOPS[:2]))
+    return not has_own_loop and trainer.state.framework not in ("llamafactory", "swift")
 
 
 def _calls_compute_loss(trainer: Trainer) -> bool:
@@ -62,7 +70,9 @@ def _check_takes(trainer: Trainer, owner: Instance, method: str, keyword: str, s
         doubt = doubt or _adaptation(trainer, function)
         rejected = Fact.maybe(True, doubt, reason) if doubt else Fact.of(True, reason)
         receiver = f"the project's {method}()"
-        trainer.state.attempt(RejectedArgument(keyword, function.span, receiver, rejected, fault="override"))
+        advice = "add `**kwargs` to it, and pass them on" if keyword in checkpointing.TRAINERS_KEYS else ""
+        argument = RejectedArgument(keyword, function.span, receiver, rejected, advice=advice, fault="override")
+        trainer.state.attempt(argument, function.span)
 
 
 def check_loss_scale(trainer: Trainer, model: Value) -> None:

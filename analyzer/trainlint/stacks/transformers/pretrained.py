@@ -6,11 +6,13 @@ import re
 from functools import partial
 
 from trainlint.knowledge.architectures import model_type_of_class
+from trainlint.script.containers import List
 from trainlint.script.objects import Instance, Slot
 from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    OPEN,
     SOMETHING,
     TRUE,
     UNKNOWN,
@@ -28,15 +30,16 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, any_of, doubted, test
+from trainlint.stacks.core.logic import all_of, any_of, citing, doubted, test
 from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.torch.checkpoint import refuse
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
 from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part
 from trainlint.stacks.torch.optim import save_pretrained, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, data_tensor, result_of
-from trainlint.stacks.transformers import catalogue, checkpointing
+from trainlint.stacks.transformers import catalogue, checkpointing, switching
 from trainlint.stacks.transformers.sketch import Architecture, depth_of
 from trainlint.stacks.transformers.stock import (
     DecoderLayer,
@@ -75,7 +78,9 @@ class Pretrained(StockPart):
     def inherited(self, name: str, base: str) -> Value | None:
         if name == "__init__":
             return Native(partial(self._initialise, base))
-        return super().inherited(name.replace("activation_checkpointing", "gradient_checkpointing"), base)
+        if "activation_checkpointing" in name and self.state.since("transformers", "5.23").truth() is not False:
+            return super().inherited(name, base) or super().inherited(name.replace("activation", "gradient"), base)
+        return None if "activation_checkpointing" in name else super().inherited(name, base)
 
     def _initialise(self, base: str, call: Call) -> None:
         self.store({"config": (config := call.get(0, "config", UNKNOWN))})
@@ -125,7 +130,21 @@ class Pretrained(StockPart):
             self.ev.call(self, Call([], {"input_ids": data_tensor(self.state, INTEGER)}, call.site))
         return SOMETHING
 
+    def lacks(self, name: str) -> None:
+        if name == switching.FUNCTION:
+            switching.absent_function(self)
+        elif name == checkpointing.NEW_ENABLE and self.ev.site and "AttributeError" not in self.ev.expected:
+            here = self.state.here(True, "it is called here", self.ev.site.span)
+            error = f"AttributeError: '{self.class_name}' object has no attribute '{name}'"
+            older = citing(here, self.ev.process.versions["transformers"].cited("lacks it"))
+            refuse(self.state, f"`{name}` is new in transformers 5.23", error, f"call `{checkpointing.ENABLE}`", older)
+
     def fallback(self, name: str) -> Value:
+        is_unset = name == checkpointing.NEW_ENABLE or (
+            name == switching.FUNCTION and self[switching.NO_FUNCTION].truth()
+        )
+        if is_unset and OPEN not in self.slots and not switching.is_modified(self.state, switching.TRANSFORMERS):
+            return MISSING
         if name in BODY_NAMES and (body := self._body()) and not self.architecture.layout:
             blocks = (module for module in body.modules() if isinstance(module, DecoderLayer))
             held = [parameter for block in blocks for parameter in block.parameters()]
@@ -150,7 +169,11 @@ class Pretrained(StockPart):
         return checkpointing.is_on(self)
 
     def get_supports_gradient_checkpointing(self) -> Value:
-        return TRUE
+        return switching.inherited_permission(self, switching.TRANSFORMERS)
+
+    def get__no_split_modules(self) -> Value | None:
+        layer = f"{self.architecture.class_prefix}DecoderLayer"
+        return List(Items((Const(layer),))) if self._body() and model_type_of_class(layer) else None
 
     def get_is_loaded_in_4bit(self) -> Value:
         return test(self.quantization, lambda method: method == "4bit")
@@ -183,6 +206,9 @@ class Pretrained(StockPart):
         for holder, name in [(m, name) for m in self.modules() for name, child in m.children() if child is old]:
             self.ev.write(holder, name, call.get(0, "value"))
 
+    def call_get_decoder(self, call: Call) -> Value:
+        return (self._body() if self.architecture.layout else None) or Part(self)
+
     def call_get_output_embeddings(self, call: Call) -> Value:
         return self.ev.attribute(self, "lm_head")
 
@@ -202,8 +228,15 @@ class Pretrained(StockPart):
                 self.ev.write(module, OUTPUT_NEEDS_GRAD, Unknown("which module is the embedding is not known"))
         return None
 
-    def call_gradient_checkpointing_enable(self, call: Call) -> None:
-        checkpointing.enable(self, call)
+    def call_activation_checkpointing_enable(self, call: Call) -> None:
+        if not self.overrides(checkpointing.ENABLE):
+            return self.call_gradient_checkpointing_enable(call, checkpointing.NEW_ENABLE)
+        given = {checkpointing.KWARGS: call.get(0, checkpointing.NEW_KWARGS)}
+        self.ev.call_method(self, checkpointing.ENABLE, Call([], given, call.site))
+        return None
+
+    def call_gradient_checkpointing_enable(self, call: Call, method: str = checkpointing.ENABLE) -> None:
+        checkpointing.enable(self, call, method)
         main_input = self.cls.member("main_input_name") if self.cls else MISSING
         by_text = TRUE if main_input is MISSING else test(main_input, lambda name: name == "input_ids")
         hooks = any_of((self[OWN_ADAPTER], all_of(by_text, self.state.since("transformers", "5.0"))))
@@ -211,11 +244,10 @@ class Pretrained(StockPart):
         self.ev.when(hooks, lambda: self.hook_input(cause))
 
     def call__set_gradient_checkpointing(self, call: Call) -> None:
-        if self.state.since("transformers", "4.35").truth() is not False:
-            checkpointing.set_function(self, call)
+        switching.set_flags(self, call, switching.TRANSFORMERS)
 
     def call_gradient_checkpointing_disable(self, call: Call) -> None:
-        checkpointing.disable(self)
+        switching.switch_off(self, switching.TRANSFORMERS)
 
     def call_add_adapter(self, call: Call) -> None:
         self.ev.call(
@@ -254,4 +286,11 @@ def _model_class(state: RunState, name: str) -> Instance | None:
 
 @library.class_(r"^transformers\..*(Attention\d?|Layer|Block|MLP|Norm)$")
 def _layer_class(state: RunState, name: str) -> Instance:
-    return StockPart(state, name)
+    return (DecoderLayer if name.endswith("DecoderLayer") else StockPart)(state, name)
+
+
+@library.value(r"^transformers\.(.*\.)?[A-Z]\w*\.__name__$", r"^torch\.nn\.[A-Z]\w*\.__name__$")
+def _class_name(state: RunState, name: str) -> Value:
+    """A sketch's classes may have other names in truth."""
+    short = name.split(".")[-2]
+    return Const(short) if name.startswith("torch") or model_type_of_class(short) else SOMETHING

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
+from trainlint.knowledge.architectures import model_type_of_class
 from trainlint.model import Cause, Doubt
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Record
@@ -17,6 +17,7 @@ from trainlint.script.values import (
     Call,
     Const,
     Items,
+    Unknown,
     Value,
     constant,
     each,
@@ -26,17 +27,19 @@ from trainlint.script.values import (
     present,
 )
 from trainlint.stacks.core import keys
-from trainlint.stacks.core.logic import all_of, any_of, citing, negation, test, truthy
+from trainlint.stacks.core.logic import all_of, any_of, citing, negation, pick, test, truthy
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch.checkpoint import WRAPPED, Mode, run_wrapped
+from trainlint.stacks.torch.checkpoint import CACHE, UNSEEN
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.flash import reach_kernel
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Container, Layer, Linear
 from trainlint.stacks.torch.modules import BODY_NAMES, Module, Part
-from trainlint.stacks.torch.tensors import Tensor, dtype_of, grad_of, history_of, result_of
+from trainlint.stacks.torch.tensors import Tensor, dtype_of, grad_of, history_of, open_block, result_of
+from trainlint.stacks.transformers import catalogue
 from trainlint.stacks.transformers.config import use_cache
 from trainlint.stacks.transformers.sketch import Architecture, new_layer
+from trainlint.stacks.transformers.switching import FLAG, CheckpointingLayer, function_of
 
 _OWN_CLASSES = ("Attention", "DecoderLayer", "MLP")
 
@@ -59,6 +62,8 @@ class StockPart(Module):
     def is_instance(self, class_name: str) -> bool | None:
         if super().is_instance(class_name):
             return True
+        if class_name.endswith(".GradientCheckpointingLayer") and self.base.endswith(_OWN_CLASSES[::2]):
+            return False
         names_known = bool(self.architecture.class_prefix) and not self.cls and class_name.endswith(_OWN_CLASSES)
         return False if names_known or class_name.startswith(("torch.nn.", "bitsandbytes.", "peft.")) else None
 
@@ -85,8 +90,14 @@ class StockPart(Module):
         return UNKNOWN
 
 
+def _writes_cache(state: RunState, call: Call) -> None:
+    if (block := open_block(state)) and block.use.kind == "wrapper":
+        state.flag(CACHE.of(block.use), truthy(call.keywords.get("use_cache", FALSE)))
+
+
 class Attention(StockPart):
     def call_forward(self, call: Call) -> Value:
+        _writes_cache(self.state, call)
         chosen = self.ev.attribute(self.architecture.config, "_attn_implementation")
         flash = test(chosen, lambda name: "flash" in str(name))
         if any(option.truth() for option in options(flash)):
@@ -107,31 +118,57 @@ class Attention(StockPart):
         reach_kernel(self.state, None, fp32)
 
 
-class DecoderLayer(StockPart):
+class DecoderLayer(CheckpointingLayer, StockPart):
     traced = False
     """Whether its attention is evaluated. The layers are alike, so the first speaks for all."""
+    sketched = False
+
+    @property
+    def exists(self) -> Value:
+        """In the sketch of a layout that is not tabled, the body's flag stands for whichever the real model has."""
+        return self.state.since("transformers", "4.52") if self.architecture.layout or not self.sketched else FALSE
+
+    def call___init__(self, call: Call) -> None:
+        """The project builds a stock layer itself."""
+        layout = catalogue.layout(model_type_of_class(self.base.rpartition(".")[2]))
+        prefix = self.base.rpartition(".")[2].removesuffix("DecoderLayer")
+        self.architecture, self.named = Architecture(layout, prefix, call.get(0, "config")), layout is not None
+        self.build()
+
+    def build(self) -> DecoderLayer:
+        state, architecture = self.state, self.architecture
+        self.slots[architecture.attention] = Attention(state, architecture.class_named("Attention"), architecture)
+        _add_layers(self, architecture, architecture.names["weights"])
+        return self
 
     def call_forward(self, call: Call) -> Value:
+        _writes_cache(self.state, call)
         hidden, parameters = call.get(0, "hidden_states"), self.parameters()
         if self.traced:
             norm = next(parameter for parameter in parameters if parameter.kind == "norm")
             normed = Tensor(self.state, promote(dtype_of(hidden), norm.dtype), UNKNOWN)
-            self.ev.call(self[self.architecture.attention], Call([normed], more_keywords=True))
+            self.ev.call(
+                self[self.architecture.attention],
+                Call([normed], {"use_cache": call.keywords.get("use_cache", FALSE)}, more_keywords=True),
+            )
         return result_of(self.state, dtype_of(hidden), [hidden, *parameters])
 
 
 def build_body(body: Module, architecture: Architecture, depth: int) -> None:
     state, names = body.state, architecture.names
-    layers = tuple(DecoderLayer(state, architecture.class_named("DecoderLayer"), architecture) for _ in range(depth))
+    layers = tuple(
+        DecoderLayer(state, architecture.class_named("DecoderLayer"), architecture).build() for _ in range(depth)
+    )
     layers[0].traced = True
     for layer in layers:
-        layer.slots[architecture.attention] = Attention(state, architecture.class_named("Attention"), architecture)
-        _add_layers(layer, architecture, names["weights"])
+        layer.sketched = True
+        if layer.exists.truth() is not False:
+            layer.slots[FLAG] = FALSE
     _add_layers(body, architecture, names["inputs"], is_input=True)
     holder, name = _holder(body, architecture, names["layers"])
     holder.slots[name] = Container(state, "torch.nn.ModuleList").fill(Items(layers))
     _add_layers(body, architecture, names["outputs"])
-    body.slots["gradient_checkpointing"] = FALSE
+    body.slots[FLAG] = FALSE
 
 
 def _add_layers(root: Module, architecture: Architecture, paths: list[str], is_input: bool = False) -> None:
@@ -167,17 +204,22 @@ def run_body(body: Module, architecture: Architecture, call: Call) -> Value:
     cache = each(call.keywords.get("use_cache", NONE), lambda v: use_cache(architecture.config) if is_none(v) else v)
     hidden = _embed(body, architecture, call)
 
-    def through_layers(run: Value, **keywords: Value) -> Value:
+    def through_layers(function: Value | None) -> Value:
         current: Value = hidden
-        for layer in ev.elements(_at(body, names["layers"])).items:
+        for layer in map(present, ev.elements(_at(body, names["layers"])).items):
+            output = (
+                ev.call(function, Call([layer, current])) if function else ev.call(layer, Call([current], keywords))
+            )
             # A patched layer may return a tuple that starts with the hidden state.
-            output = ev.call(run, Call([present(layer), current], keywords))
             current = each(output, lambda result: ev.item(result, Const(0)) if isinstance(result, Items) else result)
         return current
 
-    checkpointed = all_of(body["gradient_checkpointing"], ev.attribute(body, "training"))
-    own = partial(through_layers, present(body["_gradient_checkpointing_func"]))
-    current = ev.when(checkpointed, own, partial(through_layers, _Plainly(body), use_cache=cache))
+    is_on = all_of(body[FLAG], ev.attribute(body, "training"))
+    keywords = {"use_cache": pick(is_on, FALSE, cache)}
+    by_layers = architecture.layout and body.state.since("transformers", "4.52").truth()
+    current = ev.when(
+        FALSE if by_layers else is_on, lambda: through_layers(function_of(body)), lambda: through_layers(None)
+    )
     for path in names["outputs"]:
         current = ev.call(_at(body, path), Call([current]))
     return current
@@ -195,23 +237,6 @@ def _embed(body: Module, architecture: Architecture, call: Call) -> Tensor:
         grad = join((grad, FALSE), Doubt("the model may have trainable weights ahead of its blocks", Cause.INFERRED))
     grad = any_of((grad_of(embedded), grad))
     return Tensor(body.state, dtype_of(embedded), grad, history_of(embedded))
-
-
-@dataclass(slots=True, eq=False)
-class _Plainly(Value):
-    """Calls a layer without the model's own checkpointing, but through any wrapper that was applied to the layers."""
-
-    body: Module
-
-    def invoke(self, ev: Evaluator, call: Call) -> Value:
-        layer, inner = call.get(0), call.with_args(call.args[1:])
-
-        def run(wrapped: Value) -> Value:
-            if isinstance(wrapped, Items) and isinstance(mode := wrapped.items[0], Mode):
-                return run_wrapped(self.body.state, mode, layer, inner, wrapped.items[1])
-            return ev.call(layer, inner)
-
-        return ev.for_each(self.body[WRAPPED], run)
 
 
 class Output(Record):
@@ -243,6 +268,9 @@ class Foreign(StockPart):
 
     def call_forward(self, call: Call) -> Value:
         return result_of(self.state, UNKNOWN, [*call.args, *self.parameters()])
+
+    def call_set_grad_checkpointing(self, call: Call) -> None:
+        self.state.note(UNSEEN, Unknown("the library's own checkpointing is not followed"))
 
 
 @library.function("timm.create_model", "torch.hub.load", r"^torchvision\.models\.(?!get_|list_)[a-z]\w*\d\w*$")

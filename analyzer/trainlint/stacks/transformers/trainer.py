@@ -140,11 +140,13 @@ class Trainer(Modelled):
         state.note(keys.MODEL_HANDLE, Const(self._handle(model)))
         switch, kwargs = truthy(args.value("gradient_checkpointing")), self.checkpointing_kwargs(args)
         request = checkpointing.Request(
-            citing(_switched_on(switch), *ev.because("Trainer enables it", self.span)[:1]), args.place
+            citing(_switched_on(switch), *ev.because("Trainer enables it", self.span)[:1]),
+            args.place,
+            insists=overrides.enables_plainly(self) and any(option.truth() for option in options(switch)),
         )
         ev.when(
             switch,
-            lambda: checkpointing.enable_for(state, model, kwargs, request),
+            lambda: checkpointing.enable_for(state, model, checkpointing.as_trainer_passes(state, kwargs), request),
             lambda: checkpointing.remember_choice(state, get_or_none(kwargs, "use_reentrant")),
         )
         overrides.check_signatures(self, model, switch)
