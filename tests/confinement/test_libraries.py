@@ -23,7 +23,7 @@ def rehearse_with(library, project, code, wall=None, **variables):
 def test_torch_and_its_companions(project, wall):
     with open(project / "tokens.bin", "wb") as file:
         file.truncate(2**31)
-    rehearse_with(
+    output, _ = rehearse_with(
         "torch",
         project,
         """
@@ -39,6 +39,7 @@ def test_torch_and_its_companions(project, wall):
         torch.from_file("out/train.log", shared=True, size=4, dtype=torch.uint8).fill_(65)
         assert open("out/train.log").read() == "AAAA 500\\n"
         torch.distributed.FileStore("out/store", 1).set("a", "b")
+        assert torch.distributed.TCPStore("localhost", 0, is_master=True).host == "127.0.0.1"
         torch.jit.script(torch.nn.Linear(1, 1)).save("out/scripted.pt")
         torch.jit.load("out/scripted.pt")
 
@@ -57,10 +58,13 @@ def test_torch_and_its_companions(project, wall):
         with filelock.FileLock("out/lock"):
             assert len(list(torch.utils.data.DataLoader(range(4), num_workers=2))) == 4
         torch.multiprocessing.set_sharing_strategy("file_system")
-        torch.ones(2).share_memory_()
+        shared = torch.ones(2).share_memory_()
+        print(shared.untyped_storage()._share_filename_cpu_()[1].decode(), flush=True)
+        os._exit(0)
         """,
         wall,
     )
+    assert output.startswith("/torch_") and not os.path.exists(f"/dev/shm{output.strip()}")
 
 
 def test_a_trainer_that_saves_rotates_and_pushes(project):

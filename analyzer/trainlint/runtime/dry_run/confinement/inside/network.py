@@ -67,7 +67,19 @@ def _look_up(original: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
     return original(on_loopback(host), *args, **kwargs)
 
 
+def _meet_here(original: Any, store: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch connects from C++, to whatever host the script names. All ranks of a rehearsal are on this machine."""
+    kwargs.pop("host_name", None)
+    return original(store, "127.0.0.1", *args[1:], **kwargs)
+
+
+def _remote_files(original: Any, *args: Any, **kwargs: Any) -> None:
+    raise refusal(f"reaching the network through {original.__name__}", errno.ENETUNREACH)
+
+
 def install() -> None:
+    wrap("torch", "_C._distributed_c10d.TCPStore.__init__", _meet_here)
+    wrap("pyarrow.fs", "S3FileSystem GcsFileSystem AzureFileSystem HadoopFileSystem", _remote_files)
     wrap("socket", "socket.connect socket.connect_ex", _connect)
     wrap("socket", "socket.bind", _bind)
     wrap("socket", "socket.sendto socket.sendmsg", _send_to)
