@@ -21,6 +21,7 @@ COMMANDS = (
     "check",
     "show",
     "rule",
+    "dry-run",
     "doctor",
     "triage",
     "server",
@@ -67,7 +68,8 @@ def _application(first_word: str) -> typer.Typer:
     )
     application.callback()(_options)
     for name in [first_word] if first_word in COMMANDS else COMMANDS:
-        application.command()(getattr(import_module(f"trainlint.cli.{name}"), name))
+        function = name.replace("-", "_")
+        application.command(name)(getattr(import_module(f"trainlint.cli.{function}"), function))
     return application
 
 

@@ -21,7 +21,7 @@ REFRESH_SECONDS = 0.1
 def use_colour(stream: TextIO | None = None) -> bool:
     if os.environ.get("NO_COLOR"):
         return False
-    return bool(os.environ.get("FORCE_COLOR")) or _is_terminal(stream or sys.stdout)
+    return bool(os.environ.get("FORCE_COLOR")) or is_terminal(stream or sys.stdout)
 
 
 def emit(text: str | bytes, stream: TextIO | None = None) -> None:
@@ -74,7 +74,7 @@ class ProgressLine:
     """A line on a terminal's standard error that appears once a check proves long, and is wiped after each stage."""
 
     def __init__(self) -> None:
-        self._next = time.monotonic() + QUIET_SECONDS if _is_terminal(sys.stderr) else float("inf")
+        self._next = time.monotonic() + QUIET_SECONDS if is_terminal(sys.stderr) else float("inf")
         self._shown = False
 
     def __call__(self, title: str, done: int, total: int) -> None:
@@ -86,5 +86,5 @@ class ProgressLine:
             self._shown, self._next = True, time.monotonic() + REFRESH_SECONDS
 
 
-def _is_terminal(stream: TextIO) -> bool:
+def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"

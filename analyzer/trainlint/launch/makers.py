@@ -34,11 +34,15 @@ class Earlier:
     """Whether it runs something that could put any file anywhere, or change the folder."""
     fetched: dict[str, None] = field(default_factory=dict)
     scripts: dict[str, None] = field(default_factory=dict)
+    folders: dict[str, None] = field(default_factory=dict)
 
     def add(self, command: Command, launch: Launch | None) -> None:
         if launch and launch.script:
             self.scripts[launch.script] = None
         names = [program_name(word) for word in command.fields]
+        if names[0] == "mkdir":
+            made = (word.text for word in command.words[1:] if word.text and not word.text.startswith("-"))
+            self.folders |= dict.fromkeys(os.path.join(command.cwd, name) for name in made)
         if not launch and any(map(_FETCHES.fullmatch, names[:3])):
             operands = (
                 word.concealed().text for flag, word in pairwise(command.fields) if not _CREDENTIAL.fullmatch(flag.text)

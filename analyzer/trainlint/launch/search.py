@@ -118,5 +118,6 @@ def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
         unchecked=(*launch.unchecked, *cut),
         may_inherit_ranks=shell.may_inherit_ranks or shell.sources_unseen,
         fetched=tuple(earlier.fetched),
+        folders=tuple(earlier.folders),
         earlier_scripts=tuple(script for script in earlier.scripts if script != launch.script),
     )

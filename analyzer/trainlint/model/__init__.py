@@ -21,6 +21,7 @@ from trainlint.model.finding import (
 )
 from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Obstacle, Plan, Slurm, Tool, Word
 from trainlint.model.reach import Reach
+from trainlint.model.rehearsal import Rehearsal
 from trainlint.model.rule import Rule, Signature
 from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
 from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
@@ -78,6 +79,7 @@ __all__ = [
     "Reach",
     "Reason",
     "Refusal",
+    "Rehearsal",
     "RejectedArgument",
     "Remedy",
     "RemoveKey",

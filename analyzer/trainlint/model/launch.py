@@ -130,6 +130,8 @@ class Launch:
     """The names of the files and folders that earlier commands download, unpack or copy."""
     earlier_scripts: tuple[str, ...] = ()
     """The Python scripts that run before it."""
+    folders: tuple[str, ...] = ()
+    """Those that earlier commands make."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from trainlint.engine import Report
 from trainlint.masking import masked
-from trainlint.model import Finding, Problem, Reach, Reason, Remedy, Span
+from trainlint.model import Finding, Problem, Reach, Reason, Rehearsal, Remedy, Span
 from trainlint.output.text import relative, without_cwd
 
 VERSION = 1
@@ -23,6 +23,7 @@ def render_json(report: Report, extra: Mapping[str, object]) -> str:
             "files": report.files,
             "suppressed": report.suppressed,
             "baselined": report.baselined,
+            **({"rehearsals": [_rehearsal(each) for each in report.rehearsals]} if report.rehearsals else {}),
             **extra,
         }
     )
@@ -85,6 +86,11 @@ def _finding(finding: Finding) -> dict[str, object]:
         "fixes": [_fix(remedy) for remedy in masked(finding.remedies) if remedy.edits],
         "fingerprint": finding.fingerprint,
     }
+
+
+def _rehearsal(rehearsal: Rehearsal) -> dict[str, object]:
+    fields = {name: without_cwd(value) if isinstance(value, str) else value for name, value in vars(rehearsal).items()}
+    return {**fields, "entry": entry_name(rehearsal.entry), "notes": [reason_json(note) for note in rehearsal.notes]}
 
 
 def _fix(remedy: Remedy) -> dict[str, object]:

@@ -11,6 +11,7 @@ from trainlint import __version__
 from trainlint.engine import Report
 from trainlint.masking import mask
 from trainlint.model import Finding, Problem, Reach, Rule, Span
+from trainlint.output.rehearsals import rehearsal_lines
 from trainlint.output.repository import Repository, closing_lines
 from trainlint.output.summary import besides_the_stop, how_far
 from trainlint.output.text import without_cwd
@@ -33,6 +34,10 @@ def render_sarif(report: Report, workspace: Workspace) -> str:
     notes = [Problem(reach.entry, _how_far(reach, repository)) for reach in report.reach]
     notes += besides_the_stop(report.unchecked, report.reach)
     notifications += (_notification(problem, "note", repository) for problem in notes)
+    notifications += (
+        {"level": "error" if title == "inconclusive" else "note", "message": _message(f"{title}: {text}")}
+        for title, text in rehearsal_lines(report.rehearsals, repository.place)
+    )
     descriptors = [_descriptor(code, reported[code], rules.get(code)) for code in codes]
     run = {
         "tool": {"driver": {"name": "trainlint", "version": __version__, "rules": descriptors}},

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from trainlint.engine import Report
 from trainlint.model import Problem, Reach, Span
+from trainlint.output.rehearsals import rehearsal_lines, tally
 from trainlint.output.text import counted, grouped, listed, place, without_cwd
 
 MAX_GROUPS = 10
@@ -26,12 +27,17 @@ def summary(report: Report) -> str:
     counts += [counted(notes, "note")] if (notes := report.count("note")) else []
     hidden = {"suppressed": report.suppressed, "in the baseline": report.baselined}
     aside = ", ".join(f"{number:,} {why}" for why, number in hidden.items() if number)
+    if report.rehearsals:
+        return f"Rehearsed {counted(len(report.rehearsals), 'run')}: {tally(report.rehearsals)}. {', '.join(counts)}."
     checked = f"Checked {counted(len(report.runs), 'run')} and {counted(report.files, 'file')}: {', '.join(counts)}"
     return f"{checked}{f' ({aside})' if aside else ''}. {' '.join(_worth(report))}"
 
 
 def gaps(report: Report, place: Place = place) -> Iterator[tuple[str, str]]:
     """A title and a text for all that qualifies the summary. What is alike shares a line."""
+    if report.rehearsals:
+        yield from rehearsal_lines(report.rehearsals, place)
+        return
     others = [reach for reach in report.reach if not _trained(reach)]
     alike = grouped(others, lambda reach: (_extent(reach), [*reach.stops, None][0]))
     alike.sort(key=lambda runs: (runs[0].followed, -len(runs)))

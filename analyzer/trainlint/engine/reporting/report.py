@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from trainlint.model import Finding, Problem, Reach, Severity, Span
+from trainlint.model import Finding, Problem, Reach, Rehearsal, Severity, Span
 from trainlint.registry import SEVERITY_ORDER
 
 
@@ -28,6 +28,7 @@ class Report:
     """How far each of `runs` was followed."""
     unfollowed: tuple[Problem, ...] = ()
     """Why the check does not vouch for every training run. Under `strict`, these are among the failures."""
+    rehearsals: tuple[Rehearsal, ...] = ()
 
     def strictly(self) -> Report:
         lost = {problem.span for problem in self.unfollowed}.difference(problem.span for problem in self.failures)
@@ -44,7 +45,7 @@ class Report:
         return sum(finding.severity == severity for finding in self.findings)
 
     def exit_status(self, fail_on: Severity = "error") -> int:
-        if self.failures or self.internal_errors:
+        if self.failures or self.internal_errors or any(each.outcome == "inconclusive" for each in self.rehearsals):
             return 2
         return int(any(SEVERITY_ORDER[finding.severity] >= SEVERITY_ORDER[fail_on] for finding in self.findings))
 

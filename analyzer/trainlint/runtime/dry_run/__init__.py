@@ -1,0 +1,1 @@
+"""`trainlint dry-run`: run the real job, small and confined."""
