@@ -16,6 +16,7 @@ from trainlint.script.values import (
     Hidden,
     Items,
     Value,
+    constant,
     or_else,
     reasons_of,
 )
@@ -23,7 +24,7 @@ from trainlint.stacks.core.logic import pick, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
 from trainlint.stacks.torch.functions import chosen_dtype
-from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.modules import Module, Wrapper
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, autocast_or, dtype_of, result_of
 
 PARTITIONING = Hidden("the dtype of the shards, inside zero.Init")
@@ -192,7 +193,14 @@ class Container(Module):
         return Container(self.state, self.base).fill(ev.elements(found)) if isinstance(key, Slice) else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
-        self.layers.set_item(ev, key, value)
+        old = self.layers.contents
+        if old.sampled and isinstance(value, Wrapper):  # It takes the place of the sample that it holds.
+            items = tuple(value if item is value.inner else item for item in old.items)
+            return self.layers.replace(ev, Items(items, True, old.length))
+        return self.layers.set_item(ev, key, value)
+
+    def assign(self, ev: Evaluator, name: str, value: Value) -> None:
+        return self.set_item(ev, Const(int(name)), value) if name.isdecimal() else super().assign(ev, name, value)
 
     def call_append(self, call: Call) -> None:
         self.layers.extend(self.ev, Items((call.get(0),)))
@@ -201,7 +209,10 @@ class Container(Module):
         self.layers.extend(self.ev, self.ev.elements(call.get(0)))
 
     def call_add_module(self, call: Call) -> None:
-        self.call_append(Call([call.get(1, "module")]))
+        name, module = str(constant(call.get(0, "name"))), call.get(1, "module")
+        return self.assign(self.ev, name, module) if name in dict(self.children()) else self.call_append(Call([module]))
+
+    call_register_module = call_add_module
 
     def call_forward(self, call: Call) -> Value:
         hidden = call.get(0, "input")
