@@ -198,3 +198,13 @@ def test_a_function_that_was_kept_before_confinement_began_changes_nothing(proje
         python=tmp_path / "env/bin/python",
     )
     assert [(note.kind, note.line) for note in notes] == [("blocked", 6), ("blocked", 8)]
+
+
+def test_devices_and_the_jobs_own_streams_are_real(project, wall):
+    code = """
+        open("/dev/null", "w").write("lost")
+        assert open("/dev/zero", "rb").read(1) == bytes(1)
+        with open("/dev/stdout", "w") as output:
+            output.write("seen")
+        """
+    assert rehearse(project, code, wall)[0] == "seen"

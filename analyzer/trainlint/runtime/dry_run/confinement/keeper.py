@@ -77,7 +77,8 @@ def _keep(parent: str) -> None:
     try:
         for name in ("files", "tmp", "caches"):
             os.mkdir(f"{scratch}/{name}")
-        open(f"{scratch}/notes", "x").close()
+        for name in ("notes", "lock"):
+            open(f"{scratch}/{name}", "x").close()
         os.write(1, os.fsencode(scratch) + b"\n")
         sys.stdin.buffer.read()
     finally:

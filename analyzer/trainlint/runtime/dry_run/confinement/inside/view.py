@@ -29,6 +29,7 @@ COPY_LIMIT = 2**30
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _GONE, _REAL, _BELOW = "/dev/null/gone", "/dev/null/real", ".trainlint-below"
 _NOWHERE = f"{SCRATCH}/nowhere"
+_LOCK = f"{SCRATCH}/lock"  # grows by a byte with each change, which tells every process to forget what it found
 _KERNELS = ("/proc", "/dev/fd")  # their links are not paths
 _thread = threading.local()
 
@@ -96,23 +97,17 @@ def _child(parent: Place, name: str) -> Place:
     return Place(path, slot, real, real, _real_target(real), parent)
 
 
-def find(path: Any, follow: bool = True) -> Place:
-    """Resolve a path as the kernel would, if the changes were real."""
-    text = os.fsdecode(path)
-    if not text:
-        raise failure(errno.ENOENT)
-    names = (text if text[0] == "/" else f"{system.getcwd()}/{text}").split("/")[::-1]
-    here, links = _ROOT, 0
+def _walk(here: Place, path: str, follow: bool) -> Place:
+    names, links = path.split("/")[::-1], 0
     while names:
         name = names.pop()
-        if name == "..":
+        if here.slot == _NOWHERE or f"{here.path}/{name}" in _KERNELS:
+            here = Place(f"{here.path}/{name}", _NOWHERE, f"{here.path}/{name}", f"{here.path}/{name}")
+        elif name == "..":
             system.lstat(here.content)
             here = here.parent or here
         elif name not in ("", "."):
             child = _child(here, name)
-            if child.path in _KERNELS:
-                rest = "/".join([child.path, *names[::-1]])
-                return Place(rest, _NOWHERE, rest, rest)
             if child.link is None or not (follow or names):
                 here = child
                 continue
@@ -121,6 +116,23 @@ def find(path: Any, follow: bool = True) -> Place:
             names += child.link.split("/")[::-1]
             here = _ROOT if child.link[0] == "/" else here
     return here
+
+
+@functools.lru_cache(maxsize=2**12)
+def _folder(path: str, changes_so_far: int) -> Place:
+    return _walk(_ROOT, path, follow=True)
+
+
+def find(path: Any, follow: bool = True) -> Place:
+    """Resolve a path as the kernel would, if the changes were real."""
+    text = os.fsdecode(path)
+    if not text:
+        raise failure(errno.ENOENT)
+    text = text if text[0] == "/" else f"{system.getcwd()}/{text}"
+    if getattr(_thread, "changing", False):
+        return _walk(_ROOT, text, follow)
+    folder, _, name = text.rpartition("/")
+    return _walk(_folder(folder, system.stat(_LOCK).st_size), name, follow)
 
 
 def outward(path: str) -> str:
@@ -159,7 +171,7 @@ def changing() -> Iterator[None]:
     if getattr(_thread, "changing", False):
         yield
         return
-    handle = system.open(f"{SCRATCH}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+    handle = system.open(_LOCK, os.O_WRONLY | os.O_APPEND)
     _thread.changing = True
     try:
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
@@ -167,9 +179,12 @@ def changing() -> Iterator[None]:
         yield
     finally:
         _thread.changing = False
-        with contextlib.suppress(OSError):
-            fcntl.flock(handle, fcntl.LOCK_UN)  # closing would not do, had another thread forked
-        os.close(handle)
+        try:
+            os.write(handle, b".")
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(handle, fcntl.LOCK_UN)  # closing would not do, had another thread forked
+            os.close(handle)
 
 
 def _staging(place: Place) -> str:
