@@ -40,7 +40,7 @@ class FlashAttnUnguardedDtype(Rule):
     ring-flash-attn, and of `kernels.get_kernel`.
 
     This is a warning. Where every run that loads the file feeds the call half precision or avoids it, it is a note,
-    one for each function.
+    one for each function. So is a call of `flash_attn_with_kvcache`, which has no backward pass and only decodes.
 
     ## Example
 
@@ -77,6 +77,8 @@ class FlashAttnUnguardedDtype(Rule):
         for site in (site for site in file.flash_calls if not site.guard):
             if runs and all(_is_safe_in(run, site) for run in runs):
                 noted.setdefault(site.within, []).append(site)
+            elif site.function.endswith("with_kvcache"):
+                yield self._finding("note", "; it serves generation, and never training", [site], runs)
             else:
                 yield self._finding("warning", "", [site], runs)
         for sites in noted.values():
