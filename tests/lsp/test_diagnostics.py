@@ -186,3 +186,13 @@ async def test_opening_brings_in_what_git_ignores_but_not_what_is_excluded_or_in
         for name in names:
             await editor.open(name)
         assert editor.codes() == {"scratch/model.py": ["TL101"]}
+
+
+async def test_an_open_launch_that_was_not_followed_says_so(tmp_path):
+    files = {"n.py": "import torch\nimport house\nhouse.Trainer().train()\n", "n.sh": "torchrun \\\n  n.py\n"}
+    async with editing(tmp_path, files) as editor:
+        assert editor.codes() == {}
+        await editor.open("n.sh")
+        (found,) = editor.diagnostics("n.sh")
+        assert (found.severity, editor.within("n.sh", found.range)) == (SEVERITY.Information, "torchrun \\")
+        assert "no model of the library house" in found.message

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from lsprotocol import types
@@ -22,6 +22,7 @@ from trainlint.lsp.places import Places
 from trainlint.lsp.preview import edited_files, is_worth_previewing, previewed
 from trainlint.lsp.project import Checked, Project
 from trainlint.model import Finding, Span
+from trainlint.output.summary import how_far
 from trainlint.registry import load_errors
 from trainlint.script.interruption import Interrupted, interrupted_once
 from trainlint.sources.discovery import kind_of
@@ -155,6 +156,13 @@ class Linter:
     def _diagnostics(self) -> Iterator[tuple[str, types.Diagnostic]]:
         for finding, marked in marked_lines((finding for finding, _ in self._findings()), self._buffers.open):
             yield marked.path, diagnostic(finding, marked, self._places)
+        # With no mark at all, a run that was not followed would look clean.
+        for run in (run for checked in self._results() for run in checked.analysis.runs if run.is_listed):
+            has_error = any(finding.severity == "error" for finding in run.verdict.findings)
+            if run.entry.path in self._buffers.open and not (run.reach.followed or has_error):
+                entry, message = self._places.shown(run.entry), f"this run was {how_far(run.reach)}"
+                start = replace(entry, end_line=entry.line, end_column=entry.column)
+                yield entry.path, notice(start, message, types.DiagnosticSeverity.Information, self._places)
         for path, held in self._buffers.held.items():
             if any(_matters(path, checked) for checked in self._results()):
                 message = f"{held.problem.reason}; the findings are from when this file last parsed"

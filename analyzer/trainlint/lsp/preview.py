@@ -15,10 +15,10 @@ from trainlint.lsp.project import Checked
 from trainlint.sources.discovery import kind_of
 from trainlint.sources.text import decode
 
-# Work is estimated in the evaluator's steps, and not timed, so that a busy machine changes nothing that is published.
+# Work is counted in the evaluator's steps, and not timed, so that a busy machine changes nothing that is published.
 QUICK_ENOUGH = 4_000
 """About 50 ms."""
-STEPS_FOR_A_FILE_OF_A_RUN = 600
+STEPS_FOR_A_RUN = 600
 STEPS_FOR_A_LINE = 1.5
 STEPS_FOR_A_FILE_IN_SCOPE = 4
 
@@ -35,9 +35,8 @@ def is_worth_previewing(checked: Checked, path: str) -> bool:
         return False
     runs = [found.run for found in checked.analysis.all_runs if path in found.files]
     lines = _content(path, checked.contents).count(b"\n") if runs else 0
-    steps = sum(STEPS_FOR_A_FILE_OF_A_RUN * max(len(run.code), 1) for run in runs)
-    steps += STEPS_FOR_A_FILE_IN_SCOPE * len(checked.scope.files)
-    return steps + STEPS_FOR_A_LINE * lines * (1 + len(runs)) > QUICK_ENOUGH
+    steps = sum(STEPS_FOR_A_RUN + run.steps for run in runs) + STEPS_FOR_A_FILE_IN_SCOPE * len(checked.scope.files)
+    return steps + STEPS_FOR_A_LINE * lines > QUICK_ENOUGH
 
 
 def previewed(checked: Checked, path: str) -> Checked:
