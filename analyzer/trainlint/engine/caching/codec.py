@@ -6,7 +6,7 @@ import io
 import pickle
 import sys
 from dataclasses import is_dataclass
-from enum import EnumMeta
+from enum import Enum, EnumMeta
 from itertools import pairwise
 from typing import Any
 
@@ -34,6 +34,10 @@ class _Encoder(pickle.Pickler):
             _our_class(value.__module__, value.__qualname__)
         elif _holds_secret(value):
             raise pickle.PicklingError
+
+    def reducer_override(self, value: object) -> Any:
+        """Early releases of Python 3.11 would rebuild a member with `getattr`."""
+        return (type(value), (value.value,)) if isinstance(value, Enum) else NotImplemented
 
 
 class _Decoder(pickle.Unpickler):
