@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from trainlint.sources.python.expressions import BINARY, DELETE, Expressions, ki
 from trainlint.sources.python.parsing import parse_on_host
 
 _NO_TYPE_PARAMETERS: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
-_NOT_LAZY: dict[str, Any] = {"is_lazy": 0} if "is_lazy" in ast.Import._fields else {}
+_PLAIN_STATEMENT = re.compile(r"(?:\([^)]*\)|\\\n|[^\n;])*")
 
 
 class Statements(Expressions):
@@ -113,16 +115,12 @@ class Statements(Expressions):
             lowered.cases.append(ast.match_case(pattern, self.optional(1, case.guard), self._block(case)))
         return lowered
 
-    def _pattern(self) -> ast.pattern:
-        """The syntax of patterns is as old as the oldest host, so the host parses them, at their own place."""
-        cursor = self.cursor
-        start = cursor.matches[cursor.index].start()
-        while cursor.tokens[cursor.index] not in ("if", ":"):
-            cursor.step()
-        (line, column), text = cursor.position(start), cursor.code[start : cursor.matches[cursor.index - 1].end()]
-        statement = parse_on_host(f"match 0:\n case \\\n{' ' * column}{text}: pass", line - 2)[0]
-        assert isinstance(statement, ast.Match)
-        return statement.cases[0].pattern
+    def _pattern(self) -> Any:
+        """The syntax of patterns is as old as the oldest host."""
+        first = self.cursor.index
+        while self.cursor.tokens[self.cursor.index] not in ("if", ":"):
+            self.cursor.step()
+        return self._on_host("match 0:\n case ", first, ": pass")[0].cases[0].pattern
 
     def _assign(self, node: cst.Assign) -> ast.stmt:
         targets = []
@@ -149,40 +147,25 @@ class Statements(Expressions):
         self.cursor.index += 1
         return lower()
 
-    def _dotted(self, node: Any) -> str:
-        if isinstance(node, cst.Attribute):
-            return f"{self._dotted(node.value)}.{self.name(node.attr, after=1)}"
-        return self.name(node)
-
-    def _aliases(self, nodes: Sequence[cst.ImportAlias] | cst.ImportStar) -> list[ast.alias]:
-        if isinstance(nodes, cst.ImportStar):
-            self.cursor.index += 1
-            return [self.cursor.place(ast.alias("*"), self.cursor.index - 1)]
-        aliases = []
-        for node in self.separated(nodes):
-            first = self.cursor.index
-            alias = ast.alias(self._dotted(node.name), self.name(node.asname.name, after=1) if node.asname else None)
-            aliases.append(self.cursor.place(alias, first))
-        return aliases
-
-    def _import_from(self, node: cst.ImportFrom) -> ast.stmt:
-        self.cursor.index += 1
-        while self.cursor.tokens[self.cursor.index] in (".", "..."):
-            self.cursor.index += 1
-        module = self._dotted(node.module) if node.module else None
-        self.cursor.index += 1 + bool(node.lpar)
-        aliases = self._aliases(node.names)
-        self.cursor.index += bool(node.lpar)
-        return ast.ImportFrom(module, aliases, len(node.relative), **_NOT_LAZY)
-
-    def _lazy(self, node: cst.LazyImport | cst.LazyImportFrom) -> ast.stmt:
-        self.cursor.index += 1
-        lowered = _LOWERINGS[kind(node).removeprefix("Lazy")](self, node)
-        vars(lowered).update(dict.fromkeys(_NOT_LAZY, 1))
+    def _plain(self, node: object) -> ast.stmt:
+        """A statement of keywords and names alone, such as an import, which the host parses just as well."""
+        is_lazy = kind(node).startswith("Lazy")
+        self.cursor.index += is_lazy
+        first, start = self.cursor.index, self.cursor.matches[self.cursor.index]
+        end = _PLAIN_STATEMENT.match(start.string, start.start())
+        self.cursor.index = bisect_left(self.cursor.matches, end.end() if end else 0, first, key=re.Match.start)
+        lowered: ast.stmt = self._on_host("0; ", first)[1]
+        if is_lazy and "is_lazy" in lowered._fields:
+            vars(lowered).update(is_lazy=1)
         return lowered
 
-    def _names(self, node: cst.Global | cst.Nonlocal) -> list[str]:
-        return [self.name(item.name, after=1) for item in node.names]
+    def _on_host(self, before: str, first: int, after: str = "") -> list[Any]:
+        """The text from token `first` to the last one passed, parsed at its own place with other code around it."""
+        cursor = self.cursor
+        start, end = cursor.matches[first].start(), cursor.matches[cursor.index - 1].end()
+        line, column = cursor.position(start)
+        code = f"{before}\\\n{' ' * column}{cursor.code[start:end]}{after}"
+        return parse_on_host(code, line - before.count("\n") - 1)
 
 
 _LOWERINGS: dict[str, Callable[[Statements, Any], ast.stmt]] = {
@@ -197,17 +180,12 @@ _LOWERINGS: dict[str, Callable[[Statements, Any], ast.stmt]] = {
     "AnnAssign": Statements._annotated,
     "AugAssign": Statements._augmented,
     "Del": Statements._delete,
-    "ImportFrom": Statements._import_from,
-    "LazyImport": Statements._lazy,
-    "LazyImportFrom": Statements._lazy,
+    **dict.fromkeys(("Import", "ImportFrom", "LazyImport", "LazyImportFrom", "Global", "Nonlocal"), Statements._plain),
     "Expr": lambda self, node: ast.Expr(self.expression(node.value)),
     "Assert": lambda self, node: ast.Assert(self.after(1, node.test), self.optional(1, node.msg)),
-    "Global": lambda self, node: ast.Global(self._names(node)),
-    "Nonlocal": lambda self, node: ast.Nonlocal(self._names(node)),
     "Pass": lambda self, node: self._keyword(ast.Pass),
     "Break": lambda self, node: self._keyword(ast.Break),
     "Continue": lambda self, node: self._keyword(ast.Continue),
-    "Import": lambda self, node: self._keyword(lambda: ast.Import(self._aliases(node.names), **_NOT_LAZY)),
     "Return": lambda self, node: self._keyword(lambda: ast.Return(self.optional(0, node.value))),
     "Raise": lambda self, node: self._keyword(
         lambda: ast.Raise(self.optional(0, node.exc), self.optional(1, node.cause and node.cause.item))
