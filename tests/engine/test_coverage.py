@@ -163,3 +163,18 @@ def test_data_files_are_not_counted_as_checked(tmp_path):
 def test_launch_outside_a_shell_script_is_listed(tmp_path, name, start):
     assert unchecked(check(write(tmp_path, {**HEALTHY, name: start + LAUNCH}))) == [name]
     assert unchecked(check(write(tmp_path, {name: f"{start}echo  # {LAUNCH}"}))) == []
+
+
+@pytest.mark.parametrize(
+    ("call", "is_listed"),
+    [
+        (f'os.system("{LAUNCH}")', True),
+        ('subprocess.run(["accelerate", "launch", script])', True),
+        ('subprocess.run(["pip", "install", "deepspeed", "torch"])', False),
+        (f'os.system("ls")  # {LAUNCH}', False),
+        (f'print("{LAUNCH}")', False),
+    ],
+)
+def test_launch_that_python_starts_is_listed(tmp_path, call, is_listed):
+    result = check(write(tmp_path, {"sweep.py": f"import os, subprocess\n{call}\n"}))
+    assert [(one["path"], one["line"]) for one in result.json["unchecked"]] == [("sweep.py", 2)] * is_listed

@@ -73,7 +73,7 @@ def discover(
             walk.found[path] = kind
         elif may_be_script(os.path.basename(path)) and holds_launch(_head(path, workspace)):
             walk.found[path] = "shell"
-    return walk.found, list(dict.fromkeys(walk.problems))
+    return walk.found, list({problem.span: problem for problem in walk.problems}.values())
 
 
 def kind_of(path: str, workspace: Workspace | None = None) -> str | None:

@@ -9,19 +9,15 @@ from dataclasses import replace
 from itertools import product
 
 from trainlint.engine.discovery.plans import RunSource
-from trainlint.engine.discovery.roles import Role
+from trainlint.engine.discovery.roles import Role, strings_of
 from trainlint.engine.discovery.scope import File, Scope
 from trainlint.engine.pipeline import CheckedRun, Pipeline
 from trainlint.model import Span, Truth
 from trainlint.settings import DeclaredRun
 from trainlint.sources.ignores import folders_up
-from trainlint.sources.python import read_module
-from trainlint.sources.python.mask import FILLER, STRING
-from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_NEARBY_CONFIGS = 20
 _CONFIG_FOLDER = re.compile(r"conf|deepspeed|^ds(?:$|[-_])|zero", re.IGNORECASE)
-_STRING = re.compile(f"{STRING}[{FILLER}]+")
 _PYTHON = ("python", "notebook")
 
 
@@ -147,7 +143,7 @@ class RunFinder:
             configs = self._deepspeed_below.get(file.root)
             if configs and self._roles[file].enables_checkpointing:
                 folders = folders_up(os.path.dirname(file.path), file.root)
-                names = _strings(file.path, self._pipeline.workspace)
+                names = strings_of(file.path, self._pipeline.workspace)
                 paths = {os.path.normpath(os.path.join(at, name)) for name in names for at in folders}
                 for config in sorted(paths.intersection(configs)):
                     yield RunSource("file", file.path, file.root, deepspeed=config, asked_for=True, inferred=True)
@@ -208,16 +204,6 @@ def _arguments(runs: Iterable[CheckedRun]) -> set[str]:
         if launch.launcher != "python" or checked.run.trains.holds >= Truth.MAYBE
         for path in checked.argument_paths
     }
-
-
-def _strings(path: str, workspace: Workspace) -> set[str]:
-    """The string literals of a Python file or notebook."""
-    try:
-        module = read_module(workspace, path)
-    except Unreadable:
-        return set()
-    literals = (module.text.content[slice(*found.span())] for found in _STRING.finditer(module.masked))
-    return {literal.lstrip("rRuUfF").strip("\"'") for literal in literals}
 
 
 def _outermost(runs: Sequence[CheckedRun]) -> list[CheckedRun]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import re
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 from trainlint.launch import may_launch
@@ -14,11 +16,15 @@ from trainlint.sources.documents import read_document
 from trainlint.sources.job_scripts import holds_launch
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.python import read_module
+from trainlint.sources.python.mask import FILLER, STRING
 from trainlint.sources.text import decode
 from trainlint.sources.workspace import MAX_FILE_BYTES, Workspace
 from trainlint.stacks.core import recognise
 
+_ADVICE = "give it after `--`, or declare it under `runs`"
 _ENABLES = b".gradient_checkpointing_enable("
+_STRING = re.compile(f"{STRING}[{FILLER}]+")
+_STARTS_A_COMMAND = re.compile(r"\b(?:os\.(?:system|popen)|subprocess\.(?:run|call|check_call|check_output)|Popen)\(")
 _LIMITS = {"notebook": MAX_NOTEBOOK_BYTES, "config": MAX_CONFIG_BYTES}
 
 
@@ -47,7 +53,7 @@ def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
         role = _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
         if path.lower().endswith(".json") or role.config not in (None, "arguments") or not holds_launch(content):
             return role
-        reason = "a launch command in YAML is not followed; give it after `--`, or declare it under `runs`"
+        reason = f"a launch command in YAML is not followed; {_ADVICE}"
         return replace(role, skipped=Problem(Span(path), reason))
     if kind not in ("python", "notebook"):
         return Role(launches=named or may_launch(content))
@@ -60,7 +66,7 @@ def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
         sites=may_have_sites(content),
         enables_checkpointing=_ENABLES in code,
         problem=problem if kind == "python" else None,
-        skipped=problem if kind == "notebook" else None,
+        skipped=problem if kind == "notebook" else _launch_in_python(path, content, workspace),
     )
 
 
@@ -68,6 +74,29 @@ def code_of(path: str, workspace: Workspace) -> bytes:
     """Without comments and strings, which must decide nothing. All of a notebook runs, as under a main guard."""
     guard = "if __name__:\n" if path.endswith(".ipynb") else ""
     return (guard + read_module(workspace, path).masked).encode(errors="replace")
+
+
+def strings_of(path: str, workspace: Workspace) -> list[str]:
+    """The string literals of a Python file or notebook."""
+    try:
+        module = read_module(workspace, path)
+    except Unreadable:
+        return []
+    literals = (module.text.content[slice(*found.span())] for found in _STRING.finditer(module.masked))
+    return [literal.lstrip("rRuUfF").strip("\"'") for literal in literals]
+
+
+def _launch_in_python(path: str, content: bytes, workspace: Workspace) -> Problem | None:
+    """The first call that starts a command, in a file where a string or a list of them starts like a launch."""
+    if not any(word in content for word in (b"os.system", b"os.popen", b"subprocess")):
+        return None
+    module = read_module(workspace, path)
+    if not (call := _STARTS_A_COMMAND.search(module.masked)):
+        return None
+    starts = (" ".join(pair).strip().partition("\n")[0] for pair in pairwise([*strings_of(path, workspace), ""]))
+    if not holds_launch("\n".join(starts).encode(errors="replace")):
+        return None
+    return Problem(module.text.span(*call.span()), f"a launch that Python starts is not followed; {_ADVICE}")
 
 
 def _config_role(path: str, named: bool, workspace: Workspace) -> Role:
