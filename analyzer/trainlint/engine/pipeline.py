@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +15,7 @@ from trainlint.engine.discovery.roles import Role, code_of, role_of
 from trainlint.engine.discovery.scope import File
 from trainlint.engine.unreadable import settle_unreadable
 from trainlint.knowledge.requirements import with_whole_sets
+from trainlint.launch import TRAINING_FLAG
 from trainlint.model import (
     Cause,
     DeepSpeed,
@@ -38,8 +38,6 @@ from trainlint.sources.documents import read_document
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run, examine_file
 from trainlint.stacks.core.recognise import may_train
-
-_TRAINING_FLAG = re.compile(r"--(?:deepspeed|learning.rate|do.train|num.train.epochs|per.device.train.batch.size)\b")
 
 
 @dataclass(frozen=True)
@@ -259,7 +257,7 @@ def _meant_to_train(plan: Plan, run: Run, workspace: Workspace) -> bool:
     launch = plan.launch
     if launch and (launch.launcher != "python" or launch.tool or (launch.obstacles and launch.script is None)):
         return True
-    if launch and any(_TRAINING_FLAG.match(word.text or word.prefix) for word in launch.arguments):
+    if launch and any(TRAINING_FLAG.match(word.text or word.prefix) for word in launch.arguments):
         return True
     script = launch.script or next(iter(run.code), "") if launch else plan.file or ""
     try:

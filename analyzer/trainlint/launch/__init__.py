@@ -10,6 +10,9 @@ from trainlint.model import Launch, Problem
 from trainlint.sources.workspace import Workspace
 
 COMMAND_LINE = "<command line>"
+TRAINING_FLAG = re.compile(
+    r"--(?:learning.rate|lr|deepspeed|do.train|(?:num.|max.)?(?:train.)?epochs|per.device.train.batch.size)\b"
+)
 
 # A script that names no launcher may still reach one through another script.
 _MENTIONS = re.compile(

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
+from trainlint.launch import TRAINING_FLAG
 from trainlint.launch.context import Context
 from trainlint.launch.makers import any_writes
 from trainlint.launch.paths import MAX_FOLDERS_SEARCHED, files_near, is_projects_own, nearest_file
@@ -14,7 +15,6 @@ from trainlint.model import Fact, Obstacle, Reason, Remedy, Replace, Word
 from trainlint.sources.ignores import Ignores, folders_up
 
 _TRAINING_NAME = re.compile(r"train|fine_?tun|(?<![a-z])(?:sft|dpo|grpo)(?![a-z])")
-_TRAINING_FLAG = re.compile(r"--(?:learning.rate|lr|deepspeed|do.train|(?:num.|max.)?(?:train.)?epochs)\b")
 _NOT_ENTRY_POINTS = ("__init__.py", "conftest.py", "setup.py")
 
 
@@ -22,7 +22,7 @@ def looks_like_training(words: Sequence[Word]) -> bool:
     """By the name of the script or module, or by the flags."""
     texts = [word.text or word.prefix + word.suffix for word in words]
     names = [os.path.basename(text) for text in texts if text.endswith(".py")] or texts[:1]
-    return any(map(_TRAINING_NAME.search, names)) or any(map(_TRAINING_FLAG.match, texts))
+    return any(map(_TRAINING_NAME.search, names)) or any(map(TRAINING_FLAG.match, texts))
 
 
 def misspells_training(context: Context, target: Word) -> bool:
