@@ -112,7 +112,9 @@ def _secrets(text: str) -> Iterator[tuple[int, int]]:
     for match in _NAMED.finditer(text):
         part = "quoted" if match["quote"] else "bare"
         start, value = match.start(part), match[part] if match["quote"] else match[part].rstrip(",;:)]}")
-        if start >= done and is_secret(match["name"], value) and not _is_a_name(value, match):
+        # In quotes it is no variable's name, so `token="..."` counts as the flag does.
+        name = "--token" if match["quote"] and match["name"] == "token" else match["name"]
+        if start >= done and is_secret(name, value) and not _is_a_name(value, match):
             whole = None if match["quote"] else _WHOLE_BARE.match(text, start)
             done = start + len(whole[0].rstrip(",;:)]}") if whole else value)
             yield start, done

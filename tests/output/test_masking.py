@@ -43,6 +43,7 @@ SECRETS = [
     "curl -u me:«hunter2» -H 'Authorization: Bearer «a1b2c3d4e5»'",
     'password = "«never closed»',
     "HF_TOKEN_WRITE=«plainword» HF_TOKEN2=«plainword» API_KEY_PROD=«plainword» HF_READ_TOKEN=«word» DB_PW=«hunter2»",
+    'load(name, token="«plainword»")',
     "MY_TOKEN=«plainword» huggingface-cli login --token «plainword»",
     f"--key «{HEX}» auth=«abcdefgh1234»",
     "ARGS=(\n  --hub_token\n  «plainword» --lr 1\n)",

@@ -18,7 +18,7 @@ from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.python import read_module
 from trainlint.sources.python.mask import FILLER, STRING
 from trainlint.sources.text import decode
-from trainlint.sources.workspace import MAX_FILE_BYTES, Workspace
+from trainlint.sources.workspace import MAX_FILE_BYTES, Unreadable, Workspace
 from trainlint.stacks.core import recognise
 
 _ADVICE = "give it after `--`, or declare it under `runs`"
