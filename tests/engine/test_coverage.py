@@ -152,6 +152,7 @@ def test_launch_that_hands_its_model_to_an_unknown_library_is_a_run(tmp_path):
     result = check(write(tmp_path, {"n.py": OPAQUE, "n.sh": "torchrun n.py"}))
     assert [(one["entry"], one["stops"][0]["cause"]) for one in result.json["runs"]] == [("n.sh:1", "library")]
     assert "no model of the library house_library" in run(tmp_path, "show", "n.sh").out
+    assert "No run was fully followed." in run(write(tmp_path, {"o.sh": "torchrun n.py"}), "check").out
 
 
 def test_data_files_are_not_counted_as_checked(tmp_path):

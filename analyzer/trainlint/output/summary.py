@@ -90,7 +90,7 @@ def _worth(report: Report) -> Iterator[str]:
     if whole:
         yield f"{_share(whole, total)} followed to {'its' if whole == 1 else 'their'} first optimizer step and end."
     if partly:
-        yield f"{_share(partly, total)} not fully followed."
+        yield "No run was fully followed." if partly == total > 1 else f"{_share(partly, total)} not fully followed."
     # Under `strict`, a run that was not followed is among the failures too.
     failures = set(report.failures).difference(report.unfollowed if partly else ())
     if missed := len(besides_the_stop(report.unchecked, report.reach)) + len(failures):
