@@ -102,8 +102,14 @@ def test_bad_arguments(tmp_path, words, message):
 @pytest.mark.parametrize(("deepspeed", "status"), [(BROKEN_DEEPSPEED, "failed"), (FIXED_DEEPSPEED, "passed")])
 def test_with_no_run_each_hazard_is_tried(deepspeed, status):
     exit_status, report, probes = examine(env=cpu_stack.environment(deepspeed))
+    assert "/dev/shm" in probes.pop("shared-memory")["detail"]
+    assert "deepspeed-op" in probes and probes.pop("deepspeed-op")["severity"] == "note"
     assert statuses(probes) == {
         "gpu": "skipped",
+        "gpu-memory": "skipped",
+        "bitsandbytes": "skipped",
+        "convolution": "passed",
+        "sdpa": "passed",
         "checkpoint-reentrant": "passed",
         "checkpoint-non-reentrant": "passed",
         "bf16-matmul": "passed",

@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from trainlint.runtime.doctor.job import Job
+from trainlint.runtime.doctor.worker import Worker
+
 PYTHON = os.environ.get("TRAINLINT_GPU_PYTHON", "")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not PYTHON, reason="TRAINLINT_GPU_PYTHON is not set")]
 
@@ -30,7 +33,10 @@ def test_the_card_is_read(alone):
     assert stack["nccl"]
 
 
-@pytest.mark.parametrize("name", ["gpu", "checkpoint-reentrant", "checkpoint-non-reentrant", "fp16-matmul"])
+@pytest.mark.parametrize(
+    "name",
+    ["gpu", "checkpoint-reentrant", "checkpoint-non-reentrant", "fp16-matmul", "sdpa", "convolution", "gpu-memory"],
+)
 def test_what_every_gpu_can_do(alone, name):
     assert alone[1][name]["status"] == "passed", alone[1][name]["detail"]
 
@@ -40,6 +46,22 @@ def test_flash_attention_agrees_with_sdpa(alone):
     if "flash-attn" not in stack["libraries"] or not stack["gpus"][0]["bf16"]:
         pytest.skip("needs flash-attn and a card that it supports")
     assert probes["flash-attn"]["status"] == "passed", probes["flash-attn"]["detail"]
+
+
+@pytest.mark.parametrize(
+    "name", ["flash-attn-3", "flash-attn-4", "bitsandbytes", "triton", "deepspeed-op", "node-all-reduce"]
+)
+def test_what_only_some_machines_have(alone, name):
+    probe = alone[1].get(name)
+    if probe is None or "is not installed" in probe["detail"]:
+        pytest.skip(f"this machine has no use for {name}")
+    assert probe["status"] == "passed", probe["detail"]
+
+
+def test_a_scaler_refuses_bf16_weights():
+    with Worker(PYTHON, Job(os.environ).probe_environment(), 120) as worker:
+        answer = worker.probe("training.train", precision="fp16", weights="bf16", grad_scaler=True)
+    assert "not implemented for 'BFloat16'" in answer.value
 
 
 def test_zero3_trains_in_one_of_the_two_modes(alone):

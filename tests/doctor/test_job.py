@@ -1,5 +1,9 @@
 """How a rank learns its place."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from trainlint.runtime.doctor.job import Job, first_host
@@ -50,3 +54,34 @@ def test_probes_cannot_find_the_job():
         "1",
     ]
     assert "OMPI_COMM_WORLD_LOCAL_RANK" not in variables
+
+
+@pytest.mark.parametrize(
+    ("variables", "alone"),
+    [
+        ({}, True),
+        ({**SRUN, "SLURM_STEP_NUM_NODES": "4"}, True),
+        ({**SRUN, "SLURM_STEP_NUM_NODES": "2"}, False),
+        (TORCHRUN, False),
+    ],
+)
+def test_whether_one_process_stands_for_its_node(variables, alone):
+    assert Job.of(variables).alone_on_node == alone
+
+
+@pytest.mark.parametrize(
+    ("start", "size"),
+    [("exec <{terminal}; {doctor}; true", 1), ("exec <{terminal}; exec {doctor}", 4), ("{doctor}; true", 4)],
+    ids=["typed into srun --pty's shell", "srun --pty's own task", "a task of an srun that was typed there"],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, opening a terminal does not make it the session's")
+def test_an_interactive_shell_waits_for_no_other_task(start, size):
+    ends = os.openpty()
+    code = "import os; from trainlint.runtime.doctor.job import Job; print(Job.of(os.environ).size)"
+    script = start.format(terminal=os.ttyname(ends[1]), doctor=f"{sys.executable} -c '{code}'")
+    printed = subprocess.check_output(
+        ["sh", "-c", script], env={**os.environ, **SRUN, "SLURM_PTY_PORT": "1"}, start_new_session=True
+    )
+    for end in ends:
+        os.close(end)
+    assert int(printed) == size

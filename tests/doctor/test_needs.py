@@ -6,7 +6,8 @@ import pytest
 
 from support import projects
 from trainlint.engine import Checker
-from trainlint.runtime.doctor.needs import gpu_results, missing_libraries
+from trainlint.model import Truth
+from trainlint.runtime.doctor.needs import chosen_devices, deepspeed_ops, gpu_results, missing_libraries
 from trainlint.runtime.doctor.stack import Card, Library, Stack
 from trainlint.settings import Settings
 
@@ -47,6 +48,7 @@ def failures(results):
         ({"launch": "torchrun", "arguments": ZERO}, [], {"import-deepspeed": "error"}),
         ({"load": FLASH}, [], {"import-flash-attn": "error"}),
         ({"load": FLASH}, ["kernels"], {"import-flash-attn": "warning"}),
+        ({"load": FLASH.replace("2", "3")}, [], {"import-flash-attn-3": "error"}),
         ({"imports": "import datasets"}, [], {"import-datasets": "error"}),
         ({"imports": "import datasets"}, ["datasets"], {}),
         ({"imports": "if os.path.exists('/x'):\n    import wandb"}, [], {"import-wandb": "warning"}),
@@ -71,6 +73,9 @@ def test_a_missing_library_fails_as_surely_as_the_run_needs_it(runs, run, found,
         ({"launch": "torchrun --nproc_per_node gpu"}, TWO_GPUS, {}),
         ({"launch": "torchrun --nproc_per_node 4"}, TWO_GPUS, {"gpu-count": "error"}),
         ({"launch": "deepspeed --num_gpus 4"}, TWO_GPUS, {"gpu-count": "error"}),
+        ({"launch": "srun --ntasks-per-node 4 python"}, TWO_GPUS, {"gpu-count": "warning"}),
+        ({"launch": "srun --ntasks-per-node 2 python"}, TWO_GPUS, {}),
+        ({"launch": "srun --ntasks-per-node 4 --gpus-per-task 1 python"}, TWO_GPUS, {}),
         ({"launch": "CUDA_VISIBLE_DEVICES=1 python"}, TWO_GPUS, {}),
         ({"launch": "CUDA_VISIBLE_DEVICES=1,2 torchrun --nproc_per_node 2"}, TWO_GPUS, {"gpu-count": "error"}),
         ({"launch": "torchrun --nproc_per_node 4", "arguments": "use_cpu=True"}, TWO_GPUS, {}),
@@ -84,3 +89,37 @@ def test_the_gpus_are_compared_with_the_launch(runs, run, stack, expected):
 @pytest.mark.parametrize(("cpu", "status"), [(False, "failed"), (True, "skipped")])
 def test_with_no_run_only_the_cpu_flag_excuses_a_missing_gpu(cpu, status):
     assert [result.status for result in gpu_results(NO_GPU, [], cpu, {})] == [status]
+
+
+ADAM = {"optimizer": {"type": "AdamW", "params": {}}}
+OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "ops"),
+    [
+        ({}, []),
+        (ADAM, ["FusedAdam"]),
+        ({**ADAM, **OFFLOAD}, ["CPUAdam"]),
+        (OFFLOAD, ["CPUAdam"]),
+        ({**OFFLOAD, "zero_force_ds_cpu_optimizer": False}, []),
+        ({"optimizer": {"type": "AdamW", "params": {"torch_adam": True}}}, []),
+    ],
+)
+def test_the_ops_that_deepspeed_will_build(runs, config, ops):
+    config = {"zero_optimization": {"stage": 2}, "train_batch_size": "auto", **config}
+    (run,) = runs("torchrun", arguments=f"deepspeed={config}")
+    assert {op: truth for op, truth in deepspeed_ops(run) if truth >= Truth.MAYBE} == dict.fromkeys(ops, Truth.YES)
+
+
+@pytest.mark.parametrize(
+    ("launch", "devices"),
+    [
+        ("torchrun", "2,3"),
+        ("deepspeed", "2,3"),
+        ("deepspeed --num_gpus 2", None),
+        ("env -u CUDA_VISIBLE_DEVICES python", None),
+    ],
+)
+def test_the_gpus_that_a_launch_chooses(runs, launch, devices):
+    assert chosen_devices(runs(f"CUDA_VISIBLE_DEVICES=2,3 {launch}")) == devices

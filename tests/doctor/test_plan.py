@@ -11,7 +11,6 @@ from trainlint.model import (
     Cast,
     Checkpointing,
     CheckpointUse,
-    Ddp,
     DeepSpeed,
     Fact,
     FlashUse,
@@ -47,6 +46,11 @@ def run(sharding="zero3", reentrant=False, frozen="other", adapter="lora", activ
     return Run(**{**settings, **facts})
 
 
+def scaled(**facts):
+    model = Model(dtype=of("bf16"), adapter=of("none"), **facts)
+    return run("none", frozen="none", precision=of("fp16"), grad_scaler=of(True), model=model)
+
+
 def steps(*runs, stack=CPU):
     return [probe for probe in plan_probes(runs, stack) if probe.function == "training.train"]
 
@@ -66,7 +70,8 @@ RUNS = {
         "fsdp-recompute-mismatch",
         "error",
     ),
-    "DDP's search": (run("ddp", reentrant=True, ddp=Ddp(of(True), of(False))), "reentrant-with-ddp", "error"),
+    "a scaler over bf16 weights": (scaled(trainable_bf16=of(True)), "grad-scaler-bf16-params", "error"),
+    "a scaler over fp16 weights, which is TL204's alone": (scaled(trainable_fp16=of(True)), "training-step", "error"),
     "nothing known": (Run(), "training-step", "warning"),
 }
 
@@ -102,7 +107,7 @@ def test_runs_with_equal_settings_share_a_probe():
 def test_flash_attention_gets_the_runs_dtype_and_head_size(fp32, dtype, remedies):
     given = run(flash_calls=(FlashUse(None, of(True), of(fp32)),), flash_fp32=of(fp32))
     (probe,) = [probe for probe in plan_probes([given], CPU) if probe.name == "flash-attn"]
-    assert (probe.arguments, probe.severity) == ({"dtype": dtype, "head_size": 80}, "error")
+    assert (probe.arguments, probe.severity) == ({"library": "flash-attn", "dtype": dtype, "head_size": 80}, "error")
     assert [remedy.arguments["dtype"] for remedy in probe.remedies] == remedies
 
 
@@ -115,6 +120,20 @@ def test_with_no_run_hazards_are_notes_in_a_precision_that_the_card_has(stack, h
     ]
 
 
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (Model(attention=of("flash_attention_3")), "flash-attn-3"),
+        (Model(attention=of("flash_attention_4")), "flash-attn-4"),
+        (Model(attention=of("sdpa")), "sdpa"),
+        (Model(quantization=of("4bit")), "bitsandbytes"),
+    ],
+)
+def test_the_kernels_that_a_run_uses_are_tried(model, name):
+    found = {probe.name for probe in plan_probes([run(model=model)], CPU) if probe.severity == "error" and probe.runs}
+    assert found - {"bf16-matmul", TL102} == {name}
+
+
 def test_hazards_are_named_after_rules():
     assert {hazard.rule for hazard in HAZARDS} <= {rule.name for rule in load_rules()}
 
@@ -124,5 +143,5 @@ def test_probes_need_only_python_3_9_and_the_training_libraries(path):
     nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    allowed = {*sys.stdlib_module_names, "torch", "deepspeed", "peft", "flash_attn"}
+    allowed = {*sys.stdlib_module_names, "torch", "deepspeed", "peft", "bitsandbytes", "triton"}
     assert {module.partition(".")[0] for module in modules} <= allowed

@@ -98,17 +98,25 @@ def _examine(
 
     from trainlint.runtime.doctor.examine import examine
     from trainlint.runtime.doctor.interpreter import find_interpreter
+    from trainlint.runtime.doctor.needs import chosen_devices
+    from trainlint.runtime.doctor.node import node_results
     from trainlint.runtime.doctor.stack import read_stack
     from trainlint.runtime.doctor.worker import Worker
 
     progress = partial(_progress, job)
+    early = (paths or command) and job.alone_on_node and not cpu
+    runs = _training_runs(Checker(replace(settings, python=None)), paths, command) if early else []
+    if devices := chosen_devices(runs):  # The worker has to start on the job's GPUs.
+        job = replace(job, variables={**job.variables, "CUDA_VISIBLE_DEVICES": devices})
     with Worker(find_interpreter(settings.python), job.probe_environment(), timeout) as worker:
         stack = read_stack(worker, progress)
         report, runs = _lint(stack, settings, paths, command) if paths or command else (None, [])
         if report and not runs:
             lost = Problem(Span(os.path.abspath(paths[0] if paths else "")), NO_RUN)
             report = replace(report, failures=(*report.failures, lost))
-        return stack, report, _heeding(settings, examine(worker, stack, runs, cpu, progress))
+        results = examine(worker, stack, runs, cpu, progress)
+    # Only now, since a GPU in exclusive mode takes one process.
+    return stack, report, _heeding(settings, results + node_results(job, stack, runs, timeout))
 
 
 def _lint(stack: Stack, settings: Settings, paths: list[str], command: tuple[str, ...]) -> tuple[Report, list[Run]]:
@@ -119,8 +127,11 @@ def _lint(stack: Stack, settings: Settings, paths: list[str], command: tuple[str
     trains_here = "torch" in stack.libraries and site_packages(Workspace(), stack.interpreter)
     settings = replace(settings, python=stack.interpreter if trains_here else None)
     checker = Checker(settings, versions=stack.versions(), gpu=stack.gpu())
-    report = checker.check(paths, command)
-    return report, [run for run in checker.runs(paths, command) if run.trains.holds is not Truth.NO]
+    return checker.check(paths, command), _training_runs(checker, paths, command)
+
+
+def _training_runs(checker: Checker, paths: list[str], command: tuple[str, ...]) -> list[Run]:
+    return [run for run in checker.runs(paths, command) if run.trains.holds is not Truth.NO]
 
 
 def _heeding(settings: Settings, results: list[Result]) -> list[Result]:

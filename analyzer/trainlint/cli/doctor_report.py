@@ -12,7 +12,7 @@ from trainlint.output.json_report import entry_name
 from trainlint.output.text import Style, counted, printable
 from trainlint.registry import load_rules
 from trainlint.runtime.doctor.probe import Result
-from trainlint.runtime.doctor.probes.libraries import MODULES
+from trainlint.runtime.doctor.probes.libraries import LATER_FLASH, MODULES
 from trainlint.runtime.doctor.stack import Card, Library, Stack
 from trainlint.settings import OutputFormat
 from trainlint.triage.wording import shortened, spell_ranks
@@ -66,7 +66,11 @@ def _json(result: Result) -> Iterator[dict[str, object]]:
 def _stack_lines(stack: Stack) -> Iterator[str]:
     build = {"CUDA": stack.cuda, "ROCm": stack.rocm, "NCCL": stack.nccl, "driver": stack.driver}
     rows = [("python", f"{stack.python} ({stack.interpreter} on {stack.host})")]
-    rows += [(name, _library(stack.libraries.get(name))) for name in MODULES]
+    rows += [
+        (name, _library(stack.libraries.get(name)))
+        for name in MODULES
+        if name in stack.libraries or name not in LATER_FLASH
+    ]
     rows += [(name, version) for name, version in build.items() if version]
     rows += [(f"GPU {index}", _card(card)) for index, card in enumerate(stack.gpus)]
     return (printable(f"{name:<14}{text}") for name, text in rows)

@@ -14,9 +14,10 @@ from trainlint.runtime.doctor.worker import Answer, Worker
 
 
 def examine(worker: Worker, stack: Stack, runs: Sequence[Run], cpu: bool, progress: Progress) -> list[Result]:
-    probes = plan_probes(runs, stack)
-    found = worker.call("libraries.findable", {"modules": sought(runs)})
-    results = list(missing_libraries(stack, runs, found.value if found.passed else ()))
+    found = worker.call("libraries.findable", {"modules": [*sought(runs), "triton"]})
+    modules = found.value if found.passed else ()
+    probes = plan_probes(runs, stack, modules)
+    results = list(missing_libraries(stack, runs, modules))
     results += gpu_results(stack, runs, cpu, worker.environment)
     stands_in = stack.device == "cpu" and max(map(needs_gpu, runs), default=Truth.YES) is not Truth.NO
     examiner = _Examiner(worker, stack, stands_in)
@@ -62,6 +63,8 @@ class _Examiner:
     def _answer(self, probe: Probe) -> Answer:
         if obstacle := self._stack.obstacle(*probe.libraries):
             return Answer("skipped", obstacle)
+        if probe.needs_gpu and not self._stack.card:
+            return Answer("skipped", "it needs a GPU")
         shared = self._worker.shared
         answer = self._worker.probe(probe.function, **probe.arguments)
         if shared and answer.status == "failed" and probe.severity == "error":

@@ -11,8 +11,6 @@ from trainlint.runtime.doctor.probes.recipe import Recipe
 Changes = Mapping[str, Any]
 
 DTYPE_MISMATCH = "zero3-dtype-mismatch"
-REENTRANT: Changes = {"checkpoint": "reentrant", "starved": False}
-NON_REENTRANT: Changes = {"checkpoint": "non-reentrant"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,10 @@ HAZARDS = (
         "zero3-non-reentrant-checkpoint",
         lambda r: r.zero_stage == 3 and r.checkpoint == "non-reentrant" and (r.adapter, r.frozen) != ("none", "none"),
         ("sharding", "checkpoint", "frozen"),
-        {"set `use_reentrant` to true": REENTRANT, "use ZeRO stage 2": {"sharding": "zero2", "zero_init": False}},
+        {
+            "set `use_reentrant` to true": {"checkpoint": "reentrant"},
+            "use ZeRO stage 2": {"sharding": "zero2", "zero_init": False},
+        },
         Recipe("zero3", frozen="other", checkpoint="non-reentrant", zero_init=True),
     ),
     Hazard(
@@ -59,20 +60,8 @@ HAZARDS = (
         {"set `stage3_param_persistence_threshold` to 0": {"small_adapters": False}},
     ),
     Hazard(
-        "reentrant-without-input-grad",
-        lambda r: r.checkpoint == "reentrant" and r.starved,
-        ("checkpoint", "starved"),
-        {"call `enable_input_require_grads()`": {"starved": False}},
-    ),
-    Hazard(
-        "reentrant-with-ddp",
-        lambda r: r.sharding == "ddp" and r.checkpoint == "reentrant" and r.find_unused,
-        ("sharding", "checkpoint", "find_unused", "static_graph"),
-        {"turn `find_unused_parameters` off": {"find_unused": False}, "set `use_reentrant` to false": NON_REENTRANT},
-    ),
-    Hazard(
-        "fp16-trainable-params",
-        lambda r: r.grad_scaler and r.trainable_dtype == "fp16",
+        "grad-scaler-bf16-params",
+        lambda r: r.grad_scaler and r.trainable_dtype == "bf16",
         ("grad_scaler", "weights", "adapter", "adapter_dtype"),
         {"keep the trainable weights in fp32": {"weights": "fp32", "adapter_dtype": "fp32"}},
     ),

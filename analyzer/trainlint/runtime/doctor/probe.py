@@ -26,6 +26,7 @@ class Probe:
     runs: tuple[Span, ...] = ()
     remedies: tuple[Probe, ...] = ()
     """Tried in order after a failure, until one passes. A remedy's `setting` is the advice."""
+    needs_gpu: bool = False
     control: Probe | None = None
     """The same machinery with no hazard in it. Its severity is "error" if the run certainly uses that machinery."""
 

@@ -31,10 +31,12 @@ def _model_facts(run: Run) -> dict[str, Fact[object]]:
     facts["weights"] = model.dtype
     if model.adapter.is_("lora", "dora") >= Truth.MAYBE:
         facts["adapter_dtype"] = model.adapter_dtype
-    if run.sharding.is_("none", "ddp") is Truth.YES and run.grad_scaler.holds is not Truth.NO:
+    # Whether a scaler takes fp16 weights depends on the optimizer and not on the machine, so that is left to TL204.
+    scaled = run.grad_scaler.holds is not Truth.NO and model.trainable_fp16.holds < Truth.MAYBE
+    if scaled and run.sharding.is_("none", "ddp") is Truth.YES:
         facts["grad_scaler"] = run.grad_scaler
         # Code often casts just the trainable weights, and theirs is the dtype that a scaler meets.
-        trainable = run.model.trainable_fp16.map(lambda half: "fp16" if half else "fp32")
+        trainable = model.trainable_bf16.map(lambda half: "bf16" if half else "fp32")
         facts["adapter_dtype" if "adapter_dtype" in facts else "weights"] = trainable
     return facts
 
@@ -50,8 +52,6 @@ def _checkpoint_facts(run: Run) -> dict[str, Fact[object]]:
     use = max(uses, key=_risk)
     mode = use.reentrant.map(lambda reentrant: "reentrant" if reentrant else "non-reentrant")
     facts: dict[str, Fact[object]] = {"checkpoint": _only_if(use.active, mode), "frozen": use.frozen}
-    if use.reentrant.holds is not Truth.NO:
-        facts["starved"] = use.starved
     if use.frozen.value == "none":  # Adapters outside the checkpointed blocks play no part.
         facts["adapter"] = Fact.of("none")
     elif use.frozen.value == "linear":
@@ -77,9 +77,7 @@ def _risk(use: CheckpointUse) -> tuple[Truth, Truth]:
 def _sharding_facts(run: Run, findings: Sequence[Finding]) -> dict[str, Fact[object]]:
     facts: dict[str, Fact[object]] = {"sharding": run.sharding}
     sharding = _likeliest(run.sharding, "none")
-    if sharding == "ddp":
-        facts |= {"find_unused": run.ddp.find_unused, "static_graph": run.ddp.static_graph}
-    elif sharding in ("fsdp1", "fsdp2"):
+    if sharding in ("fsdp1", "fsdp2"):
         facts["fsdp_dtype"] = run.fsdp.param_dtype.map(lambda dtype: "" if dtype in (None, "fp32") else dtype)
         if sharding == "fsdp1" and run.model.adapter.is_("lora", "dora") >= Truth.MAYBE:
             facts["wraps_adapters"] = run.fsdp.wraps_adapters

@@ -21,7 +21,11 @@ MODULES = {
     "peft": "peft",
     "bitsandbytes": "bitsandbytes",
     "flash-attn": "flash_attn",
+    "flash-attn-3": "flash_attn_interface",
+    "flash-attn-4": "flash_attn.cute",
 }
+LATER_FLASH = ("flash-attn-3", "flash-attn-4")
+"""Only their distributions tell them apart from flash-attn 2, whose package holds modules of the same names."""
 
 
 def survey() -> dict[str, Any]:
@@ -42,7 +46,7 @@ def load(library: str) -> str:
     if library == "deepspeed" and not importlib.import_module("torch").cuda.is_available():
         os.environ["DS_ACCELERATOR"] = "cpu"  # Older releases assume CUDA.
     importlib.import_module(MODULES[library])
-    return str(getattr(sys.modules[_package(library)], "__version__", ""))
+    return "" if library in LATER_FLASH else str(getattr(sys.modules[_package(library)], "__version__", ""))
 
 
 def preload() -> None:
@@ -56,6 +60,8 @@ def _package(library: str) -> str:
 
 
 def _is_installed(library: str) -> bool:
+    if library in LATER_FLASH:
+        return bool(_recorded_version(library))
     spec = importlib.util.find_spec(_package(library))
     # A folder of configs called `deepspeed` is a namespace package, which has no origin.
     return spec is not None and spec.origin is not None
@@ -63,6 +69,6 @@ def _is_installed(library: str) -> bool:
 
 def _recorded_version(library: str) -> str:
     try:
-        return importlib.metadata.version(_package(library)) or ""
+        return importlib.metadata.version(library.replace("-", "_")) or ""
     except importlib.metadata.PackageNotFoundError:
         return ""

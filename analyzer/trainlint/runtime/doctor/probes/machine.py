@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import subprocess
 from typing import Any
 
 import torch
 
-from .outcome import Wrong
+from .outcome import Skip, Wrong
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+GIB = 2**30
+OWN_MEMORY = 3 * GIB
+"""What the driver and doctor's own CUDA contexts may take of a GPU."""
+ENOUGH_SHARED_MEMORY = GIB // 2
 DRIVER_QUERY_SECONDS = 10
 FIRST_BF16_CAPABILITY = (8, 0)
 AMD_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx906", "gfx10")
@@ -41,6 +46,23 @@ def compute() -> str:
     if torch.ones(4, device=device).sum().item() != 4:
         raise Wrong(f"a sum on {device} is wrong")
     return str(device)
+
+
+def free_memory() -> str:
+    free, total = torch.cuda.mem_get_info(take_device())
+    detail = f"{free / GIB:.1f} of {total / GIB:.1f} GiB are free"
+    if total - free > OWN_MEMORY:
+        raise Wrong(f"{detail}; another process is using this GPU")
+    return detail
+
+
+def shared_memory(folder: str) -> str:
+    if not os.path.isdir(folder):
+        raise Skip(f"this system has no {folder}")
+    free = shutil.disk_usage(folder).free
+    if free < ENOUGH_SHARED_MEMORY:
+        raise Wrong(f"{folder} has {free >> 20} MiB free; DataLoader workers and NCCL may need more (--shm-size)")
+    return f"{folder} has {free / GIB:.1f} GiB free"
 
 
 def build() -> dict[str, Any]:

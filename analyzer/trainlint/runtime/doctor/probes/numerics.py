@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
 
 import torch
 
+from .libraries import MODULES
 from .machine import DTYPES, take_device
 from .outcome import Skip, Wrong
 from .tiny_model import TinyModel, batch
 from .wrappers import autocast
 
 # Relative to the whole tensor's norm: a few times each format's rounding error, and far below a real fault's.
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2}
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 4e-2, "nf4": 0.2}
 MATRIX_SIZE = 128
 ATTENTION_SHAPE = (2, 128, 4)
 """Batch, sequence and heads."""
+
+Operation = Callable[..., torch.Tensor]
 
 
 def checkpoint_gradients(mode: str) -> str:
@@ -35,15 +40,10 @@ def checkpoint_gradients(mode: str) -> str:
 
 
 def matmul(dtype: str) -> str:
-    device = take_device()
     torch.manual_seed(0)
     left, right = torch.randn(2, MATRIX_SIZE, MATRIX_SIZE).to(DTYPES[dtype])
-    try:
+    with _cpu_may_lack(dtype) as device:
         product = left.to(device) @ right.to(device)
-    except RuntimeError as error:
-        if device.type == "cpu" and "not implemented" in str(error):
-            raise Skip(f"this torch has no {dtype} matrix product for the CPU") from error
-        raise
     return _compare([product], [left.double() @ right.double()], dtype, "a float64 product")
 
 
@@ -66,34 +66,72 @@ def scripted_rotary(dtype: str, scripted: bool) -> str:
     return f"the result stays {dtype}"
 
 
-def flash_attention(dtype: str, head_size: int) -> str:
-    device = take_device()
-    if device.type != "cuda":
-        raise Skip("flash-attn needs a GPU")
-    if not hasattr(torch.nn.functional, "scaled_dot_product_attention"):
-        raise Skip("this torch has no SDPA to compare with")
-    import flash_attn
+def flash_attention(library: str, dtype: str, head_size: int) -> str:
+    kernel = getattr(importlib.import_module(MODULES[library]), "flash_attn_func", None)
+    if kernel is None:
+        raise Skip(f"this release of {library} has no flash_attn_func")
 
-    if not hasattr(flash_attn, "flash_attn_func"):
-        raise Skip("this release of flash-attn has no flash_attn_func")
+    def attention(*qkv: torch.Tensor) -> torch.Tensor:
+        result = kernel(*qkv, causal=True)
+        return result[0] if isinstance(result, tuple) else result  # Later generations add the softmax's sums.
+
+    return _against_float32(attention, (*ATTENTION_SHAPE, head_size), dtype, _sdpa)
+
+
+def sdpa(dtype: str, head_size: int) -> str:
+    return _against_float32(_sdpa, (*ATTENTION_SHAPE, head_size), dtype, _sdpa)
+
+
+def convolution(dtype: str) -> str:
+    def convolve(images: torch.Tensor, weights: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.conv2d(images, weights[..., :3, :3], padding=1) + residual
+
+    return _against_float32(convolve, (8, 8, 16, 16), dtype, convolve)
+
+
+def quantization() -> str:
+    """bitsandbytes imports even where its CUDA library does not load, and raises at the first kernel."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
     torch.manual_seed(0)
-    tensors = torch.randn(4, *ATTENTION_SHAPE, head_size, device=device).to(DTYPES[dtype])
-    actual = _attend(lambda *qkv: flash_attn.flash_attn_func(*qkv, causal=True), tensors)
-    return _compare(actual, _attend(_sdpa, tensors.float()), dtype, "SDPA's output and gradients")
+    weights = torch.randn(MATRIX_SIZE, MATRIX_SIZE, device=take_device()).half()
+    restored = dequantize_4bit(*quantize_4bit(weights, quant_type="nf4"))
+    return _compare([restored], [weights], "nf4", "the weights before quantization")
 
 
 def _sdpa(*qkv: torch.Tensor) -> torch.Tensor:
     """SDPA in flash-attn's layout, which has the sequence before the heads."""
+    if not hasattr(torch.nn.functional, "scaled_dot_product_attention"):
+        raise Skip("this torch has no SDPA")
     heads_first = [tensor.transpose(1, 2) for tensor in qkv]
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
 
 
-def _attend(attention: Callable[..., torch.Tensor], tensors: torch.Tensor) -> list[torch.Tensor]:
-    """The output and the gradients of q, k and v. `tensors` stacks those three and the output's gradient."""
-    qkv = [tensor.clone().requires_grad_() for tensor in tensors[:3]]
-    output = attention(*qkv)
-    output.backward(tensors[3])
-    return [output, *(tensor.grad for tensor in qkv)]
+def _against_float32(operation: Operation, shape: tuple[int, ...], dtype: str, reference: Operation) -> str:
+    """Compare the output and gradients of an operation on three tensors with those that the CPU gives."""
+
+    def run(operation: Operation, tensors: torch.Tensor) -> list[torch.Tensor]:
+        inputs = [tensor.clone().requires_grad_() for tensor in tensors[:3]]
+        output = operation(*inputs)
+        output.backward(tensors[3])
+        return [output, *(tensor.grad for tensor in inputs)]
+
+    torch.manual_seed(0)
+    tensors = torch.randn(4, *shape).to(DTYPES[dtype])
+    expected = run(reference, tensors.float())
+    with _cpu_may_lack(dtype) as device:
+        return _compare(run(operation, tensors.to(device)), expected, dtype, "the float32 output and gradients")
+
+
+@contextlib.contextmanager
+def _cpu_may_lack(dtype: str) -> Iterator[torch.device]:
+    device = take_device()
+    try:
+        yield device
+    except RuntimeError as error:
+        if device.type == "cpu":
+            raise Skip(f"this torch cannot do it in {dtype} on the CPU: {error}") from error
+        raise
 
 
 def _compare(actual: list[torch.Tensor], expected: list[torch.Tensor], dtype: str, reference: str) -> str:

@@ -20,8 +20,6 @@ class Recipe:
     """The frozen weights in each block, where there is no adapter: "none", "linear" or "other"."""
     checkpoint: str = "off"
     """"off", "reentrant" or "non-reentrant"."""
-    starved: bool = False
-    """No input of the first block needs a gradient."""
     zero_init: bool = False
     efficient_linear: bool = True
     """`zero.Init` swaps in its own linear function."""
@@ -32,8 +30,6 @@ class Recipe:
     fsdp_dtype: str = ""
     """The parameter dtype of FSDP's mixed-precision policy."""
     wraps_adapters: bool = False
-    find_unused: bool = False
-    static_graph: bool = False
     grad_scaler: bool = False
 
     @property
@@ -63,11 +59,9 @@ class Recipe:
             self.precision,
             f"{adapter} in {self.adapter_dtype}" if adapter else tuning,
             "no checkpointing" if self.checkpoint == "off" else f"{self.checkpoint} checkpointing",
-            self.starved and "no input gradient",
             self.cast and f"cast to {self.cast} after partitioning",
             self.small_adapters and "persistent adapters",
             self.wraps_adapters and "adapters wrapped apart",
-            self.find_unused and "find_unused_parameters",
             self.grad_scaler and "gradient scaler" + ("" if adapter else f" over {self.weights} weights"),
         ]
         return ", ".join(part for part in parts if part)

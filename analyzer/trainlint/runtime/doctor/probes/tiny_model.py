@@ -41,23 +41,22 @@ class Block(nn.Module):  # type: ignore[misc]
 
 
 class TinyModel(nn.Module):  # type: ignore[misc]
-    def __init__(self, mode: str, starved: bool = False) -> None:
+    def __init__(self, mode: str) -> None:
         super().__init__()
-        self.mode, self.starved = mode, starved
+        self.mode = mode
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.ModuleList([Block(), Block()])
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.embedding(tokens)
-        if not self.starved and not hidden.requires_grad:
+        if not hidden.requires_grad:
             hidden.requires_grad_()  # What transformers' `enable_input_require_grads` does.
         for block in self.blocks:
             if self.mode == "off":
                 hidden = block(hidden)
             else:
                 hidden = checkpoint(block, hidden, use_reentrant=self.mode == "reentrant")
-        self.blocks_in_graph = hidden.requires_grad
         return nn.functional.cross_entropy(self.head(hidden).float().flatten(0, 1), tokens.flatten())
 
 
@@ -69,7 +68,6 @@ def tune(model: TinyModel, recipe: Recipe) -> nn.Module:
     """Freeze weights or add adapters."""
     if recipe.adapter != "none":
         return _with_adapters(model, recipe)
-    model.embedding.requires_grad_(not recipe.starved)
     for block in model.blocks:
         block.key.requires_grad_(recipe.frozen == "none")
         block.norm.requires_grad_(recipe.frozen != "other")

@@ -32,13 +32,15 @@ def train(**settings: Any) -> str:
     course = f"the loss went from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps"
     if not all(map(math.isfinite, losses)) or losses[-1] >= losses[0]:
         raise Wrong(f"it does not learn: {course}")
+    if recipe.grad_scaler and recipe.trainable_dtype == "bf16" and device.type == "cpu":
+        raise Skip("the CPU's scaler takes bf16 gradients; only a GPU's can refuse them")
     if recipe.needs_peer and ranks == 1:
         raise Skip("it trains on one rank, but this fault can take two to show")
     return course
 
 
 def _torch_step(recipe: Recipe, device: torch.device) -> Callable[[], float]:
-    model = tune(TinyModel(recipe.checkpoint, recipe.starved).to(DTYPES[recipe.weights]), recipe)
+    model = tune(TinyModel(recipe.checkpoint).to(DTYPES[recipe.weights]), recipe)
     model = wrappers.wrap(model.to(device), recipe, device)
     optimizer = optimizer_for(model)
     scaler = _scaler(device) if recipe.grad_scaler else None

@@ -22,8 +22,7 @@ def autocast(device: torch.device, precision: str) -> Any:
 
 def wrap(model: nn.Module, recipe: Recipe, device: torch.device) -> nn.Module:
     if recipe.sharding == "ddp":
-        options = {"static_graph": True} if recipe.static_graph else {}  # Older releases lack the argument.
-        return nn.parallel.DistributedDataParallel(model, find_unused_parameters=recipe.find_unused, **options)
+        return nn.parallel.DistributedDataParallel(model)
     if recipe.sharding == "fsdp1":
         return _fsdp1(model, recipe, device)
     if recipe.sharding == "fsdp2":

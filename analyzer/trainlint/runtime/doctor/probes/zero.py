@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .machine import DTYPES, backend
-from .outcome import Skip, Wrong
+from .outcome import Skip
 from .recipe import Recipe
 from .tiny_model import ADAPTER_RANK, WIDTH, TinyModel, batch, optimizer_for, tune
 
@@ -32,8 +32,6 @@ def step_function(recipe: Recipe, device: torch.device) -> Callable[[], float]:
     def step() -> float:
         loss = engine(batch(device))
         engine.backward(loss)
-        if not model.blocks_in_graph:  # DeepSpeed takes the gradients away, so they cannot be counted.
-            raise Wrong("the weights of the checkpointed blocks get no gradient")
         engine.step()
         return float(loss.item())
 
@@ -55,7 +53,7 @@ def _forbid_compiling(deepspeed: Any) -> None:
 
 def _build(deepspeed: Any, recipe: Recipe) -> nn.Module:
     with deepspeed.zero.Init(config_dict_or_path=_config(recipe), enabled=recipe.zero_init):
-        model = TinyModel(recipe.checkpoint, recipe.starved)
+        model = TinyModel(recipe.checkpoint)
     # DoRA reads the weights as it starts. peft gathers them itself only for a model that transformers loaded.
     with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=recipe.zero_init):
         model = tune(model, recipe)
