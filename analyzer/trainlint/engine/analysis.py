@@ -135,6 +135,11 @@ def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Ro
     # Any of these may hold a run, but JSON that large is data.
     unread = (role.problem for file, role in roles.items() if not file.path.endswith(".json"))
     analysis.unfollowed += (problem for problem in unread if problem and problem.cause is Cause.LIMIT)
+    # So may a launch that is not followed, or a folder or link that cannot be opened. A folder of data sets does not.
+    skipped = [
+        role.skipped for file, role in roles.items() if role.skipped and (file.kind != "notebook" or role.trains)
+    ]
+    analysis.unfollowed += (*skipped, *(problem for problem in scope.problems if problem.cause is not Cause.LIMIT))
     accounted = used | {file.path for file in scope.files} | {problem.span.path for problem in scope.problems}
     for path in scope.named_files:
         if path not in accounted:
