@@ -117,6 +117,13 @@ def test_the_real_libraries_messages():
             "zero3-non-reentrant-checkpoint",
             "use_reentrant",
         ),
+        (
+            "AssertionError: no_sync context manager is incompatible with gradient partitioning logic",
+            [],
+            "incompatible-versions",
+            "deepspeed 0.15.4",
+        ),
+        ("KeyError: 'answer'", [library("torch/utils/data/_utils/fetch.py")], "missing-field", "every row"),
         ("ValueError: {of} my own", [], "unknown-error", ""),
     ],
 )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from trainlint.knowledge.bad_versions import bad_sets
 from trainlint.knowledge.renames import rename_of
 from trainlint.knowledge.tables import load
 
@@ -23,7 +24,15 @@ class Failure:
 
 
 def failure_of(message: str, frames: str = "") -> Failure | None:
-    """The table's first row that fits. `frames` has each frame as `path:function`, the innermost last."""
+    """A known bad set of versions, or else the table's first row that fits.
+
+    `frames` has each frame as `path:function`, the innermost last.
+    """
+    if sets := [bad for bad in bad_sets() if re.search(bad.pattern, message)]:
+        ways_out = " or ".join(dict.fromkeys(f"{name} {release}" for bad in sets for name, release in bad.ways_out))
+        remedy = ", or ".join(filter(None, [ways_out and f"install {ways_out}", sets[0].advice]))
+        cause = f"With some versions, {sets[0].fault}."
+        return Failure("incompatible-versions", cause, f"{cause} Depending on the other versions, {remedy}.")
     for pattern, row in _rows():
         if (match := pattern.search(message)) and re.search(row.get("through", ""), frames):
             cause, remedy = (row[part].format_map(match.groupdict()) for part in ("cause", "remedy"))
