@@ -29,6 +29,15 @@ def test_the_advice_names_the_last_to_enable_checkpointing(tmp_path, files, star
     assert text.startswith(start)
 
 
+def test_no_upgrade_reverses_kwargs_that_only_omit_the_mode(tmp_path):
+    assert advice(tmp_path, edited(BARE, "train.py", "_enable()", '_enable({"preserve_rng_state": False})')) == []
+
+
+def test_a_call_that_a_later_one_replaces_gets_no_advice(tmp_path):
+    twice = "_enable(); model.gradient_checkpointing_enable()"
+    assert len(advice(tmp_path, edited(BARE, "train.py", "_enable()", twice))) == 1
+
+
 def test_no_upgrade_reverses_a_mode_on_transformers_5(tmp_path):
     files = edited(edited(BARE, "train.py", "_enable()", "_enable({})"), "requirements.txt", "4.57.6", "5.0.0")
     assert advice(tmp_path, files) == []

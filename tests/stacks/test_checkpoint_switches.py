@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.framework_runs import only_run
+from support.framework_runs import deepspeed_config, only_run
 from support.projects import case, edited, lint
 from support.recipes import fsdp, loop, trainer
 
@@ -37,6 +37,8 @@ SELECTIVE = case("trl-selective-with-reentrant", "fixed")
         (trainer("import zoo", "model = zoo.load()"), None, None),
         (trainer("model.model.gradient_checkpointing = True", pins={"transformers": "4.34.1"}), True, True),
         (trainer("model.get_decoder().gradient_checkpointing_enable()"), True, True),
+        (trainer("model.get_encoder().gradient_checkpointing_enable()"), None, None),
+        (trainer("model.visual.gradient_checkpointing_enable()"), None, None),
         (fsdp(config={"activation_checkpointing": True}), True, False),
     ],
 )
@@ -53,5 +55,16 @@ def test_what_is_shown(tmp_path, files, enabled, reentrant):
     ],
 )
 def test_trl_refuses_selective_checkpointing(tmp_path, old, new, words):
-    (error,) = (one for one in lint(tmp_path, edited(SELECTIVE, "train.py", old, new)) if one.severity == "error")
-    assert (error.code, words in error.message) == ("TL111", True)
+    (error,) = lint(tmp_path, edited(SELECTIVE, "train.py", old, new))
+    assert (error.code, error.severity, words in error.message) == ("TL111", "error", True)
+
+
+@pytest.mark.parametrize(
+    ("trl", "deepspeed", "refused"),
+    [("1.15.0", "0.19.3", True), ("1.20.0", "0.19.2", True), ("1.20.0", "0.19.3", False)],
+)
+def test_selective_checkpointing_for_peft_under_zero3(tmp_path, trl, deepspeed, refused):
+    files = case("trl-selective-is-non-reentrant", "healthy") | {"ds.json": deepspeed_config(3)}
+    files = edited(files, "requirements.txt", "trl==1.20.0", f"trl=={trl}\ndeepspeed=={deepspeed}")
+    files = edited(files, "train.py", "ddp_find_unused_parameters=True", 'deepspeed="ds.json"')
+    assert any(finding.code == "TL111" for finding in lint(tmp_path, files)) is refused

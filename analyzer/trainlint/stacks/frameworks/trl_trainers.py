@@ -135,13 +135,12 @@ class TrlTrainer(Trainer):
     def checkpointing_kwargs(self, args: TrainingArguments) -> Value:
         state, given = self.state, super().checkpointing_kwargs(args)
         stated = get_or_none(given, "use_reentrant")
-        selects = self.does("checkpoints selectively")
-        selective = truthy(get_or_none(given, "selective"))
-        if selects.truth() is False:
-            selective = FALSE
-        else:
+        selective: Value = FALSE
+        if self.does("checkpoints selectively").truth() is not False:
+            selective = truthy(get_or_none(given, "selective"))
             given = checkpointing.without_keys(state, given, "selective")
-        checkpointing.remember_choice(state, stated)
+        if not selective.truth():
+            checkpointing.remember_choice(state, stated)
         # On transformers 5 it leaves the kwargs as they are, and any without the key mean reentrant.
         if is_none(stated) and (is_none(given) or not state.since("transformers", "5.0").truth()):
             newer = releases.does(state, "trl", "non-reentrant by default")

@@ -196,12 +196,15 @@ def as_switch(value: Value) -> Value:
     return Unknown(f"it comes from {value.name}") if isinstance(value, External) else truthy(value)
 
 
+def verifies(call: Call) -> bool:
+    return bool(constant(call.get(None, "determinism_check")) != "none")
+
+
 def mode_of_call(state: RunState, call: Call) -> Mode:
     given = call.get(None, "use_reentrant")
     absent = Const(True, (Reason("use_reentrant is not given, so torch runs it reentrant", call.span),))
     reentrant = each(given, lambda value: absent if is_none(value) else as_switch(value))
-    verifies = constant(call.get(None, "determinism_check")) != "none"
-    return Mode(reentrant, not any(map(is_none, options(given))), call.span, verifies=verifies)
+    return Mode(reentrant, not any(map(is_none, options(given))), call.span, verifies=verifies(call))
 
 
 def forwarded(call: Call) -> tuple[Call, tuple[Reason, ...]]:

@@ -19,6 +19,7 @@ from trainlint.script.values import (
     Call,
     Const,
     Either,
+    External,
     Hidden,
     Items,
     Native,
@@ -384,6 +385,8 @@ class Part(Unknown):
         if self.method in ("register_forward_hook", "register_forward_pre_hook"):
             self.owner.state.note(keys.INPUT_HOOKED, TRUE)
             Part(self.owner)._touch("requires_grad", TRUE)
+        elif "checkpointing" in self.method:
+            ev.call(External(f"unknown.{self.method}"), call)
         elif self.method == "requires_grad_":
             self._touch("requires_grad", call.get(0, "requires_grad", TRUE))
         elif (cast_target(self.owner.state, self.method, call) or MISSING) is not MISSING:

@@ -22,7 +22,6 @@ from trainlint.script.values import (
     Native,
     Unknown,
     Value,
-    constant,
     derived,
     each,
     is_none,
@@ -31,7 +30,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, any_of, by_default, truthy
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch.checkpoint import UNSEEN, Mode, Use, refuse, run_block
+from trainlint.stacks.torch.checkpoint import UNSEEN, Mode, Use, refuse, run_block, verifies
 from trainlint.stacks.torch.layers import Container, Embedding
 from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module, Wrapper
 from trainlint.stacks.torch.tensors import open_block
@@ -83,11 +82,7 @@ def _wrapper_mode(state: RunState, call: Call) -> Mode:
         return by_default(False, "the default of torch's checkpoint wrapper") if is_default else UNKNOWN
 
     given = call.get(1, "checkpoint_impl")
-    return Mode(each(given, reentrant), not is_none(given), verifies=_verifies(call))
-
-
-def _verifies(call: Call) -> bool:
-    return bool(constant(call.get(None, "determinism_check")) != "none")
+    return Mode(each(given, reentrant), not is_none(given), verifies=verifies(call))
 
 
 @library.function("torch:checkpoint_wrapper", "torch:offload_wrapper")
@@ -130,7 +125,7 @@ def _composable(state: RunState, call: Call, name: str) -> Value:
     )
     is_read = reentrant.truth() is False and state.since("torch", "2.1").truth() is not False
     mode = by_default(False, "torch's composable checkpoint always is") if is_read else UNKNOWN
-    use = Use("wrapper", call.span, Mode(mode, verifies=_verifies(call)))
+    use = Use("wrapper", call.span, Mode(mode, verifies=verifies(call)))
 
     def hook(module: Value) -> None:
         if not isinstance(module, Module):
