@@ -1,6 +1,7 @@
 """The real writers and trackers. Those that the stack lacks are tested if PYTHONPATH has them."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -67,6 +68,25 @@ def test_torch_and_its_companions(project, wall):
     assert output.startswith("/torch_") and not os.path.exists(f"/dev/shm{output.strip()}")
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a compiler")
+def test_torch_can_still_build_compile_and_profile(project):
+    (project / "kernel.cpp").write_text("int answer() { return 42; }")
+    _, notes = rehearse_with(
+        "torch",
+        project,
+        """
+        import os, torch, torch.utils.cpp_extension
+        torch.utils.cpp_extension.load("kernel", ["kernel.cpp"], is_python_module=False)
+        with torch.profiler.profile() as profile:
+            torch.compile(lambda x: (x + 1, os.path.exists("out")), backend="eager")(torch.ones(1))
+        profile.export_chrome_trace("out/model.pt")
+        assert "traceEvents" in open("out/model.pt").read()
+        """,
+        PATH=os.path.dirname(cpu_stack.python()) + os.pathsep + os.environ["PATH"],
+    )
+    assert notes == []
+
+
 def test_a_trainer_that_saves_rotates_and_pushes(project):
     with server() as (url, connections):
         _, notes = rehearse_with(
@@ -120,6 +140,9 @@ WRITERS = {
                 writer.write(table)
         assert isinstance(pa.memory_map(path), pa.MemoryMappedFile)
         assert pa.ipc.open_stream(pa.memory_map(path)).read_all() == table
+        os.makedirs(os.path.expanduser("~"))
+        pq.write_table(table, "~/rows"), pa.OSFile("~/raw", "w"), pa.csv.write_csv(table, "~/csv")
+        assert sorted(os.listdir(os.path.expanduser("~"))) == ["csv", "raw", "rows"]
         pq.write_to_dataset(table, "out/rows")
         assert pq.read_table("out/rows") == table
         disk = pa.fs.LocalFileSystem()

@@ -81,6 +81,8 @@ class _Argument:
         return args[self.position] if self.position < len(args) else next(named, default)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choose: Callable[[str], str]) -> Any:
+        expands = str(getattr(function, "__module__", "")).startswith(("pyarrow", "polars"))  # torch takes `~` as it is
+
         def chosen(value: Any) -> Any:
             if isinstance(value, list):
                 return [chosen(item) for item in value]
@@ -88,7 +90,7 @@ class _Argument:
                 return value
             if "://" in path:
                 raise refusal(f"reaching {path}")
-            return value if (new := choose(os.path.expanduser(path))) == path else new
+            return value if (new := choose(os.path.expanduser(path) if expands else path)) == path else new
 
         args = tuple(chosen(value) if index == self.position else value for index, value in enumerate(args))
         return function(*args, **{name: chosen(item) if name in self.names else item for name, item in kwargs.items()})
