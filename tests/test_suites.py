@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 import trainlint
-from support.projects import write
+from support.projects import without_placeholders, write
 from support.suites import SUITES, sections
 from trainlint.engine import Checker
 from trainlint.model import Plan, Span
@@ -48,7 +48,7 @@ def revealed_values(root):
     return seen
 
 
-def mismatches(section, folder):
+def mismatches(section, folder, is_whole=False):
     root = str(write(folder, section.project))
     findings = list(trainlint.check(root).findings)
     seen = revealed_values(root) if any(mark.kind == "revealed" for mark in section.marks) else {}
@@ -70,7 +70,7 @@ def mismatches(section, folder):
         else:
             yield at, f"missing {mark.kind}: [{mark.subject}] {mark.words}".rstrip()
     noted = {mark.subject for mark in section.marks if mark.kind == "note"}
-    for finding in findings:
+    for finding in findings if is_whole else without_placeholders(findings):
         if finding.severity != "note" or finding.code in noted:
             yield place(finding), f"unexpected {finding.severity}: [{finding.code}] {finding.message}"
 
@@ -85,7 +85,7 @@ def every_section():
 @pytest.mark.parametrize(("page", "section"), list(every_section()))
 def test_section(page, section, tmp_path):
     report = []
-    for (path, line), problem in mismatches(section, tmp_path):
+    for (path, line), problem in mismatches(section, tmp_path, is_whole=page.parent.name == "crashes"):
         source = section.project.get(path, b"").decode().splitlines()[line - 1 : line]
         report += [f"{path}:{line}: {problem}", *(f"    {text.strip()}" for text in source)]
     if report:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import trainlint
 from support import projects, real_runs
 from support.proof_table import PROOFS
 from trainlint.registry import load_rules
@@ -23,7 +24,8 @@ def shows(rule, log):
 
 
 def errors(root, files):
-    return {finding.code for finding in projects.lint(root, files) if finding.severity == "error"}
+    findings = trainlint.check(projects.write(root, files)).findings
+    return {finding.code for finding in findings if finding.severity == "error"}
 
 
 @pytest.mark.stack
@@ -34,7 +36,10 @@ def test_the_broken_project_fails_with_the_rules_signature(proof, tmp_path):
         assert not outcome.errors and outcome.untrained, outcome.log
     else:
         assert outcome.errors, outcome.log
-    assert shows(RULES[proof.code], outcome.log), outcome.log
+    if proof.raises:
+        assert proof.raises in outcome.log, outcome.log
+    else:
+        assert shows(RULES[proof.code], outcome.log), outcome.log
     look_alikes = {"TL102", "TL104", "TL109"} - {proof.code}
     assert not [code for code in look_alikes if shows(RULES[code], outcome.log)]
 

@@ -1,10 +1,10 @@
-"""A run's events, the lookups that certainly fail, and how far it was followed."""
+"""A run's events, and how far it was followed."""
 
 import pytest
 
 from support.projects import write
 from trainlint.engine import Checker
-from trainlint.model import Absent, Cause, Step
+from trainlint.model import Cause, Step
 
 PINS = "torch==2.9.1\ntransformers==4.57.6\naccelerate==1.10.1\n"
 LOOP = """
@@ -45,38 +45,6 @@ def test_events_are_in_order_with_their_loops_and_conditions(tmp_path):
     ]
     assert {loop.line for event in trace for loop in event.loops} == {4}
     assert [len(event.conditions) for event in trace] == [0, 0, 0, 1]
-
-
-OWN = "class Options:\n    stage = 2\noptions = Options()\n"
-
-
-@pytest.mark.parametrize(
-    ("code", "absent"),
-    [
-        ("print(stgae)", Absent("name", "stgae")),
-        ("from elsewhere import *\nprint(stgae)", None),
-        ("exec(open('more.py').read())\nprint(stgae)", None),
-        ("[(stage := n) for n in (1, 2)]\nprint(stage)", None),
-        ("def load():\n    global stage\n    stage = 2\nimport elsewhere\nelsewhere.call(load)\nprint(stage)", None),
-        ("{'stage': 2}['stgae']", Absent("key", "stgae")),
-        ("import elsewhere\nconfig = {'zero': {}}\nelsewhere.fill(config)\nconfig['zero']['stage']", None),
-        (
-            "config = {}\nfor name in model.state_dict():\n    if name == 'a':\n        config['a'] = 1\nconfig['a']",
-            None,
-        ),
-        (f"{OWN}options.stgae", Absent("attribute", "stgae")),
-        (f"{OWN}import elsewhere\nelsewhere.fill(options)\noptions.stgae", None),
-        (f"{OWN}hasattr(options, 'stgae')", None),
-        ("model.register_full_backward_hook", None),
-        ("import argparse\nargparse.ArgumentParser().parse_args([]).stgae", Absent("attribute", "stgae")),
-        ("from helpers import stgae", Absent("attribute", "stgae")),
-        ("from helpers import stage", None),
-    ],
-)
-def test_absent_is_told_from_not_modelled(tmp_path, code, absent):
-    script = f"import torch\nmodel = torch.nn.Linear(2, 2)\n{code}\n"
-    trace = run_of(tmp_path, script, **{"helpers.py": "stage = 2\n"}).trace
-    assert [event.what for event in trace if isinstance(event.what, Absent)] == ([absent] if absent else [])
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,12 @@ def edited(files, name, old, new):
 
 def lint(root, files):
     """The findings for a project."""
-    return list(trainlint.check([str(write(root, files))]).findings)
+    return without_placeholders(trainlint.check([str(write(root, files))]).findings)
+
+
+def without_placeholders(findings):
+    """In a test's few lines of code, a name that nothing defines stands for any value."""
+    return [finding for finding in findings if finding.code not in ("TL501", "TL502")]
 
 
 def verdict(root, files, code):

@@ -29,6 +29,8 @@ class Proof:
     """The broken project runs to its end, and leaves weights untrained."""
     has_fix: bool = False
     """`--fix --unsafe-fixes` must also give a project that trains."""
+    raises: str = ""
+    """For an exception too common to be a rule's signature."""
 
     @property
     def name(self):
@@ -57,6 +59,31 @@ loss = model(x)
 (loss + slope.pow(2).sum()).backward()
 optimizer.step()
 optimizer.zero_grad()"""
+HELPERS = {
+    "helpers.py": "def scale(rate, steps):\n    return rate / steps\n",
+    "lr.yaml": "text: 1e-4\nnumber: 1.0e-4\n",
+}
+FLAGS = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--rate', {})\nargs = p.parse_args()\n"
+SETTINGS = "import yaml\nconfig = yaml.safe_load(open('lr.yaml'))\n"
+SLIPS = [
+    ("TL501", "os", "{}\nos.getcwd()", "", "import os", ""),
+    ("TL502", "arm", "def rate(warm):\n    if warm:\n        lr = 1\n    return lr\nrate({})", False, True, ""),
+    ("TL503", "name", "from helpers import {}", "rescale", "scale", "ImportError: cannot import name"),
+    ("TL504", "flag", FLAGS.format("default=1") + "args.{}", "lr", "rate", ""),
+    ("TL505", "yaml", SETTINGS + "config['{}']", "lr", "number", "KeyError: 'lr'"),
+    ("TL506", "missing", "from helpers import scale\nscale({})", "1", "1, 2", "missing 1 required"),
+    (
+        "TL507",
+        "assert",
+        FLAGS.format("default={}") + "assert args.rate < 1, 'too fast'",
+        2,
+        0,
+        "AssertionError: too fast",
+    ),
+    ("TL508", "flag", FLAGS.format("required={}"), True, False, ""),
+    ("TL509", "exponent", SETTINGS + "torch.optim.SGD(model.parameters(), lr=config['{}'])", "text", "number", ""),
+    ("TL509", "frozen", "model.requires_grad_({})", False, True, "does not require grad"),
+]
 PARSER = "import argparse\nimport deepspeed\nparser = argparse.ArgumentParser()\n{}parser.parse_args()"
 RELOAD = """\
 if args.process_index == 0:
@@ -252,5 +279,15 @@ PROOFS = [
     Proof("TL404", "renamed", trainer(flags="--evaluation_strategy no"), trainer(flags="--eval_strategy no")),
     Proof("TL405", "checkpoint-wrapper", WRAPPED, edited(WRAPPED, "requirements.txt", "0.19.2", "0.19.3")),
     Proof("TL405", "modules-to-save", zero(LORA.replace("r=16", 'r=16, modules_to_save=["lm_head"]')), zero(LORA)),
+    *(
+        Proof(
+            code,
+            about,
+            loop(line.format(broken), files=HELPERS),
+            loop(line.format(fixed), files=HELPERS),
+            raises=raises,
+        )
+        for code, about, line, broken, fixed, raises in SLIPS
+    ),
     Proof("TL405", "empty-group", zero(LORA, stage=2, config={"scheduler": None}), zero(LORA, stage=2)),
 ]

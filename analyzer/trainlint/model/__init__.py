@@ -27,11 +27,10 @@ from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, Mod
 from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
 from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile, UnpadSite
 from trainlint.model.span import Cause, Doubt, Problem, Reason, Span
-from trainlint.model.trace import Absent, Event, Step
+from trainlint.model.trace import Event, Step
 from trainlint.model.versions import Version, Versions
 
 __all__ = [
-    "Absent",
     "Adapter",
     "Arguments",
     "Break",

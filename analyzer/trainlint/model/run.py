@@ -197,7 +197,7 @@ class Run:
     stand_ins: tuple[Reason, ...] = ()
     """Table entries that stood in for model code which is not on disk."""
     trace: tuple[Event[object], ...] = ()
-    """What it does, in order: each `Step`, `Absent`, `ModelLoad`, `DeepSpeedConfig`, `Cast`, `Save`, `FlashUse`,
+    """What it does, in order: each `Step`, `ModelLoad`, `DeepSpeedConfig`, `Cast`, `Save`, `FlashUse`,
     `RejectedArgument` and `Refusal`. The fields that list one of these kinds are selections from it."""
     reach: Reach | None = None
     """None for a live run, which is watched and not followed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from trainlint.model.fact import Fact
 from trainlint.model.span import Span
@@ -23,14 +23,6 @@ class Step(Enum):
     """A fused optimizer steps. A scaler leaves the unscaling to it, and so never refuses fp16 gradients."""
     OPTIMIZE = "optimize"
     ZERO_GRAD = "zero-grad"
-
-
-@dataclass(frozen=True)
-class Absent:
-    """A lookup that certainly fails: its owner is fully known, and no code that was not followed could reach it."""
-
-    kind: Literal["name", "attribute", "key"]
-    name: str
 
 
 @dataclass(frozen=True)

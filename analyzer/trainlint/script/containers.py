@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from trainlint.model import Absent, Span
+from trainlint.model import Span
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -65,7 +65,7 @@ def index_items(ev: Evaluator, sequence: Items, key: Value) -> Value:
     if not isinstance(index, int) or not items:
         return sample(sequence)
     if sequence.exact:
-        return items[index] if -len(items) <= index < len(items) else ev.fail()
+        return items[index] if -len(items) <= index < len(items) else ev.fail("IndexError")
     if sequence.length and (ev.sampling_layers or index in (0, -1, sequence.length - 1)):
         return present(items[max(-len(items), min(index, len(items) - 1))])
     return join((sample(sequence), UNKNOWN), "a sequence is built at run time")
@@ -226,16 +226,11 @@ class Dict(Obj):
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         value = self.find(key)
-        return (
-            ev.fail(self if isinstance(key, Const) else UNKNOWN, Absent("key", str(constant(key))))
-            if value is MISSING
-            else present(value)
-        )
+        return ev.fail("KeyError") if value is MISSING else present(value)
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         if (plain := key_of(key)) is not _NO_KEY:
             ev.write(self.store, plain, value)
-            self.has_gaps |= self.born < ev.sampling_since  # The turns that were not evaluated add keys too.
             self.key_spans.setdefault(plain, (isinstance(key, Const) and key.literal) or ev.site or Span(""))
         elif isinstance(key, Either):
             ev.for_each(key, lambda option: self.set_item(ev, option, value))

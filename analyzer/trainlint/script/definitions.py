@@ -9,8 +9,20 @@ from typing import TYPE_CHECKING
 from trainlint.script.functions import Decorated, Descriptor, Frame, Function, Scope, guessed_context
 from trainlint.script.names import lookup, set_name
 from trainlint.script.objects import Class, Lazy
-from trainlint.script.values import MISSING, UNKNOWN, Call, External, Site, Unknown, Value, options
-from trainlint.sources.python import Definition
+from trainlint.script.values import (
+    MISSING,
+    UNKNOWN,
+    Call,
+    Either,
+    External,
+    Obj,
+    Site,
+    Unknown,
+    Value,
+    expose_all,
+    options,
+)
+from trainlint.sources.python import Definition, last_name
 from trainlint.sources.workspace import Unreadable
 
 if TYPE_CHECKING:
@@ -18,6 +30,7 @@ if TYPE_CHECKING:
 
 Node = Definition | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
+_HOOKS = frozenset({"__new__", "__init_subclass__", "__setattr__", "__getattribute__", "__get__", "__set_name__"})
 _ACCESSORS = (".setter", ".deleter")
 
 
@@ -30,8 +43,8 @@ def define(ev: Evaluator, node: Node, frame: Frame) -> None:
         set_name(ev, accessor, Function(node, closure, frame.owner), frame.scope)
     else:
         heads = (lookup(ev, decorator.partition(".")[0], frame.scope) for decorator in node.decorators)
-        eager = not frame.owner and any(
-            head is not MISSING and not isinstance(head, External | Unknown) for head in heads
+        eager = ev.cautious or (
+            not frame.owner and any(head is not MISSING and not isinstance(head, External | Unknown) for head in heads)
         )
         set_name(ev, node.name, build() if eager else Lazy(lambda: ev.paths.once(build)[0]), frame.scope)
 
@@ -53,7 +66,10 @@ def _build(ev: Evaluator, definition: Node, frame: Frame) -> Value:
         # An unknown decorator is taken to leave the function's behaviour as it is.
         if not any(isinstance(option, Unknown) for option in options(result)):
             value = result
-        elif isinstance(decorator, ast.Name | ast.Attribute) and "property" in ast.unparse(decorator):
+            continue
+        if isinstance(value, Obj):
+            value.has_gaps = True
+        if isinstance(decorator, ast.Name | ast.Attribute) and "property" in ast.unparse(decorator):
             value = Descriptor("property", value)
         elif isinstance(value, Function) and (manager := guessed_context(ev, UNKNOWN, decorator, frame)).truth():
             value = Decorated(value, manager)
@@ -67,4 +83,9 @@ def _class(ev: Evaluator, node: ast.ClassDef, frame: Frame, closure: Scope) -> V
     bases = [ev.evaluate(base, frame) for base in node.bases]
     cls = Class(node.name, [options(base)[0] for base in bases], closure, Site(frame.scope.code, node))
     ev.execute(node.body, Frame(cls, owner=cls))
+    is_customised = any(last_name(keyword.value) != "ABCMeta" for keyword in node.keywords) or any(
+        isinstance(entry, Class) and not _HOOKS.isdisjoint(entry.slots) for entry in cls.mro
+    )
+    if ev.cautious and (is_customised or any(isinstance(base, Either) for base in bases)):
+        expose_all((cls, *(ev.evaluate(keyword.value, frame) for keyword in node.keywords)))
     return cls

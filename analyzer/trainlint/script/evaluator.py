@@ -6,14 +6,15 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
-from trainlint.model import Absent, Cause, Crash, Doubt, Problem, Reason, Span, Step
-from trainlint.script import expressions, statements
+from trainlint.model import Cause, Crash, Doubt, Problem, Reason, Span, Step
+from trainlint.script import expressions, faults, statements
 from trainlint.script.containers import Dict, List, index_items, sample
 from trainlint.script.functions import Frame, Function
-from trainlint.script.handlers import lineage
+from trainlint.script.handlers import MAY_FAIL, lineage, may_catch
 from trainlint.script.imports import Importer
 from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
@@ -25,6 +26,7 @@ from trainlint.script.trace import Trace
 from trainlint.script.values import (
     ANY_ITEMS,
     MISSING,
+    NONE,
     SOMETHING,
     UNKNOWN,
     Call,
@@ -52,16 +54,34 @@ from trainlint.script.values import (
 MAX_STEPS = 400_000
 FIRST_BACKWARD = Hidden("when the first backward pass happened")
 
+
+_READS = re.compile(
+    r"(pprint|logging|wandb|json)\.|builtins\.(repr|id)$|dataclasses\.(fields|is_)|.*(dump|to_yaml|telemetry)$"
+)
+_LOGS = frozenset({"debug", "info", "warning", "error", "print", "log", "write", "format", "init_trackers"})
 _MUTATES = re.compile(r"(merge|update|override|overwrite)\w*$")
 _BUILT_IN = (Const, Items, List, Dict)
-_PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
+PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
 
 
 class OutOfSteps(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Suspicion:
+    """An event: the program's own code is seen to raise."""
+
+    crash: Crash
+    is_decided: bool
+    """No other path leads past it."""
+
+
 class Evaluator:
+    cautious = False
+    volatile: set[str] | None = None
+    """The variables that a function which is not followed may assign, where they are told apart."""
+
     def __init__(self, process: Process) -> None:
         self.process = process
         self.paths = Paths()
@@ -81,10 +101,14 @@ class Evaluator:
         """The statement or attribute being evaluated."""
         self.deciding: list[Reason] = []
         """The lines outside the code that chose the branches being evaluated."""
+        self.guards: list[tuple[Reason, ...]] = []
+        """For each enclosing `if` that is decided, the values that decided it and those around it."""
         self.handlers = 0
         """How many enclosing `try` statements would catch an exception."""
         self.expected: frozenset[str] = frozenset()
         """The exception classes that those statements name."""
+        self.mutes = 0
+        """How many enclosing constructs other than `try` may swallow an exception."""
         self.sampling_layers = False
         """Whether long ranges are sampled, as they are while a model's identical layers are built and run."""
         self.sampling_since = -1
@@ -98,6 +122,10 @@ class Evaluator:
         # What was missed is about the analysis, and not the program, so no branch takes it back.
         self.unchecked: list[Problem] = []
         self.lost_calls = 0
+        self.may_have_ended = False
+        """Some path has exited with success."""
+        self.may_be_empty: set[Span] = set()
+        """The loops that are only taken to run."""
         self.outside_calls: dict[str, Call] = {}
         """The first call of each outside name that nothing models."""
         self.literals: dict[ast.AST, Const] = {}
@@ -143,9 +171,16 @@ class Evaluator:
             return self.paths.branch([then, otherwise], doubt_of(condition))
         return (then if truth else otherwise)() or UNKNOWN
 
+    def perhaps(self, action: Callable[[], Value | None]) -> Value:
+        """Evaluate what the program may skip, such as a generator's body. It is taken to run."""
+        return action() or NONE
+
+    def other_turns(self, since: tuple[int, int], turn: Callable[[], None]) -> None:
+        """A loop has more turns than were evaluated. They are taken to be alike."""
+
     def call(self, callee: Value, call: Call) -> Value:
         if isinstance(callee, Either):
-            return self.for_each(_usable(callee), lambda option: self.call(option, call))
+            return self.for_each(usable(callee), lambda option: self.call(option, call))
         if isinstance(callee, External):
             for library in self.libraries:
                 if result := library.call(callee.name, call):
@@ -160,20 +195,22 @@ class Evaluator:
         return callee.invoke(self, call) or self.outside(call, why=doubt_of(callee))
 
     def call_method(self, receiver: Value, name: str, call: Call) -> Value:
-        return self.for_each(_usable(receiver), lambda option: self._call_method(option, name, call))
+        return self.for_each(usable(receiver), lambda option: self._call_method(option, name, call))
 
     def _call_method(self, receiver: Value, name: str, call: Call) -> Value:
         # Some methods tell a library what is going on by their name alone, as `backward` does.
         if type(receiver) is Unknown and self.knows(f"unknown.{name}"):
             return self.call(External(f"unknown.{name}"), call.with_args([receiver, *call.args]))
-        return self.call(self.attribute(receiver, name), call)
+        site = call.site if call.written and name == _method_name(call) else None
+        return self.call(self.attribute(receiver, name, site), call)
 
     def allocate(self, name: str) -> Instance | None:
         return next(filter(None, (library.allocate(name) for library in self.libraries)), None)
 
     def outside(self, call: Call, name: str = "", why: str = "") -> Value:
         """The result of a call that nothing models, by `name` or else of an unknown callee. Arguments stay intact."""
-        call.expose()
+        if not _READS.match(name) and _method_name(call) not in _LOGS:
+            call.expose()
         for argument in (*call.args, *call.keywords.values()):
             argument.escape(self)
             if (isinstance(argument, Dict) or type(argument) in (Instance, Record)) and _MUTATES.search(name):
@@ -195,9 +232,9 @@ class Evaluator:
     def find_attribute(self, owner: Value, name: str) -> Value:
         """The attribute: MISSING, or an `Either` with it, where it may be absent."""
         if owner is UNKNOWN:
-            return _PERHAPS_ANYTHING
+            return PERHAPS_ANYTHING
         if isinstance(owner, Either):
-            return each(_usable(owner), lambda option: self.find_attribute(option, name))
+            return each(usable(owner), lambda option: self.find_attribute(option, name))
         if isinstance(owner, External):
             return self.outside_name(f"{owner.name}.{name}")
         if isinstance(owner, _BUILT_IN):
@@ -205,15 +242,22 @@ class Evaluator:
         found = owner.attribute(self, name)
         return forced(found) if found else join((_unknown_like(owner), MISSING), doubt_of(owner))
 
-    def attribute(self, owner: Value, name: str) -> Value:
-        found = self.find_attribute(owner, name)
+    def read(self, owner: Value, name: str) -> Value:
+        """`find_attribute` for the program itself, and not for a library's model."""
+        return self.find_attribute(owner, name)
+
+    def attribute(self, owner: Value, name: str, site: Site | None = None) -> Value:
+        """`site` is where the program itself reads it."""
+        found = self.read(owner, name) if site else self.find_attribute(owner, name)
+        if found is MISSING and site:
+            faults.read_attribute(self, owner, name, site)
         if found is MISSING and isinstance(owner, Instance):
             owner.lacks(name)
-        return self.fail(owner, Absent("attribute", name)) if found is MISSING else present(found)
+        return self.fail("AttributeError") if found is MISSING else present(found)
 
     def assign(self, owner: Value, name: str, value: Value) -> None:
         if isinstance(owner, Either):
-            self.for_each(_usable(owner), lambda option: self.assign(option, name, value))
+            self.for_each(usable(owner), lambda option: self.assign(option, name, value))
         elif isinstance(owner, External):
             self.write(self.patches, f"{owner.name}.{name}", value)
         else:
@@ -271,7 +315,7 @@ class Evaluator:
 
     def item(self, owner: Value, key: Value) -> Value:
         if isinstance(owner, Either):
-            return each(_usable(owner), lambda option: self.item(option, key))
+            return each(usable(owner), lambda option: self.item(option, key))
         if isinstance(owner, Items):
             return index_items(self, owner, key)
         if isinstance(owner, Const):
@@ -280,14 +324,14 @@ class Evaluator:
 
     def elements(self, value: Value) -> Items:
         if isinstance(value, Either):
-            merged = join((self.elements(option) for option in options(_usable(value))), value.why)
+            merged = join((self.elements(option) for option in options(usable(value))), value.why)
             assert isinstance(merged, Items)
             return merged
         return value.elements(self) or ANY_ITEMS
 
     def unpack(self, value: Value, count: int) -> list[Value]:
         if isinstance(value, Either):
-            rows = [self.unpack(option, count) for option in options(_usable(value))]
+            rows = [self.unpack(option, count) for option in options(usable(value))]
             return [join(column, value.why) for column in zip(*rows, strict=True)]
         sequence = self.elements(value)
         if not sequence.sampled and len(sequence.items) == count:
@@ -296,12 +340,10 @@ class Evaluator:
             return [sample(sequence)] * count
         return [_unknown_like(value)] * count
 
-    def fail(self, owner: Value = UNKNOWN, absent: Absent | None = None) -> Value:
-        """A lookup that finds nothing. Unless its owner is fully known, we more likely missed a write."""
-        if self.handlers:
-            raise Raised(self.site)
-        if absent and owner.fully_known and not absent.name.startswith("__"):
-            self.trace.record(absent, (absent, self.site))
+    def fail(self, error: str) -> Value:
+        """A lookup finds nothing. Unless a handler expects that, we may have missed a write, and so go on."""
+        if self.handlers and may_catch(self.expected, error):
+            raise Raised(self.site, error=error)
         return UNKNOWN
 
     def catches(self, error: str) -> bool:
@@ -312,9 +354,40 @@ class Evaluator:
         """This line raises. Unless a handler takes over, evaluation goes on, to find what lies behind it."""
         self.site = site or self.site
         if self.catches(crash.error):
-            raise Raised(self.site)
+            raise Raised(self.site, error=crash.error)
         self.trace.record(crash, (crash.kind, crash.message, self.site))
         return UNKNOWN
+
+    def trusts(self, owner: Value, name: str = "") -> bool:
+        """Whether what `owner` is not seen to have is really absent. Outside code is taken to add nothing."""
+        return not isinstance(owner, Obj) or owner.exposed or not owner.has_gaps
+
+    @property
+    def is_decided(self) -> bool:
+        return set(self.paths.conditions) <= {MAY_FAIL} and not self.paths.waiting and not self.may_have_ended
+
+    def suspect(self, crash: Crash, site: Site | None) -> bool:
+        """Record that the program's own code raises here, unless something may catch it."""
+        if self.mutes or may_catch(self.expected, crash.error):
+            return False
+        self.site = site or self.site
+        self.trace.record(Suspicion(crash, self.is_decided), (crash.kind, self.site, self.is_decided))
+        return True
+
+    def refuse(self, crash: Crash, site: Site | None) -> NoReturn:
+        """The program stops on purpose, because of the tests that led here."""
+        raised = Raised(site, error=crash.error)
+        if self.is_decided:
+            raised.is_suspected = self.suspect(replace(crash, reasons=self.guards[-1] if self.guards else ()), site)
+        raise raised
+
+    @contextmanager
+    def muted(self, mutes: bool = True) -> Iterator[None]:
+        self.mutes += mutes
+        try:
+            yield
+        finally:
+            self.mutes -= mutes
 
     def exit(self, status: Value, site: Site | None) -> NoReturn:
         succeeds = not status.truth()
@@ -322,7 +395,10 @@ class Evaluator:
             self.end.why = self.paths.conditions[-1] if self.paths.conditions else self.end.why
             self.paths.arrive(self.end, UNKNOWN)
             self.exits.append((site, self.latest[FIRST_BACKWARD]))
-        raise Raised(site, succeeds)
+        self.may_have_ended |= succeeds
+        if isinstance(status, Const) and not succeeds:
+            self.refuse(Crash("raise", "SystemExit", str(status.value)), site)
+        raise Raised(site, succeeds, "SystemExit")
 
     def step(self, step: Step) -> None:
         self.trace.record(step)
@@ -349,7 +425,11 @@ class Evaluator:
             self.sampling_layers = outer
 
 
-def _usable(value: Value) -> Value:
+def _method_name(call: Call) -> str:
+    return getattr(getattr(call.site and call.site.node, "func", None), "attr", "")
+
+
+def usable(value: Value) -> Value:
     """Without the alternatives on which any use would raise."""
     if not isinstance(value, Either):
         return value

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trainlint.model import Absent, Reason
-from trainlint.script import loops, narrowing
+from trainlint.model import Reason
+from trainlint.script import faults, loops, narrowing
 from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.functions import Frame, Function, Scope
 from trainlint.script.names import bind, lookup
 from trainlint.script.objects import Globals, Super
-from trainlint.script.operators import WIDE_FORMAT, arithmetic, bounded, compare
+from trainlint.script.operators import ARITHMETIC, ORDER, WIDE_FORMAT, arithmetic, bounded, compare, explodes
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -21,6 +21,7 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    Display,
     Either,
     Items,
     Site,
@@ -49,20 +50,22 @@ def _constant(ev: Evaluator, node: ast.Constant, frame: Frame) -> Value:
 def _name(ev: Evaluator, node: ast.Name, frame: Frame) -> Value:
     if (value := lookup(ev, node.id, frame.scope)) is not MISSING:
         return value
+    faults.undefined(ev, node, frame)
     if frame.scope.fully_known:
-        ev.site = Site(frame.scope.code, node)
-        ev.fail(frame.scope, Absent("name", node.id))
+        ev.fail("NameError")
     return Unknown(f"`{node.id}` is not defined in the files")
 
 
 def _attribute(ev: Evaluator, node: ast.Attribute, frame: Frame) -> Value:
     owner = ev.evaluate(node.value, frame)
     ev.site = Site(frame.scope.code, node)
-    return ev.attribute(owner, node.attr)
+    return ev.attribute(owner, node.attr, ev.site)
 
 
 def _subscript(ev: Evaluator, node: ast.Subscript, frame: Frame) -> Value:
-    return ev.item(ev.evaluate(node.value, frame), ev.evaluate(node.slice, frame))
+    owner, key = ev.evaluate(node.value, frame), ev.evaluate(node.slice, frame)
+    faults.read_item(ev, owner, key, Site(frame.scope.code, node))
+    return ev.item(owner, key)
 
 
 def _slice(ev: Evaluator, node: ast.Slice, frame: Frame) -> Value:
@@ -78,7 +81,9 @@ def _call(ev: Evaluator, node: ast.Call, frame: Frame) -> Value:
     if isinstance(function, ast.Attribute):
         receiver = ev.evaluate(function.value, frame)
         return ev.call_method(receiver, function.attr, _arguments(ev, node, frame))
-    return ev.call(ev.evaluate(function, frame), _arguments(ev, node, frame))
+    callee, call = ev.evaluate(function, frame), _arguments(ev, node, frame)
+    faults.used_none(ev, callee, "object is not callable", call.site)
+    return ev.call(callee, call)
 
 
 def _reflect(ev: Evaluator, builtin: str, scope: Scope) -> Value:
@@ -92,7 +97,7 @@ def _reflect(ev: Evaluator, builtin: str, scope: Scope) -> Value:
 
 def _arguments(ev: Evaluator, node: ast.Call, frame: Frame) -> Call:
     code = frame.scope.code
-    call = Call(site=Site(code, node))
+    call = Call(site=Site(code, node), written=True)
     for argument in node.args:
         if not isinstance(argument, ast.Starred):
             value = ev.evaluate(argument, frame)
@@ -115,6 +120,7 @@ def spread_keywords(ev: Evaluator, call: Call, mapping: Value) -> None:
     dicts = [option for option in options(mapping) if isinstance(option, Dict)]
     is_unseen = any(not isinstance(option, Dict | Const) and option is not MISSING for option in options(mapping))
     call.more_keywords |= is_unseen or not dicts or any(option.open for option in dicts)
+    call.written &= all(option.store.fully_known for option in dicts if option.store is not option)
     unseen = [Unknown(doubt_of(mapping)), MISSING] if is_unseen else []
     for option in dicts:
         for key, _ in option.entries():
@@ -133,8 +139,10 @@ def _sequence(ev: Evaluator, node: ast.Tuple | ast.List | ast.Set, frame: Frame)
             sampled |= spread.sampled
         else:
             items.append(ev.evaluate(element, frame))
-    contents = Items(tuple(items), sampled)
-    return contents if isinstance(node, ast.Tuple) else List(contents, isinstance(node, ast.Set))
+    if isinstance(node, ast.Tuple):
+        is_spread = any(isinstance(element, ast.Starred) for element in node.elts)
+        return Items(tuple(items), sampled) if is_spread else Display(tuple(items), site=Site(frame.scope.code, node))
+    return List(Items(tuple(items), sampled), isinstance(node, ast.Set))
 
 
 def _dict(ev: Evaluator, node: ast.Dict, frame: Frame) -> Value:
@@ -148,8 +156,10 @@ def _dict(ev: Evaluator, node: ast.Dict, frame: Frame) -> Value:
 
 
 def _comprehension(ev: Evaluator, node: ast.ListComp | ast.SetComp | ast.GeneratorExp, frame: Frame) -> Value:
-    contents = loops.comprehend(ev, node.generators, _inner(frame), lambda inner: ev.evaluate(node.elt, inner))
-    return contents if isinstance(node, ast.GeneratorExp) else List(contents, isinstance(node, ast.SetComp))
+    contents = partial(loops.comprehend, ev, node.generators, _inner(frame), lambda inner: ev.evaluate(node.elt, inner))
+    return (
+        ev.perhaps(contents) if isinstance(node, ast.GeneratorExp) else List(contents(), isinstance(node, ast.SetComp))
+    )
 
 
 def _dict_comprehension(ev: Evaluator, node: ast.DictComp, frame: Frame) -> Value:
@@ -169,15 +179,19 @@ def _boolean(ev: Evaluator, node: ast.BoolOp, frame: Frame) -> Value:
     stops_on = isinstance(node.op, ast.Or)
     undecided: list[Value] = []
     passed: list[Value] = []
+
+    def next_value(operand: ast.expr) -> Value:
+        return ev.perhaps(partial(ev.evaluate, operand, frame)) if undecided else ev.evaluate(operand, frame)
+
     for operand in node.values[:-1]:
-        value = ev.evaluate(operand, frame)
+        value = next_value(operand)
         if value.truth() is stops_on:
             break
         # Only the alternatives that can stop the chain can be its result.
         undecided += [option for option in options(value) if option.truth() is not (not stops_on)]
         passed.append(value)
     else:
-        value = ev.evaluate(node.values[-1], frame)
+        value = next_value(node.values[-1])
     if not undecided:
         return _also_because(value, *passed) if isinstance(constant(value), bool) else value
     why = doubt_of(*passed)
@@ -218,12 +232,20 @@ def negate(value: Value) -> Value:
 def _binary(ev: Evaluator, node: ast.BinOp, frame: Frame) -> Value:
     left, right = ev.evaluate(node.left, frame), ev.evaluate(node.right, frame)
     ev.site = Site(frame.scope.code, node)
-    return arithmetic(ev, type(node.op).__name__, left, right)
+    result = arithmetic(ev, name := type(node.op).__name__, left, right)
+    if isinstance(result, Unknown) and not explodes(name, constant(left), constant(right)):
+        faults.attempt(ev, ARITHMETIC.get(name), (left, right), ev.site)
+    return result
 
 
 def _compare(ev: Evaluator, node: ast.Compare, frame: Frame) -> Value:
-    operands = [ev.evaluate(operand, frame) for operand in (node.left, *node.comparators)]
+    operands = [ev.evaluate(node.left, frame), ev.evaluate(node.comparators[0], frame)]
+    for later in node.comparators[1:]:
+        with ev.muted():  # The chain may have stopped.
+            operands.append(ev.evaluate(later, frame))
     results = [compare(ev, type(op).__name__, operands[i], operands[i + 1]) for i, op in enumerate(node.ops)]
+    if isinstance(results[0], Unknown):
+        faults.attempt(ev, ORDER.get(type(node.ops[0]).__name__), operands[:2], Site(frame.scope.code, node))
     return min(results, key=lambda result: {False: 0, None: 1, True: 2}[result.truth()])
 
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from trainlint.model import Cause, Problem, Span
 from trainlint.script.containers import Dict
 from trainlint.script.paths import Exit
+from trainlint.script.reachable import expose_reachable
+from trainlint.script.signatures import Parameters
 from trainlint.script.values import (
     OPEN,
+    SOMETHING,
     UNKNOWN,
     Call,
     Const,
@@ -40,7 +43,7 @@ FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Scope(Obj):
-    __slots__ = ("code", "parent", "redirected", "star_imports")
+    __slots__ = ("code", "parent", "redirected", "star_imports", "volatile")
 
     def __init__(self, code: PythonModule, parent: Scope | None = None) -> None:
         super().__init__()
@@ -49,6 +52,8 @@ class Scope(Obj):
         self.redirected: dict[str, Scope] = {}
         """Names declared `global` or `nonlocal`, with the scope that holds each."""
         self.star_imports: list[str] = []
+        self.volatile: set[str] | None = parent.volatile if parent else None
+        """The evaluator's. Without it, a function that is exposed is taken to reach all of its scopes."""
 
     @property
     def fully_known(self) -> bool:
@@ -57,7 +62,7 @@ class Scope(Obj):
 
     def expose(self) -> None:
         super().expose()
-        if self.parent:
+        if self.parent and self.volatile is None:
             self.parent.expose()
 
     @property
@@ -94,7 +99,17 @@ class Function(Obj):
         self._defaults: dict[str, Value] = {}
 
     def expose(self) -> None:
-        self.closure.expose()
+        if self.closure.volatile is None:
+            self.closure.expose()
+        elif not self.exposed:
+            self.exposed = True
+            expose_reachable(self, self.closure.volatile)
+
+    def nodes(self) -> list[ast.AST]:
+        try:
+            return list(ast.walk(self.node))
+        except Unreadable:
+            return []
 
     @property
     def name(self) -> str:
@@ -142,6 +157,14 @@ class Function(Obj):
         except Unreadable as error:
             ev.unreadable(error.problem)
             return ev.not_followed(call, f"{self.name}() does not parse")
+        if call.written and not self.has_gaps:
+            _signature(node.args).check(ev, call, self.name, lambda: self.span)
+        if ev.cautious and not on_yield and any(isinstance(one, ast.Yield | ast.YieldFrom) for one in self.nodes()):
+            ev.perhaps(partial(self._run, ev, node, call, None))
+            return SOMETHING
+        return self._run(ev, node, call, on_yield)
+
+    def _run(self, ev: Evaluator, node: FunctionNode, call: Call, on_yield: Callable[[Value], None] | None) -> Value:
         scope = Scope(self.closure.code, self.closure)
         self._bind(ev, node.args, call, scope)
         frame = Frame(
@@ -172,7 +195,6 @@ class Function(Obj):
             scope.slots[spec.vararg.arg] = Items(tuple(call.args[count:]), call.more_args)
         if spec.kwarg:
             rest = Dict((name, value) for name, value in call.keywords.items() if name not in parameters)
-            rest.has_gaps = call.spreads
             rest.key_spans.update(call.keyword_spans.items())
             if call.more_keywords:
                 rest.slots[OPEN] = Unknown("some arguments are computed at run time")
@@ -184,6 +206,11 @@ def _parameters(spec: ast.arguments) -> Mapping[str, ast.expr | None]:
     positional = [*spec.posonlyargs, *spec.args]
     defaults = [*[None] * (len(positional) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
     return {named.arg: default for named, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True)}
+
+
+@lru_cache(maxsize=MAX_REMEMBERED_SIGNATURES)
+def _signature(spec: ast.arguments) -> Parameters:
+    return Parameters.of(spec, [name for name, default in _parameters(spec).items() if default is None])
 
 
 @dataclass(slots=True, eq=False)
@@ -202,6 +229,7 @@ class Partial(Value):
             bound.more_args or call.more_args,
             bound.more_keywords or call.more_keywords,
             {**bound.keyword_spans, **call.keyword_spans},
+            call.written,
         )
         return ev.call(self.function, merged)
 
@@ -221,8 +249,16 @@ def method(function: Value, receiver: Value) -> Partial:
     return Partial(function, Call([receiver]))
 
 
+class _Wrapper(Value):
+    __slots__ = ()
+    function: Value
+
+    def expose(self) -> None:
+        self.function.expose()
+
+
 @dataclass(slots=True, eq=False)
-class Descriptor(Value):
+class Descriptor(_Wrapper):
     """A `staticmethod`, `classmethod` or `property`."""
 
     kind: str
@@ -233,7 +269,7 @@ class Descriptor(Value):
 
 
 @dataclass(slots=True, eq=False)
-class Decorated(Value):
+class Decorated(_Wrapper):
     """A function that runs inside a context manager, as under `@torch.no_grad()`."""
 
     function: Value
@@ -245,7 +281,7 @@ class Decorated(Value):
 
 
 @dataclass(slots=True, eq=False)
-class ContextFunction(Value):
+class ContextFunction(_Wrapper):
     function: Value
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:

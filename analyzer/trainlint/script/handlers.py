@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import builtins
+from collections.abc import Set
 
 from trainlint.sources.python import last_name
+
+MAY_FAIL = "the body of a `try` may fail"
 
 _NO_FAULT_OF_THE_RUN = frozenset({"KeyboardInterrupt", "OutOfMemoryError"})
 _EXITS = frozenset({"sys.exit", "exit", "quit", "os._exit"})
@@ -16,12 +19,17 @@ def lineage(error: str) -> set[str]:
     return {error, *(base.__name__ for base in getattr(builtins, error, Exception).__mro__)}
 
 
+def may_catch(handled: Set[str], error: str) -> bool:
+    """Only the built-in classes' bases are known, and a name such as `ERRORS` may hold any of them."""
+    if not hasattr(builtins, error):
+        return bool(handled)
+    return not handled.isdisjoint(lineage(error)) or any(name.isupper() or name.islower() for name in handled)
+
+
 def recovering(node: ast.Try) -> list[ast.ExceptHandler]:
     """Those after which the run may go on. One that only reports the failure and stops makes no difference."""
     return [
-        handler
-        for handler in node.handlers
-        if not (caught_by(handler) <= _NO_FAULT_OF_THE_RUN or _gives_up(handler.body[-1]))
+        handler for handler in node.handlers if not (caught_by(handler) <= _NO_FAULT_OF_THE_RUN or _gives_up(handler))
     ]
 
 
@@ -33,7 +41,10 @@ def caught_by(handler: ast.ExceptHandler) -> set[str]:
     return {last_name(named) or "BaseException" for named in classes}
 
 
-def _gives_up(last: ast.stmt) -> bool:
+def _gives_up(handler: ast.ExceptHandler) -> bool:
+    if any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in ast.walk(handler)):
+        return False
+    last = handler.body[-1]
     if isinstance(last, ast.Expr) and isinstance(call := last.value, ast.Call):
         # Status 0 may follow a fallback that did the work.
         is_exit = isinstance(call.func, ast.Name | ast.Attribute) and ast.unparse(call.func) in _EXITS

@@ -5,17 +5,18 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from trainlint.model import Step
-from trainlint.script.containers import Dict, perhaps
+from trainlint.script import faults
+from trainlint.script.containers import perhaps, sample
 from trainlint.script.functions import Frame
 from trainlint.script.names import bind
-from trainlint.script.objects import Instance
 from trainlint.script.paths import Exit, PathEnded
 from trainlint.script.values import (
     SOMETHING,
+    UNKNOWN,
     Const,
     Items,
     Site,
@@ -23,6 +24,7 @@ from trainlint.script.values import (
     Value,
     constant,
     doubt_of,
+    join,
     may_be_missing,
     now,
     present,
@@ -38,6 +40,9 @@ _MAX_DOUBTFUL_BREAKS = 4
 def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
     source = ev.evaluate(node.iter, frame)
     sequence = ev.elements(source)
+    faults.used_none(ev, source, "object is not iterable", Site(frame.scope.code, node.iter))
+    if sequence.sampled and not sequence.length:
+        ev.may_be_empty.add(frame.scope.code.span(node))
     backward, optimize = ev.latest[Step.BACKWARD], ev.latest[Step.OPTIMIZE]
 
     def turn(item: Value, breaks: Exit) -> None:
@@ -45,6 +50,7 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
         _turn(ev, node, frame, breaks)
 
     def unroll(breaks: Exit) -> None:
+        start = ev.paths.moment()
         with _sampling(ev, sequence.sampled, node.body, frame):
             for item in _samples(sequence, source):
                 # Under accumulation, it is a later turn that steps the optimizer.
@@ -59,7 +65,11 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
                     turn(item, breaks)
                 if ev.latest[Step.BACKWARD] is not backward and ev.latest[Step.OPTIMIZE] is not optimize:
                     break
-        ev.execute(node.orelse, frame)
+            else:
+                if not sequence.sampled:
+                    return ev.execute(node.orelse, frame)
+            ev.other_turns(start, lambda: turn(_any_turn(join((sample(sequence), UNKNOWN), UNKNOWN.why)), breaks))
+        return ev.execute(node.orelse, frame)
 
     breaks = ev.paths.new_exit()
     ev.paths.until(breaks, partial(unroll, breaks))
@@ -73,10 +83,17 @@ def _any_turn(item: Value) -> Value:
 
 def run_while(ev: Evaluator, node: ast.While, frame: Frame) -> None:
     def once(breaks: Exit) -> None:
+        start = ev.paths.moment()
         with _sampling(ev, True, node.body, frame):
             _turn(ev, node, frame, breaks)
+            ev.other_turns(start, partial(_turn, ev, node, frame, breaks))
+        ev.perhaps(lambda: ev.execute(node.orelse, frame))
 
-    if ev.evaluate(node.test, frame).truth() is not False:
+    if (enters := ev.evaluate(node.test, frame).truth()) is False:
+        ev.execute(node.orelse, frame)
+    else:
+        if enters is None:
+            ev.may_be_empty.add(frame.scope.code.span(node))
         breaks = ev.paths.new_exit()
         ev.paths.until(breaks, partial(once, breaks))
 
@@ -105,25 +122,10 @@ def _sampling(ev: Evaluator, sampled: bool, body: Sequence[ast.stmt], frame: Fra
         for name in _counters(body):
             if isinstance(frame.scope[name], Const):
                 ev.write(frame.scope, name, SOMETHING)
-        # The other turns may take arms that this one does not.
-        for name in _written_to(tuple(body)):
-            frame.scope.has_gaps |= name not in frame.scope.slots
-            if isinstance(owner := frame.scope[name], Dict | Instance):
-                owner.has_gaps = True
     try:
         yield
     finally:
         ev.sampling_since = outer
-
-
-@lru_cache(maxsize=1_024)
-def _written_to(body: tuple[ast.stmt, ...]) -> set[str]:
-    """The names that are assigned under a condition, or whose items or attributes are, or whose methods are called."""
-    arms = (node for statement in body for node in ast.walk(statement) if isinstance(node, ast.If | ast.Match))
-    nodes = [node for arm in arms for node in ast.walk(arm)]
-    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
-    owners = [getattr(node, "value", node) for node in (*stored, *(n.func for n in nodes if isinstance(n, ast.Call)))]
-    return {owner.id for owner in owners if isinstance(owner, ast.Name)}
 
 
 def _counters(body: Sequence[ast.AST]) -> Iterator[str]:
@@ -149,12 +151,14 @@ def comprehend(
         bind(ev, clause.target, present(item), frame)
         doubts = [item] if may_be_missing(item) else []
         for condition in clause.ifs:
-            test = ev.evaluate(condition, frame)
+            with ev.muted(bool(doubts) or sequence.sampled):
+                test = ev.evaluate(condition, frame)
             if test.truth() is False:
                 break
             doubts += [test] if test.truth() is None else []
         else:
-            made = _produce(ev, partial(comprehend, ev, inner, frame, element), doubts)
+            with ev.muted(sequence.sampled):
+                made = _produce(ev, partial(comprehend, ev, inner, frame, element), doubts)
             items += made.items
             sampled |= made.sampled
     return Items(tuple(items), sampled, None if clause.ifs or inner else sequence.length)

@@ -6,6 +6,7 @@ import ast
 import builtins
 from typing import TYPE_CHECKING
 
+from trainlint.script import faults
 from trainlint.script.containers import List, sample
 from trainlint.script.functions import Frame, Scope
 from trainlint.script.objects import Lazy, forced
@@ -16,6 +17,8 @@ from trainlint.script.values import (
     Either,
     External,
     Items,
+    Obj,
+    Site,
     Value,
     present,
 )
@@ -54,8 +57,12 @@ def bind(ev: Evaluator, target: ast.expr, value: Value, frame: Frame) -> None:
         ev.assign(ev.evaluate(target.value, frame), target.attr, value)
     elif isinstance(target, ast.Subscript):
         owner, key = ev.evaluate(target.value, frame), ev.evaluate(target.slice, frame)
+        if not isinstance(owner, Obj):
+            value.expose()
         ev.for_each(owner, lambda option: option.set_item(ev, key, value))
     elif isinstance(target, ast.Tuple | ast.List):
+        if not any(isinstance(element, ast.Starred) for element in target.elts):
+            faults.unpack(ev, value, len(target.elts), Site(frame.scope.code, target))
         for element, part in zip(target.elts, _parts(ev, target.elts, value), strict=True):
             bind(ev, element.value if isinstance(element, ast.Starred) else element, part, frame)
 

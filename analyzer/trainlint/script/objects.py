@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from trainlint.script.containers import Dict, invalidate_slots
 from trainlint.script.functions import ContextFunction, Decorated, Descriptor, Function, Scope, method
+from trainlint.script.signatures import Parameters
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 V = TypeVar("V", bound=Value)
 
+_NO_FIELD = re.compile("ClassVar|KW_ONLY")
 _INERT_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
 
 
@@ -122,6 +125,15 @@ class Class(Scope):
         """Whether the project defines every class in its lineage."""
         return all(isinstance(entry, Class) for entry in self.mro)
 
+    @property
+    def fully_known(self) -> bool:
+        return all(isinstance(entry, Class) and not entry.has_gaps for entry in self.mro)
+
+    def expose(self) -> None:
+        if not self.exposed:
+            super().expose()
+            expose_all(self.mro[1:])
+
     def member(self, name: str) -> Value:
         """What the project's own classes define under this name."""
         owner = next((entry for entry in self.mro if isinstance(entry, Class) and name in entry.slots), None)
@@ -185,6 +197,16 @@ class Instance(Obj):
         lineage = self.cls.mro if self.cls else [UNKNOWN]
         return OPEN not in self.slots and not self.has_gaps and all(entry.fully_known for entry in lineage)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no library's class gives it attributes."""
+        return self.cls.wholly_own if self.cls else self.base.endswith("Namespace")
+
+    def expose(self) -> None:
+        super().expose()
+        if self.cls and self.ev.cautious:
+            self.cls.expose()
+
     def store(self, entries: Mapping[Any, Value]) -> None:
         for key, value in entries.items():
             self.ev.write(self, key, value)
@@ -192,6 +214,7 @@ class Instance(Obj):
     def construct(self, call: Call) -> Value:
         own = self.cls.member("__init__") if self.cls else MISSING
         if self.cls and self.cls.fields() and not (own is not MISSING and "__init__" in self.cls.slots):
+            self._check_fields(call, self.cls)
             self.init_fields(call, self.cls.fields())
             if post_init := self.defined("__post_init__"):
                 self.ev.call(post_init, Call(site=call.site))
@@ -201,9 +224,18 @@ class Instance(Obj):
             self._take_as_record(call)
         return self
 
+    def _check_fields(self, call: Call, cls: Class) -> None:
+        fields = {name: spec for name, spec in cls.fields().items() if spec.init} if call.written else {}
+        is_special = any(_NO_FIELD.search(ast.dump(spec.annotation or ast.Pass())) for spec in fields.values())
+        has_own = cls.member("__init__") is not MISSING
+        if fields and not is_special and not has_own and cls.wholly_own and self.ev.trusts(cls):
+            required = [name for name, spec in fields.items() if spec.default is MISSING and not spec.factory]
+            Parameters([*fields], [*fields], required).check(self.ev, call, cls.name, lambda: cls.site.span)
+
     def _take_as_record(self, call: Call) -> None:
         """An outside base or decorator supplies the constructor, as pydantic, attrs and NamedTuple do."""
         self.ev.outside(call)
+        self.has_gaps |= bool(call.args or call.keywords or not self.is_plain) and self.cls is not None
         classes = [entry for entry in (self.cls.mro if self.cls else ()) if isinstance(entry, Class)]
         for name in (name for cls in classes for name in cls.annotations) if call.args or call.more_keywords else ():
             self.store({name: Unknown("it is set by a constructor that is not followed")})
@@ -224,6 +256,9 @@ class Instance(Obj):
                 return each(forced(entry[name]), lambda option: _bind(self.ev, option, self, self.cls))
             if isinstance(entry, External) and (found := self.inherited(name, entry.name)):
                 return found
+            if self.ev.cautious and name == "__init__" and not isinstance(entry, Class):
+                self.has_gaps = True
+                return None  # This base has a constructor of its own.
         return self.inherited(name, "") if after else None
 
     def overrides(self, name: str) -> bool:
@@ -256,7 +291,8 @@ class Instance(Obj):
             return self.as_dict()
         found = self.defined(name)
         if not found and self.overrides("__getattr__") and not name.startswith("__"):
-            found = self._special("__getattr__", Const(name))
+            with ev.muted():
+                found = self._special("__getattr__", Const(name))
         return or_else(value, found or self.fallback(name))
 
     def lacks(self, name: str) -> None:
@@ -331,7 +367,7 @@ class Record(Instance):
 
     def call___init__(self, call: Call) -> None:
         self.store(call.keywords)
-        self.has_gaps = call.spreads
+        self.has_gaps = not call.written
         if call.more_keywords:
             self.store({OPEN: Unknown("some arguments are computed at run time")})
 

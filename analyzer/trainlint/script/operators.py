@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 MAX_TEXT = 20_000
 MAX_INT_BITS = 256
 
-_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mult": operator.mul,
@@ -46,7 +46,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "BitAnd": operator.and_,
     "BitXor": operator.xor,
 }
-_ORDER = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge}
+ORDER = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge}
 WIDE_FORMAT = re.compile(r"\d{4}|\*")
 
 
@@ -74,15 +74,15 @@ def arithmetic(ev: Evaluator, name: str, left: Value, right: Value) -> Value:
 def _compute(name: str, left: Any, operand: Value) -> object:
     try:
         right = to_plain(operand)
-        if name not in _ARITHMETIC or _explodes(name, left, right):
+        if name not in ARITHMETIC or explodes(name, left, right):
             return None
-        result = _ARITHMETIC[name](left, right)
+        result = ARITHMETIC[name](left, right)
     except (NotPlain, ArithmeticError, TypeError, ValueError, LookupError):
         return None
     return result if bounded(result) else None
 
 
-def _explodes(name: str, left: Any, right: Any) -> bool:
+def explodes(name: str, left: Any, right: Any) -> bool:
     if name in ("Pow", "LShift"):
         return isinstance(right, int) and right > MAX_INT_BITS
     if name == "Mod":
@@ -118,12 +118,14 @@ def compare(ev: Evaluator, name: str, left: Value, right: Value) -> Value:
         return each(left, lambda option: compare(ev, name, option, right))
     if isinstance(right, Either):
         return each(right, lambda option: compare(ev, name, left, option))
-    if name in _ORDER:
+    if "In" not in name and "Is" not in name and any(isinstance(side, List) and side.is_set for side in (left, right)):
+        return derived(None, left, right)  # Its items are in no order.
+    if name in ORDER:
         try:
             sides = to_plain(left), to_plain(right)
             if isinstance(left, VersionText):
                 sides = release(sides[0]), release(sides[1])
-            return derived(_ORDER[name](*sides), left, right)
+            return derived(ORDER[name](*sides), left, right)
         except (NotPlain, TypeError, ValueError, AttributeError):
             return derived(None, left, right)
     answer = contains(ev, right, left) if name in ("In", "NotIn") else equal(left, right, name.startswith("Is"))

@@ -22,8 +22,12 @@ class PathEnded(Exception):
 class Raised(PathEnded):
     """The program raises or exits."""
 
-    def __init__(self, site: Site | None, succeeds: bool = False) -> None:
+    def __init__(self, site: Site | None, succeeds: bool = False, error: str = "") -> None:
         self.site = site
+        self.error = error
+        """The exception's class, where it is a built-in one."""
+        self.is_suspected = False
+        """It is in the trace, as what may end the run."""
         self.succeeds = succeeds
         """It is an exit whose status may be 0."""
 
@@ -42,7 +46,7 @@ class _Outcome:
     time: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Exit:
     """Where `return`, `break` or `continue` goes, and the paths that have gone there from inside a branch."""
 
@@ -57,6 +61,8 @@ class Paths:
         self._trail: list[tuple[Obj, object, Value]] = []
         self.conditions: list[str] = []
         """Why each of the enclosing branches is undecided."""
+        self.waiting: set[Exit] = set()
+        """Where other paths have gone, which this one has yet to meet again."""
 
     def write(self, obj: Obj, key: object, value: Value) -> None:
         old = obj.slots.get(key, MISSING)
@@ -68,7 +74,7 @@ class Paths:
 
     def branch(self, arms: Sequence[Callable[[], Value | None]], why: str) -> Value:
         """Evaluate each arm from the present state. An arm that raises is dropped: the run would not go on."""
-        mark, start = len(self._trail), now()
+        mark, start = self.moment()
         outcomes: list[_Outcome] = []
         ended = PathEnded()
         self.conditions.append(why)
@@ -76,7 +82,7 @@ class Paths:
             for arm in arms:
                 try:
                     value = arm() or NONE
-                    outcomes.append(_Outcome(self._changes(mark, start), value, start))
+                    outcomes.append(_Outcome(self.changes(mark, start), value, start))
                 except PathEnded as error:
                     ended = error
                 finally:
@@ -89,14 +95,17 @@ class Paths:
 
     def once(self, build: Callable[[], Value]) -> tuple[Value, dict[Slot, Value]]:
         """Build what all paths share, such as a module. Also gives its effects on older objects, to be repeated."""
-        mark, start = len(self._trail), now()
+        mark, start = self.moment()
         built = build()
-        effects = self._changes(mark, start)
+        effects = self.changes(mark, start)
         if self.conditions:
             # From here on it counts as older than the open branches, so that they undo their own changes to it.
             self._trail[mark:] = [entry for entry in self._trail[mark:] if entry[0].born < start]
             _backdate(built, start)
         return built, effects
+
+    def moment(self) -> tuple[int, int]:
+        return len(self._trail), now()
 
     def new_exit(self) -> Exit:
         return Exit(len(self._trail), len(self.conditions))
@@ -126,18 +135,22 @@ class Paths:
             if not target.outcomes:
                 raise
             value = None
+        finally:
+            self.waiting.discard(target)
         if not target.outcomes:
             return value or NONE
         if value:
             self.arrive(target, value)
+            self.waiting.discard(target)
         before = {(obj, key): old for obj, key, old in reversed(self._trail[target.mark :])}
         return self._merge(target.outcomes, before, target.why)
 
     def arrive(self, target: Exit, value: Value) -> None:
         time = now()
-        target.outcomes.append(_Outcome(self._changes(target.mark, time), value, time))
+        self.waiting.add(target)
+        target.outcomes.append(_Outcome(self.changes(target.mark, time), value, time))
 
-    def _changes(self, mark: int, time: int) -> dict[Slot, Value]:
+    def changes(self, mark: int, time: int) -> dict[Slot, Value]:
         return {(obj, key): obj[key] for obj, key, _ in self._trail[mark:] if obj.born < time}
 
     def _undo(self, mark: int, time: int) -> None:

@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainlint.masking import mask
-from trainlint.model import Reason
-from trainlint.script import definitions, loops, narrowing
+from trainlint.model import Crash, Reason
+from trainlint.script import definitions, faults, loops, narrowing
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Scope, Suspended, guessed_context
-from trainlint.script.handlers import caught_by, recovering
+from trainlint.script.handlers import MAY_FAIL, caught_by, may_catch, recovering
 from trainlint.script.imports import whether_installed
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
 from trainlint.script.operators import arithmetic, compare
 from trainlint.script.paths import Raised
 from trainlint.script.values import (
+    MAX_REASONS,
     MISSING,
     NONE,
     SOMETHING,
@@ -27,6 +28,7 @@ from trainlint.script.values import (
     Call,
     Site,
     Value,
+    constant,
     doubt_of,
     each,
     reasons_of,
@@ -36,6 +38,7 @@ from trainlint.sources.python import Definition, last_name
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
+_SWALLOW = ("suppress", "raises", "assertRaises", "catch")
 _CODE_SUFFIXES = (".py", ".ipynb")
 
 
@@ -77,8 +80,43 @@ def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
     if test.truth() is None:
         why = _doubt(test, node.test, frame)
         narrowing.branch(ev, node.test, frame, lambda: ev.execute(node.body, frame), otherwise, why)
-    else:
+        return
+    ev.guards.append((*_cited(test, node.test, frame), *(ev.guards[-1] if ev.guards else ()))[:MAX_REASONS])
+    try:
         _choose(ev, test, node.test, node.body, otherwise, frame)
+    except Raised as raised:
+        # What lies behind a check of the launch's settings is the next thing that the user will meet.
+        last, stop = node.body[-1], raised.site and raised.site.node
+        is_check = not node.orelse and stop in (last, getattr(last, "value", last))
+        if not (raised.is_suspected and is_check and ev.process.argv is not None):
+            raise
+    finally:
+        ev.guards.pop()
+
+
+def _cited(test: Value, written: ast.expr, frame: Frame) -> list[Reason]:
+    """The lines behind a test's result, but for the test's own."""
+    path, lines = frame.scope.code.path, range(written.lineno, (written.end_lineno or 0) + 1)
+    return [one for one in reasons_of(test) if not (one.span and one.span.path == path and one.span.line in lines)]
+
+
+def _assert(ev: Evaluator, node: ast.Assert, frame: Frame) -> None:
+    """Evaluation goes on past one that fails, as it does past any check that the program makes."""
+    test = ev.evaluate(node.test, frame)
+    if test.truth() is False and not ev.environment["PYTHONOPTIMIZE"].truth():
+        if ev.is_decided:
+            reasons = (*_cited(test, node.test, frame), *(ev.guards[-1] if ev.guards else ()))[:MAX_REASONS]
+            message = _message(ev, node.msg, frame) or " ".join(frame.scope.code.source(node.test).split())
+            ev.suspect(Crash("raise", "AssertionError", message, reasons), Site(frame.scope.code, node))
+        ev.fail("AssertionError")
+
+
+def _message(ev: Evaluator, written: ast.expr | None, frame: Frame) -> str:
+    if written is None:
+        return ""
+    with ev.muted():
+        text = constant(ev.evaluate(written, frame))
+    return " ".join((text if isinstance(text, str) else frame.scope.code.source(written)).split())
 
 
 def _doubt(test: Value, written: ast.expr, frame: Frame) -> str:
@@ -132,14 +170,16 @@ def _matches(ev: Evaluator, pattern: ast.pattern, subject: Value, frame: Frame) 
     if isinstance(pattern, ast.MatchAs) and pattern.pattern is None:
         set_name(ev, pattern.name or "_", subject, frame.scope)
         return TRUE
+    for name in faults.bound_in([pattern]):
+        set_name(ev, name, UNKNOWN, frame.scope)
     return UNKNOWN
 
 
 def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
     """The body is taken to succeed, unless it certainly raises or imports a package that may not be installed."""
 
-    def handle() -> None:
-        arms = [lambda handler=handler: _handle(ev, handler, frame) for handler in node.handlers]
+    def handle(handlers: Sequence[ast.ExceptHandler] = node.handlers) -> None:
+        arms = [lambda handler=handler: _handle(ev, handler, frame) for handler in handlers]
         ev.paths.branch(arms, "an exception is handled") if len(arms) > 1 else arms[0]()
 
     def attempt() -> None:
@@ -148,22 +188,23 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
         outer, ev.expected = ev.expected, ev.expected.union(*caught)
         try:
             ev.execute(node.body, frame)
-        except Raised:
-            if not node.handlers:
+        except Raised as raised:
+            if not (taking := [one for one in node.handlers if may_catch(caught_by(one), raised.error)]):
                 raise
-            failed = True
         else:
-            failed = False
+            taking = []
         finally:
             ev.handlers -= bool(caught)
             ev.expected = outer
-        handle() if failed else ev.execute(node.orelse, frame)
+        handle(taking) if taking else ev.execute(node.orelse, frame)
 
     optional = ev.importer.optional_package(node.body, frame.scope) if node.handlers else None
     frame.cleanups.append((len(frame.loops), node.finalbody))
     try:
         if optional:
             ev.paths.branch([attempt, handle], whether_installed(optional))
+        elif ev.cautious and recovering(node):
+            ev.paths.branch([attempt, lambda: ev.paths.branch([handle], "an exception is handled")], MAY_FAIL)
         else:
             attempt()
     finally:
@@ -202,7 +243,10 @@ def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: in
     if isinstance(manager, Suspended):
         return manager.around(ev, block)
     is_own = isinstance(manager, Instance) and manager.overrides("__enter__")
-    with ev.context(guessed_context(ev, manager, item.context_expr, frame)), ev.keeping_contexts():
+    if is_own and ev.cautious:
+        manager.expose()  # Its `__exit__` is not followed.
+    swallows = is_own or last_name(getattr(item.context_expr, "func", item)) in _SWALLOW
+    with ev.context(guessed_context(ev, manager, item.context_expr, frame)), ev.keeping_contexts(), ev.muted(swallows):
         block(ev.call_method(manager, "__enter__", Call()) if is_own else manager)
     return None
 
@@ -224,7 +268,11 @@ def _raise(ev: Evaluator, node: ast.Raise, frame: Frame) -> None:
     site, call = Site(frame.scope.code, node), node.exc if isinstance(node.exc, ast.Call) else None
     if node.exc and last_name(call.func if call else node.exc) == "SystemExit":
         ev.exit(ev.evaluate(call.args[0], frame) if call and call.args else NONE, site)
-    raise Raised(site)
+    error = last_name(call.func if call else node.exc) if node.exc else ""
+    if not error[:1].isupper() or error.startswith("Stop"):
+        raise Raised(site)  # One that was caught goes on its way, or an iterator ends.
+    message = _message(ev, call.args[0], frame) if call and call.args and ev.is_decided else ""
+    ev.refuse(Crash("raise", error, message), site)
 
 
 def _redirect(ev: Evaluator, node: ast.Global | ast.Nonlocal, frame: Frame) -> None:
@@ -253,6 +301,7 @@ HANDLERS: dict[type, Callable[[Evaluator, Any, Frame], object]] = {
     ast.Break: _jump,
     ast.Continue: _jump,
     ast.Raise: _raise,
+    ast.Assert: _assert,
     ast.Global: _redirect,
     ast.Nonlocal: _redirect,
     ast.Import: lambda ev, node, frame: ev.importer.run_import(node, frame.scope),

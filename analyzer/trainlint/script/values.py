@@ -202,6 +202,13 @@ class Items(Value):
             item.invalidate(ev, why)
 
 
+@dataclass(slots=True, eq=False)
+class Display(Items):
+    """A tuple whose length is certain, as where the program spells it out. A library's model may only sketch one."""
+
+    site: Site | None = None
+
+
 ANY_ITEMS = Items(sampled=True)
 
 
@@ -256,16 +263,12 @@ class Call(Value):
     more_keywords: bool = False
     """An unknown `**mapping` may hold keywords besides those listed."""
     keyword_spans: dict[str, Span | Site] = field(default_factory=dict)
+    written: bool = False
+    """The program makes it with just these arguments. A library's model may only sketch them."""
 
     @property
     def span(self) -> Span | None:
         return self.site.span if self.site else None
-
-    @property
-    def spreads(self) -> bool:
-        """Whether keywords may have come from a `**mapping`, whose gaps are then theirs too."""
-        written = getattr(self.site.node, "keywords", None) if self.site else None
-        return written is None or any(keyword.arg is None for keyword in written)
 
     def get(self, position: int | None, name: str | None = None, default: Value = NONE) -> Value:
         if position is not None and position < len(self.args):

@@ -13,6 +13,7 @@ def report_crash(rule: Rule, crash: Crash, advice: str = "", remedies: Iterable[
     conditions.add(crash.reached.holds, (Reason("this raises", crash.span), *crash.reasons), crash.reached.why_unknown)
     close = nearest(crash.name, set(crash.candidates) - {crash.name}, cutoff=0.75)
     said = f"{crash.error}: {crash.message}" if crash.message else crash.error
+    said = crash.message if said.startswith("SystemExit: error: ") else said  # argparse prints no traceback
     yield from rule.report(
         conditions,
         "the run",

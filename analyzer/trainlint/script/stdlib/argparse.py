@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from trainlint.knowledge.annotations import Demand
-from trainlint.model import Span
+from trainlint.model import Crash, Reason, Span
 from trainlint.script.containers import List
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Instance, Record
@@ -28,6 +28,7 @@ from trainlint.script.values import (
     External,
     Hidden,
     Items,
+    Site,
     Unknown,
     Value,
     constant,
@@ -56,6 +57,7 @@ class Declared(Value):
     convert: Value = NONE
     required: bool = False
     choices: Value = NONE
+    site: Site | None = None
 
 
 class Parser(Instance):
@@ -72,7 +74,7 @@ class Parser(Instance):
     def call___init__(self, call: Call) -> None:
         self.span = call.span
         self.abbreviations = call.get(None, "allow_abbrev", TRUE).truth() is not False
-        if "fromfile_prefix_chars" in call.keywords:
+        if not {"fromfile_prefix_chars", "prefix_chars", "argument_default"}.isdisjoint(call.keywords):
             self.escape(self.ev)
         for parent in self.ev.elements(call.get(None, "parents", Items())).items:
             self.slots.update(parent.slots if isinstance(parent, Parser) else {OPEN: UNKNOWN})
@@ -95,6 +97,8 @@ class Parser(Instance):
         spelt = next((name for name in names if name.startswith("--")), names[0])
         dest = constant(call.get(None, "dest")) or (spelt.lstrip("-").replace("-", "_") if flags else spelt)
         required = call.get(None, "required").truth() is True or not (flags or "nargs" in call.keywords)
+        if call.more_keywords and self.ev.cautious:
+            self.escape(self.ev)
         self.declare(self._declaration(flags, str(dest), call, required))
         return UNKNOWN
 
@@ -108,7 +112,10 @@ class Parser(Instance):
                     constant(absent), self.ev.because(f"{flags[-1] if flags else dest} is not passed", call.span)[:1]
                 )
             return Declared((Option(flags, dest, 0, const),), default)
-        default = NONE if default is MISSING else default
+        if default is MISSING:
+            is_list = not flags and constant(call.get(None, "nargs")) == "*"
+            absent = Const(None, (Reason(f"{flags[-1] if flags else dest} is not passed", call.span),))
+            default = List(Items()) if is_list else absent
         if isinstance(action, Class):
             self.ev.write(self.defaults, OPEN, Unknown("an action of the script's own may set it"))
         if isinstance(action, External) and action.name.endswith("BooleanOptionalAction"):
@@ -119,7 +126,7 @@ class Parser(Instance):
         convert = call.get(None, "type") if kind == "store" else UNKNOWN
         exact = isinstance(nargs, Const) and kind in ("store", "append")
         option = Option(flags, dest, count, call.get(None, "const"), exact and not call.more_keywords)
-        return Declared((option,), default, convert, required, call.get(None, "choices"))
+        return Declared((option,), default, convert, required, call.get(None, "choices"), call.site)
 
     def call_add_argument_group(self, call: Call) -> Value:
         return self
@@ -137,7 +144,7 @@ class Parser(Instance):
             self.ev.write(self.defaults, dest, value)
 
     def call_error(self, call: Call) -> None:
-        raise Raised(call.site)
+        self.ev.refuse(Crash("raise", "SystemExit", f"error: {constant(call.get(0)) or 'bad arguments'}"), call.site)
 
     def call_parse_args(self, call: Call) -> Value:
         namespace, parsed = self.parse(call.get(0, "args"), call.get(1, "namespace"))
@@ -170,6 +177,9 @@ class Parser(Instance):
                 ):
                     self.check_value(owners[id(option)], flag, word)
         namespace = into if isinstance(into, Instance) else Record(self.ev, "argparse.Namespace")
+        namespace.has_gaps |= OPEN in self.defaults.slots
+        if self.is_strict and is_none(given) and is_none(into):
+            self._require(parsed, words)
         if OPEN in self.slots:
             self.ev.write(namespace, OPEN, self[OPEN])
         found = dict(self.defaults.as_dict().entries())
@@ -179,6 +189,22 @@ class Parser(Instance):
             if value is not MISSING:
                 self.ev.write(namespace, dest, value)
         return namespace, parsed
+
+    def _require(self, parsed: Parsed, words: Items) -> None:
+        # An unknown word may stand for several.
+        is_counted = all(isinstance(word, Const) for word in words.items)
+        certain = [one for one in self.slots.values() if isinstance(one, Declared) and one.required]
+        lacking = [
+            one for one in certain if one.options[0].dest not in parsed.values and (one.options[0].flags or is_counted)
+        ]
+        self.lack(parsed, {"/".join(one.options[0].flags) or one.options[0].dest: one.site for one in lacking})
+
+    def lack(self, parsed: Parsed, required: dict[str, Site | None]) -> None:
+        """These arguments, declared at these lines, are not given. A flag that nothing takes is the likelier fault."""
+        if required and self.ev.process.argv is not None and not parsed.doubt and not parsed.rest:
+            reasons = tuple(Reason(f"{name} is required", site and site.span) for name, site in required.items())
+            message = f"error: the following arguments are required: {', '.join(required)}"
+            self.ev.suspect(Crash("flag", "SystemExit", message, reasons, advice=f"pass {', '.join(required)}"), None)
 
     def _value(self, declared: Declared, parsed: Parsed, namespace: Instance) -> Value:
         dest = declared.options[0].dest
@@ -203,7 +229,8 @@ class Parser(Instance):
         if isinstance(value, Const) and not isinstance(value.value, str):
             return value
         try:
-            result = self.ev.call(declared.convert, Call([value]))
+            with self.ev.muted():
+                result = self.ev.call(declared.convert, Call([value]))
         except Raised:
             return UNKNOWN
         if isinstance(result, Const) and isinstance(value, Const):
@@ -233,7 +260,8 @@ class Parser(Instance):
         error = command_line.complaint(_DEMANDS.get(declared.convert, "str"), word)
         if not error and command_line.is_final(text := constant(word)):
             try:
-                value = word if is_none(declared.convert) else self.ev.call(declared.convert, Call([word]))
+                with self.ev.muted():
+                    value = word if is_none(declared.convert) else self.ev.call(declared.convert, Call([word]))
             except Raised as raised:
                 is_meant = raised.site is not None and isinstance(raised.site.node, ast.Raise)
                 value, error = UNKNOWN, f"invalid value: {text!r}" if is_meant else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING
 
-from trainlint.model import Absent
+from trainlint.script import faults
 from trainlint.script.containers import MAX_ITEMS, Dict, List, perhaps, sample
 from trainlint.script.convert import NotPlain, to_plain
 from trainlint.script.functions import Descriptor, Function, Partial
@@ -59,6 +59,8 @@ def _convert(ev: Evaluator, call: Call, name: str) -> Value:
             return Const(result.value, result.reasons, value.literal)
         return result
 
+    if call.written and len(call.args) == 1 and not call.keywords:
+        faults.attempt(ev, getattr(builtins, _short(name)), call.args, call.site)
     return each(call.args[0], convert) if call.args else SOMETHING
 
 
@@ -95,6 +97,7 @@ def _len(ev: Evaluator, call: Call, name: str) -> Value:
         count = len(sequence.items) if sequence.exact else sequence.length
         return Unknown(doubt_of(value), exists=True) if count is None else Const(count)
 
+    faults.used_none(ev, call.get(0), "object has no len()", call.site)
     return each(call.get(0), length)
 
 
@@ -104,6 +107,8 @@ def _range(ev: Evaluator, call: Call, name: str) -> Value:
         numbers = range(*map(to_plain, call.args))
         count = len(numbers)
     except (NotPlain, TypeError, ValueError, OverflowError):
+        if not call.more_args:
+            faults.attempt(ev, range, call.args, call.site)
         return Items((SOMETHING,), sampled=True)
     if count <= (SAMPLED_LAYERS if ev.sampling_layers else MAX_UNROLLED):
         return Items(tuple(map(Const, numbers)))
@@ -248,7 +253,8 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
 @function("builtins.hasattr")
 def _hasattr(ev: Evaluator, call: Call, name: str) -> Value:
     attribute = constant(call.get(1))
-    found = ev.find_attribute(call.get(0), attribute) if isinstance(attribute, str) else UNKNOWN
+    with ev.muted():
+        found = ev.read(call.get(0), attribute) if isinstance(attribute, str) else UNKNOWN
     if isinstance(found, External) or not isinstance(attribute, str):
         return Unknown(f"it depends on whether a library has `{attribute}`")
     return derived(False if found is MISSING else None if may_be_missing(found) else True, found)
@@ -260,10 +266,11 @@ def _getattr(ev: Evaluator, call: Call, name: str) -> Value:
         attribute = constant(key)
         if not isinstance(attribute, str):
             return Unknown(doubt_of(key))
-        found = ev.find_attribute(call.get(0), attribute)
+        with ev.muted():
+            found = ev.read(call.get(0), attribute)
         if len(call.args) > 2:
             found = or_else(found, call.args[2])
-        found = ev.fail(call.get(0), Absent("attribute", attribute)) if found is MISSING else present(found)
+        found = ev.fail("AttributeError") if found is MISSING else present(found)
         # `getattr(torch, name)` is spelt where the name is.
         named_by_key = isinstance(call.get(0), External) and isinstance(found, Const) and isinstance(key, Const)
         return derived(constant(found), key) if named_by_key else found

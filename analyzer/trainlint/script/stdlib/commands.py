@@ -87,6 +87,8 @@ def _run(
         name = one.options[0].dest
         if name in parsed.values:
             keywords[name] = parsed.values[name] if one.is_text else each(parsed.values[name], command_line.literal)
+            is_typed = one.is_text or type(constant(keywords[name])) is type(constant(one.default)) is not type(None)
+            keywords[name] = keywords[name] if is_typed or not ev.cautious else UNKNOWN
         elif one.default is MISSING:
             keywords[name] = Unknown(doubt or f"{name} is not passed", exists=True)
         else:
@@ -222,6 +224,8 @@ def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
             settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "omegaconf", "")))
             _compose(ev, settings)
             _override(ev, settings)
+            if ev.process.argv is None:
+                settings.expose()
         return ev.call(function, Call([settings]))
 
     return Native(lambda decorating: Native(lambda _: start(decorating.get(0))))

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from trainlint.model import Cause, Doubt, QuirkKind
+from trainlint.script import faults
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import NotPlain, from_node, from_plain, to_plain
 from trainlint.script.library import Table
@@ -233,6 +234,8 @@ def _compute_path(ev: Evaluator, call: Call, name: str) -> Value:
     try:
         return from_plain(compute(*map(to_plain, call.args)), reasons_of(*reversed(call.args)))
     except (NotPlain, TypeError):
+        for part in call.args:
+            faults.attempt(ev, os.fspath, [part], call.site)
         return Unknown(doubt_of(*call.args), exists=True)
 
 

@@ -42,19 +42,21 @@ class Environment(Obj):
 
     def __init__(self, variables: Mapping[str, Value]) -> None:
         super().__init__()
+        self.assumes_defaults = True
         self.slots.update((name, NONE if value is MISSING else value) for name, value in variables.items())
 
     def read(self, key: Value, default: Value = MISSING) -> Value:
         name = constant(key)
         unknown = Unknown(Doubt(f"the environment variable {name} is not set in the files", Cause.SURROUNDINGS))
+        fallback = or_else(default, unknown) if self.assumes_defaults else unknown
         value = self[name] if isinstance(name, str) else unknown
-        return or_else(default, NONE) if value is NONE else or_else(value, or_else(default, unknown))
+        return or_else(default, NONE) if value is NONE else or_else(value, fallback)
 
     def item(self, ev: Evaluator, key: Value) -> Value:
         found = self.read(key)
         if found is NONE and not ev.handlers and ev.site:
             ev.trace.record(UnsetVariable(constant(key), ev.site.span), ev.site)
-        return ev.fail() if found is NONE else found
+        return ev.fail("KeyError") if found is NONE else found
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         if not isinstance(key, Const):
@@ -114,11 +116,15 @@ def _extend_path(ev: Evaluator, call: Call, name: str) -> None:
     folder = constant(call.args[-1]) if call.args else None
     if folder is not None and (path := ev.process.resolve(str(folder))):
         ev.write(ev.process.changes, (ON_PATH, path), TRUE)
+    else:
+        ev.importer.path_is_known = False
 
 
 @table.function("sys.exit", "builtins.exit", "builtins.quit", "os._exit", r"^os\.exec[lv]")
 def _exit(ev: Evaluator, call: Call, name: str) -> None:
-    ev.exit(TRUE if name.startswith("os.exec") else call.get(0), call.site)
+    with ev.muted(replaces := name.startswith("os.exec")):
+        ev.may_have_ended |= replaces
+        ev.exit(TRUE if replaces else call.get(0), call.site)
 
 
 @table.value("typing.TYPE_CHECKING")

@@ -81,7 +81,7 @@ def _field(ev: Evaluator, call: Call, name: str) -> Value:
 @table.function("dataclasses.asdict")
 def _asdict(ev: Evaluator, call: Call, name: str) -> Value:
     value = call.get(0)
-    plain = isinstance(value, Instance) and value.cls is not None and value.cls.fully_known
+    plain = isinstance(value, Instance) and value.cls is not None and value.cls.wholly_own
     return deep_copy(ev, value.as_dict()) if plain and isinstance(value, Instance) else SOMETHING
 
 

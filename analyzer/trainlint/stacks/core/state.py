@@ -58,10 +58,11 @@ class Loaded:
 
 
 class RunState:
-    __slots__ = ("_facts", "ev", "trace")
+    __slots__ = ("_facts", "ev", "first_plan", "trace")
 
     def __init__(self, plan: Plan, process: Process, evaluator: type[Evaluator] = Evaluator) -> None:
         self.ev: Final = evaluator(process)
+        self.first_plan: Final = plan
         self.trace: Final = self.ev.trace
         self._facts: Final = Obj()
         self.note(_SETUP, Setup(plan, plan.launch.accelerate if plan.launch else plan.accelerate))

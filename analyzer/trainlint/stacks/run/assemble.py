@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from trainlint.launch.makers import has_maker
 from trainlint.launch.paths import missing_file
 from trainlint.model import (
-    Absent,
     Arguments,
     Cast,
     Ddp,
@@ -135,7 +134,7 @@ def _public(state: RunState, event: Event[Any]) -> object:
             return replace(what, used=_given(what.used, reached))
         case Cast() | Save():
             return replace(what, reached=reached)
-    return what if isinstance(what, Step | Absent) else None
+    return what if isinstance(what, Step) else None
 
 
 def _select(trace: Sequence[Event[object]], kind: type[T]) -> tuple[T, ...]:

@@ -2,28 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from trainlint.model import Crash, Event, Phase, Step
+from trainlint.model import Crash, Event, Fact, Phase, Span, Step
+from trainlint.script.cautious import Cautious
+from trainlint.script.evaluator import Suspicion
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.run.start import start
+
+_ON_ANY_VALUES = ("name", "module", "call")
+"""The kinds of fault that are in the code as it is written, whatever the run's settings."""
 
 
 def crashes_of(state: RunState) -> Iterator[Crash]:
     events = state.trace.events(object)
-    for index, event in enumerate(events):
-        if isinstance(crash := event.what, Crash):
-            yield replace(crash, span=crash.span or event.span, reached=event.reached, phase=_phase(events, index))
+    training = next((event for event in events if event.what is Step.BACKWARD), None)
+    loops = training.loops if training else ()
+    suspects = _suspects(state, loops)
+    confirmed = _suspects(start(state.first_plan, state.ev.process.workspace, Cautious), loops) if suspects else {}
+    seen: set[object] = set()
+    has_trained = is_refused = False
+    for event in events:
+        has_trained |= event is training
+        crash, reached = event.what, event.reached
+        if isinstance(event.what, Suspicion):
+            kind = event.what.crash.kind
+            first, second = suspects.pop((kind, event.span), None), confirmed.get((kind, event.span))
+            # What a failed check guards against is the same fault again.
+            if not first or not second or (is_refused and kind not in _ON_ANY_VALUES):
+                continue
+            crash, reached = event.what.crash, second if first.known else first
+            if (fault := (kind, crash.reasons[0] if kind == "operation" and crash.reasons else crash)) in seen:
+                continue
+            seen.add(fault)
+            is_refused |= kind in ("raise", "flag")
+        if isinstance(crash, Crash):
+            yield replace(
+                crash, span=crash.span or event.span, reached=reached, phase=_phase(event, loops, has_trained)
+            )
 
 
-def _phase(events: list[Event[object]], index: int) -> Phase:
-    loops = events[index].loops
-    first = next((at for at, event in enumerate(events) if event.what is Step.BACKWARD), None)
-    if first is None:
-        return "at start-up"
-    training = events[first].loops
-    if training and loops[: len(training)] == training and not (first < index and events[index].conditions):
+def _suspects(state: RunState, training: Sequence[Span]) -> dict[tuple[str, Span | None], Fact[bool]]:
+    """The suspicions that are worth a finding, each with how surely it is reached."""
+    found: dict[tuple[str, Span | None], Fact[bool]] = {}
+    for event in state.trace.events(Suspicion):
+        crash = event.what.crash
+        if event.span is None or event.span.path.endswith(".ipynb"):
+            continue  # A notebook's cells are run by hand, in any order.
+        # A `raise` that no setting leads to may be how a `try`, or the body of a loop, says that it got that far.
+        is_bare = crash.kind == "raise" and all(
+            str(one.span and one.span.path).endswith(".py") for one in crash.reasons
+        )
+        may_skip = any(loop in state.ev.may_be_empty and (is_bare or loop not in training) for loop in event.loops)
+        if event.what.is_decided and not may_skip and not (is_bare and event.conditions):
+            found[crash.kind, event.span] = Fact.of(True)
+        elif crash.kind in _ON_ANY_VALUES and training and event.loops[:1] == tuple(training[:1]):
+            # As under `if step % 500 == 0`.
+            doubt = event.conditions[-1] if event.conditions else "an earlier line may leave the loop's turn"
+            found.setdefault((crash.kind, event.span), Fact.maybe(True, doubt))
+    return found
+
+
+def _phase(event: Event[object], training: Sequence[Span], has_trained: bool) -> Phase:
+    if training and event.loops[:1] == tuple(training[:1]):
+        is_in_step = event.loops[: len(training)] == tuple(training)
+        if has_trained and (event.conditions or not is_in_step):
+            return "at its first evaluation or save"
         return "in its first step"
-    if index < first:
-        return "at start-up"
-    return "at its first evaluation or save" if training and loops[:1] == training[:1] else "after training"
+    return "after training" if has_trained else "at start-up"

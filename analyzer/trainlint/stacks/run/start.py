@@ -9,7 +9,7 @@ from collections.abc import Callable
 from trainlint.model import Cause, Doubt, Launch, Plan, Problem, Reason, Truth, Versions, Word
 from trainlint.model.launch import RANK_VARIABLES
 from trainlint.script.convert import from_fact, from_node
-from trainlint.script.evaluator import FIRST_BACKWARD, MAX_STEPS, OutOfSteps
+from trainlint.script.evaluator import FIRST_BACKWARD, MAX_STEPS, Evaluator, OutOfSteps
 from trainlint.script.library import TableLibrary
 from trainlint.script.paths import PathEnded, Raised
 from trainlint.script.process import WRITTEN, Process
@@ -42,9 +42,9 @@ FRAMEWORKS: dict[str, Callable[[RunState], None]] = {
 }
 
 
-def start(plan: Plan, workspace: Workspace) -> RunState:
+def start(plan: Plan, workspace: Workspace, evaluator: type[Evaluator] = Evaluator) -> RunState:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    state = RunState(plan, _process(plan, workspace))
+    state = RunState(plan, _process(plan, workspace), evaluator)
     ev = state.ev
     ev.libraries.append(TableLibrary(state, [library]))
     for path, node in plan.launch.written.items() if plan.launch else ():

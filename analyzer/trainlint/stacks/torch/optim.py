@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
+from functools import partial
+
 from trainlint.model import Fact, Save, Step
+from trainlint.script import faults
 from trainlint.script.containers import Dict
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Slot
@@ -18,6 +23,7 @@ from trainlint.script.values import (
     Hidden,
     Items,
     Value,
+    constant,
     each,
     is_none,
     options,
@@ -38,12 +44,21 @@ OWN_SCALER = Key("the script's own scaler scales the loss", bool)
 GATHERED_BY_HAND = Key("the script has gathered the weights since it trained, and is taken to write those last", bool)
 
 
+def check_numbers(ev: Evaluator, settings: Iterable[Value], call: Call) -> None:
+    """Each of torch's optimizers checks that its settings are not negative."""
+    for value in settings:
+        if isinstance(constant(value), str):
+            faults.attempt(ev, partial(operator.le, 0.0), [value], call.site)
+
+
 class Optimizer(Modelled):
     kind = Slot[Value](UNKNOWN)
     fused = Slot[Value](FALSE)
 
     def call___init__(self, call: Call) -> None:
         self.state.trace.record(Optimizes(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))))
+        if self.base.startswith("torch."):
+            check_numbers(self.ev, (call.get(1, "lr"), call.get(None, "eps"), call.get(None, "weight_decay")), call)
         self.fused = truthy(call.get(None, "fused", FALSE)) if self.base.startswith("torch.") else FALSE
         self.kind = self.state.here(
             self.base if self.cls is None else self.class_name, "the optimizer is built", call.span

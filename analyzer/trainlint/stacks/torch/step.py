@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from operator import is_
 
-from trainlint.model import Step
+from trainlint.model import Crash, Step
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -26,6 +26,7 @@ from trainlint.script.values import (
     join,
     options,
     or_else,
+    reasons_of,
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
@@ -71,9 +72,21 @@ def backward(state: RunState, loss: Value, call: Call) -> Value:
         return NONE
     state.note(keys.TRAINS, state.here(True, "training starts here", call.span))
     state.note(keys.LOSS_HAS_GRAD, grad_of(loss))
+    if isinstance(loss, Tensor) and loss.grad.truth() is False:
+        _check_frozen(state, call)
     if state[keys.DRIVER] is MISSING:
         _plain_loop(state)
     return NONE
+
+
+def _check_frozen(state: RunState, call: Call) -> None:
+    called: list[Module] = list(state.subjects(CALLED))
+    needs = [parameter.grad for module in called for parameter in module.parameters()]
+    is_unseen = state.ev.cautious and any(part.has_gaps for module in called for part in module.modules())
+    if needs and not is_unseen and all(need.truth() is False for need in needs):
+        message = "element 0 of tensors does not require grad and does not have a grad_fn"
+        advice = "every weight is frozen: leave those that should learn trainable"
+        state.ev.suspect(Crash("operation", "RuntimeError", message, reasons_of(*needs), advice=advice), call.site)
 
 
 @library.function("unknown.backward")

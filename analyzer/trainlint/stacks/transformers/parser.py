@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from trainlint.knowledge.annotations import Demand, demand, kind
 from trainlint.knowledge.signatures import Signature
 from trainlint.model import Span
 from trainlint.script.containers import Dict, List, get_or_none
 from trainlint.script.convert import to_fact
+from trainlint.script.evaluator import Evaluator
 from trainlint.script.objects import Class, Field, Instance
 from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
@@ -23,9 +26,11 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
+    Display,
     External,
     Items,
     Native,
+    Site,
     Unknown,
     Value,
     constant,
@@ -50,7 +55,9 @@ def typed(kind: str, value: Value) -> Value:
     if kind == "bool":
         return Const(BOOLEANS[text.lower()], value.reasons, value.literal) if text.lower() in BOOLEANS else UNKNOWN
     number = command_line.literal(value) if kind in ("int", "float") else value
-    return number if isinstance(constant(number), int | float) else Const(text, value.reasons, value.literal)
+    if not isinstance(found := constant(number), int | float):
+        return Const(text, value.reasons, value.literal)
+    return Const(float(found) if kind == "float" else found, value.reasons, value.literal)
 
 
 @dataclass(frozen=True)
@@ -75,9 +82,11 @@ class Flag:
         nargs = None if exact else {"list": "+", "other": "?"}.get(self.kind)
         return (Option(flags, name, nargs, TRUE, exact),)
 
-    def convert(self, call: Call) -> Value:
+    def convert(self, ev: Evaluator, call: Call) -> Value:
         """A refused value becomes unknown, so that it is reported once."""
         word = call.get(0)
+        if ev.cautious and self.kind not in ("bool", "int", "float", "str"):
+            return UNKNOWN
         return UNKNOWN if all(command_line.complaint(one, word) for one in self.demands) else typed(self.kind, word)
 
 
@@ -141,7 +150,9 @@ class HfArgumentParser(Parser):
         self.slots["dataclass_types"] = List(Items(tuple(classes)))
         self.fields = {name: flag for shape in self.shapes for name, flag in shape.fields.items()}
         for name, flag in self.fields.items():
-            self.slots[name, "field"] = Declared(flag.options(name, dashes), MISSING, Native(flag.convert))
+            self.slots[name, "field"] = Declared(
+                flag.options(name, dashes), MISSING, Native(partial(flag.convert, self.ev))
+            )
         if not all(shape.complete for shape in self.shapes):
             self.escape(self.ev)
 
@@ -185,6 +196,9 @@ class HfArgumentParser(Parser):
         if lenient.truth() is False:
             self.reject(parsed)
         values = settings.copy(self.ev) if isinstance(settings, Dict) else Dict([(OPEN, settings)])
+        for name, value in values.entries():  # argparse converts a default that is text.
+            if name in self.fields and self.fields[str(name)].kind in ("int", "float"):
+                values.slots[name] = typed(self.fields[str(name)].kind, value)
         values.slots.update(
             (name, value)
             for name, value in namespace.as_dict().entries()
@@ -193,10 +207,22 @@ class HfArgumentParser(Parser):
         doubt = parsed.doubt or ("more arguments are in the script's .args file" if self._has_args_file() else "")
         launch = self.state.plan.launch
         place = values.span or (launch.span if launch else None)
+        if not doubt and not values.open and self.is_strict and not any(map(self.overrides, _BUILDERS)):
+            self.lack(parsed, {f"--{name}": site for name, site in self._required() if name not in values.slots})
         outputs = self._build(values, place, doubt)
         if any(name not in self.fields for name, _ in namespace.as_dict().entries()):
             outputs.append(namespace)
-        return Items((*outputs, *([List(Items(tuple(parsed.rest), bool(doubt)))] if lenient.truth() else [])))
+        outputs += [List(Items(tuple(parsed.rest), bool(doubt)))] if lenient.truth() else []
+        is_counted = self.is_strict and lenient.truth() is not None and not self.defaults.slots
+        return Display(tuple(outputs)) if is_counted else Items(tuple(outputs))
+
+    def _required(self) -> Iterator[tuple[str, Site]]:
+        """The project's own fields that have no default. A switch is off without one."""
+        for cls in (shape.cls for shape in self.shapes if isinstance(shape.cls, Class)):
+            for name, spec in cls.fields().items():
+                is_inherited = not cls.wholly_own or self.fields[name].kind in ("bool", "other")
+                if spec.init and spec.default is MISSING and not spec.factory and spec.annotation and not is_inherited:
+                    yield name, cls.site
 
     def _has_args_file(self) -> bool:
         script = self.state.plan.launch.script if self.state.plan.launch else None

@@ -39,7 +39,7 @@ from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, nega
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.modules import Module, unwrapped
-from trainlint.stacks.torch.optim import Optimizer, note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.optim import Optimizer, check_numbers, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, optimize
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
 from trainlint.stacks.transformers import checkpointing, overrides
@@ -156,6 +156,13 @@ class Trainer(Modelled):
         own = self.overrides("create_optimizer") or self.overrides("create_optimizer_and_scheduler")
         note_optimizer(state, UNKNOWN if own else optimizers)
         self._refuse_optimizers(optimizers, args)
+        is_framework = state.plan.launch is not None and bool(state.plan.launch.tool)
+        if (
+            is_none(optimizers)
+            and not (own or is_framework or args.exposed)
+            and truthy(args.deepspeed).truth() is False
+        ):
+            check_numbers(ev, map(args.value, ("learning_rate", "adam_epsilon")), call)
         find_unused = each(
             args.value("ddp_find_unused_parameters"),
             lambda given: _default_find_unused(model) if is_none(given) else given,

@@ -1,0 +1,28 @@
+from trainlint.model import Rule, Signature
+from trainlint_rules.crashes._crash import ReportsCrashes
+
+
+class InvalidOperation(ReportsCrashes, Rule):
+    """An operation cannot work on the value that this run gives it.
+
+    The usual ones are a None from a flag that was left out, a `1e-4` that PyYAML reads as text, a tuple unpacked into
+    the wrong number of names, and a backward pass through a model whose every weight is frozen.
+
+    ## Example
+
+    ```python
+    config = yaml.safe_load(file)  # lr: 1e-4
+    torch.optim.AdamW(model.parameters(), lr=config["lr"])
+    ```
+
+    ## Remedy
+
+    Change the value that the finding cites. PyYAML takes `1.0e-4` for a number.
+    """
+
+    code = "TL509"
+    name = "invalid-operation"
+    evidence = "cpu"
+    signatures = (Signature(r"TypeError: '[<>]=?' not supported between instances of"),)
+    kind = "operation"
+    advice = "change the value, or the line that uses it"

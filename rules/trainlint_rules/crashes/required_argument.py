@@ -1,0 +1,25 @@
+from trainlint.model import Rule, Signature
+from trainlint_rules.crashes._crash import ReportsCrashes
+
+
+class RequiredArgument(ReportsCrashes, Rule):
+    """The launch command leaves out an argument that the script's parser requires.
+
+    The parser is argparse's, or an `HfArgumentParser` with a field of the project's that has no default.
+
+    ## Example
+
+    ```python
+    parser.add_argument("--data_dir", required=True)  # launched as: python train.py --epochs 2
+    ```
+
+    ## Remedy
+
+    Pass the argument.
+    """
+
+    code = "TL508"
+    name = "required-argument"
+    evidence = "cpu"
+    signatures = (Signature(r"error: the following arguments are required: "),)
+    kind = "flag"
