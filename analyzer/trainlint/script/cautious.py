@@ -42,6 +42,10 @@ _FROM_THE_LAUNCH = re.compile(r"rank|main_process|process_(zero|index)|world_siz
 _APPROXIMATED = re.compile(r"builtins\.(next|set|frozenset)$|os\.path\.(exists|isfile|isdir)$|addict\.|box\.")
 _IMPORTS_UNSEEN = re.compile(r"import_module$|__import__$|spec_from_|^(runpy|pkgutil|imp)\.")
 _REFLECTS = re.compile(r"sys\.(modules|meta_path|path_hooks)|builtins\.__dict__|gettext\.install")
+_TO_FILL_IN = re.compile(
+    r"^\s*$|^[^-]*(path[/_ -](to|of)\b|path_to_|your|xxx|todo|<.*>|\.\.\.)|^\?+$|^path$", re.IGNORECASE
+)
+"""In a value that whoever runs the command is meant to replace."""
 _MAY_BE_SKIPPED = "it may not be evaluated"
 
 
@@ -49,7 +53,9 @@ class Cautious(Evaluator):
     cautious = True
 
     def __init__(self, process: Process) -> None:
-        super().__init__(replace(process, flags_expected=True))
+        argv = process.argv and [*process.argv[:1], *map(_unless_placeholder, process.argv[1:])]
+        env = {name: _unless_placeholder(value) for name, value in process.env.items()}
+        super().__init__(replace(process, argv=argv, env=env, flags_expected=True))
         self.environment.assumes_defaults = False
         self.volatile: set[str] = set()
         self.reflects = False
@@ -128,6 +134,8 @@ class Cautious(Evaluator):
             return name not in ("name", "value")  # A library's enumeration is modelled as its text.
         if isinstance(owner, ProjectModule):
             return not (owner.scope and owner.scope.exposed) and name not in self.volatile
+        if isinstance(owner, Instance) and name in owner.never_has and not owner.exposed:
+            return True
         if isinstance(owner, Class | Dict) or (isinstance(owner, Instance) and owner.is_plain):
             return owner.fully_known or (isinstance(owner, Dict) and found is not MISSING)
         if _FROM_THE_LAUNCH.search(name) and name not in getattr(owner, "slots", ()):
@@ -191,6 +199,11 @@ class Cautious(Evaluator):
                 if isinstance(one, Function | Partial | Dict | List) or type(one) in (Instance, Record):
                     one.expose()
         return result if _FROM_THE_LAUNCH.search(name) else _doubted(result)
+
+
+def _unless_placeholder(value: Value) -> Value:
+    text = constant(value)
+    return SOMETHING if isinstance(text, str) and _TO_FILL_IN.search(text) else value
 
 
 def _doubted(value: Value) -> Value:

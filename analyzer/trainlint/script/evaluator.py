@@ -39,6 +39,7 @@ from trainlint.script.values import (
     Site,
     Unknown,
     Value,
+    constant,
     doubt_of,
     each,
     expose_all,
@@ -54,6 +55,7 @@ from trainlint.script.values import (
 MAX_STEPS = 400_000
 FIRST_BACKWARD = Hidden("when the first backward pass happened")
 
+PHASE = Hidden("when a library calls the function that is being tried")
 
 _READS = re.compile(
     r"(pprint|logging|wandb|json)\.|builtins\.(repr|id)$|dataclasses\.(fields|is_)|.*(dump|to_yaml|telemetry)$"
@@ -124,6 +126,8 @@ class Evaluator:
         self.lost_calls = 0
         self.may_have_ended = False
         """Some path has exited with success."""
+        self.passed: set[Span] = set()
+        """The `raise` statements that evaluation went on behind."""
         self.may_be_empty: set[Span] = set()
         """The loops that are only taken to run."""
         self.outside_calls: dict[str, Call] = {}
@@ -371,6 +375,7 @@ class Evaluator:
         if self.mutes or may_catch(self.expected, crash.error):
             return False
         self.site = site or self.site
+        crash = replace(crash, phase=constant(self.contexts[PHASE]) or crash.phase)
         self.trace.record(Suspicion(crash, self.is_decided), (crash.kind, self.site, self.is_decided))
         return True
 

@@ -81,11 +81,11 @@ def read_attribute(ev: Evaluator, owner: Value, name: str, site: Site) -> None:
         used_none(ev, owner, f"object has no attribute '{name}'", site, "AttributeError")
     elif isinstance(owner, Dict) and owner.attribute_access and not isinstance(site.node, ast.Call):
         _lacks(ev, owner, name, "AttributeError", f"the config has no key '{name}'", site)
-    elif isinstance(owner, Instance) and owner.is_plain and ev.trusts(owner):
+    elif isinstance(owner, Instance) and (name in owner.never_has or (owner.is_plain and ev.trusts(owner))):
         classes = [entry for entry in (owner.cls.mro if owner.cls else ()) if isinstance(entry, Class)]
         there = tuple(name for holder in (owner, *classes) for name in names_in(holder))
         message = f"'{owner.class_name}' object has no attribute '{name}'"
-        advice = "" if owner.cls else f"declare `--{name}`, or set the attribute"
+        advice = owner.never_has.get(name) or ("" if owner.cls else f"declare `--{name}`, or set the attribute")
         ev.suspect(Crash("attribute", "AttributeError", message, (), name, there, advice), site)
 
 

@@ -177,6 +177,9 @@ class Instance(Obj):
     A library models its class with a subclass: `call_x(call)` is the method `x`, and `get_x()` the attribute.
     """
 
+    never_has: Mapping[str, str] = {}
+    """Attributes that the library's class certainly lacks and that people look for there, with what to do instead."""
+
     def __init__(self, ev: Evaluator, base: str = "") -> None:
         super().__init__()
         self.ev = ev
@@ -289,6 +292,8 @@ class Instance(Obj):
             return self.cls or External(self.base)
         if name == "__dict__":
             return self.as_dict()
+        if name in self.never_has:
+            return value
         found = self.defined(name)
         if not found and self.overrides("__getattr__") and not name.startswith("__"):
             with ev.muted():

@@ -90,6 +90,7 @@ def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
         is_check = not node.orelse and stop in (last, getattr(last, "value", last))
         if not (raised.is_suspected and is_check and ev.process.argv is not None):
             raise
+        ev.passed.add(frame.scope.code.span(stop or last))
     finally:
         ev.guards.pop()
 

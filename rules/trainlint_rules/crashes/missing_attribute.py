@@ -5,7 +5,8 @@ from trainlint_rules.crashes._crash import ReportsCrashes
 class MissingAttribute(ReportsCrashes, Rule):
     """The run reads an attribute that its parsed arguments, or an object of its own class, never get.
 
-    An object that was handed to code which trainlint does not follow is not judged.
+    An object that was handed to code which trainlint does not follow is not judged. It is also reported where a
+    model under DDP is asked for `save_pretrained`, `config` or `generate`, which only its `module` has.
 
     ## Example
 

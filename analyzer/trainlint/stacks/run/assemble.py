@@ -60,6 +60,7 @@ def assemble(state: RunState) -> Run:
     _settle(state)
     plan, launch, ev, fact = state.plan, state.plan.launch, state.ev, state.fact
     trace = tuple(replace(event, what=what) for event in state.trace.events(object) if (what := _public(state, event)))
+    crashes = tuple(crashes_of(state))
     run = Run(
         entry=plan.entry,
         launch=launch,
@@ -110,7 +111,7 @@ def assemble(state: RunState) -> Run:
         complete=state.complete,
         stand_ins=tuple(stand_in.reason for stand_in in state.trace.of(StandIn)),
         trace=trace,
-        crashes=tuple(crashes_of(state)),
+        crashes=crashes,
         out_of_steps=steps > MAX_STEPS,
         steps=steps,
     )

@@ -29,6 +29,8 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
         if isinstance(event.what, Suspicion):
             kind = event.what.crash.kind
             first, second = suspects.pop((kind, event.span), None), confirmed.get((kind, event.span))
+            if first and not second and event.span in state.ev.passed:
+                state.uncheck("with these settings the script may stop here", event.span)
             # What a failed check guards against is the same fault again.
             if not first or not second or (is_refused and kind not in _ON_ANY_VALUES):
                 continue
@@ -38,9 +40,8 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
             seen.add(fault)
             is_refused |= kind in ("raise", "flag")
         if isinstance(crash, Crash):
-            yield replace(
-                crash, span=crash.span or event.span, reached=reached, phase=_phase(event, loops, has_trained)
-            )
+            phase = _phase(event, loops, has_trained) if crash.phase == "at start-up" else crash.phase
+            yield replace(crash, span=crash.span or event.span, reached=reached, phase=phase)
 
 
 def _suspects(state: RunState, training: Sequence[Span]) -> dict[tuple[str, Span | None], Fact[bool]]:

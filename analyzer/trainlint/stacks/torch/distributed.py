@@ -150,17 +150,26 @@ def use_ddp(state: RunState, find_unused: Value, static_graph: Value = FALSE) ->
     state.note(keys.DDP_STATIC_GRAPH, truthy(static_graph))
 
 
+class _Replicated(Engine):
+    """DDP and DataParallel, unlike the sharding wrappers, pass no attribute on to the model."""
+
+    never_has = dict.fromkeys(
+        ("config", "generate", "save_pretrained", "push_to_hub", "gradient_checkpointing_enable", "merge_and_unload"),
+        "reach the model through the wrapper's `.module`",
+    )
+
+
 @library.function("torch:DistributedDataParallel")
 def _ddp(state: RunState, call: Call, name: str) -> Value:
     state.note(keys.SHARDING, state.here("ddp", "the model is wrapped in DDP", call.span))
     use_ddp(state, call.get(None, "find_unused_parameters", FALSE), call.get(None, "static_graph", FALSE))
     state.note(BYPASSES_DDP, TRUE)
-    return Engine(state, name).wrap(call.get(0, "module"))
+    return _Replicated(state, name).wrap(call.get(0, "module"))
 
 
 @library.function("torch:DataParallel")
 def _data_parallel(state: RunState, call: Call, name: str) -> Value:
-    return Engine(state, name).wrap(call.get(0, "module"))
+    return _Replicated(state, name).wrap(call.get(0, "module"))
 
 
 @library.function("torch:convert_sync_batchnorm")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from trainlint.model import Cause, Doubt, Fact, ModelLoad, Reason, RejectedArgument
+from trainlint.model import Cause, Crash, Doubt, Fact, ModelLoad, Reason, RejectedArgument
+from trainlint.script.containers import List
 from trainlint.script.convert import to_fact
 from trainlint.script.functions import Function
 from trainlint.script.objects import Class
@@ -82,6 +83,14 @@ def from_config(state: RunState, cls: Value, call: Call) -> Value:
 
 
 def from_pretrained(state: RunState, cls: Value, call: Call) -> Value:
+    path = call.get(0, "pretrained_model_name_or_path")
+    if (
+        isinstance(path, List)
+        and not (path.exposed or state.ev.handlers)
+        and (listed := reasons_of(*path.contents.items))
+    ):
+        message = "`from_pretrained` takes one path or hub id, and is given a list"
+        state.ev.crash(Crash("operation", "HFValidationError", message, listed, advice="give it one string"), call.site)
     given = call.keywords.get("config", NONE)
     config = given if isinstance(given, ModelConfig) else _saved_config(state, cls, call)
     if config is given:

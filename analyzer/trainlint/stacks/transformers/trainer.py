@@ -25,6 +25,7 @@ from trainlint.script.values import (
     Items,
     Unknown,
     Value,
+    constant,
     doubt_of,
     each,
     is_none,
@@ -38,6 +39,7 @@ from trainlint.stacks.core.keywords import check_keywords, lacks_attribute, repo
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import INTEGER
+from trainlint.stacks.torch.feeding import feed, try_out
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.optim import Optimizer, check_numbers, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, optimize
@@ -176,9 +178,17 @@ class Trainer(Modelled):
         engine = distribution.distribute(state, model, strategy)
         ev.call_method(engine, "train", Call())
         self._tell_callbacks(model, ("on_train_begin", "on_epoch_begin", "on_step_begin"))
+        self._try_own_functions(args)
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
         overrides.check_loss_scale(self, model)
         self._tell_callbacks(model, ("on_train_end",))
+
+    def _try_own_functions(self, args: TrainingArguments) -> None:
+        is_stock = self.base.startswith("transformers.") and "data_collator" not in self.slots
+        if is_stock and not any(map(self.overrides, ("get_train_dataloader", "evaluate", "evaluation_loop"))):
+            feed(self.ev, self.given.get(None, "train_dataset"), self.given.get(None, "data_collator"))
+            if any(constant(args[name]) in ("steps", "epoch") for name in ("eval_strategy", "evaluation_strategy")):
+                try_out(self.ev, self.given.get(None, "compute_metrics"), "at its first evaluation or save")
 
     def _refuse_optimizers(self, optimizer: Value, args: TrainingArguments) -> None:
         """Read in trainer.py: with FSDP in 4.34.1 to 5.27.1, and with DeepSpeed up to 4.45.2."""
