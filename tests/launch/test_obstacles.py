@@ -147,6 +147,12 @@ def test_a_missing_script(tmp_path, script, severity, named, advice):
         ("python $SCRIPT --learning_rate 1", {}),
         ("$LAUNCHER train.py", {}),
         ("docker run image torchrun train.py", {}),
+        ("docker run image swift sft --model m", {}),
+        ('ssh node "torchrun --nnodes 2 train.py --deepspeed ds.json"', {}),
+        ('ssh $H "cd $D&&$E/bin/python train.py; echo done"', {}),
+        ("""tmux new -d "bash -c 'deepspeed fit.py --lr 1'" """, {}),
+        ("pdsh -w a,b 'torchrun -m app.fit --learning_rate 1'", {}),
+        ("ssh node 'llamafactory-cli train sft.yaml'", {}),
     ],
 )
 def test_a_launch_that_may_start_is_not_checked(tmp_path, script, files):
@@ -154,7 +160,19 @@ def test_a_launch_that_may_start_is_not_checked(tmp_path, script, files):
     assert (findings(found), [problem.cause for problem in found.problems]) == ([], [Cause.NOT_FOLLOWED])
 
 
-@pytest.mark.parametrize("script", ["python plot.py", "python $TOOL a", "$EDITOR notes.py", "pip install deepspeed"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python plot.py",
+        "python $TOOL a",
+        "$EDITOR notes.py",
+        "pip install deepspeed",
+        'echo "usage: torchrun train.py"',
+        'ssh node "python plot.py"',
+        'ssh node "tail train.py"',
+        'pkill -f "python train.py"',
+    ],
+)
 def test_other_commands_are_passed_over(tmp_path, script):
     found = find(tmp_path, script)
     assert (found.launches, found.problems) == ((), ())

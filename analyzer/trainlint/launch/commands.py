@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from trainlint.launch import grammars
 from trainlint.launch.accelerate_launcher import under_accelerate
@@ -39,6 +40,7 @@ _LAUNCHERS: dict[str, Launcher] = {
     "torch.distributed.launch": "torch.distributed.launch",
     "torchrun": "torchrun",
 }
+_ONLY_NAME_COMMANDS = ("git", "pgrep", "pkill", "sed")
 _TOOL_ENTRY = re.compile(r"(?:^|[./])(?:(axolotl|swift)[./]cli|(trl)[./]scripts)[./](\w+)(?:\.py)?$")
 
 
@@ -60,15 +62,21 @@ def read_launch(context: Context) -> Launch | None:
 def _note_unknown_program(context: Context) -> None:
     """A program that is not known, or is not followed, may start a run."""
     command, program = context.command, context.command.fields[0]
-    names = [program_name(field) for field in command.fields[1:]]
-    has_script = any(name.endswith(".py") for name in names)
+    # One word may hold a whole command, as in `ssh node "torchrun train.py"`.
+    parts = [part for field in command.fields[1:] for part in field.find_all(r"""[^\s;&|()"']+""")]
+    names = [program_name(part) for part in parts]
+    has_target = any(name.endswith(".py") or name == "-m" for name in names)
+    has_tool = any(name in TOOLS and after in SUBCOMMANDS[TOOLS[name][0]] for name, after in pairwise(names))
+    may_train = has_target and (not program.known or any(map(is_launcher, names)))
+    if program_name(program) in _ONLY_NAME_COMMANDS:
+        return
     if program.limit:
         reason = f"what this command starts is unknown because of {program.limit}"
         context.problems.append(Problem(command.span, reason, Cause.LIMIT))
-    elif has_script and not program.known and looks_like_training(command.words):
-        context.problems.append(Problem(command.span, "the program that this command starts is only known at run time"))
-    elif has_script and any(map(is_launcher, names)) and looks_like_training(command.words):
-        context.problems.append(Problem(command.span, f"what `{program_name(program)}` starts is not followed"))
+    elif has_tool or (may_train and looks_like_training([part.word() for part in (program, *parts)])):
+        unknown = "the program that this command starts is only known at run time"
+        reason = f"what `{program_name(program)}` starts is not followed" if program.known else unknown
+        context.problems.append(Problem(command.span, reason))
 
 
 def _read(context: Context, name: str, words: Sequence[Word]) -> Launch | None:
