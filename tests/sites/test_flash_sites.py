@@ -193,6 +193,9 @@ def test_a_helper_or_base_class_in_another_module_guards():
         ("try:\n    from flash_attn.cute import flash_attn_func as f\nexcept ImportError:\n    f = None", "f", "abc"),
         ("f = None\ndef load():\n    global f\n    from flash_attn import flash_attn_func as g\n    f = g", "f", "abc"),
         ("f = None\ndef load():\n    global f\n    from flash_attn import flash_attn_func as f", "f", "abc"),
+        ("import flash_attn", "getattr(flash_attn, 'flash_attn_func')", "abc"),
+        ("import flash_attn as fa\nf = getattr(fa, 'flash_attn_varlen_func', None)", "f", "abc"),
+        ("import other\nf = getattr(other, 'flash_attn_func')", "f", ""),
         ("from flash_attn.bert_padding import unpad_input", "unpad_input", ""),
         ("from .flash_attn_triton import flash_attn_func", "flash_attn_func", ""),
         ("def flash_attn_func(*args): ...", "flash_attn_func", ""),
@@ -201,6 +204,27 @@ def test_a_helper_or_base_class_in_another_module_guards():
 def test_kernels_and_their_tensors(imports, callee, tensors):
     sites = scan(f"{imports}\ndef attend(a, b, c, d):\n    {callee}(a, b, c, d)").flash_calls
     assert "".join(tensor.text for site in sites for tensor in site.tensors) == tensors
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def run(f, q, k, v):\n    CAST\n    f(q, k, v)\ndef attend(q, k, v): run(flash_attn_func, q, k, v)",
+        "def run(q, k, v, *, f):\n    CAST\n    f(q, k, v)\n"
+        "def a(q, g): run(q, q, q, f=g)\ndef b(q): a(q, flash_attn_func)",
+        "class A:\n  def __init__(self, f): self.core = f\n"
+        "  def run(self, q, k, v):\n    CAST\n    self.core(q, k, v)\n"
+        "a = A(flash_attn_func)",
+    ],
+)
+def test_a_kernel_that_is_passed_is_judged_where_it_is_called(code):
+    assert guarded(HEAD + code.replace("CAST", "pass")) == [False]
+    assert guarded(HEAD + code.replace("CAST", CAST)) == [True]
+
+
+def test_a_kernel_that_is_handed_to_other_code_is_listed_as_not_checked():
+    file = scan(f"{HEAD}import inspect, ring\ninspect.signature(flash_attn_func)\nring.run(flash_attn_func, q, k, v)")
+    assert [problem.span.line for problem in file.problems] == [5]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

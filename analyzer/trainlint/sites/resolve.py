@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -151,6 +151,16 @@ class Resolver:
                 found += [base for base in bases if base not in found]
         return found
 
+    def receivers(self, call: ast.Call, scope: Scope, slot: int | str) -> Iterator[Binding]:
+        """The parameters in this file that take the call's argument at this position, or of this name."""
+        for callee in self.values(call.func, scope):
+            is_class = isinstance(callee, Scope) and callee.is_class
+            for function in self.attribute(callee, "__init__", scope) if is_class else [callee]:
+                if isinstance(function, Scope) and function.file is scope.file:
+                    names = [name for name in function.parameters if name not in ("self", "cls")]
+                    for name in names[slot : slot + 1] if isinstance(slot, int) else [slot]:
+                        yield from (binding for binding in function.named(name) if binding.kind == "parameter")
+
     def _named(self, scope: Scope, name: str, position: Position) -> list[Value]:
         bindings = scope.reaching(name, position)
         return self._bound(bindings) if bindings else self._starred(scope, name)
@@ -163,7 +173,8 @@ class Resolver:
         assert outer
         if outer.is_class and function.parameters[:1] == [binding.name] and not _decorated(function, "staticmethod"):
             return [Instance(outer)]
-        return [*(self.values(binding.value, outer) if binding.value else ()), None]
+        default = [(binding.value, outer)] if binding.value else []
+        return [*_union(self.values(*given) for given in (*default, *binding.passed)), None]
 
     def _result(self, callee: Value, call: ast.Call, scope: Scope) -> list[Value]:
         if isinstance(callee, Scope):
@@ -177,6 +188,9 @@ class Resolver:
             return [External(f"{name}.forward") if _uses_kernel(callee, call) else None]
         if name == "importlib.import_module" and call.args and isinstance(call.args[0], ast.Constant):
             return self._import(str(call.args[0].value), scope)
+        if name == "getattr" and len(call.args) > 1 and isinstance(key := call.args[1], ast.Constant):
+            found = (self.attribute(owner, str(key.value), scope) for owner in self.values(call.args[0], scope))
+            return _union([*found, *(self.values(default, scope) for default in call.args[2:])])
         if name == "super" and scope.parent and scope.parent.is_class:
             return [Instance(base) for base in self.lineage(scope.parent)[1:2] if isinstance(base, Scope)] or [None]
         if not call.args or (name != "functools.partial" and name not in _TRANSPARENT):

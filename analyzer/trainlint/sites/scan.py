@@ -19,6 +19,12 @@ from trainlint.sources.workspace import Unreadable, Workspace
 
 _TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|\\w*{targets.KERNEL_NAME}|unpad_input|(?:varlen_)?fwd")
 _PREFIX = string.ascii_lowercase + string.digits + "_"
+# Calls that only look at a kernel, or wrap it in a way that the resolver follows.
+_NEVER_CALLS = re.compile(
+    r"signature|get\w*(?:spec|attr|file|module)|hasattr|callable|isinstance|print"
+    r"|partial|compile|disable|staticmethod|wraps"
+)
+_HANDED_ON = "this flash-attn kernel is handed to code that is not followed, so its inputs are not checked"
 _TOO_COMPLEX = "too tangled to find all its checkpoint and flash-attn calls"
 
 
@@ -55,12 +61,13 @@ class _Scan:
         self.flash_calls: list[FlashSite] = []
         self.enable_calls: list[EnableSite] = []
         self.unpads: list[UnpadSite] = []
+        self._handed: set[ast.expr] = set()
         self._resolver = resolver
         self._wary = WaryResolver(resolver)
 
     def run(self) -> None:
         self._load_first_mentions()
-        while found := {binding.name for binding in [*self.file.bindings] if self._is_new_alias(binding)}:
+        while found := self._new_aliases():
             self.aliases |= found
             for name in sorted(found):
                 self.file.load_matches(word(name))
@@ -79,6 +86,8 @@ class _Scan:
             if targets.is_hinted_import(statement):
                 file.load_at(names.start())
         file.load_matches(targets.ENABLE_NAME + r"(?<!def gradient_checkpointing_enable)\s*\(")
+        for name in re.finditer(targets.KERNEL_NAME + "[\"']", file.module.text.content):  # For `getattr`.
+            file.load_at(name.start())
         for pattern in (targets.CHECKPOINT_NAME, targets.KERNEL_NAME, r"unpad_input\b", r"fwd\b"):
             for name in re.finditer(pattern + r"(?![ \t]*[.[])", masked):
                 prefix = _PREFIX if pattern is targets.KERNEL_NAME else ""
@@ -87,6 +96,25 @@ class _Scan:
                     before.endswith(".") and not before.endswith(("import torch.utils.", "from torch.utils."))
                 ):
                     file.load_at(name.start())
+
+    def _new_aliases(self) -> set[str]:
+        for call, scope in [*self.file.calls]:
+            arguments = [*enumerate(call.args), *((keyword.arg or "", keyword.value) for keyword in call.keywords)]
+            for slot, argument in arguments if not _NEVER_CALLS.fullmatch(last_name(call.func)) else ():
+                if argument not in self._handed and self._is_kernel(argument, scope):
+                    self._hand_on(argument, scope, [*self._resolver.receivers(call, scope, slot)])
+        return {binding.name for binding in [*self.file.bindings] if self._is_new_alias(binding)}
+
+    def _is_kernel(self, node: ast.expr, scope: Scope) -> bool:
+        values = self._resolver.values(node, scope) if self._may_lead_to_target(node) else ()
+        return any(isinstance(value, External) and targets.is_kernel(value.name) for value in values)
+
+    def _hand_on(self, kernel: ast.expr, scope: Scope, parameters: list[Binding]) -> None:
+        self._handed.add(kernel)
+        for parameter in parameters:
+            parameter.passed += ((kernel, scope),)
+        if not parameters:
+            self.file.problems.append(Problem(self.file.module.span(kernel), _HANDED_ON))
 
     def _is_new_alias(self, binding: Binding) -> bool:
         if binding.name in self.aliases or binding.name == "*":
@@ -97,7 +125,7 @@ class _Scan:
         elif binding.kind == "definition":
             if not any(map(self._may_lead_to_target, self.file.inner[binding.node].returns)):
                 return False
-        elif not (binding.value and self._may_lead_to_target(binding.value)):
+        elif not (binding.passed or (binding.value and self._may_lead_to_target(binding.value))):
             return False
         return any(map(self._gives_target, self._resolver.binding(binding)))
 

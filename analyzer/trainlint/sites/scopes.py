@@ -69,6 +69,8 @@ class Binding:
     owner: ast.expr | None = None
     imported: str = ""
     """The dotted name, with leading dots for a relative import."""
+    passed: tuple[tuple[ast.expr, Scope], ...] = ()
+    """For a parameter, the arguments that hand it a kernel."""
 
 
 @dataclass(eq=False)
@@ -143,5 +145,5 @@ def names_in(node: ast.AST) -> Iterator[str]:
 
 @lru_cache(maxsize=MAX_REMEMBERED_EXPRESSIONS)
 def last_names_in(node: ast.expr) -> frozenset[str]:
-    """Remembered, since an edit leaves most of a file's parsed functions as they were."""
-    return frozenset(map(last_name, ast.walk(node)))
+    """With the strings, for `getattr`. Remembered, since an edit leaves most of a file's functions as they were."""
+    return frozenset(str(part.value) if type(part) is ast.Constant else last_name(part) for part in ast.walk(node))
