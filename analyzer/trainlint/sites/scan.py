@@ -21,7 +21,7 @@ _TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|\\w*{targets.KERNEL_NAME}|
 _PREFIX = string.ascii_lowercase + string.digits + "_"
 # Calls that only look at a kernel, or wrap it in a way that the resolver follows.
 _NEVER_CALLS = re.compile(
-    r"signature|get\w*(?:spec|attr|file|module)|hasattr|callable|isinstance|print"
+    r"signature|get\w*(?:spec|attr|file|module)|hasattr|callable|is\w+|print"
     r"|partial|compile|disable|staticmethod|wraps"
 )
 _HANDED_ON = "this flash-attn kernel is handed to code that is not followed, so its inputs are not checked"
