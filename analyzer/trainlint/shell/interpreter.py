@@ -32,6 +32,7 @@ from trainlint.sources.shell.limits import (
     PastLimit,
     ScriptError,
 )
+from trainlint.sources.shell.parser import loose_commands, parse
 from trainlint.sources.shell.syntax import (
     Block,
     Case,
@@ -44,8 +45,6 @@ from trainlint.sources.shell.syntax import (
     Simple,
     Statement,
     While,
-    loose_commands,
-    parse,
 )
 from trainlint.sources.text import decode
 from trainlint.sources.workspace import Unreadable, Workspace

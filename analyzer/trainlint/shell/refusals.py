@@ -8,7 +8,8 @@ from trainlint.model import Fact, Obstacle, Reason, Remedy, Span, UseLfLineEnds
 from trainlint.shell.chars import Chars, Piece, Place, Source
 from trainlint.shell.command import Command
 from trainlint.sources.discovery import kind_of
-from trainlint.sources.shell.syntax import Script, loose_commands, parse
+from trainlint.sources.shell.parser import loose_commands, parse
+from trainlint.sources.shell.syntax import Script
 
 _OTHER_SHELL = re.compile(r"#!(?!.*\b(?:ba|da)?sh\b)")
 _TEMPLATE = re.compile(r"(?<!\$)\{[{%]|^\.\.\.$")
