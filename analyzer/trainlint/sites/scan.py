@@ -99,7 +99,8 @@ class _Scan:
 
     def _new_aliases(self) -> set[str]:
         for call, scope in [*self.file.calls]:
-            arguments = [*enumerate(call.args), *((keyword.arg or "", keyword.value) for keyword in call.keywords)]
+            arguments: list[tuple[int | str, ast.expr]] = [*enumerate(call.args)]
+            arguments += ((keyword.arg or "", keyword.value) for keyword in call.keywords)
             for slot, argument in arguments if not _NEVER_CALLS.fullmatch(last_name(call.func)) else ():
                 if argument not in self._handed and self._is_kernel(argument, scope):
                     self._hand_on(argument, scope, [*self._resolver.receivers(call, scope, slot)])
