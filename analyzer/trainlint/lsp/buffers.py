@@ -15,7 +15,7 @@ from trainlint.sources.discovery import kind_of
 from trainlint.sources.documents import read_document
 from trainlint.sources.notebook import read_notebook
 from trainlint.sources.python import read_module
-from trainlint.sources.shell import syntax
+from trainlint.sources.shell.parser import parse
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -92,7 +92,7 @@ def syntax_problem(path: str, workspace: Workspace) -> Problem | None:
             case "shell":
                 # CRLF line ends are a fault for a rule to report, and no sign of a half-typed script.
                 text = Text(path, workspace.parsed(path, decode).content.replace("\r\n", "\n"))
-                if error := syntax.parse(text.content).error:
+                if error := parse(text.content).error:
                     return Problem(text.span(error.offset, error.offset), error.reason)
     except Unreadable as error:
         return error.problem

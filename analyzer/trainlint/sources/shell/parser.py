@@ -49,7 +49,8 @@ def parse(code: str) -> Script:
     except ScriptError as raised:
         error = raised
         tokens.append(Token("word", raised.offset, raised.offset, ""))
-    parser, statements, line_start, complete = _Parser(tokens), [], 0, 0
+    statements: list[Statement] = []
+    parser, line_start, complete = _Parser(tokens), 0, 0
     try:
         while parser.skip_lines():
             line_start, complete = parser.index, len(statements)
