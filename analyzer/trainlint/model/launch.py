@@ -132,6 +132,8 @@ class Launch:
     """The Python scripts that run before it."""
     folders: tuple[str, ...] = ()
     """Those that earlier commands make."""
+    may_get_more: bool = False
+    """The script reads `"$@"`, which is taken to be empty, so its user may add to `arguments`."""
 
 
 @dataclass(frozen=True, slots=True)

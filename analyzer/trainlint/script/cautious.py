@@ -17,8 +17,10 @@ from trainlint.script.containers import Dict, List
 from trainlint.script.evaluator import PERHAPS_ANYTHING, Evaluator, usable
 from trainlint.script.functions import Frame, Function, Partial, Scope
 from trainlint.script.imports import ProjectModule
-from trainlint.script.objects import Class, Instance, Record
+from trainlint.script.objects import Class, Instance, Record, Super
 from trainlint.script.process import Process
+from trainlint.script.stdlib.argparse import Parser
+from trainlint.script.stdlib.system import Environment
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -29,6 +31,7 @@ from trainlint.script.values import (
     Either,
     External,
     Items,
+    Native,
     Obj,
     Unknown,
     Value,
@@ -37,7 +40,9 @@ from trainlint.script.values import (
     options,
 )
 
-_FROM_THE_LAUNCH = re.compile(r"rank|main_process|process_(zero|index)|world_size|num_processes|available$|^training$")
+_FROM_THE_LAUNCH = re.compile(
+    r"^(get_|global_)?rank$|main_process|process_(zero|index)|world_size|num_processes|available$"
+)
 """Of the libraries' answers, those that their models know and do not just suppose."""
 _APPROXIMATED = re.compile(r"builtins\.(next|set|frozenset)$|os\.path\.(exists|isfile|isdir)$|addict\.|box\.")
 _IMPORTS_UNSEEN = re.compile(r"import_module$|__import__$|spec_from_|^(runpy|pkgutil|imp)\.")
@@ -166,7 +171,8 @@ class Cautious(Evaluator):
             result = super().call(callee, replace(call, more_keywords=True, written=False))
             return _doubted(result) if callee.has_gaps else result
         if not isinstance(callee, External):
-            return super().call(callee, call)
+            result = super().call(callee, call)
+            return _doubted(result) if isinstance(callee, Instance) and not callee.cls else result
         name, result = callee.name, super().call(callee, call)
         if _IMPORTS_UNSEEN.search(name) and not isinstance(result, ProjectModule):
             self.importer.expose_registries()
@@ -175,7 +181,8 @@ class Cautious(Evaluator):
         if name == "builtins.isinstance":
             is_plain = isinstance(call.get(0), Const | Dict | List) and _are_builtins(call.get(1))
             return result if is_plain or result.truth() else UNKNOWN
-        if _APPROXIMATED.match(name):
+        if _APPROXIMATED.match(name) or (name == "copy.deepcopy" and not isinstance(call.get(0), Dict | Const)):
+            result.expose()
             call.expose()
             return _doubted(result)
         if name.partition(".")[0] in sys.stdlib_module_names or self.libraries[0].knows(name):
@@ -188,9 +195,13 @@ class Cautious(Evaluator):
             return _doubted(result) if name in ("exists", "is_file", "is_dir") else result
         if isinstance(receiver, Dict) and receiver.attribute_access and name not in dir(dict):
             receiver.expose()
-        is_own = isinstance(receiver, Instance) and (receiver.is_plain or receiver.overrides(name))
-        is_library = isinstance(receiver, Instance) and not is_own and not receiver.base.startswith("argparse")
-        return self._from_library(name, call, result) if is_library and "parse" not in name else result
+        if isinstance(receiver, Instance):
+            is_library = not (receiver.is_plain or receiver.overrides(name) or isinstance(receiver, Parser))
+        elif isinstance(receiver, Super | Class):
+            is_library = isinstance(self.find_attribute(receiver, name), Native) and "parse" not in name
+        else:
+            is_library = not isinstance(receiver, Dict | List | External | Unknown | ProjectModule | Environment)
+        return self._from_library(name, call, result) if is_library else result
 
     def _from_library(self, name: str, call: Call, result: Value) -> Value:
         """A model of a library leaves out most of what it does with the project's functions and objects."""

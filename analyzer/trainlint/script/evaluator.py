@@ -184,7 +184,7 @@ class Evaluator:
 
     def call(self, callee: Value, call: Call) -> Value:
         if isinstance(callee, Either):
-            return self.for_each(usable(callee), lambda option: self.call(option, call))
+            return self._for_usable(callee, lambda option: self.call(option, call))
         if isinstance(callee, External):
             for library in self.libraries:
                 if result := library.call(callee.name, call):
@@ -199,7 +199,14 @@ class Evaluator:
         return callee.invoke(self, call) or self.outside(call, why=doubt_of(callee))
 
     def call_method(self, receiver: Value, name: str, call: Call) -> Value:
-        return self.for_each(usable(receiver), lambda option: self._call_method(option, name, call))
+        if not isinstance(receiver, Either):
+            return self._call_method(receiver, name, call)
+        return self._for_usable(receiver, lambda option: self._call_method(option, name, call))
+
+    def _for_usable(self, value: Value, action: Callable[[Value], Value]) -> Value:
+        # The test that chose an alternative may also have chosen the arguments that suit it.
+        with self.muted(isinstance(value := usable(value), Either)):
+            return self.for_each(value, action)
 
     def _call_method(self, receiver: Value, name: str, call: Call) -> Value:
         # Some methods tell a library what is going on by their name alone, as `backward` does.

@@ -135,7 +135,9 @@ class Function(Obj):
 
     def default(self, ev: Evaluator, name: str, node: ast.expr) -> Value:
         if name not in self._defaults:
-            self._defaults[name] = ev.evaluate(node, Frame(self.closure))
+            with ev.muted():  # Python evaluates it at the `def`, and in the scope of its class.
+                is_late = ev.cautious and not isinstance(node, ast.Constant)
+                self._defaults[name] = UNKNOWN if is_late else ev.evaluate(node, Frame(self.closure))
         return self._defaults[name]
 
     def attribute(self, ev: Evaluator, name: str) -> Value | None:

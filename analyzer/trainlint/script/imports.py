@@ -165,7 +165,12 @@ class Importer:
             assert folder
             if workspace.is_file(os.path.join(folder, "__init__.py")) and not self._may_hold(folder, part):
                 init = self._modules.get(folder)
-                if isinstance(init, ProjectModule) and init.scope and self.ev.trusts(init.scope):
+                if (
+                    isinstance(init, ProjectModule)
+                    and init.scope
+                    and self.ev.trusts(init.scope)
+                    and "__path__" not in init.scope.slots
+                ):
                     there = tuple(name.partition(".")[0] for name in workspace.list_dir(folder))
                     message = f"No module named '{'.'.join([os.path.basename(folder), *parts[count : count + 1]])}'"
                     self.ev.suspect(Crash("module", "ModuleNotFoundError", message, (), part, there), site)

@@ -144,7 +144,7 @@ class Class(Scope):
         for cls in reversed(self.mro):
             if isinstance(cls, Class) and cls.is_dataclass:
                 for name, annotation in cls.annotations.items():
-                    value = cls[name]
+                    value = cls.member(name)
                     spec = value if isinstance(value, Field) else Field(value)
                     found[name] = Field(spec.default, spec.factory, annotation, spec.metadata, spec.init)
         return found

@@ -10,7 +10,7 @@ from trainlint.masking import mask
 from trainlint.model import Crash, Reason
 from trainlint.script import definitions, faults, loops, narrowing
 from trainlint.script.containers import Dict, List
-from trainlint.script.functions import Frame, Scope, Suspended, guessed_context
+from trainlint.script.functions import Frame, Function, Scope, Suspended, guessed_context
 from trainlint.script.handlers import MAY_FAIL, caught_by, may_catch, recovering
 from trainlint.script.imports import whether_installed
 from trainlint.script.names import bind, set_name
@@ -244,9 +244,14 @@ def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: in
     if isinstance(manager, Suspended):
         return manager.around(ev, block)
     is_own = isinstance(manager, Instance) and manager.overrides("__enter__")
-    if is_own and ev.cautious:
+    swallows = last_name(getattr(item.context_expr, "func", item)) in _SWALLOW
+    if ev.cautious and isinstance(manager, Instance) and manager.cls:
         manager.expose()  # Its `__exit__` is not followed.
-    swallows = is_own or last_name(getattr(item.context_expr, "func", item)) in _SWALLOW
+        leave = manager.cls.member("__exit__")
+        returns = (
+            one.value for one in (leave.nodes() if isinstance(leave, Function) else ()) if isinstance(one, ast.Return)
+        )
+        swallows |= any(value and getattr(value, "value", True) for value in returns)
     with ev.context(guessed_context(ev, manager, item.context_expr, frame)), ev.keeping_contexts(), ev.muted(swallows):
         block(ev.call_method(manager, "__enter__", Call()) if is_own else manager)
     return None

@@ -163,6 +163,7 @@ class Expander:
         if name[0] == "!" and name != "!":
             return self._indirect(name[1:], index)
         if name in ("@", "*"):
+            self.shell.forwards_arguments |= not state.arguments
             return list(state.arguments)
         if name.isdigit():
             return [state.program, *state.arguments][int(name) : int(name) + 1] or self._missing_argument()

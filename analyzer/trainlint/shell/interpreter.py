@@ -87,6 +87,7 @@ class Interpreter:
         self.tested: set[str] = set()
         """The paths whose existence the script asks about."""
         self.may_inherit_ranks = False
+        self.forwards_arguments = False
         self.sources_unseen = False
         """Whether it sources a file that is not in view, other than to activate an environment."""
         self._scripts: list[str] = []

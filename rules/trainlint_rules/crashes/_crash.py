@@ -34,4 +34,7 @@ class ReportsCrashes:
         assert isinstance(self, Rule)
         for crash in run.crashes:
             if crash.kind == self.kind:
-                yield from report_crash(self, crash, self.advice)
+                yield from report_crash(self, self.placed(crash, run), self.advice)
+
+    def placed(self, crash: Crash, run: Run) -> Crash:
+        return crash

@@ -1,4 +1,6 @@
-from trainlint.model import Rule, Signature
+from dataclasses import replace
+
+from trainlint.model import Crash, Reason, Rule, Run, Signature
 from trainlint_rules.crashes._crash import ReportsCrashes
 
 
@@ -23,3 +25,7 @@ class RequiredArgument(ReportsCrashes, Rule):
     evidence = "cpu"
     signatures = (Signature(r"error: the following arguments are required: "),)
     kind = "flag"
+
+    def placed(self, crash: Crash, run: Run) -> Crash:
+        """At the command, which is the line to change."""
+        return replace(crash, span=run.entry, reasons=(*crash.reasons, Reason("the parser stops here", crash.span)))

@@ -169,6 +169,8 @@ class Parser(Instance):
         parsed = command_line.parse(specs, words, self.abbreviations)
         if self.ev.process.argv is None and not self.needs_flags() and not self.ev.process.flags_expected:
             parsed.doubt = ""
+        if self.ev.cautious and (self.has_gaps or _may_hide_flags(parsed, words)):
+            parsed.doubt = parsed.doubt or "the arguments or the parser's options may be others"
         if self.is_strict:
             owners = {id(option): declared for declared in declarations for option in declared.options}
             for option, flag, value in parsed.given:
@@ -278,6 +280,12 @@ class Parser(Instance):
         )
         for spelt, span, _ in command_line.refused(parsed) if self.is_strict else ():
             self.ev.trace.record(self.rejection(spelt, span, accepted), (spelt, span))
+
+
+def _may_hide_flags(parsed: Parsed, words: Items) -> bool:
+    """A word that is not known, such as `"$@"`, may stand for many, unless it is one flag's one value."""
+    values = [value for option, _, value in parsed.given if option.nargs is None]
+    return any(not isinstance(word, Const) and word not in values for word in words.items)
 
 
 @table.class_("argparse.ArgumentParser")

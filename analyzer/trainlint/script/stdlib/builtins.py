@@ -112,7 +112,7 @@ def _range(ev: Evaluator, call: Call, name: str) -> Value:
         return Items((SOMETHING,), sampled=True)
     if count <= (SAMPLED_LAYERS if ev.sampling_layers else MAX_UNROLLED):
         return Items(tuple(map(Const, numbers)))
-    samples = (*numbers[: SAMPLED_LAYERS - 1], numbers[-1]) if ev.sampling_layers else ()
+    samples = (*numbers[: SAMPLED_LAYERS - 1], numbers[-1]) if ev.sampling_layers and not ev.cautious else ()
     return Items(tuple(map(Const, samples)) or (SOMETHING,), sampled=True, length=count)
 
 

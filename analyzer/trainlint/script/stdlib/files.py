@@ -53,7 +53,7 @@ _YAML_READERS: dict[str, Reader] = {
 _EXTENDS_YAML = re.compile(r"constructor|_resolver|YAMLObject|add_to_loader_class")
 _DEEPSPEED_NAME = re.compile(r"deepspeed|zero|^ds[_-]", re.IGNORECASE)
 _CONFIG_FOLDER = re.compile(r"(conf|cfg|recipe|script|deepspeed|ds)[^/]*/|zero|ds_", re.IGNORECASE)
-_EXPONENT = re.compile(r"\d+(\.\d*)?e-?\d{1,2}")
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}")
 
 table: Table[Evaluator] = Table()
 
@@ -172,7 +172,10 @@ def _load(ev: Evaluator, call: Call, name: str) -> Value:
         # In a folder that is not there, it is more often part of a download.
         folder = os.path.dirname(absolute(ev, path) or "")
         is_config = is_config and (ev.process.workspace.is_dir(folder) or _CONFIG_FOLDER.search(str(constant(path))))
-        return read_settings(ev, path, reader, "config" if is_config else "", source.accepted)
+        settings = read_settings(ev, path, reader, "config" if is_config else "", source.accepted)
+        if ev.cautious and not is_json and (reader == "any-yaml" or _may_extend_yaml(ev)):
+            settings.expose()  # Such a loader may read `1e-4` as a number, or include other files.
+        return settings
 
     return each(source.path, read)
 

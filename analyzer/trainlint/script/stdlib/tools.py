@@ -74,7 +74,7 @@ def _dataclass(ev: Evaluator, call: Call, name: str) -> Value:
 @table.function("dataclasses.field")
 def _field(ev: Evaluator, call: Call, name: str) -> Value:
     init = call.get(None, "init", TRUE).truth() is not False
-    default = call.keywords.get("default", MISSING)
+    default = call.keywords.get("default", UNKNOWN if call.more_keywords else MISSING)
     return Field(default, call.keywords.get("default_factory"), None, call.get(None, "metadata"), init)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from trainlint.model import Crash, Event, Fact, Phase, Span, Step
+from trainlint.model import Crash, Event, Fact, Phase, Span, Step, Word
 from trainlint.script.cautious import Cautious
 from trainlint.script.evaluator import Suspicion
 from trainlint.stacks.core.state import RunState
@@ -20,11 +20,13 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
     training = next((event for event in events if event.what is Step.BACKWARD), None)
     loops = training.loops if training else ()
     suspects = _suspects(state, loops)
-    confirmed = _suspects(start(state.first_plan, state.ev.process.workspace, Cautious), loops) if suspects else {}
+    confirmed = _suspects(_second_opinion(state), loops) if suspects else {}
     seen: set[object] = set()
-    has_trained = is_refused = False
+    steps: set[Step] = set()
+    is_refused = False
     for event in events:
-        has_trained |= event is training
+        if isinstance(event.what, Step):
+            steps.add(event.what)
         crash, reached = event.what, event.reached
         if isinstance(event.what, Suspicion):
             kind = event.what.crash.kind
@@ -40,8 +42,16 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
             seen.add(fault)
             is_refused |= kind in ("raise", "flag")
         if isinstance(crash, Crash):
-            phase = _phase(event, loops, has_trained) if crash.phase == "at start-up" else crash.phase
+            phase = _phase(event, loops, steps) if crash.phase == "at start-up" else crash.phase
             yield replace(crash, span=crash.span or event.span, reached=reached, phase=phase)
+
+
+def _second_opinion(state: RunState) -> RunState:
+    launch = state.first_plan.launch
+    if launch and launch.may_get_more:
+        launch = replace(launch, arguments=(*launch.arguments, Word(None)))
+    # That a script is given the config beside it is only likely.
+    return start(replace(state.first_plan, launch=launch, trainer_config=None), state.ev.process.workspace, Cautious)
 
 
 def _suspects(state: RunState, training: Sequence[Span]) -> dict[tuple[str, Span | None], Fact[bool]]:
@@ -65,10 +75,13 @@ def _suspects(state: RunState, training: Sequence[Span]) -> dict[tuple[str, Span
     return found
 
 
-def _phase(event: Event[object], training: Sequence[Span], has_trained: bool) -> Phase:
+def _phase(event: Event[object], training: Sequence[Span], steps: set[Step]) -> Phase:
+    has_trained = Step.BACKWARD in steps
     if training and event.loops[:1] == tuple(training[:1]):
         is_in_step = event.loops[: len(training)] == tuple(training)
         if has_trained and (event.conditions or not is_in_step):
             return "at its first evaluation or save"
         return "in its first step"
-    return "after training" if has_trained else "at start-up"
+    if has_trained:
+        return "after training"
+    return "in its first step" if Step.FORWARD in steps and not training else "at start-up"

@@ -86,7 +86,10 @@ def _check_frozen(state: RunState, call: Call) -> None:
     if needs and not is_unseen and all(need.truth() is False for need in needs):
         message = "element 0 of tensors does not require grad and does not have a grad_fn"
         advice = "every weight is frozen: leave those that should learn trainable"
-        state.ev.suspect(Crash("operation", "RuntimeError", message, reasons_of(*needs), advice=advice), call.site)
+        state.ev.suspect(
+            Crash("operation", "RuntimeError", message, reasons_of(*needs), advice=advice, phase="in its first step"),
+            call.site,
+        )
 
 
 @library.function("unknown.backward")

@@ -119,7 +119,7 @@ class Pretrained(StockPart):
         body = self._body()
         if not body:
             return UNKNOWN
-        hidden = self.ev.item(self.ev.call(body, call), Const(0))
+        hidden = self.ev.item(self.ev.call(body, call.with_args(call.args)), Const(0))
         head = next((child for name, child in self.children() if is_head(name, child)), UNKNOWN)
         logits = self.ev.call(head, Call([hidden]))
         loss = result_of(self.state, UNKNOWN, [logits])

@@ -158,7 +158,7 @@ class Trainer(Modelled):
         own = self.overrides("create_optimizer") or self.overrides("create_optimizer_and_scheduler")
         note_optimizer(state, UNKNOWN if own else optimizers)
         self._refuse_optimizers(optimizers, args)
-        is_framework = state.plan.launch is not None and bool(state.plan.launch.tool)
+        is_framework = not ev.importer.files or state.framework not in (None, "trl")  # They convert text.
         if (
             is_none(optimizers)
             and not (own or is_framework or args.exposed)
