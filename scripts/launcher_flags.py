@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import argparse
 import ast
-import io
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from packaging.version import Version
 
 from tables.archive import Archive
-from tables.download import fetch, index_urls, sample
+from tables.download import fetch
+from tables.surfaces import surface_releases
 from tables.timeline import timeline, timelines, write_table
 
 DATA = Path(__file__).parents[1] / "analyzer" / "trainlint" / "knowledge" / "data"
@@ -81,56 +77,12 @@ def table_of(library: str, archives: list[Archive]) -> dict[str, object]:
     return table
 
 
-class RemoteFile(io.RawIOBase):
-    """A file on the index, of which only the parts that are read are downloaded."""
-
-    def __init__(self, session: Any, url: str) -> None:
-        self._session, self._url, self._position = session, url, 0
-        self._size = int(self._get("-1").headers["content-range"].rpartition("/")[2])
-
-    def _get(self, extent: str) -> Any:
-        return self._session.get(self._url, headers={"Range": f"bytes={extent}"}).raise_for_status()
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        start, end = self._position, self._size if size < 0 else min(self._position + size, self._size)
-        self._position = end
-        return bytes(self._get(f"{start}-{end - 1}").content) if end > start else b""
-
-
-def torch_excerpts(cache: Path) -> list[Archive]:
-    """Small wheels that hold only the launchers' files, since torch's own are huge."""
-    from unearth import PackageFinder
-
-    finder = PackageFinder(index_urls=index_urls(), ignore_compatibility=True)
-    packages = finder.find_all_packages("torch", allow_yanked=True)
-    links = {Version(one.version): one.link for one in packages if one.version and "macosx" in one.link.filename}
-    wanted = [version for version in sorted(links) if version >= Version(OLDEST["torch"]) and not version.is_prerelease]
-    archives = []
-    for version in sample(wanted, ends_of_minors=False):
-        path = cache / f"torch-{version}-launchers.whl"
-        if not path.exists():
-            with zipfile.ZipFile(RemoteFile(finder.session, links[version].url_without_fragment)) as wheel:
-                files = {name: wheel.read(name) for name in PARSERS["torch"]["torch.distributed.launch"]}
-            with zipfile.ZipFile(path, "w") as excerpt:
-                for name, content in files.items():
-                    excerpt.writestr(name, content)
-        archives.append(Archive(version.base_version, path))
-    return archives
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir()) / "trainlint-releases")
     cache = parser.parse_args().cache
     for library, oldest in OLDEST.items():
-        archives = torch_excerpts(cache) if library == "torch" else fetch(library, oldest, cache)
+        archives = surface_releases(library, cache) if library == "torch" else fetch(library, oldest, cache)
         write_table(DATA / f"{library}_launcher.json", table_of(library, archives), depth=2)
         print(f"wrote {library}", flush=True)
 

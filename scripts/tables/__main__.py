@@ -8,13 +8,15 @@ from pathlib import Path
 
 from tables.archive import Archive
 from tables.arguments import LIBRARIES, argument_table
+from tables.audit import disagreements
 from tables.deepspeed import schema_table
 from tables.download import fetch
 from tables.layers import layer_table
+from tables.surfaces import PACKAGES, surface_releases, surface_table
 from tables.timeline import write_table
 
 DATA = Path(__file__).parents[2] / "analyzer" / "trainlint" / "knowledge" / "data"
-TABLES = (*LIBRARIES, "deepspeed", "layers")
+TABLES = (*LIBRARIES, "deepspeed", "layers", *(f"surfaces/{name}" for name in PACKAGES))
 OLDEST = {
     "accelerate": "0.16",
     "deepspeed": "0.7",
@@ -34,7 +36,12 @@ def releases(library: str, cache: Path) -> list[Archive]:
 
 
 def regenerate(table: str, cache: Path) -> None:
-    if table == "layers":
+    if (name := table.removeprefix("surfaces/")) != table:
+        archives = surface_releases(name, cache)
+        write_table(DATA / f"{table}.json", surface_table(name, archives, cache), depth=1)
+        if denied := list(disagreements(name, archives[-1])):
+            raise SystemExit("\n".join([f"griffe reads {name} {archives[-1].version} otherwise:", *denied]))
+    elif table == "layers":
         write_table(DATA / "layers.json", layer_table(releases("transformers", cache)), depth=1)
     elif table == "deepspeed":
         write_table(DATA / "deepspeed.json", schema_table(releases(table, cache)), depth=2)

@@ -27,3 +27,15 @@ class Archive:
                 if member.isfile() and name.endswith(".py") and wanted(name) and (file := sdist.extractfile(member)):
                     sources[name] = file.read().decode()
         return sources
+
+    def opened(self) -> zipfile.ZipFile:
+        """As a wheel, whose index has each file's checksum."""
+        if self.path.suffix == ".whl":
+            return zipfile.ZipFile(self.path)
+        repacked = self.path.with_suffix(".zip")
+        if not repacked.exists():
+            with zipfile.ZipFile(partial := self.path.with_suffix(".partial"), "w") as wheel:
+                for name, source in self.sources(lambda name: "csrc/" not in name).items():
+                    wheel.writestr(name, source)
+            partial.rename(repacked)
+        return zipfile.ZipFile(repacked)

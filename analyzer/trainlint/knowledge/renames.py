@@ -1,4 +1,4 @@
-"""What took the place of an argument that a library removed."""
+"""What took the place of an argument or a definition that a library removed."""
 
 from __future__ import annotations
 
@@ -16,5 +16,6 @@ class Rename:
 
 
 def rename_of(name: str) -> Rename:
-    row = load("renames")["names"].get(name, {})
+    """Of an argument; of a module, by its dotted name; or of `package:name`, wherever in the package it was."""
+    row = load("renames")["definitions" if "." in name or ":" in name else "names"].get(name, {})
     return Rename(tuple(row.get("to", ())), row.get("advice", ""))

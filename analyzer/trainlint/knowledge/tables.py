@@ -14,12 +14,14 @@ from trainlint.model.versions import Release, Version, just_after, release
 
 T = TypeVar("T")
 
+DATA = os.path.join(os.path.dirname(__file__), "data")
+
 _release = cache(release)
 
 
 @cache
 def load(name: str) -> Any:
-    with open(os.path.join(os.path.dirname(__file__), "data", f"{name}.json"), encoding="utf-8") as file:
+    with open(os.path.join(DATA, f"{name}.json"), encoding="utf-8") as file:
         return json.load(file)
 
 
@@ -42,8 +44,11 @@ class Coverage:
 
 
 def coverage(table: str, version: Version) -> Coverage:
+    return covering(load(table)["releases"], version)
+
+
+def covering(tabled: list[str], version: Version) -> Coverage:
     """A version that lies between two tabled releases, as a `.dev0` does, may behave like either."""
-    tabled: list[str] = load(table)["releases"]
     numbers: list[Release] = [_release(one) for one in tabled]
     low, high = version.low, version.high
     in_development = version.exact and ".dev" in version.text

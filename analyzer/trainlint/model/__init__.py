@@ -20,6 +20,7 @@ from trainlint.model.finding import (
     UseLfLineEnds,
 )
 from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Obstacle, Plan, Slurm, Tool, Word
+from trainlint.model.mismatch import ImportedName, Mismatch
 from trainlint.model.reach import Reach
 from trainlint.model.rehearsal import Rehearsal
 from trainlint.model.rule import Rule, Signature
@@ -61,10 +62,12 @@ __all__ = [
     "Fsdp",
     "Gpu",
     "IgnoredSetting",
+    "ImportedName",
     "InsertLine",
     "Launch",
     "Launcher",
     "Loader",
+    "Mismatch",
     "MissingFile",
     "Model",
     "ModelLoad",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from trainlint.model.fact import Fact
+from trainlint.model.mismatch import Mismatch
 from trainlint.model.span import Reason, Span
 
 Phase: TypeAlias = Literal["at start-up", "in its first step", "at its first evaluation or save", "after training"]
@@ -28,6 +29,8 @@ class Crash:
     candidates: tuple[str, ...] = field(default=(), compare=False)
     """What is there instead."""
     advice: str = ""
+    mismatch: Mismatch | None = None
+    """Set where it is a library's release that decides."""
     span: Span | None = None
     """The line that raises. This and the following fields are filled in from the trace."""
     reached: Fact[bool] = field(default_factory=Fact)

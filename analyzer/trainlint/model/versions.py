@@ -37,6 +37,8 @@ class Version:
     source: Reason | None = None
     literal: Span | None = None
     """The version number of an exact pin, which a fix may rewrite."""
+    folder: str = ""
+    """The `site-packages` in which it is installed."""
 
     @staticmethod
     def exactly(library: str, text: str, source: Reason | None = None, literal: Span | None = None) -> Version:

@@ -16,6 +16,7 @@ from trainlint.script.containers import Dict, List, index_items, sample
 from trainlint.script.functions import Frame, Function
 from trainlint.script.handlers import MAY_FAIL, lineage, may_catch
 from trainlint.script.imports import Importer
+from trainlint.script.interfaces import Interfaces
 from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
 from trainlint.script.objects import Instance, Record, forced
@@ -90,6 +91,7 @@ class Evaluator:
         self.write = self.paths.write
         self.trace = Trace(self)
         self.libraries: list[Library] = [TableLibrary(self, TABLES)]
+        self.interfaces = Interfaces()
         self.importer: Importer = Importer(self)
         self.patches = Obj()
         """What the program has assigned to outside names."""

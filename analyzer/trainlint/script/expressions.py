@@ -59,6 +59,7 @@ def _name(ev: Evaluator, node: ast.Name, frame: Frame) -> Value:
 def _attribute(ev: Evaluator, node: ast.Attribute, frame: Frame) -> Value:
     owner = ev.evaluate(node.value, frame)
     ev.site = Site(frame.scope.code, node)
+    ev.interfaces.reads(owner, node.attr, ev.site)
     return ev.attribute(owner, node.attr, ev.site)
 
 
@@ -79,9 +80,11 @@ def _call(ev: Evaluator, node: ast.Call, frame: Frame) -> Value:
     if isinstance(function, ast.Name) and function.id in ("globals", "exec"):
         return _reflect(ev, function.id, frame.scope.globals)
     if isinstance(function, ast.Attribute):
-        receiver = ev.evaluate(function.value, frame)
-        return ev.call_method(receiver, function.attr, _arguments(ev, node, frame))
+        receiver, call = ev.evaluate(function.value, frame), _arguments(ev, node, frame)
+        ev.interfaces.calls(receiver, function.attr, call)
+        return ev.call_method(receiver, function.attr, call)
     callee, call = ev.evaluate(function, frame), _arguments(ev, node, frame)
+    ev.interfaces.calls(callee, "", call)
     faults.used_none(ev, callee, "object is not callable", call.site)
     return ev.call(callee, call)
 

@@ -190,6 +190,8 @@ class Importer:
         if site and len(parts) > 1 and self.locate(parts[0]) and (home := self._sure_home(parts)):
             self.load(package := os.path.join(home, parts[0]))
             self._check_module(package, parts[1:], site)
+        if site:
+            self.ev.interfaces.imports(dotted, site)
         changes, key = self.ev.process.changes, (IMPORTED, parts[0])
         if site and not self.ev.handlers and may_be_missing(changes[key]):
             self.ev.write(changes, key, Const(True, (Reason(f"{parts[0]} is imported", site.span),)))
@@ -218,6 +220,7 @@ class Importer:
                 found = self.ev.fail("ImportError") if found is MISSING else found or UNKNOWN
                 set_name(self.ev, alias.asname or alias.name, found, scope)
             else:
+                self.ev.interfaces.reads(module, alias.name, Site(scope.code, node))
                 set_name(self.ev, alias.asname or alias.name, self.ev.attribute(module, alias.name), scope)
 
     def _check_name(self, module: ProjectModule, node: ast.ImportFrom, name: str, site: Site) -> None:

@@ -46,6 +46,7 @@ def _assign(ev: Evaluator, node: ast.Assign, frame: Frame) -> None:
     value = ev.evaluate(node.value, frame)
     for target in node.targets:
         ev.site = Site(frame.scope.code, node)
+        ev.interfaces.unpacks(ev.site)
         bind(ev, target, value, frame)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from typing import TYPE_CHECKING
 
+from trainlint.model import Cause, Doubt
 from trainlint.script import faults
 from trainlint.script.containers import MAX_ITEMS, Dict, List, perhaps, sample
 from trainlint.script.convert import NotPlain, to_plain
@@ -255,8 +256,10 @@ def _hasattr(ev: Evaluator, call: Call, name: str) -> Value:
     attribute = constant(call.get(1))
     with ev.muted():
         found = ev.read(call.get(0), attribute) if isinstance(attribute, str) else UNKNOWN
+    if isinstance(attribute, str) and ev.interfaces.lacks(call.get(0), attribute):
+        return Const(False)
     if isinstance(found, External) or not isinstance(attribute, str):
-        return Unknown(f"it depends on whether a library has `{attribute}`")
+        return Unknown(Doubt(f"it depends on whether a library has `{attribute}`", Cause.LIBRARY))
     return derived(False if found is MISSING else None if may_be_missing(found) else True, found)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from dataclasses import replace
 
 from trainlint.model import Reason, Version
 from trainlint.sources.pins.libraries import LIBRARIES, normalise
@@ -39,7 +40,7 @@ def installed_versions(workspace: Workspace, python: str) -> dict[str, Version]:
         for name in workspace.list_dir(folder):
             match = _METADATA.fullmatch(name) if name.endswith("-info") else None
             if match and (library := normalise(match[1])) in LIBRARIES:
-                found.setdefault(library, []).append(Version.exactly(library, match[2], source))
+                found.setdefault(library, []).append(replace(Version.exactly(library, match[2], source), folder=folder))
         versions |= {library: spanning(copies) for library, copies in found.items()}
     return versions
 

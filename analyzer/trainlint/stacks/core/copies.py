@@ -25,6 +25,10 @@ def own_copy(process: Process, library: str) -> str | None:
     return next((folder for folder in folders if process.workspace.is_file(f"{folder}/__init__.py")), None)
 
 
+def has_copy(process: Process, library: str) -> bool:
+    return bool(own_copy(process, library) or any(_checkouts(process.workspace, process.root, library)))
+
+
 def copy_declares(process: Process, library: str, name: str) -> bool:
     """Whether a copy has an argument of this name. One that is not on the path may be installed with `pip -e`."""
     workspace = process.workspace

@@ -22,6 +22,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
 from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.core.surface import Releases
 from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
 from trainlint.stacks.torch import batches, flash  # noqa: F401
 from trainlint.stacks.transformers import lone_config
@@ -47,6 +48,7 @@ def start(plan: Plan, workspace: Workspace, evaluator: type[Evaluator] = Evaluat
     state = RunState(plan, _process(plan, workspace), evaluator)
     ev = state.ev
     ev.libraries.append(TableLibrary(state, [library]))
+    ev.interfaces = Releases(state)
     for path, node in plan.launch.written.items() if plan.launch else ():
         content = from_node(node) if node else Unknown("the launch script writes it")
         ev.write(ev.process.changes, (WRITTEN, path), content)

@@ -12,6 +12,7 @@ from trainlint.script.values import MISSING, Unknown, Value, is_none
 from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.transformers import checkpointing
+from trainlint.stacks.transformers.hooks import check_hooks
 from trainlint.stacks.transformers.pretrained import Pretrained, split_class_name
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _SIGNS_OF_SCALING = frozenset({COUNT, "gradient_accumulation_steps", "current_gr
 
 def check_signatures(trainer: Trainer, model: Value, checkpoints: Value) -> None:
     version = trainer.ev.process.versions["transformers"]
+    check_hooks(trainer, but="compute_loss" if _calls_compute_loss(trainer) else "")
     if _calls_compute_loss(trainer):
         by_model = max(version.between("4.47.0", "4.47.0"), version.between("4.48.0", "4.48.2")) is not Truth.NO
         doubt = "whether Trainer passes it, as 4.47.0 and 4.48.0 do for some models only" if by_model else ""

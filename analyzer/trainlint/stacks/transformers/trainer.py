@@ -35,7 +35,7 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.accelerate import distribution
 from trainlint.stacks.core import keys
-from trainlint.stacks.core.keywords import check_keywords, lacks_attribute, report_attribute
+from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import INTEGER
@@ -98,12 +98,7 @@ class Trainer(Modelled):
     callbacks = Slot[Value](Items())
 
     def fallback(self, name: str) -> Value:
-        table = signature(self.key, self.ev.process.versions) if self.base.startswith("transformers.") else None
-        is_absent = OPEN not in self.slots and lacks_attribute(self.state, self, table, name)
-        return MISSING if is_absent else super().fallback(name)
-
-    def lacks(self, name: str) -> None:
-        report_attribute(self.state, self, signature(self.key, self.ev.process.versions), name)
+        return MISSING if self.ev.interfaces.lacks(self, name) else super().fallback(name)
 
     def default_arguments(self) -> Value:
         return TrainingArguments(self.state).construct(Call())

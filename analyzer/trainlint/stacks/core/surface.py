@@ -1,0 +1,270 @@
+"""Holds each outside name that a run imports, reads or calls against the releases that it may use."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from trainlint.knowledge import questions
+from trainlint.knowledge.binding import Shape
+from trainlint.knowledge.flash_kernels import UNPAD
+from trainlint.knowledge.questions import Use
+from trainlint.knowledge.signatures import signature
+from trainlint.knowledge.surface import PACKAGES, Surface, Verdict, is_set_on_others
+from trainlint.model import Cause, Crash, Doubt, ImportedName, Mismatch, Span, Version, Versions
+from trainlint.script.interfaces import Interfaces
+from trainlint.script.objects import Class, Instance, Super
+from trainlint.script.values import OPEN, Call, External, Site, Value, may_be_missing
+from trainlint.sources.pins.installed import Installed
+from trainlint.sources.python import read_module
+from trainlint.sources.python.mask import mask
+from trainlint.sources.workspace import Unreadable
+from trainlint.stacks.core.copies import has_copy
+from trainlint.stacks.core.state import RunState
+
+PATCHERS = frozenset(
+    {"adapters", "axolotl", "habana_frameworks", "intel_extension_for_pytorch", "mindspeed", "swift", "torch_mlu"}
+    | {"torch_musa", "torch_npu", "unsloth", "unsloth_zoo"}
+)
+"""Importing one of these rewrites parts of other libraries."""
+
+_FILLS_SYS_MODULES = r"\bmodules(\[[^\n]*\] *=[^=]|\.setdefault|\.update)|\bmeta_path\b"
+
+
+class Releases(Interfaces):
+    def __init__(self, state: RunState) -> None:
+        self.state, self.ev = state, state.ev
+        self._built: tuple[Versions, Surface] | None = None
+        self._callees: dict[ast.AST, Use] = {}
+
+    @property
+    def surface(self) -> Surface:
+        process = self.ev.process
+        if not self._built or self._built[0] is not process.versions:
+            versions = process.versions.libraries
+            folders = {name: versions[library].folder for name, library in PACKAGES.items() if library in versions}
+            installed = {
+                name: Installed(process.workspace, folder)
+                for name, folder in folders.items()
+                if folder and process.workspace.is_file(os.path.join(folder, name, "__init__.py"))
+            }
+            built = Surface(versions, installed) if installed else _tabled(tuple(versions.items()))
+            self._built = process.versions, built
+        return self._built[1]
+
+    def imports(self, module: str, site: Site) -> None:
+        verdict = self.surface.ask(questions.missing_module, module) if _is_tabled(module) else None
+        if verdict and not self._code_has(_FILLS_SYS_MODULES):
+            crash = Crash("library-name", "ModuleNotFoundError", f"No module named '{verdict.fault}'", span=site.span)
+            is_from = isinstance(site.node, ast.ImportFrom)
+            written = _span_of(site, rf"from +({re.escape(module)})\b") if is_from else None
+            self.report(verdict, crash, Mismatch("", module, written=written), "has no such module")
+
+    def reads(self, owner: Value, name: str, site: Site) -> None:
+        use = self._use(owner, name)
+        if not use or not (verdict := self._missing(owner, use)):
+            return
+        if isinstance(site.node, ast.ImportFrom):
+            index = [alias.name for alias in site.node.names].index(name)
+            written, imported = _span_of(Site(site.module, site.node.names[index]), r"(\w+)"), _imported(site, index)
+            crash = Crash("library-name", "ImportError", f"cannot import name '{name}' from '{site.node.module}'")
+        else:
+            span, imported = site.span, None
+            written = replace(span, line=span.end_line, column=span.end_column - len(name))
+            crash = Crash("library-name", "AttributeError", f"{_described(owner)} has no attribute '{name}'")
+        if isinstance(owner, Instance) and owner.exposed:
+            verdict = replace(verdict, doubt=verdict.doubt or "whether code that is not followed sets it")
+        subject = f"{use.bases[0]}.{name}" if use.bases else use.name
+        mismatch = Mismatch("", subject, written=written, imported=imported, bases=use.bases)
+        self.report(verdict, replace(crash, name=name, span=written), mismatch, "does not have it")
+
+    def lacks(self, owner: Value, name: str) -> bool:
+        use = self._use(owner, name)
+        verdict = self._missing(owner, use) if use else None
+        return bool(verdict and verdict.everywhere and not self._is_altered(verdict.package, name))
+
+    def calls(self, owner: Value, name: str, call: Call) -> None:
+        assert call.site and isinstance(call.site.node, ast.Call)
+        if name:
+            self.reads(owner, name, Site(call.site.module, call.site.node.func))
+        use = self._use(owner, name)
+        if not use or (use.on_instance and use.bases[0].startswith("torch.optim.")):  # It may have been wrapped.
+            return
+        self._callees[call.site.node] = use
+        keywords = tuple(keyword for keyword, value in call.keywords.items() if not may_be_missing(value))
+        written = call.site.node.args
+        count = next((index for index, one in enumerate(written) if isinstance(one, ast.Starred)), len(written))
+        shape = Shape(count, keywords, count == len(written) and all(one.arg for one in call.site.node.keywords))
+        verdict = self.surface.ask(questions.bad_call, use, shape)
+        if not verdict or self._has_argument_table(use, verdict):
+            return
+        subject = f"{use.bases[0]}.{name}".rstrip(".") if use.bases else use.name
+        for misfit in verdict.fault.misfits:
+            place = call.keyword_span(misfit.keyword)
+            message = f"{verdict.fault.function}() {misfit.message}"
+            crash = Crash(
+                "library-call", "TypeError", message, (), misfit.keyword, misfit.accepted, span=place or call.span
+            )
+            self.report(verdict, crash, Mismatch("", subject, written=place), "does not take it")
+
+    def unpacks(self, site: Site) -> None:
+        match site.node:
+            case ast.Assign(targets=[ast.Tuple(elts=names) | ast.List(elts=names) as target], value=value):
+                use = self._callees.pop(value, None) if ast.Starred not in map(type, names) else None
+                # TL208 has that one, with or without a run.
+                if use and use.name != UNPAD and (verdict := self.surface.ask(questions.other_length, use, len(names))):
+                    count, returned = len(names), verdict.fault
+                    said = f"too many values to unpack (expected {count})"
+                    if returned < count:
+                        said = f"not enough values to unpack (expected {count}, got {returned})"
+                    advice = f"unpack {returned} values"
+                    crash = Crash("library-call", "ValueError", said, advice=advice, span=site.module.span(target))
+                    self.report(verdict, crash, Mismatch("", use.name), f"returns {returned} values")
+
+    def report(self, verdict: Verdict[Any], crash: Crash, mismatch: Mismatch, part: str) -> None:
+        """`part` says what the release does."""
+        ev, version = self.ev, verdict.version
+        if self._is_altered(verdict.package, *mismatch.subject.split(".")[-2:]):
+            return
+        is_caught = ev.catches(crash.error)
+        is_tested = any(Cause.of(why) in (Cause.RELEASE, Cause.LIBRARY) for why in ev.paths.conditions)
+        if verdict.everywhere and (is_caught or not is_tested):
+            mismatch = replace(mismatch, library=version.library, doubt=verdict.doubt, free_of_it=verdict.free_of_it)
+            ev.crash(replace(crash, reasons=(*crash.reasons, version.cited(part)), mismatch=mismatch))
+        elif verdict.free_of_it and not is_caught and not ev.paths.conditions:
+            reason = f"only some releases of {version.library} allow this use of `{mismatch.subject}`"
+            self.state.uncheck(Doubt(f"{reason}; pin the one that the run uses", Cause.RELEASE), crash.span)
+
+    def _use(self, owner: Value, name: str) -> Use | None:
+        """None where the project defines it, or no library that has a table does."""
+        if name.endswith("_checkpointing_enable"):  # Its calls have a rule of their own.
+            return None
+        if isinstance(owner, External):
+            return Use(f"{owner.name}.{name}".rstrip(".")) if _is_tabled(owner.name) else None
+        if isinstance(owner, Super):
+            cls = owner.receiver.cls if isinstance(owner.receiver, Instance) else None
+            above = cls.mro[cls.mro.index(owner.after) + 1 :] if cls and owner.after in cls.mro else []
+            return _inherited(above, "" if name == "__init__" else name, on_instance=False)
+        if isinstance(owner, Class):
+            return None if name else _inherited(owner.mro, "", on_instance=False)
+        if isinstance(owner, Instance) and name and name not in owner.slots and OPEN not in owner.slots:
+            # Another object may be only a sketch, or have been put into a wrapper that has more attributes.
+            is_exact = owner.base.endswith("Trainer")
+            return _inherited(owner.cls.mro if owner.cls else [External(owner.base)] * is_exact, name, on_instance=True)
+        return None
+
+    def _missing(self, owner: Value, use: Use) -> Verdict[Any] | None:
+        name = use.name.rpartition(".")[2]
+        is_own = isinstance(owner, Instance) and owner.cls is not None
+        if not name or (isinstance(owner, Instance) and owner.overrides("__getattr__")):
+            return None
+        # The project's objects get attributes in too many ways, so theirs count only where another release has them.
+        if is_own and not self.surface.ever_had(use.bases, name):
+            return None
+        verdict = self.surface.ask(questions.missing_name, use)
+        if not verdict or self._argument_of(use.bases, name):
+            return None
+        had = {use.find(self.surface.namespace(verdict.package, number)).kind for number in verdict.free_of_it}
+        if had.isdisjoint(("module", "class", "function", "defined")):
+            is_certain = verdict.fault.kind == "absent" and ("present" in had or not is_own)
+            setters = [verdict.package] if "present" in had else PACKAGES
+            if not is_certain or is_set_on_others(name, setters):
+                return None
+        stored = rf"\.{name} *(=[^=]|,[^\n()]*=|:[^\n()]*=)"
+        return None if use.on_instance and self._code_has(stored, self._classes(owner)) else verdict
+
+    def _classes(self, owner: Value) -> list[Site]:
+        lineage = owner.cls.mro if isinstance(owner, Instance) and owner.cls else []
+        return [entry.site for entry in lineage if isinstance(entry, Class)]
+
+    def _code_has(self, pattern: str, classes: list[Site] | None = None) -> bool:
+        """In the run's code, followed or not. With `classes`, what is done to `self` counts only in those."""
+        texts = []
+        for path in self.ev.importer.files:
+            with suppress(Unreadable):
+                texts.append(read_module(self.ev.process.workspace, path).masked)
+        if classes is not None:
+            texts = [re.sub(r"\bself\.\w+(?![\w.])", "", text) for text in texts]
+            texts += (mask(site.module.source(site.node)) for site in classes)
+        return any(re.search(pattern, text) for text in texts)
+
+    def _is_altered(self, package: str, *names: str) -> bool:
+        """Whether the project patches something of these names, or has its own copy of the library."""
+        process = self.ev.process
+        patches = (re.sub(r"\.__(init|new)__$", "", patch) for patch in self.ev.patches.slots if _is_tabled(patch))
+        patched = {patch.rpartition(".")[2] for patch in patches}
+        is_patched = not patched.isdisjoint(names) or not PATCHERS.isdisjoint(process.imported)
+        return is_patched or has_copy(process, PACKAGES[package])
+
+    def _argument_of(self, bases: tuple[str, ...], name: str) -> bool:
+        tables = (signature(_key(base), self.ev.process.versions) for base in bases)
+        return any(one and one.key.endswith(("Arguments", "Config")) and one.ever_accepts(name) for one in tables)
+
+    def _has_argument_table(self, use: Use, verdict: Verdict[Any]) -> bool:
+        """TL404 then says more, unless the installed release is newer than that table."""
+        keys = map(_key, use.bases or [use.name])
+        tables = [
+            signature(key, self.ev.process.versions) for key in keys if verdict.fault.function.endswith("__init__")
+        ]
+        return any(one and not (one.version.folder and one.gap("")) for one in tables)
+
+
+@lru_cache(maxsize=16)
+def _tabled(versions: tuple[tuple[str, Version], ...]) -> Surface:
+    return Surface(dict(versions))
+
+
+def _is_tabled(dotted: str) -> bool:
+    return dotted.partition(".")[0] in PACKAGES
+
+
+def _key(dotted: str) -> str:
+    return f"{dotted.partition('.')[0]}.{dotted.rpartition('.')[2]}"
+
+
+def _inherited(lineage: list[Value], name: str, on_instance: bool) -> Use | None:
+    """What these classes inherit under a name. With none, it is their constructor."""
+    bases = tuple(entry.name for entry in lineage if isinstance(entry, External) and _is_tabled(entry.name))
+    own = [entry for entry in lineage if isinstance(entry, Class)]
+    if not bases or len(bases) + len(own) < len(lineage) or any(_may_define(cls, name) for cls in own):
+        return None
+    return Use(name, bases, on_instance, bound=True)
+
+
+def _may_define(cls: Class, name: str) -> bool:
+    if name:
+        return name in cls.slots or name in cls.annotations
+    return "__init__" in cls.slots or "__new__" in cls.slots or bool(getattr(cls.site.node, "decorator_list", None))
+
+
+def _described(owner: Value) -> str:
+    if isinstance(owner, External):
+        short = owner.name.rpartition(".")[2]
+        return f"type object '{short}'" if short[:1].isupper() else f"module '{owner.name}'"
+    return f"'{owner.class_name if isinstance(owner, Instance) else 'super'}' object"
+
+
+def _span_of(site: Site, pattern: str) -> Span | None:
+    """Of the group of a pattern that the first line starts with."""
+    span, match = site.span, re.match(pattern, site.module.source(site.node))
+    start, end = match.span(1) if match else (0, 0)
+    return replace(span, column=span.column + start, end_line=span.line, end_column=span.column + end) if end else None
+
+
+def _imported(site: Site, index: int) -> ImportedName:
+    assert isinstance(site.node, ast.ImportFrom)
+    aliases, removal = site.node.names, site.span
+    if len(aliases) > 1:
+        own, beside = (site.module.span(aliases[at]) for at in (index, index - 1 if index else 1))
+        removal = replace(own, end_line=beside.line, end_column=beside.column)
+        if index:
+            removal = replace(own, line=beside.end_line, column=beside.end_column)
+    text = site.module.text
+    erased = text.content[text.offset(removal.line, removal.column) : text.offset(removal.end_line, removal.end_column)]
+    is_clean = "#" not in erased and not removal.cell
+    return ImportedName(site.span, aliases[index].asname or aliases[index].name, removal if is_clean else None)
