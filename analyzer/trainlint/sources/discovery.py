@@ -212,14 +212,15 @@ class _Walk:
         """Its kind, if it is to be checked. FIFOs, devices and broken links are not."""
         if path not in self.workspace.overlay and not os.path.isfile(path):
             if os.path.isdir(path) and _leads_to_other_code(path):
-                self._pass(path, f"a link to a folder of code is not searched; {_ADVICE}")
+                self._pass(path, f"a link to a folder of code is not searched; {_ADVICE}", Cause.NOT_FOLLOWED)
             elif _is_code(os.path.basename(path)) and not os.path.exists(path):
-                self._pass(path, "this link leads to no file")
+                self._pass(path, "this link leads to no file", Cause.NOT_FOLLOWED)
             return None
         if not (kind := _kind_by_name(os.path.basename(path))):
             if not starts_like_script(head := _head(path, self.workspace)):
                 if holds_launch(head):
-                    self._pass(path, "it holds a launch command, but no `#!` line; if it is a shell script, name it")
+                    reason = "it holds a launch command, but no `#!` line; if it is a shell script, name it"
+                    self._pass(path, reason, Cause.NOT_FOLLOWED)
                 return None
             if may_be_copy(path, head):
                 self._pass(path, f"it starts like a job script, but is taken for a log or a copy; {_ADVICE}")
@@ -236,8 +237,8 @@ class _Walk:
             return False
         return size > MAX_FILE_BYTES or (size > MAX_CONFIG_BYTES and not _CONFIG_KEY.match(_head(path, self.workspace)))
 
-    def _pass(self, path: str, reason: str) -> None:
-        self.problems.append(Problem(Span(path), reason, Cause.LIMIT))
+    def _pass(self, path: str, reason: str, cause: Cause = Cause.LIMIT) -> None:
+        self.problems.append(Problem(Span(path), reason, cause))
 
 
 def _leads_to_other_code(link: str) -> bool:
