@@ -51,6 +51,7 @@ class Attempt:
     """Why there is no answer from the ranks."""
     notes: list[Note] = field(default_factory=list)
     guarantee: str = ""
+    last_words: str = ""
 
     def told(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
@@ -60,12 +61,21 @@ class Attempt:
         return next(iter(self.told("failure")), None)
 
     @property
+    def trained(self) -> list[Event]:
+        """The last word of each rank that has trained."""
+        return [event for event in self.told("finished") if event["backwards"] or event["steps"]]
+
+    @property
     def ranks(self) -> int:
         return int(max([self.job.ranks, *(event["ranks"] for event in self.told("forked"))]))
 
     @property
     def steps(self) -> int:
         return int(max((event["number"] for event in self.told("step")), default=0))
+
+    @property
+    def after_printing(self) -> str:
+        return self.last_words and f" after printing: {self.last_words}"
 
     @property
     def status(self) -> str:
@@ -122,7 +132,7 @@ def _rank_variables(job: Job, rank: int) -> dict[str, str]:
 def _listen(
     result: Attempt, processes: list[subprocess.Popen[Any]], events: IO[bytes], log: IO[bytes], *, setup: Setup
 ) -> None:
-    lockstep, deadline, last_words = Lockstep(), time.monotonic() + setup.timeout, ""
+    lockstep, deadline = Lockstep(), time.monotonic() + setup.timeout
     while True:
         codes = [process.poll() for process in processes]  # Before the events, which a rank writes before it exits.
         for event in map(json.loads, _new_lines(events)):
@@ -131,15 +141,15 @@ def _listen(
             if event["kind"] != "collective":
                 result.events.append(event)
         for line in filter(str.strip, _new_lines(log)):
-            last_words = line.strip().rpartition("\r")[2]
+            result.last_words = line.strip().rpartition("\r")[2]
             if setup.echo:
-                setup.echo(last_words)
+                setup.echo(result.last_words)
         expected = len(processes) + sum(event["ranks"] for event in result.told("forked"))
         if result.mismatch or result.failure or len(result.told("finished")) >= expected:
             return
         if any(codes) or None not in codes:
             death = describe_death(next(filter(None, codes), 0), setup.timeout)
-            result.broke_off = f"a rank {death}" + (f" after printing: {last_words}" if last_words else "")
+            result.broke_off = f"a rank {death}{result.after_printing}"
         elif time.monotonic() > deadline:
             places = "".join(f", at {place}" for place in dict.fromkeys(_where(processes, log)))
             result.broke_off = f"it was still running after {setup.timeout} s ({result.status}){places}; see --timeout"

@@ -69,7 +69,9 @@ class Crash:
 
     @cached_property
     def numbers(self) -> set[int]:
-        return {int(number) for number in re.findall(r"(?<![\w.])\d{1,12}(?![\w.])", f"{self.message} {self.test}")}
+        return {
+            int(number) for number in re.findall(r"(?<![\d_a-wyzA-Z.])\d{1,12}(?!\.?\d)", f"{self.message} {self.test}")
+        }
 
     def shrunk(self, *kinds: str) -> bool:
         return any(event["what"] in kinds for event in self.attempt.told("shrunk"))
@@ -131,7 +133,10 @@ def of_the_shrinking(crash: Crash, earlier: Crash | None) -> str | None:
 
 
 def _shrinking_reasons(crash: Crash, earlier: Crash | None) -> Iterator[str]:
-    varies = earlier is None or earlier.numbers != crash.numbers
+    # Where the numbers follow our width, one that stayed the same may be the real width, written out.
+    is_the_same = earlier is not None and earlier.frames[-1:] == crash.frames[-1:]
+    fixed = crash.numbers & earlier.numbers if earlier and is_the_same else crash.numbers
+    varies = not is_the_same or fixed != crash.numbers
     settings = {name for event in crash.attempt.told("shrunk") for name in event["names"]}
     widths = {size for size in crash.real("model") if size >= SMALLEST_TELLING_WIDTH}
     is_of_sizes = crash.says(_OF_SIZES) and not crash.says("CheckpointError")
@@ -140,14 +145,16 @@ def _shrinking_reasons(crash: Crash, earlier: Crash | None) -> Iterator[str]:
     if crash.real("model") and crash.says("size mismatch for"):
         yield "real weights do not fit the narrow model"
     if (crash.test and crash.numbers & widths) or (
-        is_of_sizes and varies and _derived(crash.numbers, widths, crash.real("model"))
+        is_of_sizes and varies and _derived(fixed, widths, crash.real("model"))
     ):
         yield "it depends on the model's real width"
     is_building = any(name == "__init__" and "modeling" in path for path, _, name, *_ in crash.frames)
     if is_building and crash.real("model") and (is_of_sizes or crash.says("^(Assertion|ZeroDivision|Index)Error")):
         yield "this model could not be made narrow"
-    if crash.numbers & crash.real("evaluation", "epochs", "steps", "batch") and crash.says(_OF_LENGTHS):
+    if crash.numbers & crash.real("evaluation", "epochs", "steps", "batch", "data") and crash.says(_OF_LENGTHS):
         yield "it depends on the length of a loop or a batch that was cut short"
+    if crash.shrunk("data") and crash.says(r"^(Index|Key|Assertion)Error|num_samples|test_size|train_size"):
+        yield "it may depend on rows that were left out; see --data-time"
     if crash.event["generated"] and crash.says(
         r"^(Index|Key|Value|Assertion|ZeroDivision|Syntax)Error|JSONDecode|NoneType"
     ):

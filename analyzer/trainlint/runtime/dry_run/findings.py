@@ -80,7 +80,9 @@ def of_crash(crash: Crash, explanation: Explanation, entry: Span) -> Finding:
     first, *callers = [*dict.fromkeys(filter(None, places or fetching))] or [entry]
     last, stage = frames_of(crash)[-1:], stage_of(crash)
     inside = [
-        f"raised in `{frame.function}`, {_in_library(frame.path)}:{frame.line}" for frame in last if frame not in frames
+        f"raised in `{frame.function}`, {_in_library(frame.path)}:{frame.line}"
+        for frame in last
+        if frame not in frames and "/stand_ins/" not in frame.path
     ]
     related = (*(Reason("called from here", span) for span in callers[:MOST_CALLERS]), *map(Reason, inside))
     if known := next((finding for finding in explanation.findings if finding.severity == "error"), None):
@@ -99,7 +101,7 @@ def of_crash(crash: Crash, explanation: Explanation, entry: Span) -> Finding:
 
 
 def _in_library(path: str) -> str:
-    return re.sub(r".*/(site-packages|dist-packages|stand_ins)/", "", path)
+    return re.sub(r".*/(site-packages|dist-packages)/", "", path)
 
 
 def _source_of(path: str, attempt: Attempt) -> str:
@@ -131,17 +133,7 @@ def of_mismatch(mismatch: Mismatch, entry: Span) -> Finding:
 
 def of_silent_faults(attempt: Attempt, entry: Span) -> list[Finding]:
     """What a job that ran to its end has failed to learn from."""
-    ranks = [event for event in attempt.told("finished") if event["backwards"] or event["steps"]]
-    if not ranks:
-        return [
-            Finding(
-                *WEIGHTS,
-                "warning",
-                "this job ends without a backward pass",
-                entry,
-                help="if it should train, check its flags and that its data is not empty",
-            )
-        ]
+    ranks = attempt.trained
     losses = [float(loss) for rank in ranks for loss in rank["losses"]]
     place = span_at(ranks[0]["backward_line"]) or entry
     found = list(_labels(ranks, losses, place))

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from trainlint.model import Launch, Run, Truth, Word
+from trainlint.model import Launch, Run, Word
 from trainlint.runtime.dry_run.inside.job import Job
 
 MOST_RANKS = 2
@@ -34,7 +34,6 @@ def job_of(run: Run, models: Mapping[str, str], data_seconds: int) -> Job:
         raise Unrehearsable(f"the script changes {edited[0]} first, and a rehearsal does not run the script")
     real = _real_ranks(run, launch)
     ranks = min(real or MOST_RANKS, MOST_RANKS)
-    starts_own_ranks = ranks == 1 and run.uses("process-group").holds is not Truth.NO and launch.visible_gpus.value != 1
     return Job(
         cwd=launch.cwd,
         arguments=list(_spelt(launch.arguments)),
@@ -51,7 +50,7 @@ def job_of(run: Run, models: Mapping[str, str], data_seconds: int) -> Job:
         distributed=launch.distributed.value is True or (ranks > 1 and launch.distributed.value is not False),
         ranks=ranks,
         real_ranks=real,
-        devices=MOST_RANKS if starts_own_ranks else ranks,
+        devices=ranks,
         flash_attn=run.versions["flash-attn"].source is not None,
         data_seconds=data_seconds,
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from trainlint.engine import Checker, Report
 from trainlint.model import Finding, Problem, Reason, Rehearsal, Run, Span, Truth
-from trainlint.registry import load_rules
+from trainlint.registry import load_rules, supersede
 from trainlint.runtime.dry_run import blame, findings
 from trainlint.runtime.dry_run.attempt import Attempt, Setup, attempt
 from trainlint.runtime.dry_run.blame import Crash
@@ -57,7 +57,7 @@ def rehearse_all(settings: Settings, paths: Sequence[str], command: Sequence[str
         rehearsals.append(rehearsal)
         found += own
     seen = {(finding.code, finding.span): finding for finding in (*report.findings, *found)}
-    return replace(report, findings=tuple(seen.values()), rehearsals=tuple(rehearsals))
+    return replace(report, findings=tuple(supersede(list(seen.values()), load_rules())), rehearsals=tuple(rehearsals))
 
 
 class _Rehearser:
@@ -88,8 +88,9 @@ class _Rehearser:
     def _judge(self, tried: Attempt, earlier: Crash | None) -> _Verdict:
         if tried.mismatch:
             return _Verdict(tried, [findings.of_mismatch(tried.mismatch, self._entry)])
-        if tried.broke_off:
-            return _Verdict(tried, doubt=shortened(tried.broke_off, findings.MOST_ERROR_LENGTH))
+        if tried.broke_off or not (tried.failure or tried.trained):
+            ending = tried.broke_off or f"the script ended without training{tried.after_printing}"
+            return _Verdict(tried, doubt=shortened(ending, findings.MOST_ERROR_LENGTH))
         if not tried.failure:
             found = findings.of_silent_faults(tried, self._entry)
             unsure = any(finding.severity == "error" and finding.code != findings.LABELS[0] for finding in found)

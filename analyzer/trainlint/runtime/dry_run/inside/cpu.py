@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import types
+import warnings
+from functools import partial
 from typing import Any
 
 import torch
 
-from .patching import answer, around, in_project, replace
+from .patching import answer, around, for_the_job, in_project, replace
 from .progress import callers, job, now
 
 CPU = torch.device("cpu")
 _CARD = types.SimpleNamespace(name="A100", major=8, minor=0, total_memory=80 << 30, multi_processor_count=108)
+_HALF = (torch.float16, torch.bfloat16)
 _groups: list[Any] = []
 _TAKE_A_DEVICE_FIRST = {"device": 0, "_parse_to": 0, "to": 1}
 # CUDA's autocast runs these in float32, and the CPU's does not (aten/src/ATen/autocast_mode.h).
@@ -29,8 +32,15 @@ def _asked_by_the_project() -> bool:
     return in_project(next(callers()).f_code.co_filename)
 
 
+def _reads_as_zeros() -> bool:
+    """Weights that are left unset mostly get zeros from a fresh GPU, and anything at all from the CPU."""
+    path = next(callers()).f_code.co_filename
+    is_a_weight = in_project(path) or path.endswith("nn/modules/module.py")
+    return is_a_weight and not torch.are_deterministic_algorithms_enabled()
+
+
 def _widened(value: Any) -> Any:
-    return value.float() if getattr(value, "dtype", None) in (torch.float16, torch.bfloat16) else value
+    return value.float() if getattr(value, "dtype", None) in _HALF else value
 
 
 class CudaIsCpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -50,6 +60,8 @@ class CudaIsCpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             kwargs = {**kwargs, "pin_memory": False}
         if name in _AUTOCAST_TO_FLOAT32 and not kwargs.get("dtype") and torch.is_autocast_enabled():
             args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
+        if name in ("empty", "empty_like") and _reads_as_zeros():
+            function = getattr(torch, name.replace("empty", "zeros"))
         return function(*args, **kwargs)
 
 
@@ -60,17 +72,30 @@ def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-@around("torch.cuda", "is_available")
+def _in_float32(product: Any, *args: Any, **kwargs: Any) -> Any:
+    """Most CPUs multiply half-precision matrices ten times as slowly. This is below autograd, which sees no change."""
+    dtype = args[0].dtype
+    fast = dtype in _HALF and all(matrix.dtype == dtype for matrix in args)
+    matrices = [matrix.float() for matrix in args] if fast else args
+    return for_the_job(product, *matrices, **kwargs, out=matrices[0].new_empty(0)).to(dtype)
+
+
+@around("torch.accelerator", "current_accelerator")
+def _current_accelerator(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return CPU if _asked_by_the_project() else original(*args, **kwargs)
+
+
+@around("torch.cuda torch.accelerator", "is_available")
 def _is_available(original: Any) -> bool:
     return _asked_by_the_project()
 
 
-@around("torch.cuda", "device_count")
+@around("torch.cuda torch.accelerator", "device_count")
 def _device_count(original: Any) -> int:
     return job.devices if _asked_by_the_project() else 0
 
 
-@around("torch.cuda", "current_device")
+@around("torch.cuda torch.accelerator", "current_device current_device_index")
 def _current_device(original: Any) -> int:
     return now.rank
 
@@ -150,6 +175,7 @@ def _fsdp(original: Any, *args: Any, **kwargs: Any) -> None:
 
 answer("torch.cuda", "set_device synchronize init reset_peak_memory_stats reset_max_memory_allocated ipc_collect", None)
 answer("torch.cuda", "set_per_process_memory_fraction set_rng_state set_rng_state_all", None)
+answer("torch.accelerator", "set_device_index set_device_idx synchronize", None)
 answer("torch.cuda.nvtx", "range_push range_pop mark", None)
 answer("torch.cuda", "get_rng_state", torch.get_rng_state())
 answer("torch.cuda", "is_bf16_supported", True)
@@ -162,4 +188,9 @@ for _name in ("is_autocast_enabled", "get_autocast_dtype"):
 replace(torch, "get_autocast_gpu_dtype", lambda original: torch.get_autocast_dtype("cpu"))
 for _name in ("Stream", "Event", "device"):
     setattr(torch.cuda, _name, type(_name, (_Idle,), {}))
+_kernels = torch.library.Library("aten", "IMPL")
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    for _name in ("mm", "addmm", "bmm"):
+        _kernels.impl(_name, partial(_in_float32, getattr(torch.ops.aten, _name).out), "CPU")
 CudaIsCpu().__enter__()

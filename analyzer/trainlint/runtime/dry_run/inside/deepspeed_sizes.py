@@ -8,6 +8,7 @@ from .narrowing import narrowed
 from .patching import around
 from .progress import job
 
+LARGEST_BUCKET = 20_000_000
 AUTO_THRESHOLD = 10
 """transformers fills the persistence threshold in as this multiple of the model's width."""
 
@@ -32,6 +33,9 @@ def _fit(original: Any, config: Any) -> Any:
     rows, accumulated = config.train_micro_batch_size_per_gpu, config.gradient_accumulation_steps
     if type(rows) is int and type(accumulated) is int:
         config.train_batch_size = _for_these_ranks(config.train_batch_size, rows * accumulated)
+    for bucket in ("reduce_bucket_size", "allgather_bucket_size"):
+        if type(size := getattr(config.zero_config, bucket)) is int:
+            setattr(config.zero_config, bucket, min(size, LARGEST_BUCKET))
     if narrowed.hidden:
         # Vectors and adapters shrink with the width, so the same ones stay whole. Matrices stay partitioned.
         (real, narrow), zero = narrowed.hidden, config.zero_config

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .patching import around
-from .progress import now, tell, users_line
+from .progress import now, reached, tell, users_line
 
 LOSS_SCALE = 16.0
 """A scaler starts far higher, and skips steps until it has come down."""
@@ -42,6 +42,8 @@ _seen = _Seen()
 @around("torch.nn.modules.module", "Module._call_impl")
 def _forward(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     now.forwards += bool(module._parameters)  # Image transforms are modules too.
+    if now.steps and not (module.training or now.trainer_steps or torch.is_grad_enabled()):
+        reached("an evaluation")
     return original(module, *args, **kwargs)
 
 

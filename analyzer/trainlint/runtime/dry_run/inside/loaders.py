@@ -15,12 +15,13 @@ import torch
 
 from .narrowing import narrowed
 from .patching import around, for_the_job, in_project
-from .progress import job, now, reached, shrunk, tell, users_line
+from .progress import job, note, now, shrunk, tell, users_line
 
 EVALUATION_BATCHES = 100 if job.whole else 12 if job.fuller else 8
 MOST_STEPS = 12
 """For loops in libraries that nothing else cuts."""
 MOST_BACKWARDS = 300
+MOST_ROWS_PREPARED = 5_000 * max(int(job.data_seconds) // 10, 1)
 MOST_LOGITS = 50e6
 IGNORED_LABEL = -100
 
@@ -119,14 +120,22 @@ def _has_gone_far_enough(current: Pass) -> bool:
             return False
         shrunk("steps", sizes)
         return True
-    if current.used and now.steps:
-        reached("an evaluation")
     if current.used < (job.steps if current.most_rows else EVALUATION_BATCHES):
         return False
     if current.batches == _length(current.loader):
         return False
     shrunk("evaluation", [*sizes, current.batches * (current.most_rows or current.loader.batch_size or 1)])
     return True
+
+
+@around("datasets.arrow_dataset", "Dataset.map Dataset.filter")
+def _prepare(original: Any, rows: Any, *args: Any, **kwargs: Any) -> Any:
+    """Tokenizing a whole corpus can take hours, and its cache would be thrown away."""
+    if len(rows) > MOST_ROWS_PREPARED:
+        note(f"only the first {MOST_ROWS_PREPARED:,} of a data set's {len(rows):,} rows were prepared")
+        shrunk("data", [len(rows), MOST_ROWS_PREPARED])
+        rows = rows.select(range(MOST_ROWS_PREPARED))
+    return original(rows, *args, **kwargs)
 
 
 def _field(batch: Any, name: str) -> Any:
@@ -171,7 +180,8 @@ def _fetch_the_rest(current: Pass) -> None:
     if current.resting or not current.is_first or not current.batches:
         return
     current.resting = True
-    current.trains |= now.backwards > current.backwards and current.used > 0
+    # A trainer that reads ahead can take all of a short pass before it runs the model.
+    current.trains |= now.backwards > current.backwards and not current.used and not current.steps
     started, allowed = time.monotonic(), max(_seconds_left, job.data_seconds / 4)
     tell("fetching", line=current.line)
     while time.monotonic() - started < allowed and for_the_job(next, current.iterator, _passes) is not _passes:

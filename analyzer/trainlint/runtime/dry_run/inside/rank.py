@@ -107,6 +107,9 @@ def _fork_ranks(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: 
         now.rank = rank
         _report(partial(for_the_job, fn, rank, *arguments))
 
+    if nprocs == job.devices == 1:  # It has probably counted the GPUs.
+        tell("wants", job={"devices": 2})
+        raise Inconclusive("the script starts its own ranks")
     tell("forked", ranks=nprocs)
     now.rank = -1
     options = {**dict(zip(("join", "daemon"), rest)), **options, "start_method": "fork"}  # noqa: B905

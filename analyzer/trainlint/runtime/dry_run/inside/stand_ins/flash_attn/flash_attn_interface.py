@@ -77,3 +77,8 @@ def flash_attn_varlen_qkvpacked_func(qkv: Any, cu_seqlens: Any, max_seqlen: Any,
 
 def flash_attn_varlen_kvpacked_func(q: Any, kv: Any, *args: Any, **kwargs: Any) -> Any:
     return flash_attn_varlen_func(q, kv[:, 0], kv[:, 1], *args, **kwargs)
+
+
+def flash_attn_with_kvcache(*args: Any, **kwargs: Any) -> Any:
+    """transformers 5 imports it."""
+    raise NotImplementedError("the stand-in for flash-attn has no paged cache")

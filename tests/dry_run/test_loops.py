@@ -1,0 +1,100 @@
+"""Hand-written jobs that need only torch: what is watched, and that no loop is too long to reach the last line."""
+
+import textwrap
+
+import pytest
+
+from support.rehearsals import rehearse
+
+pytestmark = pytest.mark.stack
+
+START = """\
+import os, shutil, torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+model = torch.nn.Linear(4, 1).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader = DataLoader(torch.randn(400, 4), batch_size=2, num_workers=4)
+def learn(rows):
+    model(rows.to("cuda:0")).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+FIRST_OWN_LINE = START.count("\n") + 1
+
+
+def run(project, body, launcher="python", *options):
+    (project / "train.py").write_text(START + textwrap.dedent(body))
+    status, report = rehearse(project, *options, "--", *launcher.split(), "train.py")
+    found = [each for each in report["findings"] if each["code"].startswith("TL9")]
+    return status, report["rehearsals"][0], found
+
+
+def test_an_endless_job_reaches_its_periodic_save_and_spares_the_real_checkpoint(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "model.pt").write_text("real weights")
+    body = """\
+        assert torch.cuda.is_available()
+        shutil.rmtree("out")
+        os.mkdir("out")
+        step = 0
+        while step < 10**7:
+            for rows in loader:
+                learn(rows)
+                step += 1
+                if step % 5000 == 0:
+                    torch.save(model.state_dict(), "out/model.pt")
+        model.load_state_dict(torch.load("out/model.pt", map_location="cuda"))
+        os.system("aws s3 sync out s3://bucket --token hf_" + "a1B2" * 9)
+    """
+    status, rehearsal, found = run(tmp_path, body)
+    assert (status, found, rehearsal["reached"]) == (0, [], ["a save", "the last line"])
+    assert (rehearsal["rows_seen"], rehearsal["rows"]) == (400, 400)
+    (note,) = rehearsal["notes"]
+    assert note["label"].startswith("not run: aws s3 sync") and "a1B2a1B2" not in note["label"]
+
+
+def test_ranks_that_diverge_are_both_named(tmp_path):
+    body = """\
+        dist.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(model, device_ids=[dist.get_rank()])
+        for rows in loader:
+            learn(rows)
+            if dist.get_rank() == 0:
+                dist.barrier()
+    """
+    status, rehearsal, (finding,) = run(tmp_path, body, "torchrun --nproc_per_node 8")
+    assert (status, rehearsal["outcome"], finding["code"]) == (1, "failed", "TL902")
+    assert {finding["line"], finding["related"][0]["line"]} == {8, FIRST_OWN_LINE + 5}
+
+
+@pytest.mark.parametrize(
+    ("step", "code"),
+    [
+        ("model(rows).sum().backward(); optimizer.zero_grad(); optimizer.step()", "TL905"),
+        ("learn(rows / 0)", "TL903"),
+    ],
+)
+def test_a_job_that_ends_and_learns_nothing_fails(tmp_path, step, code):
+    status, rehearsal, (finding,) = run(tmp_path, f"for rows in loader:\n    {step}\n")
+    assert (status, rehearsal["outcome"], finding["code"], finding["severity"]) == (1, "failed", code, "error")
+
+
+def test_a_failure_that_only_the_cut_caused_goes_away_at_a_fuller_size(tmp_path):
+    body = """\
+        history = []
+        for epoch in range(6):
+            for rows in loader:
+                learn(rows)
+            with torch.no_grad():
+                guesses = torch.cat([model(rows) for rows in DataLoader(loader.dataset, batch_size=10)])
+            history.append(guesses.view(400))
+        print(history[5])
+    """
+    status, rehearsal, found = run(tmp_path, body)
+    assert (status, rehearsal["outcome"], found) == (0, "finished", [])
+
+
+def test_a_rank_that_never_answers_is_inconclusive(tmp_path):
+    status, rehearsal, found = run(tmp_path, "import time; time.sleep(600)\n", "python", "--timeout", "1")
+    assert (status, rehearsal["outcome"], found) == (2, "inconclusive", [])
