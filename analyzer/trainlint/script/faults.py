@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from trainlint.model import Crash, Reason, Span
+from trainlint.model import Crash, Reason
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Scope
 from trainlint.script.objects import Class, Instance
@@ -107,15 +107,6 @@ def read_item(ev: Evaluator, owner: Value, key: Value, site: Site) -> None:
             ev.suspect(Crash("operation", "IndexError", f"{kind} index out of range", advice=advice), site)
     else:
         used_none(ev, owner, "object is not subscriptable", site)
-
-
-def imported(ev: Evaluator, scope: Scope, name: str, module: str, site: Site) -> None:
-    """A module of the project was not seen to have a name that is imported from it."""
-    is_open = scope.star_imports or "__getattr__" in scope.slots or name in bound_in(scope.code.statements())
-    if not is_open and not name.startswith("__") and ev.trusts(scope, name):
-        reasons = (Reason(f"this has no `{name}`", Span(scope.code.path)),)
-        message = f"cannot import name '{name}' from '{module}'"
-        ev.suspect(Crash("module", "ImportError", message, reasons, name, names_in(scope)), site)
 
 
 def _lacks(ev: Evaluator, owner: Dict, name: str, error: str, message: str, site: Site, *causes: Value) -> None:

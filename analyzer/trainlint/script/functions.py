@@ -159,8 +159,9 @@ class Function(Obj):
         except Unreadable as error:
             ev.unreadable(error.problem)
             return ev.not_followed(call, f"{self.name}() does not parse")
-        if call.written and not self.has_gaps:
-            _signature(node.args).check(ev, call, self.name, lambda: self.span)
+        is_checked = call.written and not self.has_gaps
+        if is_checked and not _signature(node.args).check(ev, call, self.name, lambda: self.span) and ev.cautious:
+            return ev.not_followed(call, "the call does not fit")  # What it would do with the wrong arguments is moot.
         if ev.cautious and not on_yield and any(isinstance(one, ast.Yield | ast.YieldFrom) for one in self.nodes()):
             ev.perhaps(partial(self._run, ev, node, call, None))
             return SOMETHING

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trainlint.model import Cause, Crash, Doubt, Reason
-from trainlint.script import faults
+from trainlint.model import Cause, Doubt, Reason
+from trainlint.script import import_faults
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Scope
 from trainlint.script.names import set_name
@@ -36,7 +35,6 @@ from trainlint.sources.workspace import Unreadable
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
-_GENERATED = re.compile(r"^_|version|_pb2|cuda|_ext$|_cpp$|_ops?$|^(lib|git_)")
 _ALWAYS_INSTALLED = frozenset({"torch", "transformers", "numpy", "yaml", "packaging", "datasets", "tqdm"})
 
 
@@ -117,7 +115,7 @@ class Importer:
         process, parts = self.ev.process, dotted.split(".")
         if parts[0] in process.libraries or parts[0] in sys.stdlib_module_names:
             return None
-        if self.ev.cautious and not self._home(parts[0]):
+        if self.ev.cautious and not import_faults.home_of(self.ev, parts[0]):
             return None
         for folder in process.search_path:
             stem = os.path.join(folder, *parts)
@@ -130,27 +128,6 @@ class Importer:
                 return folder
         return None
 
-    def _home(self, top: str) -> str | None:
-        """The folder that provides a top-level name, unless another or an installed package may do so instead."""
-        process, is_file = self.ev.process, self.ev.process.workspace.is_file
-        stems = [os.path.join(folder, top) for folder in dict.fromkeys(process.search_path)]
-        found = [stem for stem in stems if is_file(f"{stem}.py") or is_file(f"{stem}/__init__.py")]
-        found = found or [stem for stem in stems if process.workspace.is_dir(stem)]
-        if not found or not self.path_is_known:
-            return None
-        folder, added = os.path.dirname(found[0]), process.search_path[len(process.python_path) :]
-        if len(found) > 1 and (added or found[0] != stems[0]):
-            return None
-        is_told = found[0] == stems[0] or folder in added or "PYTHONPATH" in process.env
-        is_pinned = process.versions[top.replace("_", "-")].source is not None
-        return folder if is_told or (process.workspace.is_dir(found[0]) and not is_pinned) else None
-
-    def _sure_home(self, parts: list[str]) -> str | None:
-        """Away from the script, only a submodule that is there shows that no installed namesake is meant."""
-        home, process = self._home(parts[0]), self.ev.process
-        is_beside = home in (*process.python_path[:1], process.started_in)
-        return home if is_beside or (len(parts) > 2 and self.locate(".".join(parts[:2]))) else None
-
     def expose_registries(self) -> None:
         """A module that is imported unseen may add itself to any of the others' collections."""
         for module in self._modules.values():
@@ -158,39 +135,13 @@ class Importer:
                 if isinstance(value, Dict | List | Instance | Class):
                     value.expose()
 
-    def _check_module(self, folder: str | None, parts: list[str], site: Site) -> None:
-        """Suspect a submodule that one of the project's packages lacks."""
-        workspace = self.ev.process.workspace
-        for count, part in enumerate(parts if folder else ()):
-            assert folder
-            if workspace.is_file(os.path.join(folder, "__init__.py")) and not self._may_hold(folder, part):
-                init = self._modules.get(folder)
-                if (
-                    isinstance(init, ProjectModule)
-                    and init.scope
-                    and self.ev.trusts(init.scope)
-                    and "__path__" not in init.scope.slots
-                ):
-                    there = tuple(name.partition(".")[0] for name in workspace.list_dir(folder))
-                    message = f"No module named '{'.'.join([os.path.basename(folder), *parts[count : count + 1]])}'"
-                    self.ev.suspect(Crash("module", "ModuleNotFoundError", message, (), part, there), site)
-                return
-            folder = os.path.join(folder, part)
-
-    def _may_hold(self, package: str, name: str) -> bool:
-        """A build may also add a compiled or generated module."""
-        listed = self.ev.process.workspace.list_dir(package)
-        return bool(_GENERATED.search(name)) or any(entry.partition(".")[0] == name for entry in listed)
-
     def resolve(self, dotted: str, site: Site | None = None) -> list[Value]:
         """The modules along a dotted name, outermost first."""
         parts = dotted.split(".")
         if (folder := self.locate(dotted)) is not None:
             return self._descend(folder, parts)
-        if site and len(parts) > 1 and self.locate(parts[0]) and (home := self._sure_home(parts)):
-            self.load(package := os.path.join(home, parts[0]))
-            self._check_module(package, parts[1:], site)
         if site:
+            import_faults.check_absolute(self.ev, parts, site)
             self.ev.interfaces.imports(dotted, site)
         changes, key = self.ev.process.changes, (IMPORTED, parts[0])
         if site and not self.ev.handlers and may_be_missing(changes[key]):
@@ -207,7 +158,7 @@ class Importer:
             folder = os.path.normpath(os.path.join(scope.code.path, *[".."] * node.level))
             module = self._descend(folder, node.module.split("."))[-1] if node.module else self.load(folder) or UNKNOWN
             if isinstance(module, Unknown) and node.module:
-                self._check_module(folder, node.module.split("."), Site(scope.code, node))
+                import_faults.check_submodule(self.ev, folder, node.module.split("."), Site(scope.code, node))
         else:
             module = self.resolve(node.module or "", Site(scope.code, node))[-1]
         for alias in node.names:
@@ -216,18 +167,12 @@ class Importer:
             elif isinstance(module, ProjectModule):
                 # Left lazy, so that importing a class does not parse it.
                 if (found := module.attribute(self.ev, alias.name)) in (None, MISSING):
-                    self._check_name(module, node, alias.name, Site(scope.code, alias))
+                    import_faults.check_name(self.ev, module, node, alias.name, Site(scope.code, alias))
                 found = self.ev.fail("ImportError") if found is MISSING else found or UNKNOWN
                 set_name(self.ev, alias.asname or alias.name, found, scope)
             else:
                 self.ev.interfaces.reads(module, alias.name, Site(scope.code, node))
                 set_name(self.ev, alias.asname or alias.name, self.ev.attribute(module, alias.name), scope)
-
-    def _check_name(self, module: ProjectModule, node: ast.ImportFrom, name: str, site: Site) -> None:
-        dotted = node.module or ""
-        is_meant = node.level or not module.folder or self._sure_home([*dotted.split("."), name])
-        if module.scope and is_meant and not (module.folder and self._may_hold(module.folder, name)):
-            faults.imported(self.ev, module.scope, name, "." * node.level + dotted, site)
 
     def optional_package(self, body: Sequence[ast.stmt], scope: Scope) -> str | None:
         """A package that these statements import and that may not be installed."""

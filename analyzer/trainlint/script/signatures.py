@@ -47,7 +47,8 @@ class Parameters:
             return f"missing {count}: {', '.join(map(repr, lacking))}", ""
         return "", ""
 
-    def check(self, ev: Evaluator, call: Call, callee: str, defined: Callable[[], Span]) -> None:
+    def check(self, ev: Evaluator, call: Call, callee: str, defined: Callable[[], Span]) -> bool:
+        """Whether the call may fit."""
         complaint, keyword = self.misfit(call)
         if complaint:
             given = [Reason("given here", call.keyword_span(keyword))] if keyword else []
@@ -55,3 +56,4 @@ class Parameters:
             ev.suspect(
                 Crash("call", "TypeError", f"{callee}() {complaint}", reasons, keyword, tuple(self.named)), call.site
             )
+        return not complaint
