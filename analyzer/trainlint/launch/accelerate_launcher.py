@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Literal
 
 from trainlint.knowledge.launchers import distributed_types
+from trainlint.knowledge.tables import load
 from trainlint.launch.context import Context, at_program, count_devices, default
-from trainlint.launch.grammars import ACCELERATE_KEYS, ACCELERATE_PREFIXES, ACCELERATE_TYPES
+from trainlint.launch.grammars import ACCELERATE_TYPES
 from trainlint.launch.paths import missing_file
 from trainlint.launch.torch_launchers import single_process
 from trainlint.model import Fact, Launch, Node, Obstacle, Problem, Reason, Scalar, Word
@@ -30,8 +31,10 @@ def under_accelerate(context: Context, flags: Flags, preset: Node | None = None)
 
 def section_of(flag: str) -> str | None:
     """Where a flag's setting stands in the YAML: "" at the top level, None if it has no place there."""
-    listed = (section for section, names in ACCELERATE_KEYS.items() if flag in names.split())
-    return next(listed, next((s for prefix, s in ACCELERATE_PREFIXES.items() if flag.startswith(prefix)), None))
+    table = load("commands")
+    listed = [section for section, names in table["accelerate sections"].items() if flag in names]
+    listed += (section for prefix, section in table["accelerate prefixes"].items() if flag.startswith(prefix))
+    return next(iter(listed), None)
 
 
 def _with_config(launch: Launch, context: Context, flags: Flags) -> Launch:

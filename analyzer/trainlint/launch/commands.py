@@ -8,38 +8,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from trainlint.knowledge.tables import load
 from trainlint.launch import grammars
 from trainlint.launch.accelerate_launcher import under_accelerate
 from trainlint.launch.context import Context
 from trainlint.launch.deepspeed_launcher import under_deepspeed
 from trainlint.launch.targets import looks_like_training, missing_module, missing_script, misspells_training
-from trainlint.launch.tools import SUBCOMMANDS, TOOLS
+from trainlint.launch.tools import READERS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
-from trainlint.model import Cause, Launch, Launcher, Problem, Word
+from trainlint.model import Cause, Launch, Problem, Tool, Word
 from trainlint.shell.command import program_name
 from trainlint.shell.flags import is_flag, split_flags
-from trainlint.shell.wrappers import PYTHON, is_launcher
+from trainlint.shell.wrappers import LAUNCHERS, PYTHON, TOOLS, is_launcher
 from trainlint.sources.documents import CONFIG_SUFFIXES
 
 _SCRIPT = r"\.py$|^-m$|^--module$"
-_PROGRAMS_BY_MODULE = {
-    "accelerate.commands.accelerate_cli": "accelerate",
-    "accelerate.commands.launch": "accelerate-launch",
-    "axolotl.cli.main": "axolotl",
-    "deepspeed.launcher.runner": "deepspeed",
-    "llamafactory.cli": "llamafactory-cli",
-    "swift.cli.main": "swift",
-    "torch.distributed.launch": "torch.distributed.launch",
-    "torch.distributed.run": "torchrun",
-    "trl.cli": "trl",
-}
-_LAUNCHERS: dict[str, Launcher] = {
-    "accelerate-launch": "accelerate",
-    "deepspeed": "deepspeed",
-    "ds": "deepspeed",
-    "torch.distributed.launch": "torch.distributed.launch",
-    "torchrun": "torchrun",
-}
+_PROGRAMS_BY_MODULE: dict[str, str] = load("commands")["programs by module"]
+_SUBCOMMANDS: dict[Tool, list[str]] = load("commands")["subcommands"]
 _ONLY_NAME_COMMANDS = ("git", "pgrep", "pkill", "sed")
 _TOOL_ENTRY = re.compile(r"(?:^|[./])(?:(axolotl|swift)[./]cli|(trl)[./]scripts)[./](\w+)(?:\.py)?$")
 
@@ -66,7 +51,7 @@ def _note_unknown_program(context: Context) -> None:
     parts = [part for field in command.fields[1:] for part in field.find_all(r"""[^\s;&|()"']+""")]
     names = [program_name(part) for part in parts]
     has_target = any(name.endswith(".py") or name == "-m" for name in names)
-    has_tool = any(name in TOOLS and after in SUBCOMMANDS[TOOLS[name][0]] for name, after in pairwise(names))
+    has_tool = any(name in TOOLS and after in _SUBCOMMANDS[TOOLS[name]] for name, after in pairwise(names))
     may_train = has_target and (not program.known or any(map(is_launcher, names)))
     if program_name(program) in _ONLY_NAME_COMMANDS:
         return
@@ -82,26 +67,22 @@ def _note_unknown_program(context: Context) -> None:
 def _read(context: Context, name: str, words: Sequence[Word]) -> Launch | None:
     if not words:
         return None
-    if name in TOOLS:
-        tool, read = TOOLS[name]
-        subcommand = words[0].text
-        return (
-            replace(read(context, words[1:]), tool=tool, subcommand=subcommand)
-            if subcommand in SUBCOMMANDS[tool]
-            else None
-        )
+    if tool := TOOLS.get(name):
+        if (subcommand := words[0].text) not in _SUBCOMMANDS[tool]:
+            return None
+        return replace(READERS[tool](context, words[1:]), tool=tool, subcommand=subcommand)
     if name == "accelerate":
         return _read(context, "accelerate-launch", words[1:]) if words[0].text == "launch" else None
-    launcher = _LAUNCHERS.get(name)
+    launcher = LAUNCHERS.get(name)
     if launcher is None:
         return _python(context, words)
     flags = split_flags(words, grammars.grammar_of(launcher), _SCRIPT)
     if launcher == "accelerate":
         launch = under_accelerate(context, flags)
+    elif launcher == "deepspeed":
+        launch = under_deepspeed(context, flags)
     else:
-        launch = (
-            under_deepspeed(context, flags) if launcher == "deepspeed" else under_torchrun(context, flags, launcher)
-        )
+        launch = under_torchrun(context, flags, launcher)
     launch = replace(launch, flags=flags.spelt)
     if flags.options.keys() & {"help", "h", "version"}:
         return None
@@ -138,9 +119,9 @@ def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_
         return launch if any(found.lost for found in launch.breaks) else None
     target, launch = words[0], replace(launch, target=words[0], arguments=tuple(words[1:]))
     if entry := _TOOL_ENTRY.search(target.text or target.suffix):
-        tool = TOOLS[entry[1] or entry[2]][0]
+        tool = TOOLS[entry[1] or entry[2]]
         if tool != "trl" or is_module or not context.probe(entry.string):
-            return replace(launch, tool=tool, subcommand=entry[3]) if entry[3] in SUBCOMMANDS[tool] else None
+            return replace(launch, tool=tool, subcommand=entry[3]) if entry[3] in _SUBCOMMANDS[tool] else None
     is_other = is_plain and not looks_like_training(words) and not misspells_training(context, target)
     if target.text is None:
         unknown = Problem(target.span or launch.span, "the script to launch is only known at run time")

@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from trainlint.knowledge.tables import load
 from trainlint.launch.accelerate_launcher import section_of, under_accelerate
 from trainlint.launch.context import Context, at_program, default
 from trainlint.launch.grammars import ACCELERATE, ACCELERATE_TYPES, TORCHRUN
-from trainlint.launch.presets import TRL_PRESETS
 from trainlint.launch.torch_launchers import single_process, under_python, under_torchrun, with_ranks
 from trainlint.model import Fact, Launch, Node, Reason, Span, Tool, Truth, Word
 from trainlint.model.launch import RANK_VARIABLES
 from trainlint.shell.flags import Flags, Grammar, is_flag, split_flags
 from trainlint.sources.documents import CONFIG_SUFFIXES, read_document
 
-SUBCOMMANDS: dict[Tool, tuple[str, ...]] = {
-    "llamafactory": ("train",),
-    "axolotl": ("train",),
-    "swift": ("sft", "pt", "rlhf"),
-    "trl": ("sft", "dpo", "grpo", "kto", "reward", "rloo"),
-}
+_TRL_PRESETS: dict[str, object] = load("trl_presets")["presets"]
 _AXOLOTL = Grammar("accelerate no_accelerate", "launcher num_processes main_process_port")
 _TORCHRUN_COUNTS = ("nproc_per_node", "nnodes")
 # TRL's own parser takes these before accelerate sees them.
@@ -101,8 +96,8 @@ def _trl(context: Context, arguments: Sequence[Word]) -> Launch:
         launch = under_torchrun(context, Flags(counts, opaque=None if "nproc_per_node" in counts else Word(None)))
     else:
         config, preset = options.pop("accelerate_config", None), None
-        if config and config.text in TRL_PRESETS and not context.workspace.is_file(context.path(config.text)):
-            preset = _as_node(TRL_PRESETS[config.text], config.span)
+        if config and config.text in _TRL_PRESETS and not context.workspace.is_file(context.path(config.text)):
+            preset = _as_node(_TRL_PRESETS[config.text], config.span)
         elif config:
             options["config_file"] = config
         launch = under_accelerate(context, Flags(options), preset)
@@ -150,10 +145,9 @@ def _take_flags(
     return options, tuple(rest)
 
 
-TOOLS: dict[str, tuple[Tool, Callable[[Context, Sequence[Word]], Launch]]] = {
-    "axolotl": ("axolotl", _axolotl),
-    "llamafactory-cli": ("llamafactory", _llamafactory),
-    "lmf": ("llamafactory", _llamafactory),
-    "swift": ("swift", _swift),
-    "trl": ("trl", _trl),
+READERS: dict[Tool, Callable[[Context, Sequence[Word]], Launch]] = {
+    "axolotl": _axolotl,
+    "llamafactory": _llamafactory,
+    "swift": _swift,
+    "trl": _trl,
 }

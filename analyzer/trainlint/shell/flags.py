@@ -5,25 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from trainlint.model import Fact, Reason, Word
 
 
+@dataclass(frozen=True)
 class Grammar:
     """A program's flags, as space-separated long names with underscores. A flag that is not listed takes a value."""
 
-    def __init__(
-        self,
-        switches: str = "",
-        valued: str = "",
-        aliases: Mapping[str, str] | None = None,
-        *,
-        abbreviates: bool = False,
-    ) -> None:
-        self.switches = frozenset(switches.split())
-        self.names = self.switches | frozenset(valued.split())
-        self.aliases = aliases or {}
-        self.abbreviates = abbreviates
+    switches: str = ""
+    valued: str = ""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    abbreviates: bool = False
+    operands: int = 0
+    """For a wrapper, how many words stand between its flags and the command, such as a container image."""
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(f"{self.switches} {self.valued}".split())
 
     def name_of(self, flag: str) -> str:
         name = flag.lstrip("-").replace("-", "_")
@@ -43,8 +43,8 @@ class Grammar:
             options[name] = word.assigned
         elif len(flag) > 2 and name == flag[1:] and name not in self.names:  # As in `-N2`.
             short = self.name_of(flag[:2])
-            options[short] = replace(word, text="true" if short in self.switches else flag[2:], literal=None)
-        elif name in self.switches or len(words) == 1 or (is_flag(words[1]) and not _is_flag_list(words[1])):
+            options[short] = replace(word, text="true" if short in self.switches.split() else flag[2:], literal=None)
+        elif name in self.switches.split() or len(words) == 1 or (is_flag(words[1]) and not _is_flag_list(words[1])):
             options[name] = replace(word, text="true", literal=None)
         else:
             options[name] = words[1]

@@ -17,7 +17,7 @@ from trainlint.shell.command import Command, program_name
 from trainlint.shell.flags import Flags, split_flags
 from trainlint.shell.programs import PROGRAMS
 from trainlint.shell.state import Variable
-from trainlint.shell.wrappers import LAUNCHERS, MPI, PYTHON, SBATCH, SCRIPT_SUFFIXES, SHELLS, WRAPPERS
+from trainlint.shell.wrappers import LAUNCHERS, PYTHON, SBATCH, SCRIPT_SUFFIXES, SHELLS, WRAPPERS
 from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.shell.limits import check_nesting
@@ -31,6 +31,7 @@ _INNER_COMMAND = rf"(?:^|/)(?:{'|'.join((PYTHON.pattern, *LAUNCHERS, *SHELLS))}|
 _CONFIG_NAME = r"""(?<=["'\s])[\w./-]+\.(?:json|ya?ml)\b"""
 # A job goes on only if these succeed, so `mkdir out && cd out` is followed.
 _EXPECTED_TO_SUCCEED = ("conda", "cp", "echo", "ln", "mkdir", "module", "mv", "printf", "pwd", "rm", "sleep", "ulimit")
+_MPI = ("mpirun", "mpiexec")
 _ONLY_READ = ("cat", "diff", "ls", "rm", "stat")
 
 
@@ -74,15 +75,15 @@ class Process:
         if name not in WRAPPERS:
             return None
         wrapper, rest = WRAPPERS[name], fields[len(name.split()) :]
-        rest = _without_pairs(rest) if wrapper is MPI else rest
-        flags = split_flags([field.word() for field in rest], wrapper.grammar, _INNER_COMMAND)
+        rest = _without_pairs(rest) if name in _MPI else rest
+        flags = split_flags([field.word() for field in rest], wrapper, _INNER_COMMAND)
         operands = 0 if flags.opaque else wrapper.operands
         inner, state = rest[flags.end + operands :], self.shell.state
         if flags.opaque and inner and inner[0].text.endswith(".py"):
             inner = rest[flags.end - 1 :]  # The unknown word is the launcher.
         if name == "srun":
             slurm.start_step(state, flags, fields[0].word().span or self.span)
-        elif wrapper is MPI:
+        elif name in _MPI:
             state.mpirun = flags
         elif name == "env":
             inner = self._set_environment(flags, inner)

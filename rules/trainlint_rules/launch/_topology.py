@@ -2,25 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from itertools import combinations
 
+from trainlint.knowledge.tables import load
 from trainlint.model import Launch, Reason, Run, Truth, Word
 from trainlint_rules.launch._faults import Fault, remove_flag, set_count
-
-EXCLUSIVE_FLAGS = {
-    "accelerate": [
-        (pair, "You can only use one of `--cpu`, `--multi_gpu`, `--tpu`, `--use_deepspeed`, `--use_fsdp` at a time.")
-        for pair in combinations(("multi_gpu", "cpu", "tpu", "use_deepspeed", "use_fsdp"), 2)
-    ],
-    "deepspeed": [
-        (("include", "exclude"), "include_str and exclude_str are mutually exclusive."),
-        *(
-            ((count, chooser), "Cannot specify num_nodes/gpus with include/exclude")
-            for count in ("num_gpus", "num_nodes")
-            for chooser in ("include", "exclude")
-        ),
-    ],
-}
 
 
 def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
@@ -127,7 +112,8 @@ def several_launchers(launch: Launch) -> Iterator[Fault]:
 
 
 def exclusive_flags(launch: Launch) -> Iterator[Fault]:
-    for names, error in EXCLUSIVE_FLAGS.get(launch.launcher, ()):
+    refusals = load("commands")["exclusive flags"].get(launch.launcher, {})
+    for names, error in ((pair, error) for error, pairs in refusals.items() for pair in pairs):
         words = [launch.options[name] for name in names if name in launch.options]
         if len(words) == len(names) and all((word.text or word.prefix) not in ("", "-1") for word in words):
             yield Fault(

@@ -2,18 +2,10 @@ import re
 from collections.abc import Iterator
 
 from trainlint.knowledge.launchers import LIBRARIES, Parser, distributed_types, parsers, releases_of
+from trainlint.knowledge.tables import load
 from trainlint.model import Finding, Launch, Node, Reason, Remedy, Rule, Run, SetValue, Signature, Word
 from trainlint_rules._names import nearest, respell
 from trainlint_rules.launch._faults import Fault, obstacles, remove_flag, report_faults
-
-# What the other launchers call the same thing.
-COUNTERPARTS = (
-    ("nproc_per_node", "num_gpus", "num_processes"),
-    ("nnodes", "num_nodes", "num_machines"),
-    ("node_rank", "machine_rank"),
-    ("master_addr", "main_process_ip"),
-    ("master_port", "main_process_port"),
-)
 
 
 class LauncherRefuses(Rule):
@@ -127,8 +119,8 @@ def _refusal(parser: Parser, spelling: str, launch: Launch) -> tuple[str, str, W
 def _instead(launch: Launch, word: Word, parser: Parser) -> tuple[str, Remedy | None]:
     spelling = _spelling(word)
     name = spelling.lstrip("-").replace("-", "_")
-    same = [f"--{other}" for names in COUNTERPARTS if name in names for other in names if f"--{other}" in parser.flags]
-    if meant := next(iter(same), None) or nearest(spelling, parser.flags):
+    same = (f"--{other}" for names in load("commands")["counterparts"] if name in names for other in names)
+    if meant := next(filter(parser.flags.__contains__, same), None) or nearest(spelling, parser.flags):
         return f"did you mean `{meant}`?", Remedy(f"use `{meant}`", respell(word.literal, spelling, meant, True))
     removal = remove_flag(launch, name, word) if name == "use_env" else None
     return "remove it, or put it after the script's name if it is the script's", removal

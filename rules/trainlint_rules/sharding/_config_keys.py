@@ -3,18 +3,12 @@
 from collections.abc import Iterator
 
 from trainlint.knowledge.deepspeed_schema import names_in
+from trainlint.knowledge.tables import load
 from trainlint.model import Node, Remedy, RemoveKey, SetKey
 from trainlint_rules._deepspeed import ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, ZERO, Keys
 from trainlint_rules._names import nearest, respell
 
 HOMES: tuple[Keys, ...] = ((), (ZERO,), (ZERO, "offload_optimizer"), ("fp16",))
-OTHER_LIBRARIES_NAMES: dict[str, Keys] = {
-    "max_grad_norm": ("gradient_clipping",),
-    "offload_optimizer_device": (ZERO, "offload_optimizer", "device"),
-    "offload_param_device": (ZERO, "offload_param", "device"),
-    "zero3_save_16bit_model": (ZERO, "stage3_gather_16bit_weights_on_model_save"),
-    "zero_stage": (ZERO, "stage"),
-}
 CONSEQUENTIAL = (ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, ZERO, "gradient_clipping", "optimizer", "scheduler")
 """The top-level keys whose loss changes training."""
 NEAR_SPELLING = 0.85
@@ -31,7 +25,8 @@ def intended(keys: Keys) -> Keys | None:
     if (home := next(homes, None)) is not None:
         return (*home, name)
     spelling = nearest(name, names_in(".".join(block)), NEAR_SPELLING)
-    return OTHER_LIBRARIES_NAMES.get(name) or ((*block, spelling) if spelling else None)
+    foreign: Keys = tuple(load("deepspeed_keys")["other libraries' names"].get(name, ()))
+    return foreign or ((*block, spelling) if spelling else None)
 
 
 def ignored_keys(root: Node) -> Iterator[tuple[Keys, Keys]]:

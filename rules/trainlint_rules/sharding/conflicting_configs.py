@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from trainlint.knowledge.tables import load
 from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Node, Reason, Remedy, Rule, Run, Signature
 from trainlint_rules._deepspeed import chosen, trains_with
 from trainlint_rules._refusals import refusal_findings
@@ -9,16 +10,7 @@ IGNORED_VARIABLES = "When using `deepspeed_config_file`, the following accelerat
 BOTH_ENGINES = "Using --fsdp xxx together with --deepspeed is not possible"
 TWO_OPTIMIZERS = "You cannot specify an optimizer in the config file and in the code at the same time"
 NO_OPTIMIZER = "You cannot create a `DummyOptim` without specifying an optimizer in the config file"
-NOT_BESIDE_JSON = (
-    "gradient_accumulation_steps",
-    "gradient_clipping",
-    "offload_optimizer_device",
-    "offload_optimizer_nvme_path",
-    "offload_param_device",
-    "offload_param_nvme_path",
-    "zero3_save_16bit_model",
-    "zero_stage",
-)
+NOT_BESIDE_JSON = load("deepspeed_keys")["refused beside a JSON config"]
 BLOCKS = {"deepspeed_config": ("DeepSpeed", "zero"), "fsdp_config": ("FSDP", "fsdp")}
 """Each block of accelerate's YAML, with its engine and the start of that engine's sharding names."""
 

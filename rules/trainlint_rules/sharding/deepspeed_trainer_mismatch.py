@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from trainlint.knowledge.tables import load
 from trainlint.model import DeepSpeedConfig, Fact, Finding, Remedy, Rule, Run, Signature, Truth
 from trainlint_rules._deepspeed import (
     ACCUMULATION,
@@ -14,15 +15,7 @@ from trainlint_rules._deepspeed import (
 )
 from trainlint_rules._step import HALF, removal, rewrite, set_argument
 
-SAME_VALUE = {
-    MICRO_BATCH: "per_device_train_batch_size",
-    ACCUMULATION: ACCUMULATION,
-    "gradient_clipping": "max_grad_norm",
-    "optimizer.params.lr": "learning_rate",
-    "optimizer.params.eps": "adam_epsilon",
-    "optimizer.params.weight_decay": "weight_decay",
-    "scheduler.params.warmup_max_lr": "learning_rate",
-}
+SAME_VALUE = load("deepspeed_keys")["compared with Trainer's argument"]
 
 
 class DeepSpeedTrainerMismatch(Rule):

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from trainlint.knowledge.tables import load
 from trainlint.model import Conditions, DeepSpeedConfig, Finding, Node, Reason, Remedy, Rule, Run, Signature, Truth
 from trainlint_rules._deepspeed import (
     ACCUMULATION,
@@ -16,21 +17,8 @@ from trainlint_rules._step import removal
 
 TEXT_COMPARED = "TypeError: '>' not supported between instances of 'str' and 'int'"
 BATCH = {GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION}
-FROM_HIDDEN_SIZE = {
-    f"{ZERO}.{name}"
-    for name in ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
-}
-ACCELERATE_FILLS = {
-    *BATCH,
-    *FROM_HIDDEN_SIZE,
-    *("gradient_clipping", "steps_per_print", "fp16.enabled", "bf16.enabled"),
-    *(f"{ZERO}.{name}" for name in ("stage", "stage3_gather_16bit_weights_on_model_save")),
-    *(f"{ZERO}.offload_{part}.{name}" for part in ("optimizer", "param") for name in ("device", "nvme_path")),
-    *(f"optimizer.params.{name}" for name in ("lr", "weight_decay")),
-    *(f"scheduler.params.{name}" for name in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")),
-}
-TRAINER_FILLS = ACCELERATE_FILLS | {"optimizer.params.betas", "optimizer.params.eps"}
-TRAINER_4_FILLS = TRAINER_FILLS | {"amp.enabled", "amp.opt_level"}
+KEYS = load("deepspeed_keys")
+FROM_HIDDEN_SIZE = KEYS["filled from the hidden size"]
 
 Autos = dict[str, Node]
 
@@ -90,8 +78,10 @@ class UnresolvedAuto(Rule):
                 yield from list(self._unfilled(run, config, autos))[:1]
 
     def _not_on_the_list(self, run: Run, config: DeepSpeedConfig, autos: Autos) -> Iterator[Finding]:
-        trainers = TRAINER_FILLS if run.versions["transformers"].at_least("5") is Truth.YES else TRAINER_4_FILLS
-        filled = trainers if config.loader == "trainer" else ACCELERATE_FILLS
+        filled = [*FROM_HIDDEN_SIZE, *KEYS["filled by accelerate"]]
+        if config.loader == "trainer":
+            is_new = run.versions["transformers"].at_least("5") is Truth.YES
+            filled += KEYS["also filled by Trainer"] + ([] if is_new else KEYS["also filled by Trainer before 5"])
         left = {key: node for key, node in autos.items() if key not in filled}
         conditions = trains_with(run, config)
         conditions.add(through_accelerate(run, config), unknown="which transformers release is installed")
