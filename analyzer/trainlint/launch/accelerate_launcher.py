@@ -136,14 +136,13 @@ def _without_hostfile(launch: Launch, settings: Node) -> Launch:
     is_other = chosen is None or (chosen.known and chosen.value != "standard")
     if settings.open or section.open or not is_other or (hostfile and (hostfile.value or not hostfile.known)):
         return launch
-    why = "whether separate runs are intended"
     unset = Reason("this names neither the `standard` launcher nor a hostfile", section.key_span or launch.span)
     obstacle = Obstacle(
-        "topology",
         "each node",
         "train alone: without a hostfile, DeepSpeed uses only the local GPUs",
-        Fact.maybe(True, why, unset, *launch.nodes.labelled("the machine count")),
+        (unset, *launch.nodes.labelled("the machine count")),
         "set `deepspeed_multinode_launcher: standard`",
+        doubt="whether separate runs are intended",
     )
     processes = replace(launch.processes, open=True, why_unknown="DeepSpeed is given no hostfile")
     return replace(launch, processes=processes, obstacles=(*launch.obstacles, obstacle))

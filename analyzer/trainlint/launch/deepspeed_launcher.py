@@ -65,21 +65,19 @@ def _absent_slot(flags: Flags, hosts: Fact[dict[str, int]]) -> Obstacle | None:
     if word is None or hosts.value is None or flags.opaque:
         return None
     reasons = (Reason("the GPUs are chosen here", word.span), *word.via, *hosts.reasons)
-    holds = Fact.of(True, *reasons) if listed else Fact.maybe(True, "whether the job sees only its own GPUs", *reasons)
+    doubt = "" if listed else "whether the job sees only its own GPUs"
     for host, slots in (_chosen(word) or {}).items():
         count = hosts.value.get(host)
         if count is None and listed:
-            outcome, error = (
-                f"refuse the host {host}, which the hostfile lacks",
-                f"Hostname '{host}' not found in hostfile",
-            )
+            outcome = f"refuse the host {host}, which the hostfile lacks"
+            error = f"Hostname '{host}' not found in hostfile"
         elif count and (slot := max((int(slot[:9]) for slot in slots), default=0)) >= count:
             outcome = f"refuse GPU {slot} of {host}, which has {count}"
             error = f"No slot '{slot}' specified on host '{host}'"
         else:
             continue
         advice = "choose among the hosts and GPUs that the job has; each host's are numbered from 0"
-        return Obstacle("topology", "deepspeed", outcome, holds, advice, f"ValueError: {error}")
+        return Obstacle("deepspeed", outcome, reasons, advice, f"ValueError: {error}", doubt=doubt)
     return None
 
 
@@ -113,12 +111,11 @@ def _read_hostfile(context: Context, word: Word) -> tuple[Fact[dict[str, int]], 
     for line in (line.strip() for line in content.find_all(r"(?m)^[ \t]*[^#\s].*") if content.known):
         match, place = _HOST.match(line.text), line.place
         if match is None or match[1] in hosts:
-            holds = Fact.of(True, Reason("this line is refused", place.span if place else word.span), named)
+            reasons = (Reason("this line is refused", place.span if place else word.span), named)
             outcome = f"refuse a hostfile {'that lists a host twice' if match else 'line that is not `HOST slots=N`'}"
             error = f"ValueError: Hostfile contains {'multiple entries' if match else 'a bad entry'}"
-            refused = Obstacle(
-                "launcher", "deepspeed", outcome, holds, "give each host one line: `HOST slots=N`", error
-            )
+            advice = "give each host one line: `HOST slots=N`"
+            refused = Obstacle("deepspeed", outcome, reasons, advice, error, topic="launcher")
             # What the script writes in a loop, or leaves blank, may be read wrongly here.
             is_exact = path not in context.command.written and not re.search(r"[<{$]|\.\.\.", line.text)
             return Fact.unknown("the hostfile is malformed", named), refused if is_exact else None

@@ -94,7 +94,7 @@ def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Re
         earlier.add(command, launch)
     reported = {obstacle for launch in launches for obstacle in launch.obstacles}
     for mistake in shell.mistakes:
-        if mistake not in reported and (span := mistake.holds.span):
+        if mistake not in reported and (span := mistake.reasons[0].span):
             problems.append(Problem(span, f"{mistake.subject} will {mistake.outcome}; the rest is not checked"))
     return (tuple(launches), tuple(dict.fromkeys(problems))), found
 

@@ -11,7 +11,7 @@ from trainlint.launch import TRAINING_FLAG
 from trainlint.launch.context import Context
 from trainlint.launch.makers import any_writes
 from trainlint.launch.paths import MAX_FOLDERS_SEARCHED, files_near, is_projects_own, nearest_file
-from trainlint.model import Fact, Obstacle, Reason, Remedy, Replace, Word
+from trainlint.model import Obstacle, Reason, Remedy, Replace, Word
 from trainlint.sources.ignores import Ignores, folders_up
 
 _TRAINING_NAME = re.compile(r"train|fine_?tun|(?<![a-z])(?:sft|dpo|grpo)(?![a-z])")
@@ -61,9 +61,8 @@ def missing_script(context: Context, target: Word) -> Obstacle | None:
         return None
     context.paths_found.append(0.25)  # Of the folders that it may be run from, one with code is the likelier.
     nearest = nearest and (nearest if os.path.isabs(spelt) else os.path.relpath(nearest, context.command.cwd))
-    holds = Fact.of(True, Reason("the script is named here", target.span or context.command.span), *target.via)
     symptom = f"can't open file '{spelt}': [Errno 2] No such file or directory"
-    return _obstacle(f"there is no script at `{spelt}`", holds, symptom, target, nearest)
+    return _obstacle(f"there is no script at `{spelt}`", symptom, context, target, nearest)
 
 
 def missing_module(context: Context, target: Word) -> Obstacle | None:
@@ -84,9 +83,8 @@ def missing_module(context: Context, target: Word) -> Obstacle | None:
         if nearest is None:
             return None
     nearest = nearest and os.path.relpath(nearest, context.command.cwd).removesuffix(".py").replace(os.sep, ".")
-    named = Reason("the module is named here", target.span or context.command.span)
-    holds = Fact.maybe(True, "whether an installed package holds it", named, *target.via)
-    return _obstacle(f"the project has no module `{module}`", holds, "No module named", target, nearest)
+    why, doubt = f"the project has no module `{module}`", "whether an installed package holds it"
+    return _obstacle(why, "No module named", context, target, nearest, doubt)
 
 
 def _is_in_plain_view(context: Context, path: str) -> bool:
@@ -96,7 +94,9 @@ def _is_in_plain_view(context: Context, path: str) -> bool:
     return command.cwd_known and not is_hidden and is_projects_own(path, context.root)
 
 
-def _obstacle(why: str, holds: Fact[bool], symptom: str, target: Word, nearest: str | None) -> Obstacle:
+def _obstacle(why: str, symptom: str, context: Context, target: Word, nearest: str | None, doubt: str = "") -> Obstacle:
     remedy = Remedy(f"start `{nearest}`", (Replace(target.literal, nearest),)) if nearest and target.literal else None
     advice = f"did you mean `{nearest}`?" if nearest else "add the file, or correct the path"
-    return Obstacle("target", "the launch", f"stop at once: {why}", holds, advice, symptom, remedy)
+    named = Reason(f"the {'module' if doubt else 'script'} is named here", target.span or context.command.span)
+    outcome = f"stop at once: {why}"
+    return Obstacle("the launch", outcome, (named, *target.via), advice, symptom, remedy, doubt, topic="target")

@@ -51,15 +51,19 @@ class Break:
 
 @dataclass(frozen=True, slots=True)
 class Obstacle:
-    """What stops a launch before its program starts: "`subject` will `outcome`"."""
+    """What stops a launch, or bends it: "`subject` will `outcome`", or "may" where there is a `doubt`."""
 
-    topic: Literal["file", "target", "launcher", "topology"]
     subject: str
     outcome: str
-    holds: Fact[bool]
+    reasons: tuple[Reason, ...]
     advice: str
     symptom: str = ""
     remedy: Remedy | None = None
+    doubt: str = ""
+    stops: bool = True
+    """False where the job still trains, though not as asked."""
+    topic: Literal["file", "target", "launcher", "topology"] = "topology"
+    """Which rule reports it, where it is found as the launch is read."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from trainlint.model import Fact, Obstacle, Reason, Remedy, Span, UseLfLineEnds
+from trainlint.model import Obstacle, Reason, Remedy, Span, UseLfLineEnds
 from trainlint.shell.chars import Chars, Piece, Place, Source
 from trainlint.shell.command import Command
 from trainlint.sources.discovery import kind_of
@@ -56,8 +56,8 @@ def syntax_obstacle(code: Chars, script: Script) -> tuple[Obstacle, int] | None:
     place = code.slice(error.offset, error.offset + 1).place if error and error.certain else None
     if error is None or place is None or _is_template(code.text, script.lost_from, source.text.line(place.span.line)):
         return None
-    holds, outcome = Fact.of(True, Reason("bash refuses this", place.span)), f"stop at a syntax error: {error.reason}"
-    return Obstacle("file", "bash", outcome, holds, "correct the syntax", "syntax error"), script.lost_from
+    reasons, outcome = (Reason("bash refuses this", place.span),), f"stop at a syntax error: {error.reason}"
+    return Obstacle("bash", outcome, reasons, "correct the syntax", "syntax error", topic="file"), script.lost_from
 
 
 def _is_template(code: str, start: int, faulty_line: str) -> bool:
@@ -105,10 +105,9 @@ def _file_of(code: Chars) -> Source | None:
 
 
 def _crlf(subject: str, outcome: str, span: Span, symptom: str = "", doubt: str = "") -> Obstacle:
-    reason = Reason("this line ends in CRLF", span)
-    holds = Fact.maybe(True, doubt, reason) if doubt else Fact.of(True, reason)
-    return Obstacle("file", subject, outcome, holds, _USE_LF, symptom, Remedy(_USE_LF, (UseLfLineEnds(span.path),)))
+    reasons, remedy = (Reason("this line ends in CRLF", span),), Remedy(_USE_LF, (UseLfLineEnds(span.path),))
+    return Obstacle(subject, outcome, reasons, _USE_LF, symptom, remedy, doubt, topic="file")
 
 
 def _refusal(subject: str, outcome: str, span: Span, advice: str) -> Obstacle:
-    return Obstacle("file", subject, outcome, Fact.of(True, Reason("reading stops here", span)), advice)
+    return Obstacle(subject, outcome, (Reason("reading stops here", span),), advice, topic="file")

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from trainlint.model import Fact, Launch, Run, Truth
-from trainlint_rules.launch._faults import Fault, set_count
+from trainlint.model import Fact, Launch, Obstacle, Run, Truth
+from trainlint_rules.launch._faults import set_count
 
 
-def hidden_devices(run: Run) -> Iterator[Fault]:
+def hidden_devices(run: Run) -> Iterator[Obstacle]:
     hidden = run.uses("too-few-devices")
     if hidden.holds is Truth.YES and run.trains.holds is Truth.YES:
-        yield Fault(
+        yield Obstacle(
             "some processes",
             "have no GPU: the script sets CUDA_VISIBLE_DEVICES to fewer than the launch needs",
             (*hidden.reasons, *run.processes.labelled("this many processes start")),
@@ -19,13 +19,13 @@ def hidden_devices(run: Run) -> Iterator[Fault]:
         )
 
 
-def lightning_devices(run: Run) -> Iterator[Fault]:
+def lightning_devices(run: Run) -> Iterator[Obstacle]:
     """`_sanitize_gpu_ids` in Lightning's device_parser.py."""
     devices, gpus = run.arguments["devices"], run.launch.visible_gpus if run.launch else Fact()
     on_gpus = run.driver.value == "lightning" and run.arguments["accelerator"].is_("gpu", "cuda") is Truth.YES
     if on_gpus and type(devices.value) is int and gpus.value and devices.value > gpus.value:
         is_bound = run.launch is not None and run.launch.slurm is not None and run.launch.slurm.gpus_per_task == gpus
-        yield Fault(
+        yield Obstacle(
             "Lightning",
             f"ask for {devices.value} GPUs, and find {gpus.value}",
             (*devices.labelled(f"{devices.value} are asked for"), *gpus.labelled(f"{gpus.value} are visible")),
@@ -37,7 +37,7 @@ def lightning_devices(run: Run) -> Iterator[Fault]:
         )
 
 
-def lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
+def lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Obstacle]:
     """`SLURMEnvironment`. Before Lightning 2.1, a count that differs hangs or idles GPUs instead of raising."""
     slurm, leaves = launch.slurm, run.arguments["cluster_environment"].is_("own")
     if not slurm or launch.launcher != "python" or run.driver.value != "lightning" or leaves is Truth.YES:
@@ -50,7 +50,7 @@ def lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
     is_old = any(run.versions[library].below("1.8") is Truth.YES for library in ("lightning", "pytorch-lightning"))
     tasks = slurm.tasks.value or 0
     if "ntasks" in slurm.options and tasks > 1 and not (per_node or is_old or run.arguments["ntasks_per_node"].value):
-        yield Fault(
+        yield Obstacle(
             "Lightning",
             "refuse SLURM's --ntasks without --ntasks-per-node",
             (*slurm.tasks.labelled("SLURM's count of tasks"), *run.driver.reasons),
@@ -71,7 +71,7 @@ def lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
         if type(count) is not int or count < 1 or given.value in (None, count):
             continue
         what = "tasks per node" if fact is devices else "nodes"
-        yield Fault(
+        yield Obstacle(
             "Lightning",
             f"fail to start: `{argument}` is {count}, and SLURM's --{option} is {given.value}",
             (*given.labelled(f"SLURM's count of {what}"), *fact.labelled(f"Lightning expects {count}")),
@@ -83,12 +83,12 @@ def lightning_against_slurm(run: Run, launch: Launch) -> Iterator[Fault]:
         )
 
 
-def spread_model(run: Run) -> Iterator[Fault]:
+def spread_model(run: Run) -> Iterator[Obstacle]:
     """accelerate 1.10.1 refuses it in `prepare`, if the map has put the model on more than one device."""
     spread = run.uses("spread-model")
     several = run.sharding.value == "ddp" and (run.processes.value or 0) > 1
     if several and spread.holds is Truth.YES and run.driver.value in ("trainer", "accelerate"):
-        yield Fault(
+        yield Obstacle(
             "the run",
             "stop at start-up: every process spreads the model over all GPUs",
             (*spread.labelled("this spreads the model"), *run.processes.labelled("several processes start")),
@@ -98,7 +98,7 @@ def spread_model(run: Run) -> Iterator[Fault]:
         )
 
 
-def no_distributed_launch(run: Run) -> Iterator[Fault]:
+def no_distributed_launch(run: Run) -> Iterator[Obstacle]:
     if run.distributed.holds is not Truth.NO:
         return
     plain, advice = (
@@ -110,7 +110,7 @@ def no_distributed_launch(run: Run) -> Iterator[Fault]:
     if run.driver.value == "trainer" and fsdp.holds is Truth.YES:
         on_tpu = run.arguments["fsdp_config"].test(lambda config: isinstance(config, dict) and config.get("xla"))
         if on_tpu < Truth.MAYBE:
-            yield Fault(
+            yield Obstacle(
                 "Trainer",
                 "refuse FSDP without a distributed launch",
                 (*plain, *fsdp.labelled("FSDP is asked for")),
@@ -118,7 +118,7 @@ def no_distributed_launch(run: Run) -> Iterator[Fault]:
                 "ValueError: Using fsdp only works in distributed training.",
             )
     elif (variable := run.uses("rank-variable")).holds is Truth.YES and run.trains.holds is Truth.YES:
-        yield Fault(
+        yield Obstacle(
             "the script",
             "not find its rank, since no launcher sets it",
             (*plain, *variable.reasons),
@@ -126,7 +126,7 @@ def no_distributed_launch(run: Run) -> Iterator[Fault]:
             "KeyError: 'LOCAL_RANK'",
         )
     elif group.holds is Truth.YES:
-        yield Fault(
+        yield Obstacle(
             "`init_process_group`",
             "not find its rank, since no launcher sets it",
             (*plain, *group.labelled("the rank is read from the environment")),
@@ -135,7 +135,7 @@ def no_distributed_launch(run: Run) -> Iterator[Fault]:
             "expected, but not set",
         )
     elif run.uses("deepspeed-without-ranks").holds is Truth.YES and run.framework in (None, "trl") and not one_gpu:
-        yield Fault(
+        yield Obstacle(
             "DeepSpeed",
             "fail to start, or use one GPU only: no launcher gives it a rank",
             (*plain, *run.sharding.labelled("DeepSpeed is asked for")),

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from trainlint.knowledge.tables import load
-from trainlint.model import Launch, Reason, Run, Truth, Word
-from trainlint_rules.launch._faults import Fault, remove_flag, set_count
+from trainlint.model import Launch, Obstacle, Reason, Run, Truth, Word
+from trainlint_rules.launch._faults import remove_flag, set_count
 
 
-def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
+def too_few_gpus(run: Run, launch: Launch) -> Iterator[Obstacle]:
     local, gpus = launch.local_processes, launch.visible_gpus
     if local.value is None or not gpus.value or local.value <= gpus.value:
         return
@@ -17,7 +17,7 @@ def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
     if shares or run.uses("gloo").holds >= Truth.MAYBE:
         return
     certain = run.trains.holds is Truth.YES or launch.tool is not None
-    yield Fault(
+    yield Obstacle(
         f"{local.value} processes on a node",
         f"fail to share {_plural(gpus.value, 'GPU')}",
         (
@@ -31,7 +31,7 @@ def too_few_gpus(run: Run, launch: Launch) -> Iterator[Fault]:
     )
 
 
-def nodes_against_slurm(launch: Launch) -> Iterator[Fault]:
+def nodes_against_slurm(launch: Launch) -> Iterator[Obstacle]:
     slurm, nodes = launch.slurm, launch.nodes
     if not slurm or launch.launcher in ("python", "mpirun") or nodes.value is None or slurm.nodes.value is None:
         return
@@ -46,17 +46,17 @@ def nodes_against_slurm(launch: Launch) -> Iterator[Fault]:
     remedy = set_count(nodes, "the launcher's node count", slurm.nodes.value)
     advice = "give the launcher SLURM's node count, `$SLURM_NNODES`"
     if nodes.value > slurm.nodes.value:
-        yield Fault("the launcher", f"wait for {wanted}, and the job has {given}", reasons, advice, "", remedy)
+        yield Obstacle("the launcher", f"wait for {wanted}, and the job has {given}", reasons, advice, "", remedy)
     elif nodes.value < slurm.nodes.value and slurm.srun and slurm.tasks.value != 1:
         outcome = f"not train together, since the launcher expects {nodes.value}"
-        yield Fault(f"the job's {given}", outcome, reasons, advice, "", remedy, "whether separate runs are intended")
+        yield Obstacle(f"the job's {given}", outcome, reasons, advice, "", remedy, "whether separate runs are intended")
     elif nodes.value > 1 and not slurm.srun and launch.launcher.startswith("torch"):
         outcome = "wait for ever: without `srun` it starts on the first node only"
         doubt = "whether something else starts the other nodes"
-        yield Fault("the launcher", outcome, reasons, "put `srun` before it", doubt=doubt)
+        yield Obstacle("the launcher", outcome, reasons, "put `srun` before it", doubt=doubt)
 
 
-def node_ranks(launch: Launch) -> Iterator[Fault]:
+def node_ranks(launch: Launch) -> Iterator[Obstacle]:
     """A static rendezvous needs each rank from 0 up, once."""
     word, settings = launch.options.get("node_rank") or launch.options.get("machine_rank"), launch.accelerate
     backend = (
@@ -71,9 +71,9 @@ def node_ranks(launch: Launch) -> Iterator[Fault]:
     if int(word.text) >= nodes:
         outcome = f"wait for ever: {nodes} nodes have ranks 0 to {nodes - 1}, not {word.text}"
         doubt = "whether the file is edited for each node"
-        yield Fault("the launcher", outcome, reasons, "number the nodes from 0", doubt=doubt)
+        yield Obstacle("the launcher", outcome, reasons, "number the nodes from 0", doubt=doubt)
     elif slurm and slurm.srun and slurm.nodes.value == nodes and launch.launcher != "deepspeed":
-        yield Fault(
+        yield Obstacle(
             "the launchers",
             f"wait for ever: every node is given rank {word.text}",
             (*reasons, Reason("the rank is settled before this starts the nodes", slurm.srun)),
@@ -82,7 +82,7 @@ def node_ranks(launch: Launch) -> Iterator[Fault]:
         )
 
 
-def several_launchers(launch: Launch) -> Iterator[Fault]:
+def several_launchers(launch: Launch) -> Iterator[Obstacle]:
     slurm, local = launch.slurm, launch.local_processes
     is_launcher = launch.launcher not in ("python", "mpirun") and launch.distributed.holds is Truth.YES
     if not (slurm and slurm.srun and is_launcher) or local.value == 1:
@@ -98,7 +98,7 @@ def several_launchers(launch: Launch) -> Iterator[Fault]:
     gpus = slurm.gpus_per_node.value
     certain = launch.nodes.known and local.value is not None and (gpus is None or local.value * tasks.value > gpus)
     is_ignored = "ntasks-per-node" in slurm.step_options and "ntasks" not in slurm.step_options
-    yield Fault(
+    yield Obstacle(
         "srun",
         f"start {tasks.value} launchers on {where}, which collide on ports and GPUs",
         (*tasks.labelled(f"{tasks.value} tasks run on {where}"), Reason("each task runs the launcher", slurm.srun)),
@@ -111,12 +111,12 @@ def several_launchers(launch: Launch) -> Iterator[Fault]:
     )
 
 
-def exclusive_flags(launch: Launch) -> Iterator[Fault]:
+def exclusive_flags(launch: Launch) -> Iterator[Obstacle]:
     refusals = load("commands")["exclusive flags"].get(launch.launcher, {})
     for names, error in ((pair, error) for error, pairs in refusals.items() for pair in pairs):
         words = [launch.options[name] for name in names if name in launch.options]
         if len(words) == len(names) and all((word.text or word.prefix) not in ("", "-1") for word in words):
-            yield Fault(
+            yield Obstacle(
                 launch.launcher,
                 f"refuse --{names[0]} together with --{names[1]}",
                 tuple(Reason(f"--{name} is given here", word.span) for name, word in zip(names, words, strict=True)),
@@ -126,7 +126,7 @@ def exclusive_flags(launch: Launch) -> Iterator[Fault]:
             )
 
 
-def ignored_visible_devices(launch: Launch) -> Iterator[Fault]:
+def ignored_visible_devices(launch: Launch) -> Iterator[Obstacle]:
     """The launcher deletes the variable if a flag chooses GPUs too. That matters where the two name different ones."""
     visible = launch.env.get("CUDA_VISIBLE_DEVICES")
     if launch.launcher != "deepspeed" or "hostfile" in launch.options or not visible or not visible.text:
@@ -138,7 +138,7 @@ def ignored_visible_devices(launch: Launch) -> Iterator[Fault]:
     word = launch.options[name]
     used = (word.text or "").partition(":")[2].split(",") if name == "include" else map(str, range(min(count, 64)))
     if hidden := sorted(set(used) - {device.strip() for device in visible.text.split(",")}):
-        yield Fault(
+        yield Obstacle(
             "deepspeed",
             f"ignore CUDA_VISIBLE_DEVICES and use GPU {', '.join(hidden)}",
             (Reason(f"--{name} chooses the GPUs", word.span), Reason("this is ignored", visible.span)),
@@ -147,14 +147,14 @@ def ignored_visible_devices(launch: Launch) -> Iterator[Fault]:
         )
 
 
-def accelerate_counts(launch: Launch) -> Iterator[Fault]:
+def accelerate_counts(launch: Launch) -> Iterator[Obstacle]:
     settings, processes, nodes = launch.accelerate, launch.processes, launch.nodes
     if settings is None:
         return
     switch, asked = launch.options.get("multi_gpu"), launch.options.get("num_processes")
     kind = settings.fact("distributed_type")
     if switch and asked and asked.text in ("0", "1"):
-        yield Fault(
+        yield Obstacle(
             "accelerate",
             "refuse --multi_gpu with fewer than two processes",
             (Reason("several GPUs are asked for", switch.span), Reason("the process count", asked.span), *asked.via),
@@ -163,7 +163,7 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
             remove_flag(launch, "multi_gpu", switch),
         )
     elif kind.value == "MULTI_GPU" and launch.accelerate_file and nodes.value == 1 and _one_gpu_id(launch):
-        yield Fault(
+        yield Obstacle(
             "accelerate",
             "refuse a multi-GPU run with one GPU id",
             (*launch.visible_gpus.labelled("one GPU is listed"), *kind.labelled("several GPUs are asked for")),
@@ -177,7 +177,7 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
         and asked.text not in (None, "1")
         and "cpu" not in launch.options
     ):
-        yield Fault(
+        yield Obstacle(
             "accelerate",
             f"start one process, not {asked.text}",
             (*kind.labelled("the run is not distributed"), Reason("this is ignored", asked.span)),
@@ -186,7 +186,7 @@ def accelerate_counts(launch: Launch) -> Iterator[Fault]:
         )
     elif processes.value and nodes.value and processes.value % nodes.value:
         each = processes.value // nodes.value
-        yield Fault(
+        yield Obstacle(
             "accelerate",
             f"start {each} processes on each of {nodes.value} machines, not {processes.value} in all",
             (*processes.labelled("this counts the processes of all machines"), *nodes.labelled("the machine count")),

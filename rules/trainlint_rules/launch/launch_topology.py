@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
-from trainlint.model import Finding, Launch, Rule, Run, Signature
+from trainlint.model import Finding, Launch, Obstacle, Rule, Run, Signature
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules.launch import _script_topology, _topology
-from trainlint_rules.launch._faults import Fault, obstacles, report_faults
+from trainlint_rules.launch._faults import obstacles, report_faults
 
 
 class LaunchTopology(Rule):
@@ -67,7 +67,7 @@ class LaunchTopology(Rule):
         yield from report_faults(self, _faults(run, run.launch) if run.launch else ())
 
 
-def _faults(run: Run, launch: Launch) -> Iterator[Fault]:
+def _faults(run: Run, launch: Launch) -> Iterator[Obstacle]:
     # A launcher that refuses its flags gets no further.
     refused = [*_topology.exclusive_flags(launch)]
     yield from refused[:1]

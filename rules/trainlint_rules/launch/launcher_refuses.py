@@ -3,9 +3,9 @@ from collections.abc import Iterator
 
 from trainlint.knowledge.launchers import LIBRARIES, Parser, distributed_types, parsers, releases_of
 from trainlint.knowledge.tables import load
-from trainlint.model import Finding, Launch, Node, Reason, Remedy, Rule, Run, SetValue, Signature, Word
+from trainlint.model import Finding, Launch, Node, Obstacle, Reason, Remedy, Rule, Run, SetValue, Signature, Word
 from trainlint_rules._names import nearest, respell
-from trainlint_rules.launch._faults import Fault, obstacles, remove_flag, report_faults
+from trainlint_rules.launch._faults import obstacles, remove_flag, report_faults
 
 
 class LauncherRefuses(Rule):
@@ -62,7 +62,7 @@ class LauncherRefuses(Rule):
             )
 
 
-def _flag_faults(run: Run, launch: Launch) -> Iterator[Fault]:
+def _flag_faults(run: Run, launch: Launch) -> Iterator[Obstacle]:
     """The newest release that the pins allow is the one that gets installed, so it decides."""
     releases = releases_of(launch.launcher, run.versions)
     *older, newest = parsers(launch.launcher, releases)
@@ -79,13 +79,13 @@ def _flag_faults(run: Run, launch: Launch) -> Iterator[Fault]:
             place = Reason("the value is given here", value.span) if value else Reason("the flag", word.span)
             reasons = (place, *(value or word).via, version.cited("has this parser"))
             advice, remedy = ("correct the value", None) if value else _instead(launch, word, newest)
-            yield Fault(launch.launcher, outcome, reasons, advice, f"error: {symptom}", remedy, doubt)
+            yield Obstacle(launch.launcher, outcome, reasons, advice, f"error: {symptom}", remedy, doubt)
     for word in launch.arguments if launch.target and len(flags) == len(launch.flags) else ():
         if word.text == "--":
             break
         spelling = _spelling(word)
         if re.fullmatch(r"--[\w-]+", spelling) and len(matches := newest.matching(spelling)) > 1:
-            yield Fault(
+            yield Obstacle(
                 launch.launcher,
                 f"take the script's {spelling} for an abbreviation of its own flags, and refuse it",
                 (Reason("the flag", word.span),),
@@ -126,7 +126,7 @@ def _instead(launch: Launch, word: Word, parser: Parser) -> tuple[str, Remedy | 
     return "remove it, or put it after the script's name if it is the script's", removal
 
 
-def _config_faults(launch: Launch, file: Node, settings: Node) -> Iterator[Fault]:
+def _config_faults(launch: Launch, file: Node, settings: Node) -> Iterator[Obstacle]:
     """`load_config_from_file` and `_validate_launch_command`, which agree in this from accelerate 0.16 to 1.16."""
     if file.open or file.fact("compute_environment").value == "AMAZON_SAGEMAKER":
         return
@@ -134,7 +134,7 @@ def _config_faults(launch: Launch, file: Node, settings: Node) -> Iterator[Fault
     config = (Reason("the config", file.span), Reason("the launch", launch.span))
     if kind is None:
         symptom = "ValueError: A `distributed_type` must be specified in the config file."
-        yield Fault("accelerate", "refuse a config with no `distributed_type`", config, "add it", symptom)
+        yield Obstacle("accelerate", "refuse a config with no `distributed_type`", config, "add it", symptom)
     elif isinstance(kind.value, str) and kind.value not in distributed_types():
         meant = nearest(kind.value, distributed_types())
         symptom = f"ValueError: '{kind.value}' is not a valid DistributedType"
@@ -144,7 +144,7 @@ def _config_faults(launch: Launch, file: Node, settings: Node) -> Iterator[Fault
     if kind and kind.known and kind.value != "NO" and not settings.get("num_processes"):
         symptom = "ValueError: You need to manually pass in `--num_processes` using this config yaml."
         advice = "set `num_processes` in the config, or pass `--num_processes`"
-        yield Fault("accelerate", "refuse a config with no `num_processes`", config, advice, symptom)
+        yield Obstacle("accelerate", "refuse a config with no `num_processes`", config, advice, symptom)
     if ids and ids.known and not isinstance(ids.value, str | None) and "gpu_ids" not in launch.options:
         listed = ids.plain()
         text = ",".join(map(str, listed)) if isinstance(listed, list | tuple) else str(listed)
@@ -154,7 +154,7 @@ def _config_faults(launch: Launch, file: Node, settings: Node) -> Iterator[Fault
         yield _misspelt(precision, "crash on `mixed_precision`, which YAML reads as false", symptom, "no")
 
 
-def _misspelt(node: Node, outcome: str, symptom: str, meant: str | None) -> Fault:
+def _misspelt(node: Node, outcome: str, symptom: str, meant: str | None) -> Obstacle:
     advice = f"write `'{meant}'`" if meant else f"use one of {', '.join(distributed_types())}"
     remedy = Remedy(advice, (SetValue(node.span, meant),)) if meant and node.span else None
-    return Fault("accelerate", outcome, (Reason("it is set here", node.span),), advice, symptom, remedy)
+    return Obstacle("accelerate", outcome, (Reason("it is set here", node.span),), advice, symptom, remedy)
