@@ -78,6 +78,11 @@ def combined(function: Callable[..., T], *facts: Fact[Any]) -> Fact[T]:
     return choices.map(lambda values: function(*values))
 
 
+def spelling(config: DeepSpeedConfig, key: str, *older: str) -> str:
+    """How the config writes a `stage3_` key, which DeepSpeed also takes without that prefix."""
+    return next((name for name in (key, key.removeprefix("stage3_"), *older) if config.root.get(ZERO, name)), key)
+
+
 def offloads_optimizer(config: DeepSpeedConfig) -> Fact[bool]:
     """By the `offload_optimizer` block, which is all that accelerate looks at."""
     return config.root.fact(ZERO, "offload_optimizer", "device").map(lambda device: device in ("cpu", "nvme"))

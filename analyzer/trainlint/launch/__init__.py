@@ -38,11 +38,11 @@ def find_launches(path: str, workspace: Workspace, root: str, arguments: Sequenc
     """Never raises: what cannot be followed is among the problems."""
     from trainlint.launch.search import search_file
 
-    return Found(*search_file(path, workspace, root, arguments))
+    return search_file(path, workspace, root, arguments)
 
 
 def from_command(words: Sequence[str], cwd: str, workspace: Workspace, root: str) -> Found:
     """The launches of a command that the user's shell has already expanded."""
     from trainlint.launch.search import search_command
 
-    return Found(*search_command(words, cwd, workspace, root, COMMAND_LINE))
+    return search_command(words, cwd, workspace, root)

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from trainlint.launch import COMMAND_LINE, Found
 from trainlint.launch.commands import read_launch
 from trainlint.launch.context import Context
 from trainlint.launch.makers import Earlier
@@ -24,34 +25,32 @@ from trainlint.sources.workspace import Unreadable, Workspace
 
 MAX_LAUNCHES_PER_COMMAND = 32
 
-Result = tuple[tuple[Launch, ...], tuple[Problem, ...]]
 
-
-def search_file(path: str, workspace: Workspace, root: str, arguments: Sequence[str]) -> Result:
+def search_file(path: str, workspace: Workspace, root: str, arguments: Sequence[str]) -> Found:
     try:
         follow = _follower(path, workspace, arguments)
     except Unreadable as error:
-        return (), (error.problem,)
+        return Found(problems=(error.problem,))
     readings = []
     for start in folders_up(os.path.dirname(path), root):
         shell = Interpreter(workspace, root, start, Span(path))
         result, found = _read(shell, follow)
         if not found and start != root and "OLDPWD" not in shell.state.variables:
             # No path and no `cd` says which folder it is run from.
-            return tuple(replace(launch, cwd_known=False) for launch in result[0]), result[1]
+            return Found(tuple(replace(launch, cwd_known=False) for launch in result.launches), result.problems)
         readings.append((sum(found), result))
         if all(share == 1 for share in found):
             break
     return max(readings, key=lambda reading: reading[0])[1]
 
 
-def search_command(words: Sequence[str], cwd: str, workspace: Workspace, root: str, name: str) -> Result:
+def search_command(words: Sequence[str], cwd: str, workspace: Workspace, root: str) -> Found:
     quoted = []
     for word in words:
         variable = match.group() if (match := ASSIGNMENT.match(word)) else ""
         quoted.append(variable + shlex.quote(word[len(variable) :]))
     code = Chars.of(" ".join(quoted))
-    return _read(Interpreter(workspace, root, cwd, Span(name)), lambda shell: shell.run_code(code))[0]
+    return _read(Interpreter(workspace, root, cwd, Span(COMMAND_LINE)), lambda shell: shell.run_code(code))[0]
 
 
 def _follower(path: str, workspace: Workspace, arguments: Sequence[str]) -> Callable[[Interpreter], None]:
@@ -65,7 +64,7 @@ def _follower(path: str, workspace: Workspace, arguments: Sequence[str]) -> Call
     return lambda shell: shell.run_child(code, Chars.of(path), [Chars.of(argument) for argument in arguments])
 
 
-def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Result, list[float]]:
+def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Found, list[float]]:
     """The launches, and how well each relative path resolved."""
     with shell.stopping_at_limits():
         follow(shell)
@@ -96,7 +95,7 @@ def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Re
     for mistake in shell.mistakes:
         if mistake not in reported and (span := mistake.reasons[0].span):
             problems.append(Problem(span, f"{mistake.subject} will {mistake.outcome}; the rest is not checked"))
-    return (tuple(launches), tuple(dict.fromkeys(problems))), found
+    return Found(tuple(launches), tuple(dict.fromkeys(problems))), found
 
 
 def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:

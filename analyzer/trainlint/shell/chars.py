@@ -197,12 +197,10 @@ class Chars:
 
     def as_code(self) -> Chars:
         """Without the references that cover all of it, so that its commands are placed inside the string."""
-        return self.strip()._without_shared_places()
-
-    def _without_shared_places(self) -> Chars:
-        trails = [set(piece.trail) for piece in self.pieces if piece.text.strip()]
+        pieces = self.strip().pieces
+        trails = [set(piece.trail) for piece in pieces if piece.text.strip()]
         shared = set.intersection(*trails) if trails else set()
-        return Chars(p._replace(trail=tuple(place for place in p.trail if place not in shared)) for p in self.pieces)
+        return Chars(p._replace(trail=tuple(place for place in p.trail if place not in shared)) for p in pieces)
 
     @property
     def place(self) -> Place | None:

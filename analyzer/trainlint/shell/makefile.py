@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from trainlint.shell.chars import ABSENT, EMPTY, HOLE, UNKNOWN, Chars
 from trainlint.shell.interpreter import Interpreter
@@ -108,7 +109,7 @@ class Makefile:
             earlier = True if taken or earlier else None if None in (taken, earlier) else False
             self._conditions.append((False if earlier else None if earlier is None and outcome else outcome, earlier))
         elif name == "define":
-            body = Chars.join(iter(lambda: _until_endef(lines), None), "\n")
+            body = Chars.join(takewhile(lambda line: line.text.strip() != "endef", lines), "\n")
             if self._active is not False:
                 self._define(rest.text.strip(" =:?"), body, deferred=True)
         elif self._active is False:
@@ -193,11 +194,6 @@ class Makefile:
         else:
             value = self._value(inside.text)
         return value.seen_at(reference.place)
-
-
-def _until_endef(lines: Iterator[Chars]) -> Chars | None:
-    line = next(lines, None)
-    return None if line is None or line.text.strip() == "endef" else line
 
 
 def _reference_end(text: str, start: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ from trainlint.model import Reason
 from trainlint.sites.loading import FileScopes
 from trainlint.sites.scopes import END, Binding, Function, Position, Scope, start_of
 from trainlint.sites.targets import LIBRARIES, is_kernel_class, is_target
+from trainlint.sources.ignores import folders_up
 from trainlint.sources.python import last_name, read_module
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -57,6 +58,21 @@ Value: TypeAlias = External | Package | Instance | Scope | Expression | None
 """A Scope is a function or class, an Expression is a literal, and None is unknown."""
 
 
+def _cut_at_cycles(find: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
+    """A question that is already being answered, as for `f = wrap(f)`, gives nothing more."""
+
+    def guarded(resolver: Resolver, *question: object) -> list[Value]:
+        if (key := (find, *question)) in resolver._active:
+            return []
+        resolver._active.add(key)
+        try:
+            return find(resolver, *question)
+        finally:
+            resolver._active.discard(key)
+
+    return guarded
+
+
 class Resolver:
     def __init__(self, workspace: Workspace, root: str) -> None:
         self._workspace = workspace
@@ -98,39 +114,29 @@ class Resolver:
             else [None]
         )
 
+    @_cut_at_cycles
     def binding(self, binding: Binding) -> list[Value]:
         scope = binding.scope
         if binding.kind == "definition":
             return [scope.file.inner[binding.node]]
-        if binding in self._active:
-            return []
-        self._active.add(binding)
-        try:
-            if binding.kind == "import":
-                return self._import(binding.imported, scope)
-            if binding.kind == "parameter":
-                return self._parameter(binding)
-            if binding.kind not in ("value", "item") or binding.value is None:
-                return [None]
-            values = self.values(binding.value, scope)
-            if binding.kind == "item":
-                values = _union(self._entries(row, ast.Constant(binding.index)) for row in values)
-            alias = scope.reason(f"`{binding.name}` is bound to it here", binding.node)
-            return [_through(value, alias) for value in values]
-        finally:
-            self._active.discard(binding)
+        if binding.kind == "import":
+            return self._import(binding.imported, scope)
+        if binding.kind == "parameter":
+            return self._parameter(binding)
+        if binding.kind not in ("value", "item") or binding.value is None:
+            return [None]
+        values = self.values(binding.value, scope)
+        if binding.kind == "item":
+            values = _union(self._entries(row, ast.Constant(binding.index)) for row in values)
+        alias = scope.reason(f"`{binding.name}` is bound to it here", binding.node)
+        return [_through(value, alias) for value in values]
 
+    @_cut_at_cycles
     def returned(self, function: Scope) -> list[Value]:
-        if function in self._active:
-            return []
-        self._active.add(function)
-        try:
-            return _union(
-                [_through(value, function.reason("it is returned here", node)) for value in self.values(node, function)]
-                for node in function.returns
-            )
-        finally:
-            self._active.discard(function)
+        return _union(
+            [_through(value, function.reason("it is returned here", node)) for value in self.values(node, function)]
+            for node in function.returns
+        )
 
     def attribute(self, owner: Value, name: str, scope: Scope) -> list[Value]:
         if isinstance(owner, External):
@@ -212,17 +218,12 @@ class Resolver:
 
     def _patches(self, owner: External, name: str, scope: Scope) -> list[Value]:
         """What this file puts in place of a library's function."""
-        patches = [patch for patch in scope.file.attributes(name) if patch not in self._active]
+        patches = scope.file.attributes(name)
         return self._bound(patch for patch in patches if owner.name in map(_name_of, self._owners(patch)))
 
+    @_cut_at_cycles
     def _owners(self, assignment: Binding) -> list[Value]:
-        if assignment.owner is None or (assignment, "owner") in self._active:
-            return []
-        self._active.add((assignment, "owner"))
-        try:
-            return self.values(assignment.owner, assignment.scope)
-        finally:
-            self._active.discard((assignment, "owner"))
+        return self.values(assignment.owner, assignment.scope) if assignment.owner else []
 
     def _class_attribute(self, cls: Scope, name: str) -> list[Value]:
         for ancestor in self.lineage(cls) if cls.is_class else ():
@@ -240,16 +241,14 @@ class Resolver:
                 )
         return []
 
+    @_cut_at_cycles
     def _starred(self, scope: Scope, name: str) -> list[Value]:
         for star in reversed(scope.file.root.named("*")):
             if is_target(star.imported[:-1] + name):
                 return [External(star.imported[:-1] + name)]
-            if (star, name) not in self._active:
-                self._active.add((star, name))
-                found = self._import(star.imported[:-1] + name, scope)
-                self._active.discard((star, name))
-                if any(isinstance(value, Scope) or is_target(_name_of(value)) for value in found):
-                    return found
+            found = self._import(star.imported[:-1] + name, scope)
+            if any(isinstance(value, Scope) or is_target(_name_of(value)) for value in found):
+                return found
         return []
 
     def _import(self, imported: str, scope: Scope) -> list[Value]:
@@ -263,7 +262,7 @@ class Resolver:
 
     def _import_root(self, package: str, level: int, scope: Scope) -> str:
         """The project's folder from which an import starts; empty where the package is not the project's."""
-        folders = _ancestors(os.path.dirname(scope.file.module.path))
+        folders = folders_up(os.path.dirname(scope.file.module.path))
         if level:
             return folders[min(level, len(folders)) - 1]
         inside = [folder for folder in folders if folder == folders[0] or folder.startswith(self._root)]
@@ -343,10 +342,3 @@ def _differ(first: ast.expr | None, second: ast.expr) -> bool:
 def _decorated(function: Scope, name: str) -> bool:
     decorators = getattr(function.node, "decorator_list", ()) if isinstance(function.node, Function) else ()
     return any(last_name(decorator).endswith(name) for decorator in decorators)
-
-
-def _ancestors(folder: str) -> list[str]:
-    folders = [folder]
-    while (parent := os.path.dirname(folders[-1])) != folders[-1]:
-        folders.append(parent)
-    return folders

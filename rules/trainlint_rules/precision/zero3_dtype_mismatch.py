@@ -16,7 +16,7 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, trains_with
+from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, spelling, trains_with
 from trainlint_rules._step import HALF, in_training, set_argument, under_zero3, zero3_configs
 
 MISMATCH = "output tensor must have the same type as input tensor"
@@ -106,7 +106,7 @@ class Zero3DtypeMismatch(Rule):
             Remedy(f"install DeepSpeed {FIXED_DEEPSPEED} or later", (SetVersion("deepspeed", FIXED_DEEPSPEED),))
         ]
         if config.root.span and not config.generated:
-            change = SetKey(config.root.span, (ZERO, _spelling(config, THRESHOLD)), 0)
+            change = SetKey(config.root.span, (ZERO, spelling(config, THRESHOLD)), 0)
             remedies.append(Remedy(f"set `{THRESHOLD}` to 0", (change,)))
         if model.adapter_call:
             change = SetKey(model.adapter_call, ("autocast_adapter_dtype",), False)
@@ -129,16 +129,11 @@ def _require_zero_init(conditions: Conditions, run: Run) -> None:
     conditions.assume(run.deepspeed.zero_init, "the model is built under zero.Init")
 
 
-def _spelling(config: DeepSpeedConfig, key: str) -> str:
-    alias = key.removeprefix("stage3_")
-    return alias if config.root.get(ZERO, alias) else key
-
-
 def _require_persistent_adapters(conditions: Conditions, run: Run, config: DeepSpeedConfig) -> None:
-    budget = config.root.fact(ZERO, _spelling(config, BUDGET), default=AMPLE_BUDGET).value
+    budget = config.root.fact(ZERO, spelling(config, BUDGET), default=AMPLE_BUDGET).value
     if not (isinstance(budget, int | float) and budget >= AMPLE_BUDGET):
         conditions.add(Truth.NO if budget == 0 else Truth.UNKNOWN, unknown=f"whether {BUDGET} leaves room for adapters")
-    key = _spelling(config, THRESHOLD)
+    key = spelling(config, THRESHOLD)
     # DoRA's magnitude is a single row.
     rank = Fact.of(1) if run.model.adapter.value == "dora" else run.model.adapter_rank
     threshold = config.root.fact(ZERO, key, default=DEFAULT_THRESHOLD)

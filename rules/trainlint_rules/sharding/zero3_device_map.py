@@ -39,15 +39,20 @@ class Zero3DeviceMap(Rule):
     signatures = (Signature(INCOMPATIBLE),)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        transformers = run.versions["transformers"]
         for load in run.loads:
-            mapped = _passes(load, load.device_map, "device_map")
-            lean = _passes(load, load.low_cpu_mem_usage, "low_cpu_mem_usage")
-            lean.version(transformers, transformers.below("4.51"), "refuses it under ZeRO-3")
-            yield from self._report(run, mapped, load.device_map, "device_map")
-            yield from self._report(run, lean, load.low_cpu_mem_usage, "low_cpu_mem_usage")
+            yield from self._check(run, load, load.device_map, "device_map")
+            yield from self._check(run, load, load.low_cpu_mem_usage, "low_cpu_mem_usage")
 
-    def _report(self, run: Run, conditions: Conditions, passed: Fact[bool], name: str) -> Iterator[Finding]:
+    def _check(self, run: Run, load: ModelLoad, passed: Fact[bool], name: str) -> Iterator[Finding]:
+        conditions, transformers = Conditions(), run.versions["transformers"]
+        conditions.require(passed, f"`{name}` is passed")
+        conditions.reasons.append(Reason("the model is loaded here", load.span))
+        conditions.require(load.zero3, "ZeRO stage 3 is on by then")
+        conditions.add(load.reached.holds, unknown="whether the run makes this call")
+        # Two doubts often exclude each other: a script passes a map for QLoRA, and uses ZeRO-3 for full tuning.
+        conditions.add(Truth.of(passed.known or load.zero3.known))
+        if name == "low_cpu_mem_usage":
+            conditions.version(transformers, transformers.below("4.51"), "refuses it under ZeRO-3")
         return self.report(
             conditions,
             "loading the model",
@@ -60,17 +65,6 @@ class Zero3DeviceMap(Rule):
             ],
             help=f"pass `{name}` only where `is_deepspeed_zero3_enabled()` is false",
         )
-
-
-def _passes(load: ModelLoad, passed: Fact[bool], name: str) -> Conditions:
-    conditions = Conditions()
-    conditions.require(passed, f"`{name}` is passed")
-    conditions.reasons.append(Reason("the model is loaded here", load.span))
-    conditions.require(load.zero3, "ZeRO stage 3 is on by then")
-    conditions.add(load.reached.holds, unknown="whether the run makes this call")
-    # Two doubts often exclude each other: a script passes a map for QLoRA, and uses ZeRO-3 for full tuning.
-    conditions.add(Truth.of(passed.known or load.zero3.known))
-    return conditions
 
 
 def _can_say_none(setting: Fact[object]) -> bool:

@@ -5,7 +5,6 @@ from itertools import product
 from trainlint.model import (
     Conditions,
     DeepSpeedConfig,
-    Fact,
     Finding,
     Reason,
     Remedy,
@@ -16,11 +15,11 @@ from trainlint.model import (
     Signature,
     Truth,
 )
-from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, using, whole
+from trainlint_rules._deepspeed import AUTO_THRESHOLD_RANK, DEFAULT_THRESHOLD, THRESHOLD, ZERO, spelling, using, whole
 from trainlint_rules._step import rewrite, under_zero3, zero3_configs
 
 GATHER = "stage3_gather_16bit_weights_on_model_save"
-GATHER_SPELLINGS = (GATHER, "gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save")
+OLD_GATHER = "stage3_gather_fp16_weights_on_model_save"
 CANNOT_GATHER = f"Cannot get 16bit model weights because `{GATHER}` in DeepSpeed config is False"
 
 
@@ -92,7 +91,7 @@ class Zero3IncompleteSave(Rule):
         )
 
     def _by_config(self, run: Run, config: DeepSpeedConfig, save: Save, conditions: Conditions) -> Iterator[Finding]:
-        flag = _first_set(config, GATHER_SPELLINGS, False)
+        flag = config.root.fact(ZERO, spelling(config, GATHER, OLD_GATHER), default=False)
         conditions.require(flag, "the config does not gather on save", lambda value: value in (False, "false"))
         if save.function == "save_model" and run.model.adapter.test(lambda kind: kind != "none") >= Truth.MAYBE:
             transformers = run.versions["transformers"]
@@ -116,17 +115,12 @@ class Zero3IncompleteSave(Rule):
             yield replace(finding, severity="warning") if falls_back else finding  # The weights can be recovered.
 
 
-def _first_set(config: DeepSpeedConfig, spellings: tuple[str, ...], default: object) -> Fact[object]:
-    name = next((name for name in spellings if config.root.get(ZERO, name)), spellings[0])
-    return config.root.fact(ZERO, name, default=default)
-
-
 def _adapters_partitioned(run: Run, config: DeepSpeedConfig) -> Truth:
     """Whether an adapter matrix of rank by hidden size is over the persistence threshold."""
     rank, hidden = run.model.adapter_rank.value, run.model.hidden_size.value
     if run.model.adapter.is_("lora", "dora") is not Truth.YES or rank is None:
         return Truth.UNKNOWN
-    threshold = _first_set(config, (THRESHOLD, THRESHOLD.removeprefix("stage3_")), DEFAULT_THRESHOLD)
+    threshold = config.root.fact(ZERO, spelling(config, THRESHOLD), default=DEFAULT_THRESHOLD)
     if threshold.value == "auto" and config.loader in ("trainer", "accelerate"):
         return Truth.of(rank > AUTO_THRESHOLD_RANK)
     limit = whole(threshold)
