@@ -63,14 +63,16 @@ class Rule:
         symptom: str = "",
         remedies: Iterable[Remedy] = (),
         help: str = "",
+        fatal: bool = True,
     ) -> Iterator[Finding]:
         """The finding "`subject` will `outcome`", unless the conditions rule it out.
 
         Where one of them is in doubt it says "may", is a warning, and names the doubt. `also` cites more lines.
+        An outcome that is not `fatal` is a warning however sure it is.
         """
         if not conditions.ruled_out:
             yield self.finding(
-                conditions.severity,
+                conditions.severity if fatal else "warning",
                 f"{subject} {'will' if conditions.truth is Truth.YES else 'may'} {outcome}",
                 [*conditions.reasons, *also],
                 symptom=symptom,

@@ -1,4 +1,4 @@
-"""What the launch rules find, before it is worded as a finding."""
+"""Reports obstacles, and builds the remedies that the launch rules share."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -12,11 +12,10 @@ def report_faults(rule: Rule, faults: Iterable[Obstacle]) -> Iterator[Finding]:
         conditions = Conditions(reasons=list(fault.reasons))
         if fault.doubt:
             conditions.doubt(fault.doubt)
-        remedies = [fault.remedy] if fault.remedy else []
-        for finding in rule.report(
-            conditions, fault.subject, fault.outcome, symptom=fault.symptom, remedies=remedies, help=fault.advice
-        ):
-            yield finding if fault.stops else replace(finding, severity="warning")
+        words, remedies = (fault.subject, fault.outcome), filter(None, [fault.remedy])
+        yield from rule.report(
+            conditions, *words, symptom=fault.symptom, remedies=remedies, help=fault.advice, fatal=fault.stops
+        )
 
 
 def obstacles(run: Run, topic: str) -> list[Obstacle]:

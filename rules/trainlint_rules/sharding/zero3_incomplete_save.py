@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 
 from trainlint.model import (
@@ -104,15 +103,15 @@ class Zero3IncompleteSave(Rule):
         root = config.root.span
         added = (SetKey(root, (ZERO, GATHER), True),) if root and not config.generated else ()
         name = "zero3_save_16bit_model" if config.generated and config.from_accelerate else GATHER
-        for finding in self.report(
+        yield from self.report(
             conditions,
             f"`{save.function or 'the save'}`",
             f"{outcome}: the config does not gather the weights",
             symptom=f"ValueError: {CANNOT_GATHER}" if raises else "",
             remedies=[Remedy(f"set `{name}` to true", rewrite(flag, True) or added)],
             help=f"set `{name}` to true",
-        ):
-            yield replace(finding, severity="warning") if falls_back else finding  # The weights can be recovered.
+            fatal=not falls_back,  # The weights can be recovered.
+        )
 
 
 def _adapters_partitioned(run: Run, config: DeepSpeedConfig) -> Truth:
