@@ -101,3 +101,8 @@ def test_it_does_not_speak_of_all_runs_while_one_may_have_been_missed():
     assert render(report).endswith(
         " 1 run was followed to its first optimizer step and end. 1 thing could not be checked.\n"
     )
+
+
+def test_the_runs_of_one_line_are_named_once():
+    looped = [Reach(ENTRY, stops=(STOP,))] * 8
+    assert render(report_of(*looped)).startswith("runs: /a.sh:2:1 (8 runs): not followed")

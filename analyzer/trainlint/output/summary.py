@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -42,7 +43,8 @@ def gaps(report: Report, place: Place = place) -> Iterator[tuple[str, str]]:
     alike = grouped(others, lambda reach: (_extent(reach), [*reach.stops, None][0]))
     alike.sort(key=lambda runs: (runs[0].followed, -len(runs)))
     for runs in alike[:MAX_GROUPS]:
-        entries = listed([place(reach.entry) for reach in runs], MAX_RUNS_NAMED)
+        places = Counter(place(reach.entry) for reach in runs)  # a loop starts several runs from one line
+        entries = listed([at if n == 1 else f"{at} ({n} runs)" for at, n in places.items()], MAX_RUNS_NAMED)
         yield "run" if len(runs) == 1 else "runs", f"{entries}: {how_far(runs[0], place)}"
     if more := sum(map(len, alike[MAX_GROUPS:])):
         yield "runs", f"{more:,} more; --output-format json lists them all"

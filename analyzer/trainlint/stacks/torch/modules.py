@@ -102,16 +102,20 @@ class Module(Modelled):
 
     def modules(self) -> list[Module]:
         """Like `walk`, without the cost of naming them."""
-        found: dict[Module, None] = {}
+        return list(self.each_module())
+
+    def each_module(self) -> Iterator[Module]:
+        """For a search that stops at the first match."""
+        found: set[Module] = set()
         pending: list[Value] = [self]
         while pending:
             value = pending.pop()
             if isinstance(value, Module) and value not in found:
-                found[value] = None
+                found.add(value)
+                yield value
                 pending += [child for _, child in value.children() if not isinstance(child, Parameter)][::-1]
             elif isinstance(value, Either):
                 pending += value.options
-        return list(found)
 
     def own_parameters(self) -> list[tuple[str, Parameter]]:
         return [(name, p) for name, value in self.children() for p in options(value) if isinstance(p, Parameter)]
@@ -121,7 +125,7 @@ class Module(Modelled):
 
     def find(self, slot: object) -> Value:
         """The value of a hidden slot in the first module that has it."""
-        return next((module[slot] for module in self.modules() if slot in module.slots), MISSING)
+        return next((module[slot] for module in self.each_module() if slot in module.slots), MISSING)
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         return ev.call_method(self, "__call__", call) if self.overrides("__call__") else self._enter(call)

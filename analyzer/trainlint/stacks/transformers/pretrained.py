@@ -107,7 +107,7 @@ class Pretrained(StockPart):
         self.slots[self.architecture.names[head.role]] = head.add_weight(default_dtype(self.state))
 
     def _body(self) -> Pretrained | None:
-        return next((module for module in self.modules() if isinstance(module, Pretrained) and module.has_body), None)
+        return next((part for part in self.each_module() if isinstance(part, Pretrained) and part.has_body), None)
 
     def call_forward(self, call: Call) -> Value:
         if self.has_body:
