@@ -10,6 +10,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from tables.archive import Archive
 from tables.download import fetch
 from tables.timeline import write_table
@@ -34,8 +36,11 @@ def declared(archive: Path) -> list[str]:
             if re.search(r"^[^/]+/PKG-INFO$|egg-info/requires\.txt$", member.name)
             and (file := sdist.extractfile(member))
         }
-    # An older setuptools lists the requirements only here, above the sections for extras.
-    return requires_dist(files["PKG-INFO"]) or files.get("requires.txt", b"").decode().partition("\n[")[0].split("\n")
+    # An older setuptools lists the requirements only here, with a section for each extra.
+    sections = re.findall(r"(?:\A|\n\[(.*)\])((?:\n?[^\n\[].*)*)", files.get("requires.txt", b"").decode())
+    return requires_dist(files["PKG-INFO"]) or [
+        f'{line}; extra == "{extra}"' if extra else line for extra, lines in sections for line in lines.split("\n")
+    ]
 
 
 def requires_dist(metadata: bytes) -> list[str]:
@@ -50,16 +55,16 @@ def checked_on_use(archive: Archive) -> list[str]:
     return re.findall(r'"(?:accelerate|deepspeed|torch)": "(.*)"', source) + peft
 
 
-def requirements(framework: str, archive: Archive) -> list[str]:
-    """Extras are left out: people install DeepSpeed and flash-attn by themselves, in any version."""
-    return sorted(
-        line
-        for line in (checked_on_use(archive) if framework == "transformers" else declared(archive.path))
-        if "extra ==" not in line
-        and (pin := pip_pin(line))
-        and pin.version.text
-        and pin.version.library not in BUILD_DEPENDENT.get(framework, ())
-    )
+def requirements(framework: str, archive: Archive) -> dict[str, object]:
+    """An extra's lines are kept apart, since they hold only for a pin that names it."""
+    by_extra: dict[str, list[str]] = {"": []}
+    for line in sorted(checked_on_use(archive) if framework == "transformers" else declared(archive.path)):
+        found = re.fullmatch(r"""(.*?) *; *extra == ["']([\w.-]+)["']""", line)
+        line, extra = (found[1], canonicalize_name(found[2])) if found else (line, "")
+        pin = None if "extra ==" in line or extra in ("dev", "test", "tests") else pip_pin(line)
+        if pin and pin.version.text and pin.version.library not in BUILD_DEPENDENT.get(framework, ()):
+            by_extra.setdefault(extra, []).append(line)
+    return {"source": archive.path.name, "requires": by_extra.pop("")} | ({"extras": by_extra} if by_extra else {})
 
 
 def main() -> None:
@@ -70,8 +75,7 @@ def main() -> None:
     for distribution, oldest in OLDEST.items():
         framework = normalise(distribution)
         for archive in fetch(distribution, oldest, cache, ends_of_minors=distribution == "transformers"):
-            entry = {"source": archive.path.name, "requires": requirements(framework, archive)}
-            table.setdefault(framework, {})[archive.version] = entry
+            table.setdefault(framework, {})[archive.version] = requirements(framework, archive)
     write_table(TABLE, table, depth=2)
 
 

@@ -83,7 +83,7 @@ def test_refusal_follows_the_release(tmp_path, pins, expected):
             PINS,
             ["TL102 error"],
         ),
-        (f"{TRAIN} learning_rate=1e-5", PINS.replace("0.9.3", "0.9.2"), ["TL303 error"]),
+        (f"{TRAIN} learning_rate=1e-5", "llamafactory==0.9.2 deepspeed==0.16.4", ["TL303 error"]),
         (f"{TRAIN} --learning_rate 1e-5", PINS, ["TL303 error"]),
         (f"ALLOW_EXTRA_ARGS=1 {TRAIN} own_option=1", PINS, []),
         ("CUDA_VISIBLE_DEVICES=0 llamafactory-cli train train.yaml", PINS, ["TL401 error"]),

@@ -1,10 +1,12 @@
-"""Completes advice to install one release with the other pins that have to move along with it."""
+"""What releases require of each other: the pins that clash, and those that have to move along with one."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from trainlint.knowledge.bad_versions import bad_sets
 from trainlint.knowledge.releases import TRL_FOR_TRANSFORMERS_5
@@ -14,6 +16,49 @@ from trainlint.model.versions import Release, release
 
 _ANY_RUN = frozenset({"trainer", "imports-peft", "imports-deepspeed"})
 """The triggers of the bad sets that hardly any run avoids."""
+
+
+def requirements(library: str, version: str, extras: Iterable[str] = ()) -> list[str]:
+    """The lines of this very release's metadata; none for a release that is not tabled."""
+    rows = load("framework_ranges").get(library, {})
+    row: dict[str, Any] = next((row for number, row in rows.items() if release(number) == release(version)), {})
+    return [*row.get("requires", ()), *(line for extra in extras for line in row.get("extras", {}).get(extra, ()))]
+
+
+def clashes(versions: Versions) -> Iterator[tuple[Version, str, Version]]:
+    """Each exact pin with a line of its metadata, and the version that this line rules out."""
+    from packaging.requirements import Requirement
+
+    released = {name: one for name, one in versions.libraries.items() if one.text and "dev" not in one.text}
+    # The table has what transformers checks as it runs, which an installer does not see.
+    for pin in (one for one in released.values() if one.exact and one.library != "transformers"):
+        for line in requirements(pin.library, pin.text, pin.extras):
+            wanted = Requirement(line)
+            other = released.get(wanted.name.lower().replace("_", "-"))
+            if other and not wanted.marker and any(_excludes(c.operator, c.version, other) for c in wanted.specifier):
+                yield pin, line, other
+
+
+def _excludes(operator: str, bound: str, version: Version) -> bool:
+    if "*" in bound:
+        return False
+    if operator == "!=":
+        return version.text == bound
+    too_old = operator in (">=", ">", "==", "~=") and version.at_least(bound) is Truth.NO
+    too_new = operator in ("<=", "==") and version.at_most(bound) is Truth.NO
+    return too_old or too_new or (operator == "<" and version.below(bound) is Truth.NO)
+
+
+def ways_out(pin: Version, other: Version, versions: Versions) -> Iterator[Remedy]:
+    """For each of two pins that clash, the nearest release that lets the other stay, with all that moves along."""
+    for moving, staying in ((other, pin), (pin, other)):
+        kept = {staying.library: staying.text} if staying.exact else {}
+        fitting = [one for one in _releases(moving.library) if kept and _fits(moving.library, one, kept)]
+        nearest = next((one for one in fitting if moving.low and release(one) > moving.low), fitting and fitting[-1])
+        if isinstance(nearest, str):
+            change = SetVersion(moving.library, nearest)
+            if whole := completed(Remedy(f"install {moving.library} {nearest}", (change,)), versions):
+                yield whole
 
 
 def with_whole_sets(finding: Finding, versions: Versions) -> Finding:

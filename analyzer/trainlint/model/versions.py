@@ -25,6 +25,9 @@ def just_after(version: Release) -> Release:
     return version[0], version[1], version[2], 1
 
 
+TARGET = Reason("given as the target")
+
+
 @dataclass(frozen=True, slots=True)
 class Version:
     """The releases of one library that a run may use: from `low`, and below `high`. None is unbounded."""
@@ -39,6 +42,8 @@ class Version:
     """The version number of an exact pin, which a fix may rewrite."""
     folder: str = ""
     """The `site-packages` in which it is installed."""
+    extras: tuple[str, ...] = ()
+    """Those that the pin names, as in `axolotl[deepspeed]`."""
 
     @staticmethod
     def exactly(library: str, text: str, source: Reason | None = None, literal: Span | None = None) -> Version:

@@ -116,6 +116,7 @@ TRIGGERS: dict[str, Trigger] = {
     "imports-deepspeed": _imports_deepspeed,
     "imports-peft": _imports_peft,
     "imports-setfit": _feature("import:setfit", "SetFit is imported"),
+    "imports-unsloth": _feature("import:unsloth", "Unsloth is imported"),
     "late-accelerator": _feature("late-accelerator", "a bare `Accelerator()` is built"),
     "offloaded-bitsandbytes-optimizer": _offloaded_bitsandbytes,
     "own-loop": _one_of(lambda run: run.driver, "accelerate runs the training", "accelerate"),

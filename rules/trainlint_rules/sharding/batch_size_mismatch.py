@@ -5,6 +5,7 @@ from trainlint.model import Conditions, DeepSpeedConfig, Fact, Finding, Remedy, 
 from trainlint_rules._deepspeed import ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH, chosen, trains_with, whole
 from trainlint_rules._refusals import refusal_findings
 from trainlint_rules._step import in_training, rewrite, set_argument
+from trainlint_rules.crashes._crash import report_crash
 
 NOT_EQUAL = "Check batch related parameters. train_batch_size is not equal to micro_batch_per_gpu"
 INDIVISIBLE = "must be divisible by num_generations"
@@ -60,6 +61,9 @@ class BatchSizeMismatch(Rule):
             if config.loader in ("deepspeed", "accelerate"):
                 yield from self._deepspeed(run, config)
         yield from refusal_findings(self, run, "batch")
+        for crash in run.crashes:
+            if crash.kind == "batch":
+                yield from report_crash(self, crash)
         trainer = (run.trainer.value or "").rpartition(".")[2]
         if trainer in FIRST_CHECKED and run.framework in (None, "trl", "axolotl"):
             yield from self._generations(run, FIRST_CHECKED[trainer])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache
 
-from trainlint.knowledge.tables import load
+from trainlint.knowledge.requirements import requirements
 from trainlint.model import Reason, Version, Versions
 from trainlint.sources.pins.ranges import narrowed, spanning, spelt
 from trainlint.sources.pins.requirement import pip_pin
@@ -16,16 +16,15 @@ def with_framework_ranges(versions: Versions, framework: str) -> Versions:
     installed = versions["ms-swift" if framework == "swift" else framework]
     if not installed.low or not installed.exact or "dev" in installed.text:
         return versions
-    for limit in _requirements(installed.library, spelt(installed.low)):
+    for limit in _requirements(installed.library, spelt(installed.low), installed.extras):
         versions = versions.replacing(narrowed(versions[limit.library], limit))
     return versions
 
 
 @cache
-def _requirements(framework: str, version: str) -> tuple[Version, ...]:
-    requirements = load("framework_ranges").get(framework, {}).get(version, {}).get("requires", ())
+def _requirements(framework: str, version: str, extras: tuple[str, ...]) -> tuple[Version, ...]:
     by_library: dict[str, list[Version]] = {}
-    for pin in filter(None, map(pip_pin, requirements)):
+    for pin in filter(None, map(pip_pin, requirements(framework, version, extras))):
         by_library.setdefault(pin.version.library, []).append(pin.version)
     source = Reason(f"required by {framework} {version}")
     return tuple(replace(spanning(choices), source=source) for choices in by_library.values())

@@ -25,6 +25,7 @@ LIBRARIES = frozenset(
         "triton",
         "trl",
         "unsloth",
+        "unsloth-zoo",
         "xformers",
     }
 )

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from trainlint.model import Reason, Version
+from trainlint.model.versions import TARGET
 from trainlint.sources.pins.libraries import LIBRARIES, normalise
 from trainlint.sources.pins.ranges import Clause, from_clauses, spanning
 from trainlint.sources.text import Text
@@ -51,7 +52,7 @@ def parse_target(text: str) -> Version:
         raise ValueError(f"no check depends on the version of {requirement.name!r}; {hint}")
     clauses = [(clause.operator, clause.version) for clause in requirement.specifier]
     try:
-        return from_clauses(library, clauses, Reason("given as the target"))
+        return from_clauses(library, clauses, TARGET)
     except ValueError as error:
         raise ValueError(f"{text!r}: {error}") from None
 
@@ -65,7 +66,8 @@ def pip_pin(line: str) -> Pin | None:
     try:
         requirement = Requirement(line)
         pin = _alternatives(requirement.name, [[(clause.operator, clause.version) for clause in requirement.specifier]])
-        return pin and replace(pin, conditional=requirement.marker is not None)
+        extras = tuple(sorted(map(canonicalize_name, requirement.extras)))
+        return pin and Pin(replace(pin.version, extras=extras), conditional=requirement.marker is not None)
     except (ValueError, SyntaxError, RecursionError):
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainlint.knowledge.tables import coverage, load
 from trainlint.model import Cause, Doubt, IgnoredSetting, Reason, SetKey
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_plain
@@ -18,8 +19,9 @@ from trainlint.script.values import (
     is_none,
     reasons_of,
 )
-from trainlint.sources.documents import CONFIG_SUFFIXES
+from trainlint.sources.documents import CONFIG_SUFFIXES, read_document
 from trainlint.stacks.accelerate import distribution, fsdp
+from trainlint.stacks.core import refusals
 from trainlint.stacks.core.logic import (
     all_of,
     any_of,
@@ -69,6 +71,7 @@ def train(state: RunState, given: Value | None = None) -> None:
         framework.forget_processes(state)
     args = _arguments(settings)
     _check(settings, args, lenient)
+    _check_choices(settings)
     if constant(settings.get("stage")) == "ppo":
         return state.uncheck(f"the training loop of {TITLE}'s PPO stage is not followed")
     state.ev.for_each(_load(settings, args), lambda model: _tune(settings, args, model))
@@ -141,6 +144,30 @@ def _check(settings: FrameworkSettings, args: TrainingArguments, lenient: bool) 
             "override": assignments[0] if assignments else FALSE,
         }
     )
+
+
+def _check_choices(settings: FrameworkSettings) -> None:
+    conditions = {"template_takes": _template_takes(settings), "has_images": _has_images(settings)}
+    refusals.check(settings.state, "llamafactory.train", lambda name: conditions.get(name) or settings.get(name), None)
+
+
+def _template_takes(settings: FrameworkSettings) -> Value:
+    """Forks add templates, so only a pinned release is judged. A script may register its own, too."""
+    state = settings.state
+    version = state.ev.process.versions["llamafactory"]
+    if not version.exact or version.text not in load("templates")["releases"] or state.ev.importer.files:
+        return UNKNOWN
+    timeline = load("templates")["templates"].get(constant(settings.get("template")), {})
+    return Const(coverage("templates", version).values(timeline)[-1] or "nothing")
+
+
+def _has_images(settings: FrameworkSettings) -> Value:
+    process, names = settings.state.ev.process, settings.get("dataset")
+    path = process.resolve(f"{constant(settings.get('dataset_dir', 'data'))}/dataset_info.json")
+    root = read_document(process.workspace, path).root if path and process.workspace.is_file(path) else None
+    if not root or "tokenized_path" in settings:
+        return UNKNOWN
+    return test(names, lambda text: any(root.get(one.strip(), "columns", "images") for one in str(text).split(",")))
 
 
 def _displaced_config(state: RunState) -> Value:

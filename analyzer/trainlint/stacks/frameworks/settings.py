@@ -181,11 +181,11 @@ class FrameworkSettings:
         return releases.does(self.state, self.library, change, variant)
 
     def check_refusals(self, conditions: Mapping[str, Value]) -> None:
-        """The table's rows name one of the run's `conditions` with an `@`."""
+        """The table's rows name settings, and the run's `conditions`."""
 
         def lookup(name: str) -> Value:
-            if name.startswith("@"):
-                return conditions[name[1:]]
+            if name in conditions:
+                return conditions[name]
             value = self.get(name)
             if isinstance(value, Dict | List):
                 return self.cited(name)

@@ -44,7 +44,7 @@ from trainlint.stacks.torch.checkpoint import refuse
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.step import ADAPTER, backward
-from trainlint.stacks.transformers import checkpointing
+from trainlint.stacks.transformers import checkpointing, trainer_checks
 from trainlint.stacks.transformers.arguments import ArgumentsObject, TrainingArguments
 from trainlint.stacks.transformers.pretrained import Pretrained
 from trainlint.stacks.transformers.trainer import Trainer
@@ -72,6 +72,7 @@ class TrlTrainer(Trainer):
 
     def prepare_model(self, model: Value) -> Value:
         ev = self.ev
+        self._check(model)
         if self.does("runs the model twice").truth():
             self.forward_passes = 2
         model = ev.for_each(model, lambda given: self._load(given) if isinstance(given, Const) else given)
@@ -83,6 +84,17 @@ class TrlTrainer(Trainer):
             when = all_of(hooks, truthy(self.arguments.value("gradient_checkpointing")))
             ev.for_each(model, lambda option: self._hook(option, when))
         return model
+
+    def _check(self, model: Value) -> None:
+        dataset = self.given.get(None, "train_dataset")
+        bases = dataset.cls.outside_bases if isinstance(dataset, Instance) and dataset.cls else None
+        conditions: dict[str, Value] = {
+            "is_peft": Const(isinstance(model, PeftModel)) if isinstance(model, Module | Const) else UNKNOWN,
+            "own_reference": Const(isinstance(model, Module) and self.given.get(None, "ref_model") is model),
+            # It finds a format by itself only in a `datasets.Dataset`.
+            "own_dataset": Const(bases is not None and all(base.startswith("torch.") for base in bases)),
+        }
+        trainer_checks.check(self, "trl.Trainer", self.given, **conditions)
 
     def _cast_adapters(self, model: Value) -> None:
         inner = unwrapped(model)

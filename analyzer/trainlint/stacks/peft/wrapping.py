@@ -26,12 +26,14 @@ from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.core.logic import all_of, by_default, negation, or_if_none, pick, test, truthy
 from trainlint.stacks.core.state import Loaded, RunState, library
 from trainlint.stacks.peft.adapters import adapter_config, add_adapter
+from trainlint.stacks.peft.checks import check_saved_adapter
 from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module, Wrapper, without_engine
 from trainlint.stacks.torch.optim import save_pretrained
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.pretrained import Pretrained
+from trainlint.stacks.transformers.trainer_checks import WITHOUT_ADAPTER
 
 
 @library.value(r"^peft\.(.*\.)?(TaskType|PeftType)\.\w+$")
@@ -53,6 +55,7 @@ class PeftModel(Wrapper):
         pass
 
     def call_save_pretrained(self, call: Call) -> None:
+        self.state.note(WITHOUT_ADAPTER, NONE)
         save_pretrained(self, call)
 
     def is_instance(self, class_name: str) -> bool | None:
@@ -78,6 +81,7 @@ def get_peft_model(state: RunState, call: Call, name: str = "") -> Value:
 
 @library.function(r"^peft\.(.*\.)?PeftModel\w*\.from_pretrained$")
 def _from_pretrained(state: RunState, call: Call, name: str) -> Value:
+    check_saved_adapter(state, call)
     saved = adapter_config(state, "peft.LoraConfig")
     saved.slots.update(
         use_dora=UNKNOWN, r=UNKNOWN, modules_to_save=UNKNOWN, trainable=call.get(3, "is_trainable", FALSE)
@@ -97,7 +101,8 @@ def _with_its_base(state: RunState, call: Call, name: str) -> Value:
 def _with_value_head(state: RunState, call: Call, name: str) -> Value:
     """Only the load is followed."""
     if not any(isinstance(option, Module) for option in options(call.get(0))):
-        state.trace.retract(Loaded, state.ev.call(External("transformers.AutoModelForCausalLM.from_pretrained"), call))
+        auto_class = name.split(".")[-2].removesuffix("WithValueHead")
+        state.trace.retract(Loaded, state.ev.call(External(f"transformers.{auto_class}.from_pretrained"), call))
     return SOMETHING
 
 

@@ -10,6 +10,7 @@ from trainlint.script.process import UnsetVariable
 from trainlint.script.values import FALSE, Const, or_else
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.peft.checks import unapplied_adapter
 
 
 def features_of(state: RunState) -> dict[str, Fact[bool]]:
@@ -17,6 +18,7 @@ def features_of(state: RunState) -> dict[str, Fact[bool]]:
     features = {f"import:{package}": to_fact(or_else(line, FALSE), bool) for package, line in imported.items()}
     features["patched-model"] = Fact.of(any(".modeling_" in name for name in state.ev.patches.slots))
     features["spread-model"] = to_fact(state.get(keys.MODEL_IS_SPREAD), bool)
+    features["unapplied-adapter"] = to_fact(unapplied_adapter(state), bool)
     features["too-few-devices"] = _hides_devices(state)
     for unset in state.trace.events(UnsetVariable)[:1]:
         reason = Reason(f"{unset.what.name} is read from the environment", unset.what.span)

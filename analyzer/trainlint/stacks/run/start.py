@@ -17,6 +17,7 @@ from trainlint.script.stdlib.command_line import Argument
 from trainlint.script.values import MISSING, Const, Site, Unknown, Value, constant, options
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import folders_up
+from trainlint.sources.pins import with_framework_ranges
 from trainlint.sources.workspace import Workspace
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import convert
@@ -122,7 +123,7 @@ def _process(plan: Plan, workspace: Workspace) -> Process:
         workspace,
         cwd,
         plan.root,
-        plan.versions,
+        with_framework_ranges(plan.versions, "trl"),  # A framework narrows them once it runs; TRL is a library too.
         _argv(plan),
         _environment(launch),
         [path for path in dict.fromkeys(search_path) if workspace.is_dir(path)],

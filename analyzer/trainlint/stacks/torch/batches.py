@@ -7,6 +7,7 @@ from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Value
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.feeding import feed
+from trainlint.stacks.torch.loaders import check_loader
 from trainlint.stacks.torch.tensors import Tensor
 
 _NOT_OF_TENSORS = frozenset({"get", "pop", "keys", "values", "dataset", "sampler", "batch_size", "batch_sampler"})
@@ -49,4 +50,6 @@ def _marked_input(state: RunState, call: Call, name: str) -> Value:
 @library.function("torch:DataLoader", "torch.load")
 def _data(state: RunState, call: Call, name: str) -> Value:
     feed(state.ev, call.get(0, "dataset"), call.get(None, "collate_fn"))
+    if name.endswith("DataLoader"):
+        check_loader(state, call)
     return Batch(state, UNKNOWN, Const(False, (Reason("the data needs no gradient", call.span),)))

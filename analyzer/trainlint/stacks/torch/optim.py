@@ -29,7 +29,7 @@ from trainlint.script.values import (
     options,
     present,
 )
-from trainlint.stacks.core import keys
+from trainlint.stacks.core import keys, refusals
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import citing, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
@@ -60,6 +60,9 @@ class Optimizer(Modelled):
         if self.base.startswith("torch."):
             check_numbers(self.ev, (call.get(1, "lr"), call.get(None, "eps"), call.get(None, "weight_decay")), call)
         self.fused = truthy(call.get(None, "fused", FALSE)) if self.base.startswith("torch.") else FALSE
+        if self.base.startswith("torch."):
+            lookup = refusals.arguments(call, {"momentum": 0, "dampening": 0} if len(call.args) < 3 else {})
+            refusals.check(self.state, "torch.Optimizer", lookup, call.site, self.base.rpartition(".")[2])
         self.kind = self.state.here(
             self.base if self.cls is None else self.class_name, "the optimizer is built", call.span
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trainlint.knowledge.signatures import Signature, signature
-from trainlint.model import Span, Truth
+from trainlint.model import RejectedArgument, Span, Truth
 from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_fact
 from trainlint.script.evaluator import Evaluator
@@ -14,6 +14,7 @@ from trainlint.script.stdlib.files import parse_json_text, read_settings
 from trainlint.script.values import (
     FALSE,
     MISSING,
+    NONE,
     OPEN,
     TRUE,
     UNKNOWN,
@@ -32,7 +33,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.accelerate import distribution, fsdp
-from trainlint.stacks.core import keys
+from trainlint.stacks.core import keys, refusals
 from trainlint.stacks.core.keywords import check_keywords, check_value, lacks_attribute, report_attribute
 from trainlint.stacks.core.logic import by_default, convert, doubted, labelled_if, pick
 from trainlint.stacks.core.state import RunState, library
@@ -163,9 +164,38 @@ class TrainingArguments(ArgumentsObject):
         if state.plan.deepspeed:
             ev.write(self, "deepspeed", Const(state.plan.deepspeed))
         self._check_enums()
+        self._check_refusals(call)
         self.read_deepspeed()
         state.note(keys.HAS_ARGUMENTS, TRUE)
         state.note(distribution.EXPORTED_PRECISION, self.precision)
+
+    def setting(self, name: str) -> Value:
+        """A field as the tables of refusals name it. One that the release lacks is None."""
+        if name == "processes":
+            return world_size(self.state)
+        if name == "eval_strategy":
+            return self._evaluation_strategy()
+        is_absent = name not in self.slots and OPEN not in self.slots and self.table and name not in self.table.names
+        return NONE if is_absent else or_else(self.ev.find_attribute(self, name), NONE)
+
+    def _evaluation_strategy(self) -> Value:
+        """The old name wins where both exist. A spelling that the release rejects is reported by itself."""
+        names = [name for name in ("evaluation_strategy", "eval_strategy") if not is_none(or_else(self[name], NONE))]
+        rejected = any("strategy" in one.name for one in self.state.trace.of(RejectedArgument))
+        if rejected or any(self.cls and name in self.cls.fields() and self._is_absent(name) for name in names):
+            return UNKNOWN
+        if names:
+            return self[names[0]]
+        return self[OPEN] if OPEN in self.slots else by_default("no", "there is no evaluation by default")
+
+    def _check_refusals(self, call: Call) -> None:
+        """Axolotl and ms-swift settle the arguments themselves."""
+        if self.has_other_bases or self.state.framework in ("axolotl", "swift"):
+            return
+        if self.key.startswith(("transformers.", "trl.")):
+            refusals.check(self.state, "transformers.TrainingArguments", self.setting, call.site)
+        if self.key.startswith("trl."):
+            refusals.check(self.state, "trl.Config", self.setting, call.site, self.key.removeprefix("trl."))
 
     def _check_enums(self) -> None:
         """Axolotl and ms-swift have choices of their own."""

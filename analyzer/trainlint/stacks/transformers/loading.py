@@ -51,7 +51,7 @@ from trainlint.stacks.torch.layers import PARTITIONING, Embedding, Linear, heads
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.step import ORIGIN
 from trainlint.stacks.torch.tensors import Parameter
-from trainlint.stacks.transformers import catalogue, checkpointing
+from trainlint.stacks.transformers import catalogue, checkpointing, model_types
 from trainlint.stacks.transformers.config import (
     ModelConfig,
     Quantization,
@@ -151,6 +151,8 @@ class _Load:
         if with_weights:
             self._record()
         code = self.identity.code()
+        model_type = model_types.stock_type(self.identity)
+        model_types.check_auto_class(state, self.identity, model_type)
         with (
             ev.within(NEW_PARAMETERS, dtype),
             ev.within(PARTITIONING, shards if partitions.truth() else ev.contexts[PARTITIONING]),
@@ -158,6 +160,8 @@ class _Load:
             ev.within(LOADING, Const(with_weights)),
         ):
             model = ev.call(code.cls, Call([self.config], self._constructor_keywords(code.cls), self.call.site))
+        if isinstance(model, Pretrained):
+            model.stock_type = model_type
         if isinstance(model, Module):
             if code.own_mode is not MISSING:
                 model.slots[checkpointing.OWN_MODE] = code.own_mode

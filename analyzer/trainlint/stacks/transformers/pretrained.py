@@ -68,6 +68,8 @@ def split_class_name(dotted: str) -> tuple[str, str]:
 class Pretrained(StockPart):
     has_body = False
     """Whether the decoder's modules are its own, and not those of a child."""
+    stock_type: Value = UNKNOWN
+    """Its model type, where it is certain that transformers' own code runs it."""
 
     def class_attribute(self, name: str) -> Value | None:
         from trainlint.stacks.transformers.loading import from_config, from_pretrained

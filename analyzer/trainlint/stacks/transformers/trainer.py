@@ -44,7 +44,7 @@ from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.optim import Optimizer, check_numbers, note_optimizer, raw_owner, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, optimize
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
-from trainlint.stacks.transformers import checkpointing, overrides
+from trainlint.stacks.transformers import checkpointing, overrides, trainer_checks
 from trainlint.stacks.transformers.arguments import TrainingArguments
 from trainlint.stacks.transformers.pretrained import Pretrained, run_missed_decoder
 
@@ -92,6 +92,7 @@ class Trainer(Modelled):
         if is_none(model) and "model_init" in call.keywords:
             model = self.ev.call(call.keywords["model_init"], Call(site=call.site))
         self.store({"model": self.prepare_model(UNKNOWN if is_none(model) else model)})
+        trainer_checks.check(self, "transformers.Trainer", call)
 
     given = Slot(Call())
     started = Slot(Call())
@@ -122,7 +123,10 @@ class Trainer(Modelled):
 
     def call_train(self, call: Call) -> Value:
         if not self.state[keys.TRAINS].truth():
+            trainer_checks.check(self, "transformers.Trainer.train", call)
+            trainer_checks.check_resumption(self, call)
             self.ev.for_each(or_else(self["model"], UNKNOWN), lambda model: self._train(model, call))
+            trainer_checks.check_best_metric(self, call)
         return SOMETHING
 
     def call__inner_training_loop(self, call: Call) -> Value:
@@ -206,11 +210,15 @@ class Trainer(Modelled):
                     with suppress(PathEnded):
                         self.ev.call_method(callback, event, told)
 
-        for given in (
-            *self.ev.elements(self.given.get(None, "callbacks")).items,
-            *self.ev.elements(self.callbacks).items,
-        ):
+        for given in self.all_callbacks:
             self.ev.for_each(given, tell)
+
+    @property
+    def all_callbacks(self) -> list[Value]:
+        lists = [
+            self.ev.elements(one) for one in (self.given.get(None, "callbacks"), self.callbacks) if not is_none(one)
+        ]
+        return [item for one in lists for item in (*one.items, *([UNKNOWN] if one.sampled else []))]
 
     def _handle(self, model: Value) -> tuple[Span, str] | None:
         """Where the script has the model in a variable, so that a fix can call it."""
@@ -277,6 +285,7 @@ class Trainer(Modelled):
 
     def call_save_model(self, call: Call) -> Value:
         save_by_config(self.state, "save_model", call)
+        trainer_checks.note_save(self, call)
         if self.overrides("_save"):
             with suppress(PathEnded):
                 self.ev.call_method(self, "_save", Call([SOMETHING], {"state_dict": SOMETHING}, call.site))
