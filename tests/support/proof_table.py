@@ -80,8 +80,15 @@ SLIPS = [
         0,
         "AssertionError: too fast",
     ),
-    ("TL508", "flag", FLAGS.format("required={}"), True, False, ""),
-    ("TL509", "exponent", SETTINGS + "torch.optim.SGD(model.parameters(), lr=config['{}'])", "text", "number", ""),
+    ("TL508", "flag", FLAGS.format("required={}"), True, False, "arguments are required: --rate"),
+    (
+        "TL509",
+        "exponent",
+        SETTINGS + "torch.optim.SGD(model.parameters(), lr=config['{}'])",
+        "text",
+        "number",
+        "TypeError: '<' not supported",
+    ),
     ("TL509", "frozen", "model.requires_grad_({})", False, True, "does not require grad"),
 ]
 PARSER = "import argparse\nimport deepspeed\nparser = argparse.ArgumentParser()\n{}parser.parse_args()"

@@ -1,4 +1,4 @@
-from trainlint.model import Rule, Signature
+from trainlint.model import Rule
 from trainlint_rules.crashes._crash import ReportsCrashes
 
 
@@ -23,6 +23,5 @@ class InvalidOperation(ReportsCrashes, Rule):
     code = "TL509"
     name = "invalid-operation"
     evidence = "cpu"
-    signatures = (Signature(r"TypeError: '[<>]=?' not supported between instances of"),)
     kind = "operation"
     advice = "change the value, or the line that uses it"

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from trainlint.model import Crash, Reason, Rule, Run, Signature
+from trainlint.model import Crash, Reason, Rule, Run
 from trainlint_rules.crashes._crash import ReportsCrashes
 
 
@@ -23,7 +23,6 @@ class RequiredArgument(ReportsCrashes, Rule):
     code = "TL508"
     name = "required-argument"
     evidence = "cpu"
-    signatures = (Signature(r"error: the following arguments are required: "),)
     kind = "flag"
 
     def placed(self, crash: Crash, run: Run) -> Crash:
