@@ -41,7 +41,8 @@ class PinsExcludeEachOther(Rule):
     def check_run(self, run: Run) -> Iterator[Finding]:
         for pin, line, other in clashes(run.versions):
             files = {_file(pin), _file(other)}
-            if not all(_file(one) or one.source == TARGET for one in (pin, other)):
+            # A checkout states its version, but no pin, and may have changed what it requires.
+            if not (pin.literal or pin.source == TARGET) or not (_file(other) or other.source == TARGET):
                 continue
             conditions = Conditions()
             conditions.add(Truth.YES, (other.cited(), pin.cited()))

@@ -32,7 +32,7 @@ from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.peft.checks import check_adapter, check_config
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.layers import DORA, Embedding, Layer, Linear, heads_of
-from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module, unwrapped
+from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module
 from trainlint.stacks.torch.step import ADAPTER
 from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.torch.wrappers import FORWARDS_ATTRIBUTES
@@ -85,7 +85,7 @@ def add_adapter(state: RunState, model: Module, config: Value, call: Call) -> No
     ev = state.ev
     if not isinstance(config, AdapterConfig):
         config = adapter_config(state, _UNKNOWN_CONFIG)
-    check_adapter(state, unwrapped(model), config, call)
+    check_adapter(state, model, config, call)
     cause = (*(ev.because("the adapter freezes the other weights", call.span) if call.span else ()), *config.reasons)
     frozen = Const(False, cause[:3])
     for parameter in model.parameters():

@@ -13,6 +13,7 @@ from trainlint.script.values import FALSE, MISSING, NONE, UNKNOWN, Call, Const, 
 from trainlint.stacks.core import refusals
 from trainlint.stacks.core.logic import citing
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.transformers.pretrained import OWN_ADAPTER, Pretrained, split_class_name
 from trainlint.stacks.transformers.trainer_checks import WITHOUT_ADAPTER, WRAPPED
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _DEFAULTS = {"bias": Const("none"), "r": Const(8)}
 # transformers 5 builds some heads in shared classes.
 _IN_ANY_MODEL = ("model", "score", "classifier", "qa_outputs")
+_GENERATES = "prepare_inputs_for_generation"
 _PATH = re.compile(r"([\w.]*\.)?[A-Za-z]\w*")
 _PLAIN_NAMES = re.compile(r"\w+_proj|\w+(,\s*\w+)+")
 
@@ -51,7 +53,8 @@ def check_config(config: AdapterConfig, call: Call) -> None:
         refusals.check(config.state, "peft.LoraConfig", config.option, call.site)
 
 
-def check_adapter(state: RunState, model: Value, config: AdapterConfig, call: Call) -> None:
+def check_adapter(state: RunState, adapted: Module, config: AdapterConfig, call: Call) -> None:
+    model = unwrapped(adapted)
     state.trace.retract(_Configured, "adapter")
     if isinstance(model, Pretrained):
         state.ev.write(model, WRAPPED, state.here(True, "peft wraps the model here", call.span))
@@ -62,7 +65,8 @@ def check_adapter(state: RunState, model: Value, config: AdapterConfig, call: Ca
     conditions: dict[str, Value] = {"cannot_generate": UNKNOWN, "absent_targets": UNKNOWN, "linear_layers": UNKNOWN}
     if isinstance(model, Pretrained) and is_stock and names:
         conditions = {
-            "cannot_generate": _cannot_generate(state, model),
+            # Only peft's wrapper reads the task type.
+            "cannot_generate": FALSE if adapted is model else _cannot_generate(state, model),
             "absent_targets": _absent_targets(model, config, " ".join(names.values()).split()),
             "linear_layers": Const(", ".join(names["linear"].split())),
         }
@@ -75,10 +79,12 @@ def check_adapter(state: RunState, model: Value, config: AdapterConfig, call: Ca
 
 def _cannot_generate(state: RunState, model: Pretrained) -> Value:
     """Up to transformers 4.51 every model inherits the method."""
-    task = split_class_name(model.base)[1]
-    if task not in ("Model", "ForSequenceClassification", "ForTokenClassification") or model.base.endswith("HeadModel"):
-        return FALSE
-    return FALSE if "prepare_inputs_for_generation" in model.slots else state.since("transformers", "4.52")
+    prefix, task = split_class_name(model.base)
+    # `MarianMTModel` and `GPT2DoubleHeadsModel` are named like bodies, and yet generate.
+    is_body = task == "Model" and prefix in ("Auto", *model.architecture.names.get("types", {}).values())
+    is_given = any(str(name).endswith(_GENERATES) for name in (*model.slots, *state.ev.patches.slots))
+    lacks = (is_body or task.endswith("Classification")) and not is_given
+    return state.since("transformers", "4.52") if lacks else FALSE
 
 
 def _absent_targets(model: Pretrained, config: AdapterConfig, tabled: list[str]) -> Value:

@@ -21,6 +21,8 @@ class Stream(Value):
 
     def __init__(self, cause: Const, is_split: bool) -> None:
         self.cause, self.is_split = cause, is_split
+        self.is_replaced = False
+        """A split was assigned. This is never undone, since it only takes certainty away."""
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         def transform(call: Call) -> Value:
@@ -30,7 +32,10 @@ class Stream(Value):
         return Native(transform) if name in _KEEP_STREAMING else UNKNOWN
 
     def item(self, ev: Evaluator, key: Value) -> Value:
-        return UNKNOWN if self.is_split else Stream(self.cause, is_split=True)
+        return UNKNOWN if self.is_split or self.is_replaced else Stream(self.cause, is_split=True)
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        self.is_replaced = True
 
 
 @library.function("datasets.load_dataset")

@@ -35,7 +35,7 @@ from trainlint.script.values import (
 from trainlint.stacks.accelerate import distribution, fsdp
 from trainlint.stacks.core import keys, refusals
 from trainlint.stacks.core.keywords import check_keywords, check_value, lacks_attribute, report_attribute
-from trainlint.stacks.core.logic import by_default, convert, doubted, labelled_if, pick
+from trainlint.stacks.core.logic import any_of, by_default, convert, doubted, labelled_if, or_if_none, pick, test
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import view_of
@@ -157,6 +157,7 @@ class TrainingArguments(ArgumentsObject):
         for old, new in _NEW_NAMES.items():
             if new in self.slots and not is_none(self[new]):
                 ev.write(self, old, self[new])
+        self._settle_evaluation()
         if is_none(self["bf16"]):
             ev.write(self, "bf16", MISSING)
         if isinstance(text := constant(self["fsdp"]), str):
@@ -178,15 +179,22 @@ class TrainingArguments(ArgumentsObject):
         is_absent = name not in self.slots and OPEN not in self.slots and self.table and name not in self.table.names
         return NONE if is_absent else or_else(self.ev.find_attribute(self, name), NONE)
 
+    def _settle_evaluation(self) -> None:
+        """The strategy's old name wins where both exist, and any strategy turns `do_eval` on."""
+        old = or_else(self["evaluation_strategy"], NONE)
+        if not is_none(old) and self.state.since("transformers", "4.41").truth() is not False:
+            is_own = self._is_absent("evaluation_strategy")
+            self.store({"eval_strategy": UNKNOWN if is_own else or_if_none(old, self.value("eval_strategy"))})
+        evaluates = test(self._evaluation_strategy(), lambda strategy: strategy != "no")
+        if evaluates.truth() is not False:
+            self.store({"do_eval": any_of((self.value("do_eval"), evaluates))})
+
     def _evaluation_strategy(self) -> Value:
-        """The old name wins where both exist. A spelling that the release rejects is reported by itself."""
-        names = [name for name in ("evaluation_strategy", "eval_strategy") if not is_none(or_else(self[name], NONE))]
-        rejected = any("strategy" in one.name for one in self.state.trace.of(RejectedArgument))
-        if rejected or any(self.cls and name in self.cls.fields() and self._is_absent(name) for name in names):
+        """A spelling that the release rejects is reported by itself, and leaves the strategy open."""
+        if any("strategy" in one.name for one in self.state.trace.of(RejectedArgument)):
             return UNKNOWN
-        if names:
-            return self[names[0]]
-        return self[OPEN] if OPEN in self.slots else by_default("no", "there is no evaluation by default")
+        name = "evaluation_strategy" if self.state.since("transformers", "4.41").truth() is False else "eval_strategy"
+        return or_else(self[name], or_else(self[OPEN], by_default("no", "there is no evaluation by default")))
 
     def _check_refusals(self, call: Call) -> None:
         """Axolotl and ms-swift settle the arguments themselves."""

@@ -257,6 +257,9 @@ class Pretrained(StockPart):
         )
         self.ev.write(self, OWN_ADAPTER, TRUE)
 
+    def call_load_adapter(self, call: Call) -> None:
+        self.ev.write(self, OWN_ADAPTER, TRUE)
+
     def call_save_pretrained(self, call: Call) -> None:
         save_pretrained(self, call)
 

@@ -104,7 +104,7 @@ def _is_only_quantized(model: Value) -> Value:
         return UNKNOWN
     if any(model[mark] is not MISSING for mark in (ADAPTER, OWN_ADAPTER, WRAPPED, "_hf_peft_config_loaded")):
         return FALSE
-    # A folder of unknown type may hold an adapter, which the load adds.
+    # A checkpoint of unknown type may be an adapter, which the load adds to its base.
     is_changed = "is_quantized" in model.slots or not constant(model.stock_type)
     return UNKNOWN if is_changed else test(model.quantization, lambda method: method in ("4bit", "8bit"))
 
@@ -143,7 +143,7 @@ def check_best_metric(trainer: Trainer, call: Call) -> None:
     """Read in trainer.py, 4.26 to 5.27.1. TRL's trainers add metrics of their own, and so may a callback."""
     args = trainer.arguments
     wanted = args.setting("metric_for_best_model")
-    name = constant(wanted)
+    name, is_recent = constant(wanted), trainer.state.since("transformers", "4.47").truth()
     strategies = {constant(args.setting(one)) for one in ("eval_strategy", "save_strategy")}
     if (
         not isinstance(name, str)
@@ -151,6 +151,8 @@ def check_best_metric(trainer: Trainer, call: Call) -> None:
         or PLACEHOLDER.search(name)
         or not (is_judged(trainer) and trainer.base.startswith("transformers."))
         or not strategies <= {"steps", "epoch", "best"}
+        # Before 4.47 it is read only where a save falls on an evaluation.
+        or not (strategies == {"epoch"} or args.setting("load_best_model_at_end").truth() or is_recent)
         or any(map(trainer.overrides, (*_EVALUATION, *_SELECTION)))
         or any(not isinstance(one, EarlyStopping) or one.cls for one in trainer.all_callbacks)
     ):
