@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _DEFAULTS = {"bias": Const("none"), "r": Const(8)}
 # transformers 5 builds some heads in shared classes.
-_IN_ANY_MODEL = ("model", "score", "classifier", "qa_outputs")
+_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
 _GENERATES = "prepare_inputs_for_generation"
 _PATH = re.compile(r"([\w.]*\.)?[A-Za-z]\w*")
 _PLAIN_NAMES = re.compile(r"\w+_proj|\w+(,\s*\w+)+")
@@ -68,7 +68,7 @@ def check_adapter(state: RunState, adapted: Module, config: AdapterConfig, call:
             # Only peft's wrapper reads the task type.
             "cannot_generate": FALSE if adapted is model else _cannot_generate(state, model),
             "absent_targets": _absent_targets(model, config, " ".join(names.values()).split()),
-            "linear_layers": Const(", ".join(names["linear"].split())),
+            "linear_layers": Const(", ".join(one for one in names["linear"].split() if one not in _HEADS)),
         }
 
     def lookup(name: str) -> Value:
@@ -99,7 +99,7 @@ def _absent_targets(model: Pretrained, config: AdapterConfig, tabled: list[str])
     names = [constant(item) for item in listed.items]
     if not listed.exact or not all(isinstance(name, str) and _PATH.fullmatch(name) for name in names):
         return UNKNOWN
-    present = {*tabled, *_IN_ANY_MODEL, *(str(constant(path)) for path, _, _ in model.walk())}
+    present = {*tabled, *_HEADS, "model", *(str(constant(path)) for path, _, _ in model.walk())}
     ends = tuple(name.rpartition(".")[2] for name in names)
     # Before peft 0.6 a target only had to end the module's name.
     by_ending = model.state.since("peft", "0.6").truth() is False
