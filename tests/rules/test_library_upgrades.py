@@ -78,7 +78,7 @@ def test_installed_sources_decide_and_are_not_imported(tmp_path):
     packages = {
         "peft-9.0.0.dist-info/METADATA": "",
         "peft/__init__.py": "raise SystemExit\nfrom .novel import *\n",
-        "peft/novel.py": "def tune(None, *, rank=8): ...\n",
+        "peft/novel.py": "def tune(model, *, rank=8): ...\n",
         "peft/kernels.cpython-311-x86_64-linux-gnu.so": "",
     }
     write(tmp_path / "site-packages", packages)

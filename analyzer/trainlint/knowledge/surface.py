@@ -105,17 +105,23 @@ class Surface:
         self._versions, self._installed = versions, installed
         self._coverage = cache(self._cover)
         self._lineages: dict[tuple[str, ...], list[str]] = {}
+        self._truths: dict[str, Truth] = {}
         self._verdicts: dict[Hashable, Any] = {}
 
     def has(self, dotted: str) -> Truth:
         """YES or NO only where all the releases agree, and nothing dynamic or compiled is involved."""
+        if dotted not in self._truths:
+            self._truths[dotted] = self._has(dotted)
+        return self._truths[dotted]
+
+    def _has(self, dotted: str) -> Truth:
         package = dotted.partition(".")[0]
         covered = self._coverage(package)
         numbers = [None] if package in self._installed or not covered else covered.releases
         found = {self.namespace(package, number, exact=True).find(dotted) for number in numbers}
-        if UNKNOWN in found or (covered and covered.gap and package not in self._installed):
-            return Truth.UNKNOWN
         missing = {symbol.is_missing for symbol in found}
+        if UNKNOWN in found or (True in missing and covered and covered.gap and package not in self._installed):
+            return Truth.UNKNOWN
         return Truth.of(not missing.pop()) if len(missing) == 1 else Truth.UNKNOWN
 
     def namespace(self, package: str = "", number: str | None = None, exact: bool = False) -> Namespace:

@@ -20,5 +20,8 @@ class Interfaces:
     def unpacks(self, site: Site) -> None:
         """An assignment, whose value has been evaluated."""
 
+    def may_lack(self, owner: Value, name: str) -> bool:
+        return False
+
     def lacks(self, owner: Value, name: str) -> bool:
         return False

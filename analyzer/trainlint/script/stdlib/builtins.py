@@ -251,6 +251,10 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
     )
 
 
+def _whether_a_library_has(attribute: object) -> Doubt:
+    return Doubt(f"it depends on whether a library has `{attribute}`", Cause.LIBRARY)
+
+
 @function("builtins.hasattr")
 def _hasattr(ev: Evaluator, call: Call, name: str) -> Value:
     attribute = constant(call.get(1))
@@ -259,7 +263,7 @@ def _hasattr(ev: Evaluator, call: Call, name: str) -> Value:
     if isinstance(attribute, str) and ev.interfaces.lacks(call.get(0), attribute):
         return Const(False)
     if isinstance(found, External) or not isinstance(attribute, str):
-        return Unknown(Doubt(f"it depends on whether a library has `{attribute}`", Cause.LIBRARY))
+        return Unknown(_whether_a_library_has(attribute))
     return derived(False if found is MISSING else None if may_be_missing(found) else True, found)
 
 
@@ -272,10 +276,13 @@ def _getattr(ev: Evaluator, call: Call, name: str) -> Value:
         with ev.muted():
             found = ev.read(call.get(0), attribute)
         if len(call.args) > 2:
+            if isinstance(found, External) and ev.interfaces.may_lack(call.get(0), attribute):
+                is_absent = ev.interfaces.lacks(call.get(0), attribute)
+                found = MISSING if is_absent else join((found, MISSING), _whether_a_library_has(attribute))
             found = or_else(found, call.args[2])
         found = ev.fail("AttributeError") if found is MISSING else present(found)
         # `getattr(torch, name)` is spelt where the name is.
-        named_by_key = isinstance(call.get(0), External) and isinstance(found, Const) and isinstance(key, Const)
+        named_by_key = isinstance(call.get(0), External) and constant(found) is not None and isinstance(key, Const)
         return derived(constant(found), key) if named_by_key else found
 
     return each(call.get(1), read)

@@ -1,4 +1,4 @@
-"""A project's own copy of a library, which may differ from every release."""
+"""A project's own copy or patch of a library, which may differ from every release."""
 
 from __future__ import annotations
 
@@ -9,11 +9,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.objects import Class
 from trainlint.script.process import Process
+from trainlint.script.values import Value
 from trainlint.sources.pins import packages_of
 from trainlint.sources.python import Definition, read_module
+from trainlint.sources.python.mask import mask
 from trainlint.sources.workspace import Unreadable, Workspace
 
+PATCHERS = frozenset(
+    {"adapters", "axolotl", "habana_frameworks", "intel_extension_for_pytorch", "mindspeed", "swift", "torch_mlu"}
+    | {"torch_musa", "torch_npu", "unsloth", "unsloth_zoo"}
+)
+"""Importing one of these rewrites parts of other libraries."""
 MAX_DEPTH = 4
 _HOLDS_ARGUMENTS = re.compile(r"hparams|args|argument|config\.py$")
 _HOLDS_CHECKOUTS = re.compile(r"(?i)src|libs?|deps|ext(?:ernals?)?|vendor|(?:third|3rd)[-_]?party|submodules|packages")
@@ -25,8 +34,24 @@ def own_copy(process: Process, library: str) -> str | None:
     return next((folder for folder in folders if process.workspace.is_file(f"{folder}/__init__.py")), None)
 
 
-def has_copy(process: Process, library: str) -> bool:
-    return bool(own_copy(process, library) or any(_checkouts(process.workspace, process.root, library)))
+def is_rewritten(ev: Evaluator, library: str, *names: str) -> bool:
+    """Whether the project has its own copy of the library, or something patches it under one of these names."""
+    process = ev.process
+    patched = {re.sub(r"\.__(init|new)__$", "", patch).rpartition(".")[2] for patch in ev.patches.slots}
+    is_patched = not patched.isdisjoint(names) or not PATCHERS.isdisjoint(process.imported)
+    return is_patched or bool(own_copy(process, library)) or any(_checkouts(process.workspace, process.root, library))
+
+
+def code_has(ev: Evaluator, pattern: str, lineage: Iterable[Value] | None = None) -> bool:
+    """In the run's code, followed or not. With a `lineage`, `self`'s attributes count only in its classes."""
+    texts = []
+    for path in ev.importer.files:
+        with suppress(Unreadable):
+            texts.append(read_module(ev.process.workspace, path).masked)
+    if lineage is not None:
+        texts = [re.sub(r"\bself\.\w+(?![\w.])", "", text) for text in texts]
+        texts += (mask(cls.site.module.source(cls.site.node)) for cls in lineage if isinstance(cls, Class))
+    return any(re.search(pattern, text) for text in texts)
 
 
 def copy_declares(process: Process, library: str, name: str) -> bool:

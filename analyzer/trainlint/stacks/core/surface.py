@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -16,22 +15,13 @@ from trainlint.knowledge.flash_kernels import UNPAD
 from trainlint.knowledge.questions import Use
 from trainlint.knowledge.signatures import signature
 from trainlint.knowledge.surface import PACKAGES, Surface, Verdict, is_set_on_others
-from trainlint.model import Cause, Crash, Doubt, ImportedName, Mismatch, Span, Version, Versions
+from trainlint.model import Cause, Crash, Doubt, ImportedName, Mismatch, Span, Truth, Version, Versions
 from trainlint.script.interfaces import Interfaces
 from trainlint.script.objects import Class, Instance, Super
 from trainlint.script.values import OPEN, Call, External, Site, Value, may_be_missing
 from trainlint.sources.pins.installed import Installed
-from trainlint.sources.python import read_module
-from trainlint.sources.python.mask import mask
-from trainlint.sources.workspace import Unreadable
-from trainlint.stacks.core.copies import has_copy
+from trainlint.stacks.core.copies import code_has, is_rewritten
 from trainlint.stacks.core.state import RunState
-
-PATCHERS = frozenset(
-    {"adapters", "axolotl", "habana_frameworks", "intel_extension_for_pytorch", "mindspeed", "swift", "torch_mlu"}
-    | {"torch_musa", "torch_npu", "unsloth", "unsloth_zoo"}
-)
-"""Importing one of these rewrites parts of other libraries."""
 
 _FILLS_SYS_MODULES = r"\bmodules(\[[^\n]*\] *=[^=]|\.setdefault|\.update)|\bmeta_path\b"
 
@@ -59,7 +49,7 @@ class Releases(Interfaces):
 
     def imports(self, module: str, site: Site) -> None:
         verdict = self.surface.ask(questions.missing_module, module) if _is_tabled(module) else None
-        if verdict and not self._code_has(_FILLS_SYS_MODULES):
+        if verdict and not code_has(self.ev, _FILLS_SYS_MODULES):
             crash = Crash("library-name", "ModuleNotFoundError", f"No module named '{verdict.fault}'", span=site.span)
             is_from = isinstance(site.node, ast.ImportFrom)
             written = _span_of(site, rf"from +({re.escape(module)})\b") if is_from else None
@@ -86,7 +76,12 @@ class Releases(Interfaces):
     def lacks(self, owner: Value, name: str) -> bool:
         use = self._use(owner, name)
         verdict = self._missing(owner, use) if use else None
-        return bool(verdict and verdict.everywhere and not self._is_altered(verdict.package, name))
+        return bool(verdict and verdict.everywhere and not is_rewritten(self.ev, PACKAGES[verdict.package], name))
+
+    def may_lack(self, owner: Value, name: str) -> bool:
+        if not isinstance(owner, External) or not _is_tabled(owner.name):
+            return False
+        return self.surface.has(f"{owner.name}.{name}") is not Truth.YES
 
     def calls(self, owner: Value, name: str, call: Call) -> None:
         assert call.site and isinstance(call.site.node, ast.Call)
@@ -129,7 +124,7 @@ class Releases(Interfaces):
     def report(self, verdict: Verdict[Any], crash: Crash, mismatch: Mismatch, part: str) -> None:
         """`part` says what the release does."""
         ev, version = self.ev, verdict.version
-        if self._is_altered(verdict.package, *mismatch.subject.split(".")[-2:]):
+        if is_rewritten(ev, PACKAGES[verdict.package], *mismatch.subject.split(".")[-2:]):
             return
         is_caught = ev.catches(crash.error)
         is_tested = any(Cause.of(why) in (Cause.RELEASE, Cause.LIBRARY) for why in ev.paths.conditions)
@@ -176,30 +171,8 @@ class Releases(Interfaces):
             if not is_certain or is_set_on_others(name, setters):
                 return None
         stored = rf"\.{name} *(=[^=]|,[^\n()]*=|:[^\n()]*=)"
-        return None if use.on_instance and self._code_has(stored, self._classes(owner)) else verdict
-
-    def _classes(self, owner: Value) -> list[Site]:
         lineage = owner.cls.mro if isinstance(owner, Instance) and owner.cls else []
-        return [entry.site for entry in lineage if isinstance(entry, Class)]
-
-    def _code_has(self, pattern: str, classes: list[Site] | None = None) -> bool:
-        """In the run's code, followed or not. With `classes`, what is done to `self` counts only in those."""
-        texts = []
-        for path in self.ev.importer.files:
-            with suppress(Unreadable):
-                texts.append(read_module(self.ev.process.workspace, path).masked)
-        if classes is not None:
-            texts = [re.sub(r"\bself\.\w+(?![\w.])", "", text) for text in texts]
-            texts += (mask(site.module.source(site.node)) for site in classes)
-        return any(re.search(pattern, text) for text in texts)
-
-    def _is_altered(self, package: str, *names: str) -> bool:
-        """Whether the project patches something of these names, or has its own copy of the library."""
-        process = self.ev.process
-        patches = (re.sub(r"\.__(init|new)__$", "", patch) for patch in self.ev.patches.slots if _is_tabled(patch))
-        patched = {patch.rpartition(".")[2] for patch in patches}
-        is_patched = not patched.isdisjoint(names) or not PATCHERS.isdisjoint(process.imported)
-        return is_patched or has_copy(process, PACKAGES[package])
+        return None if code_has(self.ev, stored, lineage) else verdict
 
     def _argument_of(self, bases: tuple[str, ...], name: str) -> bool:
         tables = (signature(_key(base), self.ev.process.versions) for base in bases)

@@ -60,6 +60,7 @@ from trainlint.stacks.transformers.config import (
     quantization_of,
 )
 from trainlint.stacks.transformers.identity import Identity
+from trainlint.stacks.transformers.own_models import check_own_model
 from trainlint.stacks.transformers.pretrained import MODEL_CLASS, STAND_IN, Pretrained
 
 _ALWAYS_IN_CONFIG = frozenset({"use_cache", "attn_implementation", "_attn_implementation", "gradient_checkpointing"})
@@ -166,6 +167,7 @@ class _Load:
             if code.own_mode is not MISSING:
                 model.slots[checkpointing.OWN_MODE] = code.own_mode
             self._finish(model, pick(ev.contexts[PARTITIONING], TRUE, partitions))
+            check_own_model(model, self.config, with_weights, partitions)
             if with_weights:
                 model.set_training(_EVALUATING)
         state.trace.record(Loaded(model), model)
