@@ -9,7 +9,7 @@ class OutdatedModelClass(Rule):
 
     Loading fails if its `__init__` never calls `post_init()`, if its `tie_weights` takes no keywords, if
     `_tied_weights_keys` is a list and the config ties the embeddings, or, from 5.4, if it is asked for flash attention
-    and sets only `_supports_flash_attn_2`.
+    and sets only `_supports_flash_attn_2`. Stock configs such as Llama's no longer have `rope_theta`.
 
     One fault is silent. `from_pretrained` builds the model on the meta device, so a buffer with `persistent=False`
     holds uninitialised memory unless `_init_weights` fills it. Under ZeRO-3 it keeps its values.

@@ -6,7 +6,7 @@ import os
 from functools import partial
 from pathlib import PurePath
 
-from trainlint.model import Cause, Doubt
+from trainlint.model import Cause, Crash, Doubt
 from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.convert import from_node
 from trainlint.script.expressions import spread_keywords
@@ -33,6 +33,7 @@ from trainlint.script.values import (
 )
 from trainlint.sources.documents import read_document
 from trainlint.sources.refusals import refusal
+from trainlint.stacks.core.copies import code_has, is_rewritten
 from trainlint.stacks.core.logic import by_default, labelled_if
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch.dtypes import as_dtype
@@ -47,6 +48,11 @@ _DEFAULTS: dict[str, Value] = {
     "output_hidden_states": FALSE,
     "output_attentions": FALSE,
 }
+_NEST_ROPE_THETA = (
+    *("gemma", "gemma2", "llama", "mistral", "mixtral", "olmo", "phi", "phi3"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+)
+"""From transformers 5.0 their configs keep it in `rope_parameters`. Each was run on 5.27.1."""
 
 
 class ModelConfig(Modelled):
@@ -59,6 +65,20 @@ class ModelConfig(Modelled):
             self.assign(self.ev, key, value)
         if call.more_keywords:
             self.store({OPEN: Unknown(NOT_ON_DISK)})
+        if self._nests_rope_theta():
+            self.store({"rope_theta": MISSING})
+
+    def _nests_rope_theta(self) -> bool:
+        is_stock = not self.cls and OPEN not in self.slots and "auto_map" not in self.slots
+        is_listed = is_stock and constant(self["model_type"]) in _NEST_ROPE_THETA
+        return is_listed and bool(self.state.since("transformers", "5.0").truth())
+
+    def lacks(self, name: str) -> None:
+        ev = self.ev
+        if name == "rope_theta" and not (is_rewritten(ev, "transformers") or code_has(ev, r"\.rope_theta *=[^=]", ())):
+            pin = ev.process.versions["transformers"].cited("has moved it")
+            advice = 'read `rope_parameters["rope_theta"]`'
+            ev.crash(Crash("model", "AttributeError", f"the config has no attribute '{name}'", (pin,), advice=advice))
 
     def assign(self, ev: object, name: str, value: Value) -> None:
         if name in ("dtype", "torch_dtype"):
@@ -73,6 +93,8 @@ class ModelConfig(Modelled):
         return or_else(self[name], default)
 
     def fallback(self, name: str) -> Value:
+        if name == "rope_theta" and self._nests_rope_theta():
+            return MISSING
         if name in _DEFAULTS:
             return _DEFAULTS[name]
         if name == "_attn_implementation":
