@@ -65,6 +65,8 @@ def test_a_name_that_is_found_elsewhere_is_an_unsafe_fix(tmp_path, names):
     [
         ("from transformers import AdamW", "transformers==4.57.6", "torch.optim.AdamW"),
         ("from transformers import AutoTokeniser", "transformers==4.57.6", "`AutoTokenizer`"),
+        ("from transformers import deepspeed", "transformers==4.57.6", "`transformers.integrations.deepspeed`"),
+        ("from transformers.utils import is_ipex_available", "transformers==5.27.1", "5.0.0 is the last release"),
         ("from peft import DeloraConfig", "peft==0.17.1", "install peft 0.18.0"),
         ("from trl import ORPOTrainer", "trl==1.21.0", "trl.experimental.orpo.ORPOTrainer"),
     ],

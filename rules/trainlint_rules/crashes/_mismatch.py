@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from trainlint.knowledge.requirements import completed
-from trainlint.model import Cause, Crash, Finding, Mismatch, Remedy, Rule, Run
+from trainlint.model import Cause, Crash, Finding, Mismatch, Remedy, Rule, Run, Truth
 from trainlint_rules._names import install_accepting
 from trainlint_rules.crashes._crash import report_crash
 
@@ -27,6 +27,10 @@ def report_mismatch(
     if not advice:
         install = completed(install_accepting(run.versions[mismatch.library], mismatch.free_of_it), run.versions)
         advice, remedies = (install.title, [install]) if install and install.changes else ("", [])
+        is_removed = mismatch.free_of_it and run.versions[mismatch.library].at_most(mismatch.free_of_it[-1]) is Truth.NO
+        if is_removed and crash.kind == "library-name":
+            advice = f"do without it: {mismatch.library} {mismatch.free_of_it[-1]} is the last release that has it"
+            remedies = []
     if mismatch.doubt:
         crash = replace(crash, reached=replace(crash.reached, open=True, why_unknown=mismatch.doubt))
     return report_crash(rule, replace(crash, candidates=(), advice=advice), remedies=remedies)

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from trainlint.knowledge.namespace import Namespace
 from trainlint.knowledge.questions import Use
 from trainlint.knowledge.renames import rename_of
 from trainlint.knowledge.surface import Surface, table
@@ -24,7 +25,8 @@ class MissingLibraryName(Rule):
 
     ## Remedy
 
-    Use the replacement that the finding names. Where it knows none, it names a release that has the name.
+    Use the replacement that the finding names. Where it knows none, it names the release that adds the name, or
+    the last that had it.
 
     ## Fix safety
 
@@ -59,14 +61,20 @@ def _way_out(surface: Surface, crash: Crash, mismatch: Mismatch) -> tuple[str, l
         return _respelt(mismatch, crash, new, is_sure=not mismatch.doubt)
     if known.advice or mismatch.bases:
         return known.advice, []
-    homes = (f"{module}.{name}" for module in table(package).modules_naming(name) if crash.name)
-    defined = [home for home in homes if names.find(home).kind in ("class", "function", "defined")]
-    # Many models have a function of one name, and another model's is no replacement.
-    if len({names.find(home).path for home in defined}) == 1 and ".models." not in (home := min(defined, key=len)):
+    if home := _found_elsewhere(names, package, crash.name):
         return _respelt(mismatch, crash, home, is_sure=False)
     siblings = table(package).timelines(names.find(owner, as_owner=True).path) if not mismatch.free_of_it else {}
     close = nearest(name, (one for one in siblings if one.isidentifier()), cutoff=0.9)
     return _respelt(mismatch, crash, f"{owner}.{close}", False) if close and exists(f"{owner}.{close}") else ("", [])
+
+
+def _found_elsewhere(names: Namespace, package: str, name: str) -> str | None:
+    """By the shortest path that leads to its definition. Another model's function of that name is no replacement."""
+    paths = {names.find(f"{module}.{name}").path for module in table(package).modules_naming(name) if name}
+    defined = [path for path in paths if path.endswith(f":{name}") and ".models." not in path]
+    parts = defined[0].partition(":")[0].split(".") if len(defined) == 1 else []
+    spellings = (".".join([*parts[:count], name]) for count in range(1, len(parts) + 1))
+    return next((spelling for spelling in spellings if names.find(spelling).path == defined[0]), None)
 
 
 def _respelt(mismatch: Mismatch, crash: Crash, new: str, is_sure: bool) -> tuple[str, list[Remedy]]:
