@@ -29,8 +29,8 @@ MAX_ALIASES = 24
 _IN_NO_SOURCE = re.compile(
     # transformers 5 derives these from other names, in `_LazyModule` and `_LegacyModuleAliasFinder`.
     r"transformers\.(.*\.)?(\w*(Tokenizer|Fast)|image_processing_\w+_fast)"
-    # What its lazy modules keep for themselves.
-    r"|transformers\.(.*\.)?(_class_to_module|_\w*import_\w+|_modules|_name|_object\w+|DummyObject|requires_backends)"
+    # What Hugging Face's lazy modules keep for themselves.
+    r"|.*\.(_class_to_module|_\w*import_\w+|_modules|_name|_object\w+|DummyObject|requires_backends)"
     # torch's compiled code adds these to each device's module.
     r"|torch\.(cuda|xpu|mps|mtia)(\.sparse)?\.([A-Z_]|has_|default_)\w*"
 )

@@ -41,7 +41,6 @@ class MissingLibraryName(Rule):
 
     code = "TL510"
     name = "missing-library-name"
-    evidence = "cpu"
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for crash, mismatch in mismatches(run, "library-name"):
