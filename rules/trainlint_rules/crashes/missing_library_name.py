@@ -41,6 +41,7 @@ class MissingLibraryName(Rule):
 
     code = "TL510"
     name = "missing-library-name"
+    supersedes = ("TL504",)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for crash, mismatch in mismatches(run, "library-name"):
@@ -55,6 +56,8 @@ def _way_out(surface: Surface, crash: Crash, mismatch: Mismatch) -> tuple[str, l
         use = Use(dotted.rpartition(".")[2], mismatch.bases, True) if mismatch.bases else Use(dotted)
         return use.find(names).kind not in ("absent", "unset", "unknown")
 
+    if owner.endswith("DataParallel") and not mismatch.free_of_it:
+        return f"the wrapper passes nothing on to the model: write `.module.{name}`", []
     known = rename_of(name if mismatch.bases else f"{package}:{name}" if crash.name else mismatch.subject)
     if new := next(filter(exists, (one if "." in one else f"{owner}.{one}" for one in known.to)), None):
         return _respelt(mismatch, crash, new, is_sure=not mismatch.doubt)

@@ -67,7 +67,9 @@ class Releases(Interfaces):
             span, imported = site.span, None
             written = replace(span, line=span.end_line, column=span.end_column - len(name))
             crash = Crash("library-name", "AttributeError", f"{_described(owner)} has no attribute '{name}'")
-        if isinstance(owner, Instance) and owner.exposed:
+        if isinstance(owner, Instance) and name in owner.never_has:
+            verdict = replace(verdict, doubt="")  # No other code, and no later release, will add it.
+        elif isinstance(owner, Instance) and owner.exposed:
             verdict = replace(verdict, doubt=verdict.doubt or "whether code that is not followed sets it")
         subject = f"{use.bases[0]}.{name}" if use.bases else use.name
         mismatch = Mismatch("", subject, written=written, imported=imported, bases=use.bases)
@@ -149,7 +151,7 @@ class Releases(Interfaces):
             return None if name else _inherited(owner.mro, "", on_instance=False)
         if isinstance(owner, Instance) and name and name not in owner.slots and OPEN not in owner.slots:
             # Another object may be only a sketch, or have been put into a wrapper that has more attributes.
-            is_exact = owner.base.endswith("Trainer")
+            is_exact = owner.base.endswith(("Trainer", "DataParallel"))
             return _inherited(owner.cls.mro if owner.cls else [External(owner.base)] * is_exact, name, on_instance=True)
         return None
 
