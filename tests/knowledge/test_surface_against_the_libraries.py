@@ -16,7 +16,7 @@ from trainlint.sources.pins.installed import Installed
 from trainlint.sources.workspace import Workspace
 
 REAL = """
-import importlib, inspect, json, sys, tempfile
+import importlib, inspect, json, re, sys, tempfile
 import accelerate, deepspeed, peft, torch, transformers
 import deepspeed.ops.adam, deepspeed.ops.op_builder, torch.distributed.checkpoint, torch.distributed.fsdp
 packages = (accelerate, deepspeed, peft, torch, transformers)
@@ -53,13 +53,16 @@ def shapes(function):
     ]
 
 modules = {name: module for name, module in sys.modules.items() if name.partition(".")[0] in prefixes}
+# These take most of the time to read, and no training script names them.
+inner = re.compile(r"torch\\.(_(?!C)|fx|ao|onnx|export|testing|utils\\._)|transformers\\.models$")
+modules = {name: module for name, module in modules.items() if not inner.match(name)}
 names, classes = {}, {}
 for path, module in modules.items():
     for name in dir(module):
         value = getattr(module, "__dict__", {}).get(name)
         is_plain = inspect.isfunction(value) or inspect.isclass(value)
         names[f"{path}.{name}"] = shapes(value) if is_plain else []
-        if inspect.isclass(value) and value.__module__ == path and not path.startswith(("torch._", "torch.fx")):
+        if inspect.isclass(value) and value.__module__ == path:
             classes[f"{path}.{name}"] = value
 for path, cls in classes.items():
     for name in dir(cls):

@@ -32,7 +32,7 @@ _IN_NO_SOURCE = re.compile(
     # What Hugging Face's lazy modules keep for themselves.
     r"|.*\.(_class_to_module|_\w*import_\w+|_modules|_name|_object\w+|DummyObject|requires_backends)"
     # torch's compiled code adds these to each device's module.
-    r"|torch\.(cuda|xpu|mps|mtia)(\.sparse)?\.([A-Z_]|has_|default_)\w*"
+    r"|torch\.(cuda|xpu|mps|mtia|sparse)(\.sparse)?\.([A-Z_]|has_|default_)\w*"
 )
 _ADDED_BY_PYTHON = re.compile(r"_\w*__\w*|__\w*|_abc_impl|_is_(runtime_)?protocol")
 _MODULE = "torch.nn.modules.module:Module"

@@ -39,7 +39,11 @@ def is_rewritten(ev: Evaluator, library: str, *names: str) -> bool:
     process = ev.process
     patched = {re.sub(r"\.__(init|new)__$", "", patch).rpartition(".")[2] for patch in ev.patches.slots}
     is_patched = not patched.isdisjoint(names) or not PATCHERS.isdisjoint(process.imported)
-    return is_patched or bool(own_copy(process, library)) or any(_checkouts(process.workspace, process.root, library))
+    return is_patched or has_copy(process, library)
+
+
+def has_copy(process: Process, library: str) -> bool:
+    return bool(own_copy(process, library) or any(_checkouts(process.workspace, process.root, library)))
 
 
 def code_has(ev: Evaluator, pattern: str, lineage: Iterable[Value] | None = None) -> bool:
