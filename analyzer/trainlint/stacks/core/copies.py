@@ -43,7 +43,10 @@ def is_rewritten(ev: Evaluator, library: str, *names: str) -> bool:
 
 
 def has_copy(process: Process, library: str) -> bool:
-    return bool(own_copy(process, library) or any(_checkouts(process.workspace, process.root, library)))
+    """Also true where a module of the project, such as its own `datasets.py`, has the library's name."""
+    modules = (f"{folder}/{package}.py" for folder, package in product(process.search_path, packages_of(library)))
+    is_shadowed = any(map(process.workspace.is_file, modules))
+    return is_shadowed or bool(own_copy(process, library) or any(_checkouts(process.workspace, process.root, library)))
 
 
 def code_has(ev: Evaluator, pattern: str, lineage: Iterable[Value] | None = None) -> bool:
