@@ -369,17 +369,23 @@ class Record(Instance):
 
     complete = True
     """Whether an attribute that was never set is really absent."""
+    is_spelt_out = True
+    """False where it was made from a library's object, of whose attributes only some are modelled."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.is_spelt_out and super().is_plain
 
     def call___init__(self, call: Call) -> None:
         self.store(call.keywords)
-        self.has_gaps = not call.written
+        self.is_spelt_out = call.written
         if call.more_keywords:
             self.store({OPEN: Unknown("some arguments are computed at run time")})
 
     @property
     def fully_known(self) -> bool:
         # A library's own class has more attributes than it was given.
-        is_bag = self.base.endswith("Namespace") and not self.cls
+        is_bag = self.is_plain and not self.cls
         return is_bag and self.complete and OPEN not in self.slots and not self.has_gaps
 
     def fallback(self, name: str) -> Value:

@@ -246,8 +246,10 @@ def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: in
         return manager.around(ev, block)
     is_own = isinstance(manager, Instance) and manager.overrides("__enter__")
     swallows = last_name(getattr(item.context_expr, "func", item)) in _SWALLOW
+    if isinstance(manager, Instance) and manager.cls:
+        manager.has_gaps = True  # Its `__exit__` is not followed.
     if ev.cautious and isinstance(manager, Instance) and manager.cls:
-        manager.expose()  # Its `__exit__` is not followed.
+        manager.expose()
         leave = manager.cls.member("__exit__")
         returns = (
             one.value for one in (leave.nodes() if isinstance(leave, Function) else ()) if isinstance(one, ast.Return)
