@@ -117,6 +117,8 @@ def _shared_variables(job: Job, setup: Setup) -> dict[str, str]:
         **({"CUDA_VISIBLE_DEVICES": ""} if setup.cpu else {}),
         **({"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)} if job.distributed or job.ranks > 1 else {}),
         "OMP_NUM_THREADS": str(min(max((os.cpu_count() or 1) // job.devices, 1), MOST_THREADS)),
+        "TORCHDYNAMO_DISABLE": "1",  # Compiling takes minutes.
+        "HYDRA_FULL_ERROR": "1",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Asking whether there is a GPU then leaves forks able to use it.
     }
 

@@ -25,6 +25,12 @@ _NOT_ON_DISK = (
     r"(?i)FileNotFound|no such file|does ?n.t (exist|appear to have)|not exist\b|not found|Repo id must"
     r"|(couldn.t|can.t|cannot|unable to) (find|load|open|reach)|not a (local folder|directory|valid path)"
 )
+_NO_DATA = r"num_samples=0|No objects to concatenate|need at least one|EmptyDataset|(?i:no (data|files|samples|images))"
+_NO_TOKENIZER = r"NoneType|not a string|instantiate|(?i:sentencepiece|tiktoken|protobuf|convert)"
+# NCCL refuses mixed dtypes too.
+_BESIDE_THE_POINT = (
+    r"device(\(type)?='?cpu'?|ProcessGroupGloo(?=::\w+: invalid tensor type)|Original Traceback.*\n(?=\w)"
+)
 _WRITES = r"""["'][wax][bt+]?["']|save|write|dump|to_(csv|json|parquet)|mkdir|FileHandler"""
 _NEEDS_A_GPU = (
     r"(?i)cuda|nvidia|\bgpus?\b|nccl|triton|gloo|\bcpu\b|not implemented for|accelerator device"
@@ -52,7 +58,7 @@ class Crash:
     def __post_init__(self) -> None:
         self.event = self.attempt.failure or {}
         self.error: str = self.event["error"]
-        self.message = re.sub(r"device(\(type)?='?cpu'?|Original Traceback.*\n(?=\w)", "", self.error, flags=re.S)
+        self.message = re.sub(_BESIDE_THE_POINT, "", self.error, flags=re.S)
         self.frames = self.event["frames"]
         self.users_source = next((frame[3] for frame in reversed(self.frames) if frame[4]), "")
         source = self.frames[-1][3] if self.frames else ""
@@ -100,8 +106,23 @@ def _machine_reasons(crash: Crash, pins: Versions) -> Iterator[str]:
         yield "a package is missing from this environment"
     if any(name == "<module>" and not in_project for _, _, name, _, in_project in crash.frames[1:]):
         yield "a library cannot be imported in this environment"
-    if crash.says(r"^KeyError") and crash.frames[-1][0].endswith(("os.py", "<frozen os>")):
+    reads_variable = re.search("environ|getenv", crash.test or crash.users_source) and crash.says(
+        "None|^(Assert|Value|Runtime|OS)"
+    )
+    if reads_variable or (crash.says(r"^KeyError") and re.search(r"(/os\.py|<frozen os>)$", paths)):
         yield "a variable is not set here"
+    if re.search(r"exists|is_?(file|dir)|glob|listdir", crash.test) and crash.raised_by_project:
+        yield "the script looks for a file, which may not be on this machine"
+    if not crash.event["steps"] and crash.says(_NO_DATA):
+        yield "it found no data, which may not be on this machine"
+    if (
+        "tokenization_" in paths
+        and any(frame[2] == "from_pretrained" for frame in crash.frames)
+        and crash.says(_NO_TOKENIZER)
+    ):
+        yield "the tokenizer's files or libraries are not on this machine"
+    if crash.says(r"^SystemExit") and crash.raised_by_project:
+        yield "the script chose to exit, and --verbose shows why"
     is_writing = re.search(_WRITES, crash.users_source) and not re.search("load|read", crash.users_source)
     is_own_folder = not crash.says(rf"{PLACEHOLDER}|['\" ]/") or crash.says(re.escape(job.cwd))
     if (

@@ -139,6 +139,7 @@ def of_silent_faults(attempt: Attempt, entry: Span) -> list[Finding]:
     found = list(_labels(ranks, losses, place))
     if not found and not all(map(math.isfinite, losses)):
         stays = any(not math.isfinite(float(rank["losses"][-1])) for rank in ranks if rank["losses"])
+        stays &= not any(loader.get("empty") for rank in ranks for loader in rank["data"])  # A mean over no labels.
         number, first = next(
             (n, loss) for rank in ranks for n, loss in enumerate(rank["losses"], 1) if isinstance(loss, str)
         )
@@ -151,7 +152,7 @@ def of_silent_faults(attempt: Attempt, entry: Span) -> list[Finding]:
 
 
 def _labels(ranks: list[dict[str, Any]], losses: list[float], place: Span) -> Iterator[Finding]:
-    data = [loader for rank in ranks for loader in rank["data"] if loader["trains"]]
+    data = [loader for rank in ranks for loader in rank["data"] if loader.get("trains")]
     rows, empty, batches = (sum(each.get(key, 0) for each in data) for key in ("labelled", "empty", "empty_batches"))
     advice = "raise the maximum length, or check the masking: a prompt that fills the length leaves only -100"
     if rows and empty == rows and not any(loss and math.isfinite(loss) for loss in losses):
@@ -173,6 +174,8 @@ def _weights(ranks: list[dict[str, Any]], place: Span) -> Iterator[Finding]:
     def finding(severity: Severity, message: str, advice: str) -> Finding:
         return Finding(*WEIGHTS, severity, message, place, "the gradients are computed here", made, help=advice)
 
+    if any(rank["moved"] for rank in ranks) and not any(rank["any_gradient"] for rank in ranks):
+        return  # Something other than an optimizer's step updates them.
     if not any(rank["steps"] for rank in ranks):
         if first["has_optimizer"]:
             yield finding(
@@ -209,7 +212,7 @@ def _weights(ranks: list[dict[str, Any]], place: Span) -> Iterator[Finding]:
 
 
 def _uneven(ranks: list[dict[str, Any]], place: Span) -> Iterator[Finding]:
-    lengths = {next((each["batches"] for each in rank["data"] if each["trains"]), None) for rank in ranks}
+    lengths = {next((each["batches"] for each in rank["data"] if each.get("trains")), None) for rank in ranks}
     if len(counts := sorted(filter(None, lengths))) > 1:
         message = (
             f"this job may hang at the epoch's end: one rank has {counts[0]:,} batches, and another {counts[-1]:,}"

@@ -51,7 +51,7 @@ def job_of(run: Run, models: Mapping[str, str], data_seconds: int) -> Job:
         ranks=ranks,
         real_ranks=real,
         devices=ranks,
-        flash_attn=run.versions["flash-attn"].source is not None,
+        flash_attn=run.versions["flash-attn"].source is not None or "flash_attention_2" in run.model.attention.values,
         data_seconds=data_seconds,
     )
 

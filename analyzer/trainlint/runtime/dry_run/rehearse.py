@@ -90,9 +90,12 @@ class _Rehearser:
             return _Verdict(tried, [findings.of_mismatch(tried.mismatch, self._entry)])
         if tried.broke_off or not (tried.failure or tried.trained):
             ending = tried.broke_off or f"the script ended without training{tried.after_printing}"
-            return _Verdict(tried, doubt=shortened(ending, findings.MOST_ERROR_LENGTH))
+            return _Verdict(tried, doubt=ending)
         if not tried.failure:
             found = findings.of_silent_faults(tried, self._entry)
+            is_noise = tried.told("noise") and any(event["what"] == "weights" for event in tried.told("shrunk"))
+            if is_noise and any(finding.code == findings.LOSS[0] for finding in found):
+                return _Verdict(tried, doubt="the model gives NaN before any step, which its random weights may cause")
             unsure = any(finding.severity == "error" and finding.code != findings.LABELS[0] for finding in found)
             return _Verdict(tried, found, needs_confirming=unsure and not tried.job.fuller)
         crash = Crash(tried)
@@ -117,7 +120,7 @@ class _Rehearser:
             self._entry,
             "inconclusive" if verdict.doubt else "failed" if fault else "finished",
             error=findings.error_of(crash) if crash and "Inconclusive" not in crash.error else fault,
-            reason=verdict.doubt,
+            reason=verdict.doubt and shortened(verdict.doubt, findings.MOST_ERROR_LENGTH),
             stage=findings.stage_of(crash) if crash else f"after step {tried.steps}" if tried.mismatch else None,
             device=next((event["name"] for event in tried.told("device")), None),
             ranks=tried.ranks,

@@ -60,12 +60,27 @@ for _table in (_SAME_SIZE, _ANY_SIZE):
             partial(_collective, _name, _table is _SAME_SIZE)
         )
 
+
+@around(
+    "torch.distributed._functional_collectives",
+    "all_gather_tensor all_gather_single all_reduce reduce_scatter_tensor reduce_scatter_single",
+)
+def _functional(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """DTensor's, as in `full_tensor()`."""
+    _announce("a DTensor's collective", None)
+    return original(*args, **kwargs)
+
+
 # DDP's own collectives are made in C++.
 _syncing: dict[int, Any] = {}
+_synced: set[int] = set()
 
 
 @around("torch.nn.parallel.distributed", "DistributedDataParallel.forward")
 def _ddp_forward(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    rebuilds = not model._has_rebuilt_buckets and (model.static_graph or not model.find_unused_parameters)
+    if torch.is_grad_enabled() and rebuilds and id(model) in _synced:
+        _announce("DDP's broadcast of its buckets", model.process_group)
     if torch.is_grad_enabled() and model.require_backward_grad_sync:
         _syncing[id(model)] = model.process_group
     return original(model, *args, **kwargs)
@@ -80,6 +95,7 @@ def _ddp_buffers(original: Any, model: Any, tensors: Any, *args: Any, **kwargs: 
 
 @around("torch.autograd", "backward")
 def _ddp_gradients(original: Any, *args: Any, **kwargs: Any) -> Any:
+    _synced.update(_syncing)
     while _syncing:
         _announce("DDP's all_reduce of gradients", _syncing.popitem()[1])
     return original(*args, **kwargs)

@@ -176,6 +176,9 @@ def _fsdp(original: Any, *args: Any, **kwargs: Any) -> None:
 answer("torch.cuda", "set_device synchronize init reset_peak_memory_stats reset_max_memory_allocated ipc_collect", None)
 answer("torch.cuda", "set_per_process_memory_fraction set_rng_state set_rng_state_all", None)
 answer("torch.accelerator", "set_device_index set_device_idx synchronize", None)
+answer("torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states", None)
+# It would free the very storage that it has "copied" to the CPU.
+answer("torch.distributed.fsdp._flat_param", "FlatParamHandle.to_cpu", contextlib.nullcontext())
 answer("torch.cuda.nvtx", "range_push range_pop mark", None)
 answer("torch.cuda", "get_rng_state", torch.get_rng_state())
 answer("torch.cuda", "is_bf16_supported", True)

@@ -12,7 +12,7 @@ import torch
 from .patching import answer, around, named, on_import
 from .progress import job, note
 
-os.environ.update(DS_ACCELERATOR="cpu", ACCELERATE_TORCH_DEVICE="cpu", TORCHDYNAMO_DISABLE="1")
+os.environ.update(DS_ACCELERATOR="cpu", ACCELERATE_TORCH_DEVICE="cpu")
 
 if job.flash_attn or importlib.util.find_spec("flash_attn"):
     sys.path.insert(0, os.path.join(os.path.dirname(__file__), "stand_ins"))
@@ -35,6 +35,21 @@ def _fp16(original: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
     original(accelerator, *args, **kwargs)
     if accelerator.state.mixed_precision == "fp16" and accelerator.distributed_type in ("NO", "MULTI_GPU"):
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler()
+
+
+for _package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
+    # These refuse FSDP and DeepSpeed without CUDA.
+    _connectors = f"{_package}.connector {_package}.trainer.connectors.accelerator_connector"
+    answer(
+        _connectors, "_Connector._check_strategy_and_fallback _AcceleratorConnector._check_strategy_and_fallback", None
+    )
+    answer(f"{_package}.strategies.deepspeed", "_validate_device_index_selection", None)
+    on_import(f"{_package}.strategies.deepspeed", lambda module: setattr(module, "CUDAAccelerator", object))
+
+
+@around("axolotl.monkeypatch.lora_kernels", "patch_self_attn_lora apply_lora_kernel_patches")
+def _without_triton(original: Any, *args: Any, **kwargs: Any) -> None:
+    note("peft's own LoRA layers stood in for Axolotl's Triton kernels")
 
 
 def _without_compiling(deepspeed: Any) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import linecache
 import os
+import pickle
 import re
 import traceback
 from types import FrameType
@@ -18,11 +20,13 @@ _LINES_ABOVE_A_RAISE = 3
 
 
 def describe(error: BaseException) -> dict[str, Any]:
+    every = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, SystemExit) and error.__context__:
         error = error.__context__
+        inner = list(traceback.walk_tb(error.__traceback__))
+        every = [*itertools.takewhile(lambda step: step[0] is not (inner or every)[0][0], every), *inner]
     kind = type(error)
     name = kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
-    every = list(traceback.walk_tb(error.__traceback__))
     frames = [(frame, line) for frame, line in every if not is_ours(frame) and "runpy" not in frame.f_code.co_filename]
     text = f"{name}: {error}".removesuffix(": ")
     if isinstance(error, SystemExit):  # argparse and the like say why just before they exit.
@@ -30,7 +34,7 @@ def describe(error: BaseException) -> dict[str, Any]:
     return {
         "error": text,
         "frames": [_frame(frame, line) for frame, line in frames],
-        "excuse": _excuse(error, [frame for frame, _ in every], text),
+        "excuse": _excuse(error, [frame for frame, _ in every]),
         "unset": isinstance(error, NameError) and bool(frames) and _is_assigned_somewhere(error, frames[-1][0]),
         "steps": now.steps,
         "generated": now.generated,
@@ -40,7 +44,7 @@ def describe(error: BaseException) -> dict[str, Any]:
 def _frame(frame: FrameType, line: int) -> list[Any]:
     path = frame.f_code.co_filename
     source = linecache.getline(path, line)
-    if source.lstrip().startswith("raise"):
+    if re.match(r"\s*(raise|(sys\.)?exit)\b", source):
         source = "".join(linecache.getlines(path)[max(line - 1 - _LINES_ABOVE_A_RAISE, 0) : line])
     return [
         path if path.startswith("<") else os.path.abspath(path),
@@ -51,9 +55,13 @@ def _frame(frame: FrameType, line: int) -> list[Any]:
     ]
 
 
-def _excuse(error: BaseException, frames: list[FrameType], text: str) -> str | None:
+def _excuse(error: BaseException, frames: list[FrameType]) -> str | None:
     if isinstance(error, Inconclusive):
         return str(error)
+    if re.search("__trainlint__|trainlint_rehearsal", str(error)) and isinstance(
+        error, (NameError, ImportError, pickle.PickleError)
+    ):
+        return "the job's code was sent to a new interpreter, where the rehearsal does not reach"
     if reason := confinement.caused(error):
         return str(reason)
     last = [frame for frame in frames if frame.f_globals.get("__package__") in (__package__, "flash_attn")][-1]

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .patching import around
-from .progress import now, reached, tell, users_line
+from .progress import now, reached, tell, tell_once, users_line
 
 LOSS_SCALE = 16.0
 """A scaler starts far higher, and skips steps until it has come down."""
@@ -28,6 +28,7 @@ class _Seen:
     backwards_at_step: int = 0
     reached: dict[int, Any] = field(default_factory=dict)
     """The weights that the first loss depends on."""
+    sums: dict[tuple[int, int], str] = field(default_factory=dict)
     held: dict[int, Any] = field(default_factory=dict)
     """Those that an optimizer has stepped."""
     with_gradient: set[int] = field(default_factory=set)
@@ -44,7 +45,13 @@ def _forward(original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     now.forwards += bool(module._parameters)  # Image transforms are modules too.
     if now.steps and not (module.training or now.trainer_steps or torch.is_grad_enabled()):
         reached("an evaluation")
-    return original(module, *args, **kwargs)
+    output = original(module, *args, **kwargs)
+    hidden: Any = (
+        None if now.backwards or not isinstance(output, dict) else output.get("logits", output.get("last_hidden_state"))
+    )
+    if type(hidden) is torch.Tensor and not hidden.is_meta and hidden.isnan().any():
+        tell_once("noise")
+    return output
 
 
 @around("torch.autograd", "backward")
@@ -55,6 +62,7 @@ def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         _seen.losses.append(tensors.item())
         if not now.backwards:
             _seen.backward_line, _seen.reached = users_line(), _leaves(tensors)
+            _seen.sums = _sums()
     _seen.in_backward = True
     try:
         return original(tensors, *args, **kwargs)
@@ -71,6 +79,13 @@ def _leaves(loss: Any) -> dict[int, Any]:
             waiting += (following for following, _ in node.next_functions)
     leaves = (getattr(node, "variable", None) for node in nodes)
     return {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
+
+
+def _sums() -> dict[tuple[int, int], str]:
+    """A sharded weight has no storage between its uses."""
+    whole = {key: weight.data for key, weight in _seen.reached.items() if type(weight) is torch.nn.Parameter}
+    present = {key: weight for key, weight in whole.items() if weight.untyped_storage().size()}
+    return {(key, weight.numel()): str(weight.sum(dtype=torch.float64).item()) for key, weight in present.items()}
 
 
 @around("torch.optim.optimizer", "Optimizer.__init__")
@@ -134,6 +149,7 @@ def summary() -> dict[str, Any]:
         "backward_line": _seen.backward_line,
         "optimizer_line": _seen.optimizer_line,
         "has_optimizer": _seen.has_optimizer,
+        "moved": any(_seen.sums.get(key, total) != total for key, total in _sums().items()),
         "any_gradient": _seen.any_gradient,
         "any_rate": _seen.any_rate,
         "idle": [_seen.names[key] for key in _idle() if key in _seen.names],

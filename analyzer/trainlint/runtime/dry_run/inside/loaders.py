@@ -20,7 +20,8 @@ from .progress import job, note, now, shrunk, tell, users_line
 EVALUATION_BATCHES = 100 if job.whole else 12 if job.fuller else 8
 MOST_STEPS = 12
 """For loops in libraries that nothing else cuts."""
-MOST_BACKWARDS = 300
+MOST_BACKWARDS = 1100 if job.fuller else 140
+"""Without a step. Gradients are rarely accumulated over more than 128 batches, and never over more than 1,024."""
 MOST_ROWS_PREPARED = 5_000 * max(int(job.data_seconds) // 10, 1)
 MOST_LOGITS = 50e6
 IGNORED_LABEL = -100
@@ -38,7 +39,6 @@ class Pass:
     used: int = 0
     """How many batches a model has been given."""
     most_rows: int | None = None
-    trains: bool = False
     is_first: bool = False
     resting: bool = False
     """The job is done with it, and what is left is being fetched."""
@@ -114,7 +114,7 @@ def _has_gone_far_enough(current: Pass) -> bool:
     current.forwards = now.forwards
     sizes = [size for size in (_length(current.loader), _length(current.loader.dataset)) if size]
     if now.backwards > current.backwards:
-        current.trains = True
+        _rows[id(current.loader.dataset)]["trains"] = 1
         now.epoch_batches = (_length(current.loader) or float("inf")) * job.ranks / (job.real_ranks or job.ranks)
         if now.steps - current.steps < MOST_STEPS and now.backwards - current.backwards < MOST_BACKWARDS:
             return False
@@ -135,7 +135,7 @@ def _prepare(original: Any, rows: Any, *args: Any, **kwargs: Any) -> Any:
         note(f"only the first {MOST_ROWS_PREPARED:,} of a data set's {len(rows):,} rows were prepared")
         shrunk("data", [len(rows), MOST_ROWS_PREPARED])
         rows = rows.select(range(MOST_ROWS_PREPARED))
-    return original(rows, *args, **kwargs)
+    return original(rows, *args, **{**kwargs, **({"num_proc": 2} if (kwargs.get("num_proc") or 0) > 2 else {})})
 
 
 def _field(batch: Any, name: str) -> Any:
@@ -181,8 +181,10 @@ def _fetch_the_rest(current: Pass) -> None:
         return
     current.resting = True
     # A trainer that reads ahead can take all of a short pass before it runs the model.
-    current.trains |= now.backwards > current.backwards and not current.used and not current.steps
-    started, allowed = time.monotonic(), max(_seconds_left, job.data_seconds / 4)
+    _rows[id(current.loader.dataset)]["trains"] |= now.backwards > current.backwards and not (
+        current.used or current.steps
+    )
+    started, allowed = time.monotonic(), max(_seconds_left, job.data_seconds / 4 if len(_rows) < 5 else 0)
     tell("fetching", line=current.line)
     while time.monotonic() - started < allowed and for_the_job(next, current.iterator, _passes) is not _passes:
         pass
@@ -195,7 +197,7 @@ def finish() -> dict[str, Any]:
         _fetch_the_rest(current)
     return {
         "data": [
-            {**_rows[key], "total": total, "batches": batches, "trains": current.trains, "line": current.line}
+            {**_rows[key], "total": total, "batches": batches, "line": current.line}
             for key, (current, total, batches) in _totals.items()
         ]
     }

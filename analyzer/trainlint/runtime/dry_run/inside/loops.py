@@ -108,6 +108,13 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.ops[0], (ast.Eq, ast.NotEq)) and getattr(node.comparators[0], "value", None) == 0:
             node.left = self._periodic(node.left)
+        # The project has been told of GPUs, so `device.type == "cuda"` must agree.
+        if (
+            now.on_cpu
+            and getattr(node.left, "attr", None) == "type"
+            and getattr(node.comparators[0], "value", 0) == "cuda"
+        ):
+            node.comparators[0] = ast.Constant("cpu")
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:

@@ -6,18 +6,21 @@ import functools
 import importlib
 import inspect
 import os
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 confinement: Any = importlib.import_module("trainlint_confinement")  # Fails in a process that is not confined.
 on_import: Callable[[str, Callable[[Any], object]], None] = confinement.patching.on_import
+_LIBRARY = re.compile(r"/(trainlint|transformers|accelerate|deepspeed|peft|trl|llamafactory|axolotl|swift)(?=/)")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @functools.cache
 def in_project(path: str) -> bool:
-    """Model code that transformers has copied to its cache is the user's too."""
-    is_source = "/runtime/dry_run/" not in path and os.path.isfile(path)
+    """Model code that transformers has copied to its cache is the user's too; a library's clone is not."""
+    is_library = any(os.path.isfile(f"{path[: found.end()]}/__init__.py") for found in _LIBRARY.finditer(path))
+    is_source = not is_library and os.path.isfile(path)
     return is_source and ("/transformers_modules/" in path or confinement.notes.in_project(path))
 
 

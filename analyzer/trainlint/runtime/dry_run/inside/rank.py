@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import importlib.metadata
 import json
 import os
@@ -35,6 +36,7 @@ _PARTS = ("narrowing", "weights", "loaders", "loops", "trainers", "deepspeed_siz
 
 def main() -> NoReturn:
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # How trainlint asks where a slow rank is.
+    gc.set_threshold(100_000)  # Importing the libraries makes millions of objects, and little garbage.
     _report(_run)
     time.sleep(LINGER_SECONDS)  # A peer may still be reading from this rank.
     os._exit(0)  # The libraries' exit handlers are slow, and hang after a failed collective.
@@ -87,8 +89,11 @@ def _report(function: Callable[[], object]) -> None:
 
         tell("finished", **loaders.finish(), **learning.summary())
     except BaseException as error:
-        tell("failure", **failure.describe(error))
+        told = failure.describe(error)
         _flush()
+        stack = [f"  {path}:{line} in {name}" for path, line, name, *_ in told["frames"]]
+        os.write(2, "\n".join([*stack, told["error"], ""]).encode(errors="replace"))
+        tell("failure", **told)
         os._exit(1)
     _flush()
 

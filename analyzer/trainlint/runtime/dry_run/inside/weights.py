@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import inspect
 import os
 import re
@@ -71,6 +72,7 @@ def _from_pretrained(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if name is None or confinement.written(os.path.join(name, where.get("subfolder", ""), "config.json")):
         return original(cls, name, *args, **kwargs)
     source = for_the_job(sys.modules["transformers.utils"].cached_file, name, "config.json", **where)
+    gc.freeze()  # The libraries ask for many collections, each of which would go through all that was imported.
     folder = tempfile.mkdtemp()
     for file in os.listdir(os.path.dirname(source)) if source else ():
         if not _WEIGHT_FILE.fullmatch(file):

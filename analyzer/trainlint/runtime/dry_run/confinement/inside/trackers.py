@@ -17,6 +17,7 @@ _MLFLOW_STORE = f"file://{SCRATCH}/caches/mlflow"
 _SWITCHES = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "AXOLOTL_DO_NOT_TRACK": "1",
     "WANDB_MODE": "disabled",
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_TRACKING_URI": _MLFLOW_STORE,
