@@ -128,6 +128,8 @@ class Releases(Interfaces):
         ev, version = self.ev, verdict.version
         if is_rewritten(ev, PACKAGES[verdict.package], *mismatch.subject.split(".")[-2:]):
             return
+        if not version.source and self._has_folder(verdict.package):
+            return
         is_caught = ev.catches(crash.error)
         is_tested = any(Cause.of(why) in (Cause.RELEASE, Cause.LIBRARY) for why in ev.paths.conditions)
         if verdict.everywhere and (is_caught or not is_tested):
@@ -136,6 +138,14 @@ class Releases(Interfaces):
         elif verdict.free_of_it and not is_caught and not ev.paths.conditions:
             reason = f"only some releases of {version.library} allow this use of `{mismatch.subject}`"
             self.state.uncheck(Doubt(f"{reason}; pin the one that the run uses", Cause.RELEASE), crash.span)
+
+    def _has_folder(self, package: str) -> bool:
+        """Where the library is not installed, the project's `datasets/` is imported, even without `__init__.py`."""
+        process = self.ev.process
+        names = (
+            name for folder in process.search_path for name in process.workspace.list_dir(f"{folder}/{package}", 200)
+        )
+        return any(name.endswith(".py") for name in names)
 
     def _use(self, owner: Value, name: str) -> Use | None:
         """None where the project defines it, or no library that has a table does."""
