@@ -9,7 +9,9 @@ from trainlint.model.fact import Fact
 from trainlint.model.mismatch import Mismatch
 from trainlint.model.span import Reason, Span
 
-Phase: TypeAlias = Literal["at start-up", "in its first step", "at its first evaluation or save", "after training"]
+Phase: TypeAlias = Literal[
+    "at start-up", "in its first step", "during training", "at its first evaluation or save", "after training"
+]
 
 
 @dataclass(frozen=True)

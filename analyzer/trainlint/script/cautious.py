@@ -41,7 +41,7 @@ from trainlint.script.values import (
 )
 
 _FROM_THE_LAUNCH = re.compile(
-    r"^(get_|global_)?rank$|main_process|process_(zero|index)|world_size|num_processes|available$"
+    r"\b(get_|global_)?rank$|main_process|process_(zero|index)|world_size|num_processes|available$"
 )
 """Of the libraries' answers, those that their models know and do not just suppose."""
 _APPROXIMATED = re.compile(r"builtins\.(next|set|frozenset)$|os\.path\.(exists|isfile|isdir)$|addict\.|box\.")

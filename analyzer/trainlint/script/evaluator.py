@@ -78,6 +78,7 @@ class Suspicion:
     crash: Crash
     is_decided: bool
     """No other path leads past it."""
+    is_periodic: bool
 
 
 class Evaluator:
@@ -111,6 +112,8 @@ class Evaluator:
         """How many enclosing `try` statements would catch an exception."""
         self.expected: frozenset[str] = frozenset()
         """The exception classes that those statements name."""
+        self.periodic = 0
+        """How many of the undecided tests around this line take a remainder, as `step % 500 == 0` does."""
         self.mutes = 0
         """How many enclosing constructs other than `try` may swallow an exception."""
         self.sampling_layers = False
@@ -385,7 +388,9 @@ class Evaluator:
             return False
         self.site = site or self.site
         crash = replace(crash, phase=constant(self.contexts[PHASE]) or crash.phase)
-        self.trace.record(Suspicion(crash, self.is_decided), (crash.kind, self.site, self.is_decided))
+        self.trace.record(
+            Suspicion(crash, self.is_decided, self.periodic > 0), (crash.kind, self.site, self.is_decided)
+        )
         return True
 
     def refuse(self, crash: Crash, site: Site | None) -> NoReturn:

@@ -80,7 +80,12 @@ def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
     test, otherwise = ev.evaluate(node.test, frame), lambda: ev.execute(node.orelse, frame)
     if test.truth() is None:
         why = _doubt(test, node.test, frame)
-        narrowing.branch(ev, node.test, frame, lambda: ev.execute(node.body, frame), otherwise, why)
+        is_periodic = bool(ev.loops) and any(isinstance(part, ast.Mod) for part in ast.walk(node.test))
+        ev.periodic += is_periodic
+        try:
+            narrowing.branch(ev, node.test, frame, lambda: ev.execute(node.body, frame), otherwise, why)
+        finally:
+            ev.periodic -= is_periodic
         return
     ev.guards.append((*_cited(test, node.test, frame), *(ev.guards[-1] if ev.guards else ()))[:MAX_REASONS])
     try:

@@ -79,9 +79,11 @@ def _phase(event: Event[object], training: Sequence[Span], steps: set[Step]) -> 
     has_trained = Step.BACKWARD in steps
     if training and event.loops[:1] == tuple(training[:1]):
         is_in_step = event.loops[: len(training)] == tuple(training)
-        if has_trained and (event.conditions or not is_in_step):
+        # Under accumulation, the optimizer's step is periodic too.
+        is_periodic = isinstance(event.what, Suspicion) and event.what.is_periodic and Step.OPTIMIZE in steps
+        if has_trained and (is_periodic or not is_in_step):
             return "at its first evaluation or save"
-        return "in its first step"
+        return "during training" if event.conditions else "in its first step"
     if has_trained:
         return "after training"
     return "in its first step" if Step.FORWARD in steps and not training else "at start-up"
