@@ -56,6 +56,12 @@ class Attempt:
     def told(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["kind"] == kind]
 
+    def shrunk(self, *parts: str) -> list[Event]:
+        return [event for event in self.told("shrunk") if event["what"] in parts]
+
+    def real_sizes(self, *parts: str) -> set[int]:
+        return {size for event in self.shrunk(*parts) for size in event["real"]}
+
     @property
     def failure(self) -> Event | None:
         return next(iter(self.told("failure")), None)

@@ -8,11 +8,9 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
 
 from trainlint.model import Truth, Versions
-from trainlint.runtime.dry_run.attempt import Attempt
+from trainlint.runtime.dry_run.crash import Crash
 from trainlint.runtime.dry_run.jobs import PLACEHOLDER
 
 SMALLEST_TELLING_WIDTH = 64
@@ -27,10 +25,7 @@ _NOT_ON_DISK = (
 )
 _NO_DATA = r"num_samples=0|No objects to concatenate|need at least one|EmptyDataset|(?i:no (data|files|samples|images))"
 _NO_TOKENIZER = r"NoneType|not a string|instantiate|(?i:sentencepiece|tiktoken|protobuf|convert)"
-# NCCL refuses mixed dtypes too.
-_BESIDE_THE_POINT = (
-    r"device(\(type)?='?cpu'?|ProcessGroupGloo(?=::\w+: invalid tensor type)|Original Traceback.*\n(?=\w)"
-)
+_OF_FILES = r"(?i)file|path|folder|director|repo|data ?set|OSError"
 _WRITES = r"""["'][wax][bt+]?["']|save|write|dump|to_(csv|json|parquet)|mkdir|FileHandler"""
 _NEEDS_A_GPU = (
     r"(?i)cuda|nvidia|\bgpus?\b|nccl|triton|gloo|\bcpu\b|not implemented for|accelerator device"
@@ -51,49 +46,6 @@ _OF_RESULTS = (
 )
 
 
-@dataclass
-class Crash:
-    attempt: Attempt
-
-    def __post_init__(self) -> None:
-        self.event = self.attempt.failure or {}
-        self.error: str = self.event["error"]
-        self.message = re.sub(_BESIDE_THE_POINT, "", self.error, flags=re.S)
-        self.frames = self.event["frames"]
-        self.users_source = next((frame[3] for frame in reversed(self.frames) if frame[4]), "")
-        source = self.frames[-1][3] if self.frames else ""
-        self.test = source if re.search(r"^\s*(assert|raise)\b|exit\(", source, re.M) else ""
-        """The test that failed, where the code raised on purpose."""
-        self.raised_by_project = bool(self.frames and self.frames[-1][4])
-
-    def says(self, pattern: str) -> bool:
-        return bool(re.search(pattern, self.message))
-
-    @cached_property
-    def in_data(self) -> bool:
-        return "DataLoader worker" in self.error or any(path.endswith("_utils/fetch.py") for path, *_ in self.frames)
-
-    @cached_property
-    def numbers(self) -> set[int]:
-        return {
-            int(number) for number in re.findall(r"(?<![\d_a-wyzA-Z.])\d{1,12}(?!\.?\d)", f"{self.message} {self.test}")
-        }
-
-    def shrunk(self, *kinds: str) -> bool:
-        return any(event["what"] in kinds for event in self.attempt.told("shrunk"))
-
-    def real(self, *kinds: str) -> set[int]:
-        return {size for event in self.attempt.told("shrunk") if event["what"] in kinds for size in event["real"]}
-
-    @property
-    def may_depend_on_size(self) -> bool:
-        return bool(self.attempt.told("shrunk")) and not self.in_data
-
-    @property
-    def may_depend_on_length(self) -> bool:
-        return self.shrunk("evaluation", "epochs") and self.says(_OF_LENGTHS)
-
-
 def of_this_machine(crash: Crash, pins: Versions) -> str | None:
     """A reason that no other size would change."""
     return crash.event["excuse"] or next(_machine_reasons(crash, pins), None)
@@ -101,51 +53,47 @@ def of_this_machine(crash: Crash, pins: Versions) -> str | None:
 
 def _machine_reasons(crash: Crash, pins: Versions) -> Iterator[str]:
     job, device = crash.attempt.job, next(iter(crash.attempt.told("device")), {})
-    paths = " ".join(path for path, *_ in crash.frames)
     if crash.says(_NOT_INSTALLED):
         yield "a package is missing from this environment"
-    if any(name == "<module>" and not in_project for _, _, name, _, in_project in crash.frames[1:]):
+    if any(call.function == "<module>" and not call.in_project for call in crash.calls[1:]):
         yield "a library cannot be imported in this environment"
-    reads_variable = re.search("environ|getenv", crash.test or crash.users_source) and crash.says(
-        "None|^(Assert|Value|Runtime|OS)"
-    )
-    if reads_variable or (crash.says(r"^KeyError") and re.search(r"(/os\.py|<frozen os>)$", paths)):
+    reads_variable = re.search("environ|getenv", crash.users_source) and crash.says("None|^(Assert|Value|Runtime|OS)")
+    if reads_variable or (crash.says("^KeyError") and crash.passes_through(r"/os\.py$|<frozen os>")):
         yield "a variable is not set here"
-    if re.search(r"exists|is_?(file|dir)|glob|listdir", crash.test) and crash.raised_by_project:
+    if re.search(r"exists|is_?(file|dir)|glob|listdir", crash.test) and crash.last.in_project:
         yield "the script looks for a file, which may not be on this machine"
     if not crash.event["steps"] and crash.says(_NO_DATA):
         yield "it found no data, which may not be on this machine"
-    if (
-        "tokenization_" in paths
-        and any(frame[2] == "from_pretrained" for frame in crash.frames)
-        and crash.says(_NO_TOKENIZER)
-    ):
+    if crash.passes_through("tokenization_", "from_pretrained") and crash.says(_NO_TOKENIZER):
         yield "the tokenizer's files or libraries are not on this machine"
-    if crash.says(r"^SystemExit") and crash.raised_by_project:
+    if crash.says("^SystemExit") and crash.last.in_project:
         yield "the script chose to exit, and --verbose shows why"
     is_writing = re.search(_WRITES, crash.users_source) and not re.search("load|read", crash.users_source)
     is_own_folder = not crash.says(rf"{PLACEHOLDER}|['\" ]/") or crash.says(re.escape(job.cwd))
-    if (
-        crash.says(_NOT_ON_DISK)
-        and crash.says(r"(?i)file|path|folder|director|repo|data ?set|OSError")
-        and not (is_writing and is_own_folder)
-    ):
+    if crash.says(_NOT_ON_DISK) and crash.says(_OF_FILES) and not (is_writing and is_own_folder):
         yield "a file is not on this machine, or a step that was left out would have made it"
     if crash.says(r"(?i)out of memory|can't allocate memory|MemoryError|No space left|shared memory"):
         yield "this machine ran out of memory"
-    if crash.says(
-        r"(?i)address already in use|EADDRINUSE|Connection (closed|reset|refused)|timed out|^EOFError: EOF when"
-    ):
+    if crash.says(r"(?i)already in use|EADDRINUSE|Connection (closed|reset|refused)|timed out|^EOFError: EOF when"):
         yield "a connection or a prompt had no answer here"
-    if device.get("name") == "cpu" and (
-        re.search(_NEEDS_A_GPU, crash.message + crash.test) or re.search(_GPU_LIBRARY, paths)
-    ):
+    needs_gpu = re.search(_NEEDS_A_GPU, crash.message + crash.test) or crash.passes_through(_GPU_LIBRARY)
+    if needs_gpu and device.get("name") == "cpu":
         yield "this part needs a GPU"
     if job.real_ranks != job.ranks and re.search(_COUNTS_RANKS, crash.message + crash.test):
         yield f"it may need its real number of ranks, and had {job.ranks}"
     for library, installed in device.get("versions", {}).items() if crash.says(_OTHER_RELEASE) else ():
         if Truth.NO in (pins[library].at_least(installed), pins[library].at_most(installed)):
             yield f"the project asks for {pins[library]}, and this environment has {installed}"
+
+
+def may_depend_on_depth(crash: Crash) -> bool:
+    """Once a step has gone well, it is unlikely. ZeRO-3 at the real depth takes minutes on a CPU."""
+    names_a_size = crash.numbers & crash.attempt.real_sizes("model")
+    return not crash.event["steps"] or crash.says("out of range|(?i:layer)") or bool(names_a_size)
+
+
+def may_depend_on_length(crash: Crash) -> bool:
+    return bool(crash.attempt.shrunk("evaluation", "epochs")) and crash.says(_OF_LENGTHS)
 
 
 def of_the_shrinking(crash: Crash, earlier: Crash | None) -> str | None:
@@ -155,26 +103,26 @@ def of_the_shrinking(crash: Crash, earlier: Crash | None) -> str | None:
 
 def _shrinking_reasons(crash: Crash, earlier: Crash | None) -> Iterator[str]:
     # Where the numbers follow our width, one that stayed the same may be the real width, written out.
-    is_the_same = earlier is not None and earlier.frames[-1:] == crash.frames[-1:]
+    is_the_same = earlier is not None and earlier.last == crash.last
     fixed = crash.numbers & earlier.numbers if earlier and is_the_same else crash.numbers
     varies = not is_the_same or fixed != crash.numbers
     settings = {name for event in crash.attempt.told("shrunk") for name in event["names"]}
-    widths = {size for size in crash.real("model") if size >= SMALLEST_TELLING_WIDTH}
+    sizes = crash.attempt.real_sizes("model")
+    widths = {size for size in sizes if size >= SMALLEST_TELLING_WIDTH}
     is_of_sizes = crash.says(_OF_SIZES) and not crash.says("CheckpointError")
     if settings.intersection(re.findall(r"\w+", crash.test)) and crash.says("^(Assertion|Value|NotImplemented)Error"):
         yield "it tests a setting that the rehearsal made smaller"
-    if crash.real("model") and crash.says("size mismatch for"):
+    if sizes and crash.says("size mismatch for"):
         yield "real weights do not fit the narrow model"
-    if (crash.test and crash.numbers & widths) or (
-        is_of_sizes and varies and _derived(fixed, widths, crash.real("model"))
-    ):
+    if (crash.test and crash.numbers & widths) or (is_of_sizes and varies and _derived(fixed, widths, sizes)):
         yield "it depends on the model's real width"
-    is_building = any(name == "__init__" and "modeling" in path for path, _, name, *_ in crash.frames)
-    if is_building and crash.real("model") and (is_of_sizes or crash.says("^(Assertion|ZeroDivision|Index)Error")):
+    is_building = crash.passes_through("modeling", "__init__")
+    if is_building and sizes and (is_of_sizes or crash.says("^(Assertion|ZeroDivision|Index)Error")):
         yield "this model could not be made narrow"
-    if crash.numbers & crash.real("evaluation", "epochs", "steps", "batch", "data") and crash.says(_OF_LENGTHS):
+    lengths = crash.attempt.real_sizes("evaluation", "epochs", "steps", "batch", "data")
+    if crash.numbers & lengths and crash.says(_OF_LENGTHS):
         yield "it depends on the length of a loop or a batch that was cut short"
-    if crash.shrunk("data") and crash.says(r"^(Index|Key|Assertion)Error|num_samples|test_size|train_size"):
+    if crash.attempt.shrunk("data") and crash.says(r"^(Index|Key|Assertion)Error|num_samples|test_size|train_size"):
         yield "it may depend on rows that were left out; see --data-time"
     if crash.event["generated"] and crash.says(
         r"^(Index|Key|Value|Assertion|ZeroDivision|Syntax)Error|JSONDecode|NoneType"
@@ -182,7 +130,7 @@ def _shrinking_reasons(crash: Crash, earlier: Crash | None) -> Iterator[str]:
         yield "it may depend on what the model generates, which is noise with random weights"
     if crash.event["steps"]:
         wants_best = "best" in crash.users_source and crash.says(r"None|^(Key|Index)Error")
-        if crash.event["unset"] or wants_best or crash.says(_OF_RESULTS) or (crash.test and crash.raised_by_project):
+        if crash.event["unset"] or wants_best or crash.says(_OF_RESULTS) or (crash.test and crash.last.in_project):
             yield "it may depend on results that a few steps with random weights do not give"
 
 

@@ -14,12 +14,14 @@ from trainlint.model import Finding, Problem, Reason, Rehearsal, Run, Span, Trut
 from trainlint.registry import load_rules, supersede
 from trainlint.runtime.dry_run import blame, findings
 from trainlint.runtime.dry_run.attempt import Attempt, Setup, attempt
-from trainlint.runtime.dry_run.blame import Crash
+from trainlint.runtime.dry_run.crash import MOST_ERROR_LENGTH, Crash
 from trainlint.runtime.dry_run.inside.job import Job
 from trainlint.runtime.dry_run.jobs import Unrehearsable, job_of
+from trainlint.runtime.dry_run.silent_faults import silent_faults
 from trainlint.settings import Settings
 from trainlint.sources.discovery import project_root
 from trainlint.triage.explanation import explain
+from trainlint.triage.frames import Frame
 from trainlint.triage.signatures import Signatures
 from trainlint.triage.wording import shortened
 
@@ -79,7 +81,9 @@ class _Rehearser:
         verdict = self._judge(first, None)
         if verdict.needs_confirming:
             earlier = Crash(first) if first.failure else None
-            fuller = replace(first.job, fuller=True, whole=not earlier or earlier.may_depend_on_length)
+            deep = not earlier or blame.may_depend_on_depth(earlier)
+            whole = not earlier or blame.may_depend_on_length(earlier)
+            fuller = replace(first.job, fuller=True, deep=deep, whole=whole)
             verdict = self._judge(attempt(fuller, root, self._setup), earlier)
             if verdict.attempt.broke_off:
                 verdict = _Verdict(first, doubt=f"it failed, and at a fuller size {verdict.doubt}")
@@ -92,20 +96,20 @@ class _Rehearser:
             ending = tried.broke_off or f"the script ended without training{tried.after_printing}"
             return _Verdict(tried, doubt=ending)
         if not tried.failure:
-            found = findings.of_silent_faults(tried, self._entry)
-            is_noise = tried.told("noise") and any(event["what"] == "weights" for event in tried.told("shrunk"))
+            found = silent_faults(tried, self._entry)
+            is_noise = tried.told("noise") and tried.shrunk("weights")
             if is_noise and any(finding.code == findings.LOSS[0] for finding in found):
                 return _Verdict(tried, doubt="the model gives NaN before any step, which its random weights may cause")
             unsure = any(finding.severity == "error" and finding.code != findings.LABELS[0] for finding in found)
             return _Verdict(tried, found, needs_confirming=unsure and not tried.job.fuller)
         crash = Crash(tried)
-        why = explain(findings.error_of(crash), findings.frames_of(crash), Signatures(load_rules()), self._static)
+        why = explain(crash.error, [Frame(*call[:3]) for call in crash.calls], Signatures(load_rules()), self._static)
         found = [findings.of_crash(crash, why, self._entry)]
         if not crash.event["excuse"] and any(finding.severity == "error" for finding in why.findings):
             return _Verdict(tried, found)
         if doubt := blame.of_this_machine(crash, self._run.versions):
             return _Verdict(tried, doubt=doubt)
-        if crash.may_depend_on_size and not tried.job.fuller:
+        if tried.told("shrunk") and not (crash.in_data or tried.job.fuller):
             return _Verdict(tried, needs_confirming=True)
         doubt = blame.of_the_shrinking(crash, earlier)
         return _Verdict(tried, () if doubt else found, doubt)
@@ -119,9 +123,9 @@ class _Rehearser:
         return Rehearsal(
             self._entry,
             "inconclusive" if verdict.doubt else "failed" if fault else "finished",
-            error=findings.error_of(crash) if crash and "Inconclusive" not in crash.error else fault,
-            reason=verdict.doubt and shortened(verdict.doubt, findings.MOST_ERROR_LENGTH),
-            stage=findings.stage_of(crash) if crash else f"after step {tried.steps}" if tried.mismatch else None,
+            error=crash.error if crash and "Inconclusive" not in crash.error else fault,
+            reason=verdict.doubt and shortened(verdict.doubt, MOST_ERROR_LENGTH),
+            stage=crash.stage if crash else f"after step {tried.steps}" if tried.mismatch else None,
             device=next((event["name"] for event in tried.told("device")), None),
             ranks=tried.ranks,
             steps=tried.steps,
@@ -158,5 +162,5 @@ def _rows(tried: Attempt) -> tuple[int, int | None]:
 def _notes(tried: Attempt) -> Iterator[Reason]:
     yield from (Reason(event["text"]) for event in tried.told("note"))
     for note in tried.notes:
-        text = shortened(_CONFINEMENT_NOTES[note.kind].format(note.what), findings.MOST_ERROR_LENGTH)
+        text = shortened(_CONFINEMENT_NOTES[note.kind].format(note.what), MOST_ERROR_LENGTH)
         yield Reason(text, findings.span_at((note.file, note.line)))

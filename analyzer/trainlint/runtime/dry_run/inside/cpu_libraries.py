@@ -19,6 +19,7 @@ if job.flash_attn or importlib.util.find_spec("flash_attn"):
     answer("transformers.utils.import_utils", "is_flash_attn_2_available", True)
 answer("transformers.utils.import_utils", "is_torch_bf16_gpu_available is_torch_tf32_available", True)
 answer("accelerate.utils.dataclasses", "is_cuda_available", True)
+answer("accelerate.utils.dataclasses", "get_torch_accelerator_backend", ("cuda", None))
 
 
 @around("accelerate.state", "PartialState._prepare_backend")

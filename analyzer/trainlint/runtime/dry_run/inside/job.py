@@ -35,7 +35,9 @@ class Job:
 
     # A failure counts only if it comes again at another size.
     fuller: bool = False
-    """The real depth and head size, and longer loops."""
+    """The real head size, more layers, and longer loops."""
+    deep: bool = False
+    """The real depth too, and a small model stays as it is."""
     whole: bool = False
     """Evaluations and series of epochs are cut only if they are very long."""
 

@@ -10,7 +10,7 @@ from typing import Any
 from .patching import around
 from .progress import job, shrunk
 
-HEADS, HEAD_SIZE, LAYERS = 2, 48, 2
+HEADS, HEAD_SIZE, LAYERS = 2, 48, 3 if job.fuller else 2
 AFFORDABLE_PARAMETERS = 170e6
 
 _HIDDEN = re.compile(r"(vision_)?(embed_dim|hidden_size|n_embd|n_embed|d_model|dim|model_dim|width)")
@@ -85,7 +85,7 @@ def narrow(config: Any, even_if_affordable: bool) -> None:
     if _is_affordable(parts) and not even_if_affordable:
         return
     for settings in parts:
-        changes = {**_widths(settings), **_experts(settings), **({} if job.fuller else _depths(settings))}
+        changes = {**_widths(settings), **_experts(settings), **({} if job.deep else _depths(settings))}
         changes = {key: value for key, value in changes.items() if value != settings[key]}
         if changes:
             shrunk("model", [settings[key] for key in changes if type(settings[key]) is int], changes)
@@ -151,7 +151,7 @@ def _loaded(original: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         _loading -= 1
     if not _loading:
-        narrow(result[0] if isinstance(result, tuple) else result, even_if_affordable=not job.fuller)
+        narrow(result[0] if isinstance(result, tuple) else result, even_if_affordable=not job.deep)
     return result
 
 
