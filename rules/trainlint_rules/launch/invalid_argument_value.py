@@ -80,7 +80,7 @@ def _meant(argument: RejectedArgument) -> object:
 
 def _otherwise(argument: RejectedArgument) -> str:
     if not argument.value.known:
-        return "give the flag a value"
+        return "give the flag a value, or set the empty variable that follows it"
     if 0 < len(argument.accepted) <= MAX_LISTED_CHOICES:
         return f"write one of {', '.join(f'`{choice}`' for choice in argument.accepted)}"
     close = nearest(str(argument.value.value), argument.accepted, 0)

@@ -80,7 +80,7 @@ class Flag:
             return Option(flags, name, nargs, TRUE), negated
         # A field whose type is not plain may be a switch, a word or a list, as `fsdp` and `report_to` are.
         nargs = None if exact else {"list": "+", "other": "?"}.get(self.kind)
-        return (Option(flags, name, nargs, TRUE, exact),)
+        return (Option(flags, name, nargs, TRUE if nargs == "?" else None, exact),)
 
     def convert(self, ev: Evaluator, call: Call) -> Value:
         """A refused value becomes unknown, so that it is reported once."""
