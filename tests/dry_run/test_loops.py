@@ -95,6 +95,19 @@ def test_a_failure_that_only_the_cut_caused_goes_away_at_a_fuller_size(tmp_path)
     assert (status, rehearsal["outcome"], found) == (0, "finished", [])
 
 
+def test_dropout_saves_what_it_does_on_a_gpu(tmp_path):
+    body = """\
+        from torch.utils.checkpoint import checkpoint
+        dtypes = [torch.bfloat16, torch.float32]
+        def block(rows):
+            return torch.nn.Dropout(0.1)(rows.to(dtypes.pop())).float().square()
+        checkpoint(block, model(torch.ones(2, 4)), use_reentrant=False).sum().backward()
+        optimizer.step()
+    """
+    status, rehearsal, found = run(tmp_path, body)
+    assert (status, rehearsal["outcome"], found) == (0, "finished", [])
+
+
 def test_a_rank_that_never_answers_is_inconclusive(tmp_path):
     status, rehearsal, found = run(tmp_path, "import time; time.sleep(600)\n", "python", "--timeout", "1")
     assert (status, rehearsal["outcome"], found) == (2, "inconclusive", [])

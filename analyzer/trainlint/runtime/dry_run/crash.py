@@ -60,4 +60,4 @@ class Crash:
     def stage(self) -> str:
         doing = next((name for function, name in _STAGES.items() if self.passes_through("", function)), "")
         when = f"after step {self.event['steps']}" if self.event["steps"] else ""
-        return ", ".join(filter(None, (doing, when))) or "at start-up"
+        return ", ".join(filter(None, (doing, when))) or ("in the first step" if self.event["began"] else "at start-up")

@@ -60,6 +60,10 @@ class CudaIsCpu(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             kwargs = {**kwargs, "pin_memory": False}
         if name in _AUTOCAST_TO_FLOAT32 and not kwargs.get("dtype") and torch.is_autocast_enabled():
             args, kwargs = tuple(map(_widened, args)), {key: _widened(value) for key, value in kwargs.items()}
+        drops = function is torch.nn.functional.dropout and kwargs["training"] and not kwargs["inplace"]
+        if drops and 0 < kwargs["p"] < 1:
+            # As on CUDA, this saves a mask of booleans. One of the input's dtype can differ in a recompute.
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
         if name in ("empty", "empty_like") and _reads_as_zeros():
             function = getattr(torch, name.replace("empty", "zeros"))
         return function(*args, **kwargs)

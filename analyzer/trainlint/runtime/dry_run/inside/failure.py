@@ -37,6 +37,7 @@ def describe(error: BaseException) -> dict[str, Any]:
         "excuse": _excuse(error, [frame for frame, _ in every]),
         "unset": isinstance(error, NameError) and bool(frames) and _is_assigned_somewhere(error, frames[-1][0]),
         "steps": now.steps,
+        "began": bool(now.forwards),
         "generated": now.generated,
     }
 

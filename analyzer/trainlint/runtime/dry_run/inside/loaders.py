@@ -91,8 +91,13 @@ def _begin(original: Any, loader: Any) -> Any:
 def _next_index(original: Any, iterator: Any) -> Any:
     iterator.latest_index = index = original(iterator)
     if (current := getattr(iterator, "rehearsed", None)) and current.is_first:
-        _rows[id(current.loader.dataset)]["rows"] += len(index) if isinstance(index, list) else 1
+        _rows[id(current.loader.dataset)]["rows"] += _rows_in(index)
     return index
+
+
+def _rows_in(index: Any) -> int:
+    """A sampler that packs sequences gives lists of lists."""
+    return sum(map(_rows_in, index)) if isinstance(index, list) else 1
 
 
 @around("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
