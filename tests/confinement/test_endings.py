@@ -31,8 +31,9 @@ JOB = """
     time.sleep(120)
     """
 TRAINLINT = """
-import os, pathlib, sys
+import os, pathlib, signal, sys
 from trainlint.runtime.dry_run.confinement import Confined
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 with Confined(pathlib.Path.cwd(), sys.argv[1:]) as box:
     box.start([sys.executable, "train.py"], ".", os.environ).wait()
 """

@@ -19,7 +19,7 @@ TRAIN = """
     from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
     (args,) = HfArgumentParser(TrainingArguments).{}
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M")
-    Trainer(model=model, args=args, train_dataset=[]).train()
+    Trainer(model=model, args=args, train_dataset=[], eval_dataset=[]).train()
 """
 FROM_YAML, FROM_FLAGS = TRAIN.format("parse_yaml_file(sys.argv[1])"), TRAIN.format("parse_args_into_dataclasses()")
 NEW, OLD = "transformers==4.57.6\n", "transformers==4.38.2\n"

@@ -12,7 +12,7 @@ def test_wheel_holds_every_source_and_data_file(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path]
     subprocess.run(build, cwd=REPOSITORY, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        packed = {name for name in wheel.namelist() if not name.partition("/")[0].endswith(".dist-info")}
     expected = {
         path.relative_to(root).as_posix()
         for root in (REPOSITORY / "analyzer", REPOSITORY / "rules")

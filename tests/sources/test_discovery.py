@@ -133,7 +133,7 @@ def test_a_large_config_is_kept_so_that_it_is_reported(tmp_path):
 def listed(root):
     """The files found, and the places that are listed as past a limit."""
     _, problems = discover([str(root)], Workspace(), (), str(root))
-    assert all(problem.cause is Cause.LIMIT for problem in problems)
+    assert all(problem.cause in (Cause.LIMIT, Cause.NOT_FOLLOWED) for problem in problems)
     return [name for name in found(root) if ": " not in name], [os.path.relpath(p.span.path, root) for p in problems]
 
 

@@ -43,7 +43,9 @@ def test_findings(tmp_path, setup, load, expected):
 
 @pytest.mark.parametrize("name", ["AutoModel", "FluxTransformer2DModel", "HunyuanDiT2DModel", "SD3ControlNetModel"])
 def test_other_models(tmp_path, name):
-    files = edited(diffusion("", "torch_dtype=torch.float16"), "go.py", "UNet2DConditionModel", name)
+    files = edited(
+        diffusion("", "torch_dtype=torch.float16", "diffusers==0.33.1"), "go.py", "UNet2DConditionModel", name
+    )
     assert reported(tmp_path, files) == ["TL204 error"]
 
 
