@@ -77,7 +77,8 @@ def _machine_reasons(crash: Crash, pins: Versions) -> Iterator[str]:
     if crash.says(r"(?i)already in use|EADDRINUSE|Connection (closed|reset|refused)|timed out|^EOFError: EOF when"):
         yield "a connection or a prompt had no answer here"
     needs_gpu = re.search(_NEEDS_A_GPU, crash.message + crash.test) or crash.passes_through(_GPU_LIBRARY)
-    if needs_gpu and device.get("name") == "cpu":
+    lacks_index = crash.says("NoneType") and re.search(r"device(_rank|\.index)", crash.last.source + crash.users_source)
+    if (needs_gpu or lacks_index) and device.get("name") == "cpu":
         yield "this part needs a GPU"
     if job.real_ranks != job.ranks and re.search(_COUNTS_RANKS, crash.message + crash.test):
         yield f"it may need its real number of ranks, and had {job.ranks}"

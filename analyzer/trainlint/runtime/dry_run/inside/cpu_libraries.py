@@ -53,6 +53,12 @@ def _without_triton(original: Any, *args: Any, **kwargs: Any) -> None:
     note("peft's own LoRA layers stood in for Axolotl's Triton kernels")
 
 
+@around("deepspeed.runtime.engine", "DeepSpeedEngine._set_distributed_vars")
+def _device_rank(original: Any, engine: Any, settings: Any) -> Any:
+    """Lightning passes its device's index, which a CPU lacks."""
+    return original(engine, None if getattr(settings, "device_rank", 0) is None else settings)
+
+
 def _without_compiling(deepspeed: Any) -> None:
     vars(deepspeed.ops).get("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
