@@ -117,6 +117,7 @@ def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
         unchecked=(*launch.unchecked, *cut),
         may_inherit_ranks=shell.may_inherit_ranks or shell.sources_unseen,
         may_get_more=shell.forwards_arguments,
+        before_blanks=tuple(word.span for word in command.words if word.span and word.span in shell.before_blanks),
         fetched=tuple(earlier.fetched),
         folders=tuple(earlier.folders),
         earlier_scripts=tuple(script for script in earlier.scripts if script != launch.script),

@@ -138,6 +138,8 @@ class Launch:
     """Those that earlier commands make."""
     may_get_more: bool = False
     """The script reads `"$@"`, which is taken to be empty, so its user may add to `arguments`."""
+    before_blanks: tuple[Span, ...] = ()
+    """The words that an empty variable follows. The environment or an edit may yet fill it."""
 
 
 @dataclass(frozen=True, slots=True)

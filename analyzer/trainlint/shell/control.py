@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from trainlint.shell.state import Variable
 from trainlint.shell.wrappers import STARTER
 from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.shell.limits import MAX_ITERATIONS
-from trainlint.sources.shell.syntax import Block, Case, Chain, For, If, Simple, Statement, While
+from trainlint.sources.shell.syntax import Block, Case, Chain, For, If, Simple, Statement, While, simple_commands
 
 if TYPE_CHECKING:
     from trainlint.shell.interpreter import Interpreter
@@ -36,7 +36,14 @@ class Control:
     def run_if(self, statement: If) -> None:
         mark = len(self.shell.presumed)
         self.shell.execute(statement.condition, self.code)
+        if any(not name.isidentifier() and name for name in self.shell.presumed[mark:]):
+            self._await_arguments(statement)
         self._choose(self.shell.state.status, self._arm(statement.then), self._arm(statement.otherwise), mark)
+
+    def _await_arguments(self, skipped: Statement) -> None:
+        """A script that is run with arguments fills these variables, so an empty default is not their value."""
+        if not self.shell.state.arguments and self.shell.state.shadowed is None:
+            self.shell.state.reopen_blanks(_filled_by(skipped))
 
     def run_chain(self, chain: Chain) -> None:
         mark = len(self.shell.presumed)
@@ -171,6 +178,8 @@ class Control:
     def _repeat(self, advance: Callable[[], bool | None], body: Block) -> None:
         shell = self.shell
         mark, outcome = len(shell.suspended), advance()
+        if outcome is False:
+            self._await_arguments(body)
         for _ in range(MAX_ITERATIONS):
             if not outcome or shell.state.flow:
                 break
@@ -200,3 +209,13 @@ class Control:
                 for name, old in before.items() if past_limit else ():
                     if old.known and not shell.state.variables.get(name, old).known:
                         shell.state.set(name, PAST_ITERATIONS)
+
+
+def _filled_by(statement: Statement) -> Iterator[str]:
+    """The variables that it sets from others, as in `model=$2`. One that only collects extra flags is not among them."""
+    for command in simple_commands(statement):
+        for word in command.words:
+            if (found := ASSIGNMENT.match(word.text)) and not found[3]:
+                sources = {part.name for part in word.parts if part.name}
+                if "$" in word.text and found[1] not in sources:
+                    yield found[1]

@@ -44,7 +44,10 @@ class Expander:
         for token in tokens:
             self.shell.step()
             is_plain = _PLAIN.fullmatch(token.text)
-            result += [_plain_field(self.code, token.start, token.end)] if is_plain else self._expanded(token)
+            fields = [_plain_field(self.code, token.start, token.end)] if is_plain else self._expanded(token)
+            if result and "$" in token.text and not any(field.text for field in fields) and (last := result[-1].place):
+                self.shell.before_blanks.add(last.span)
+            result += fields
             if len(result) > MAX_WORDS:
                 raise PastLimit(f"a command has more words than the limit of {MAX_WORDS:,}")
         return result

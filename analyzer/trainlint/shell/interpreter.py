@@ -88,6 +88,8 @@ class Interpreter:
         """The paths whose existence the script asks about."""
         self.may_inherit_ranks = False
         self.forwards_arguments = False
+        self.before_blanks: set[Span] = set()
+        """The words that an empty variable follows."""
         self.sources_unseen = False
         """Whether it sources a file that is not in view, other than to activate an environment."""
         self._scripts: list[str] = []
@@ -207,7 +209,9 @@ class Interpreter:
     def source(self, name: Chars, arguments: Sequence[Chars]) -> None:
         with self.opened(name) as code:
             if code is None:
-                self.sources_unseen |= not _ACTIVATES.search(name.text)
+                if not _ACTIVATES.search(name.text):
+                    self.sources_unseen = True
+                    self.state.reopen_blanks(set(self.state.variables) - {"IFS"})
                 return
             saved, outer, mark = self.state.get("BASH_SOURCE"), self.state.arguments, len(self.suspended)
             self.state.set("BASH_SOURCE", Chars.of(self.state.path(name)))

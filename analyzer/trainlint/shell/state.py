@@ -76,6 +76,13 @@ class State:
         exported = export or old.exported or self.export_all
         self.variables[name] = Variable({**old.items, "0": value}, exported, old.associative)
 
+    def reopen_blanks(self, names: Iterable[str]) -> None:
+        """Those that are empty become like unset ones: empty to a test, and unknown as a word."""
+        for name in names:
+            variable = self.variables.get(name)
+            if variable and list(variable.items) == ["0"] and not variable.items["0"].text:
+                self.set(name, ABSENT)
+
     def set_array(self, name: str, values: Iterable[Chars]) -> None:
         self.variables[name] = Variable({str(index): value for index, value in enumerate(values)})
 

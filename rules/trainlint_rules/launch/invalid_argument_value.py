@@ -16,7 +16,8 @@ class InvalidArgumentValue(Rule):
     includes a bare `no` in YAML, which is read as false.
 
     For the libraries' arguments, generated tables give each release's types and choices. It is a warning where the
-    version is unknown or newer than the tables, and every tabled release refuses the value.
+    version is unknown or newer than the tables, and every tabled release refuses the value. It is a warning too where
+    the value is an empty shell variable, which its user may yet fill.
 
     ## Example
 
@@ -55,6 +56,8 @@ class InvalidArgumentValue(Rule):
             conditions.add(
                 argument.rejected.holds, (Reason("it is refused", argument.span),), argument.rejected.why_unknown
             )
+            if not given and _is_left_blank(argument, run):
+                conditions.doubt("whether the empty variable after it is given a value before the job starts")
             advice = f"write `{meant}`" + (", in quotes: YAML reads the bare word as false" if given is False else "")
             what = f"{given!r} for" if argument.value.known else "a bare"
             yield from self.report(
@@ -66,6 +69,12 @@ class InvalidArgumentValue(Rule):
                 remedies=[] if meant is None else [Remedy(advice, rewrite(argument.value, meant))],
                 help=_otherwise(argument) if meant is None else advice,
             )
+
+
+def _is_left_blank(argument: RejectedArgument, run: Run) -> bool:
+    """Its span is the flag's where it has no value, and else the value's."""
+    blanks = run.launch.before_blanks if run.launch else ()
+    return argument.span in blanks or (bool(blanks) and argument.value.value == "")
 
 
 def _meant(argument: RejectedArgument) -> object:
@@ -80,7 +89,7 @@ def _meant(argument: RejectedArgument) -> object:
 
 def _otherwise(argument: RejectedArgument) -> str:
     if not argument.value.known:
-        return "give the flag a value, or set the empty variable that follows it"
+        return "give the flag a value"
     if 0 < len(argument.accepted) <= MAX_LISTED_CHOICES:
         return f"write one of {', '.join(f'`{choice}`' for choice in argument.accepted)}"
     close = nearest(str(argument.value.value), argument.accepted, 0)

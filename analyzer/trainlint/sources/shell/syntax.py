@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -77,6 +78,26 @@ class Function:
 
 
 Statement: TypeAlias = Simple | Block | Pipeline | Chain | Not | If | Case | For | While | Function
+
+
+def simple_commands(statement: Statement) -> Iterator[Simple]:
+    """Those that can change this shell's variables."""
+    inner: tuple[Statement, ...] = ()
+    match statement:
+        case Simple():
+            yield statement
+        case Block(subshell=False):
+            inner = statement.statements
+        case Chain():
+            inner = (statement.first, *(link for _, link in statement.rest))
+        case If():
+            inner = (statement.then, statement.otherwise)
+        case Case():
+            inner = tuple(body for _, body in statement.arms)
+        case For() | While():
+            inner = (statement.body,)
+    for one in inner:
+        yield from simple_commands(one)
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,8 +48,9 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
 
 def _second_opinion(state: RunState) -> RunState:
     launch = state.first_plan.launch
-    if launch and launch.may_get_more:
-        launch = replace(launch, arguments=(*launch.arguments, Word(None)))
+    if launch and (launch.may_get_more or launch.before_blanks):
+        words = (Word(None) if word.text == "" else word for word in launch.arguments)
+        launch = replace(launch, arguments=(*words, Word(None)))
     # That a script is given the config beside it is only likely.
     return start(replace(state.first_plan, launch=launch, trainer_config=None), state.ev.process.workspace, Cautious)
 
