@@ -62,6 +62,10 @@ class LocalRankArgument(Rule):
             flag = argument.name.partition("=")[0]
             conditions = Conditions()
             conditions.require(argument.rejected, f"the parser does not accept {flag}")
+            is_by_torch = run.launch and run.launch.launcher == "torch.distributed.launch"
+            if is_by_torch and flag == "--local_rank" and "--local-rank" in argument.accepted:
+                torch = run.versions["torch"]
+                conditions.version(torch, torch.below("2.0"), "spells it with an underscore")
             passed = Reason(f"the launcher passes {flag}", argument.span or run.entry)
             yield from self.report(
                 conditions,
