@@ -80,6 +80,14 @@ def test_a_job_that_ends_and_learns_nothing_fails(tmp_path, step, code):
     assert (status, rehearsal["outcome"], finding["code"], finding["severity"]) == (1, "failed", code, "error")
 
 
+@pytest.mark.parametrize(
+    ("line", "status", "codes"), [("learn(rows / 0)", 0, []), ("learn(rows.flaot())", 1, ["TL901"])]
+)
+def test_ignore_hides_a_silent_fault_but_never_a_crash(tmp_path, line, status, codes):
+    ended, _, found = run(tmp_path, f"for rows in loader:\n    {line}\n", "python", "--ignore", "TL9")
+    assert (ended, [finding["code"] for finding in found]) == (status, codes)
+
+
 def test_a_failure_that_only_the_cut_caused_goes_away_at_a_fuller_size(tmp_path):
     body = """\
         history = []

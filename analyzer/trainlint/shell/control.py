@@ -212,7 +212,7 @@ class Control:
 
 
 def _filled_by(statement: Statement) -> Iterator[str]:
-    """The variables that it sets from others, as in `model=$2`. One that only collects extra flags is not among them."""
+    """The variables that it sets from others, as in `model=$2`. One that only collects flags is not among them."""
     for command in simple_commands(statement):
         for word in command.words:
             if (found := ASSIGNMENT.match(word.text)) and not found[3]:

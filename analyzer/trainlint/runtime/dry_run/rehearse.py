@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainlint.engine import Checker, Report
+from trainlint.engine.reporting.selection import Selection
+from trainlint.engine.reporting.suppressions import Suppressions
 from trainlint.model import Finding, Problem, Reason, Rehearsal, Run, Span, Truth
 from trainlint.registry import load_rules, supersede
 from trainlint.runtime.dry_run import blame, findings
@@ -20,6 +22,7 @@ from trainlint.runtime.dry_run.jobs import Unrehearsable, job_of
 from trainlint.runtime.dry_run.silent_faults import silent_faults
 from trainlint.settings import Settings
 from trainlint.sources.discovery import project_root
+from trainlint.sources.workspace import Workspace
 from trainlint.triage.explanation import explain
 from trainlint.triage.frames import Frame
 from trainlint.triage.signatures import Signatures
@@ -55,7 +58,7 @@ def rehearse_all(settings: Settings, paths: Sequence[str], command: Sequence[str
     rehearsals: list[Rehearsal] = []
     found: list[Finding] = []
     for run in runs:
-        rehearsal, own = _Rehearser(run, report.findings, setup).rehearse(settings)
+        rehearsal, own = _Rehearser(run, report.findings, setup, settings).rehearse()
         rehearsals.append(rehearsal)
         found += own
     seen = {(finding.code, finding.span): finding for finding in (*report.findings, *found)}
@@ -63,14 +66,14 @@ def rehearse_all(settings: Settings, paths: Sequence[str], command: Sequence[str
 
 
 class _Rehearser:
-    def __init__(self, run: Run, static: Sequence[Finding], setup: Setup) -> None:
-        self._run, self._static, self._setup = run, static, setup
+    def __init__(self, run: Run, static: Sequence[Finding], setup: Setup, settings: Settings) -> None:
+        self._run, self._static, self._setup, self._settings = run, static, setup, settings
         self._entry = run.entry or Span(os.getcwd())
 
-    def rehearse(self, settings: Settings) -> tuple[Rehearsal, Sequence[Finding]]:
+    def rehearse(self) -> tuple[Rehearsal, Sequence[Finding]]:
         started = time.monotonic()
         try:
-            job = job_of(self._run, settings.model_folders, self._setup.data_seconds)
+            job = job_of(self._run, self._settings.model_folders, self._setup.data_seconds)
         except Unrehearsable as reason:
             return Rehearsal(self._entry, "inconclusive", reason=str(reason)), ()
         root = project_root(job.script or job.cwd)
@@ -96,7 +99,7 @@ class _Rehearser:
             ending = tried.broke_off or f"the script ended without training{tried.after_printing}"
             return _Verdict(tried, doubt=ending)
         if not tried.failure:
-            found = silent_faults(tried, self._entry)
+            found = self._wanted(silent_faults(tried, self._entry), tried)
             is_noise = tried.told("noise") and tried.shrunk("weights")
             if is_noise and any(finding.code == findings.LOSS[0] for finding in found):
                 return _Verdict(tried, doubt="the model gives NaN before any step, which its random weights may cause")
@@ -113,6 +116,13 @@ class _Rehearser:
             return _Verdict(tried, needs_confirming=True)
         doubt = blame.of_the_shrinking(crash, earlier)
         return _Verdict(tried, () if doubt else found, doubt)
+
+    def _wanted(self, found: Sequence[Finding], tried: Attempt) -> list[Finding]:
+        """Only the faults of a job that ran to its end can be ignored or suppressed."""
+        selection = Selection(self._settings, load_rules(), project_root(tried.job.script or tried.job.cwd))
+        suppressions = Suppressions(Workspace())
+        selected = (each for each in found if each.code in selection.codes and not selection.ignored_in_file(each))
+        return [each for each in selected if not suppressions.silence(each)]
 
     def _summary(self, verdict: _Verdict, seconds: float) -> Rehearsal:
         tried = verdict.attempt

@@ -1,0 +1,1 @@
+"""TL9: what `dry-run` sees in a real run. `check` never reports these."""
