@@ -224,6 +224,7 @@ class TestHealthyJobs:
         assert len(expected) >= 3 * len(plain.ranks)
         assert re.findall(results, watched.log, re.MULTILINE) == expected
 
+    @pytest.mark.internal_error
     @pytest.mark.parametrize(
         "victim",
         [

@@ -101,14 +101,15 @@ def _adapter(configs: list[Any]) -> Adapter:
 
 def _under_deepspeed(run: Run, engine: Any, model: Any) -> Run:
     stage = int(engine.zero_optimization_stage())
-    limits = {
+    zero = {
+        "stage": Node(stage),
         "stage3_param_persistence_threshold": Node(engine.zero_param_persistence_threshold()),
         "stage3_model_persistence_threshold": Node(engine.zero_model_persistence_threshold()),
     }
     # The engine gives any other model a single dtype.
     mixed = len({weight.dtype for weight in model.parameters()}) > 1
     deepspeed = DeepSpeed(
-        configs=(DeepSpeedConfig(Node({"zero_optimization": Node(limits)}, open=True), "deepspeed", Fact.of(True)),),
+        configs=(DeepSpeedConfig(Node({"zero_optimization": Node(zero)}, open=True), "deepspeed", Fact.of(True)),),
         zero_init=Fact.of(True) if mixed else Fact(),
         shard_dtype=_dtype([weight for weight in model.parameters() if not weight.requires_grad]),
     )
