@@ -62,7 +62,7 @@ def _step_end(original: Any, handler: Any, settings: Any, state: Any, *args: Any
     step = state.global_step - getattr(handler, "first_step", 0)
     if step == job.steps - 1:
         evaluates = getattr(settings, "eval_strategy", None) or getattr(settings, "evaluation_strategy", None)
-        control.should_log |= settings.logging_strategy == "steps"
+        control.should_log |= settings.logging_strategy == "steps" and settings.logging_steps <= state.max_steps
         control.should_evaluate |= evaluates == "steps" and (settings.eval_steps or 0) <= state.max_steps
         control.should_save |= settings.save_strategy == "steps"
     elif step >= job.steps and not control.should_training_stop:
