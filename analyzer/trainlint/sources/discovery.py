@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import islice
+from heapq import nsmallest
+from itertools import chain, islice
 
 from trainlint.model import Cause, Problem, Span
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
@@ -122,6 +123,15 @@ def _is_code(name: str) -> bool:
     return not name.lower().endswith(".json") and _kind_by_name(name) is not None
 
 
+def _thinned(names: Sequence[str]) -> list[str]:
+    """A series of data files too long to be opened is cut to just that length, to save work on each name."""
+    series: defaultdict[str, list[str]] = defaultdict(list)
+    for name, pattern in zip(names, _NUMBER.sub("0", "/".join(names)).split("/"), strict=True):
+        series[pattern].append(name)
+    kept = (alike if _is_code(key) else nsmallest(MAX_LOOKALIKES + 1, alike) for key, alike in series.items())
+    return list(chain.from_iterable(kept))
+
+
 def _likeliest(names: Sequence[str], allowance: int) -> tuple[Sequence[str], Sequence[str]]:
     """The names that are worth opening, and one from each series of the others."""
     if len(names) <= allowance:
@@ -193,6 +203,7 @@ class _Walk:
 
     def _files(self, folder: str, names: Sequence[str], ignores: Ignores) -> bool:
         """Whether there is code among them."""
+        names = _thinned(names) if len(names) > MAX_LOOKALIKES_IN_ALL else names
         code = set(filter(_is_code, names))
         lookalikes = [name for name in names if name not in code and (may_be_script(name) or _kind_by_name(name))]
         allowance = MAX_LOOKALIKES if code or self._opened < MAX_LOOKALIKES_IN_ALL else MAX_SERIES
