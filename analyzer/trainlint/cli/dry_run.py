@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from typing import Annotated
 
 import typer
 
 from trainlint.cli import options
-from trainlint.cli.terminal import emit, is_terminal, print_report
+from trainlint.cli.terminal import ProgressLine, emit, print_report
 from trainlint.output.text import printable
 from trainlint.settings import UsageError
 
@@ -60,12 +59,12 @@ def dry_run(
         output_format=output_format,
         fail_on=fail_on,
     )
-    status = _StatusLine(shown=is_terminal(sys.stderr) and not verbose)
-    setup = Setup(find_interpreter(settings.python), timeout, data_time, cpu, status.show, _echo if verbose else None)
+    show_status = ProgressLine(wanted=not verbose).status
+    setup = Setup(find_interpreter(settings.python), timeout, data_time, cpu, show_status, _echo if verbose else None)
     try:
         report = rehearse_all(settings, paths or [], context.obj, setup)
     finally:
-        status.show("")
+        show_status("")
     print_report(report, settings.output_format, {} if report.rehearsals else {"rehearsals": []})
     code = report.exit_status(settings.fail_on)
     raise typer.Exit(0 if exit_zero and code == 1 else code)
@@ -73,14 +72,3 @@ def dry_run(
 
 def _echo(line: str) -> None:
     emit(f"{printable(line)}\n", sys.stderr)
-
-
-class _StatusLine:
-    def __init__(self, shown: bool) -> None:
-        self._shown, self._started, self._line = shown, time.monotonic(), ""
-
-    def show(self, text: str) -> None:
-        line = text and f"{time.monotonic() - self._started:3.0f} s  {printable(text)}"[:79]
-        if self._shown and line != self._line:
-            emit(f"\r\x1b[K{line}", sys.stderr)
-        self._line = line

@@ -71,19 +71,22 @@ def print_report(report: Report, format: OutputFormat, extra: Mapping[str, objec
 
 
 class ProgressLine:
-    """A line on a terminal's standard error that appears once a check proves long, and is wiped after each stage."""
+    """A line on a terminal's standard error that appears once the work proves long, and is wiped after each stage."""
 
-    def __init__(self) -> None:
-        self._next = time.monotonic() + QUIET_SECONDS if is_terminal(sys.stderr) else float("inf")
-        self._shown = False
+    def __init__(self, wanted: bool = True) -> None:
+        self._started, self._line = time.monotonic(), ""
+        self._next = self._started + QUIET_SECONDS if wanted and is_terminal(sys.stderr) else float("inf")
 
     def __call__(self, title: str, done: int, total: int) -> None:
-        if done == total and self._shown:
-            emit("\r\x1b[K", sys.stderr)
-            self._shown = False
-        elif done < total and time.monotonic() >= self._next:
-            emit(f"\r\x1b[K{title}: {done:,} of {total:,}", sys.stderr)
-            self._shown, self._next = True, time.monotonic() + REFRESH_SECONDS
+        self._show(f"{title}: {done:,} of {total:,}" if done < total else "")
+
+    def status(self, text: str) -> None:
+        self._show(text and f"{time.monotonic() - self._started:3.0f} s  {printable(text)}"[:79])
+
+    def _show(self, line: str) -> None:
+        if line != self._line and (not line or time.monotonic() >= self._next):
+            emit(f"\r\x1b[K{line}", sys.stderr)
+            self._line, self._next = line, time.monotonic() + REFRESH_SECONDS
 
 
 def is_terminal(stream: TextIO) -> bool:
