@@ -43,9 +43,10 @@ def define(ev: Evaluator, node: Node, frame: Frame) -> None:
         set_name(ev, accessor, Function(node, closure, frame.owner), frame.scope)
     else:
         heads = (lookup(ev, decorator.partition(".")[0], frame.scope) for decorator in node.decorators)
-        eager = ev.cautious or (
-            not frame.owner and any(head is not MISSING and not isinstance(head, External | Unknown) for head in heads)
-        )
+        is_own = (head is not MISSING and not isinstance(head, External | Unknown) for head in heads)
+        # `class Trainer(Trainer)` must read its base before it takes the name.
+        shadows = node.is_class and lookup(ev, node.name, frame.scope) is not MISSING
+        eager = ev.cautious or shadows or (not frame.owner and any(is_own))
         set_name(ev, node.name, build() if eager else Lazy(lambda: ev.paths.once(build)[0]), frame.scope)
 
 
