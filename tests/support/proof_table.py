@@ -90,6 +90,8 @@ SLIPS = [
         "TypeError: '<' not supported",
     ),
     ("TL509", "frozen", "model.requires_grad_({})", False, True, "does not require grad"),
+    ("TL510", "misspelt", "from torch.optim.lr_scheduler import {}", "StepLr", "StepLR", "cannot import name 'StepLr'"),
+    ("TL511", "keyword", "torch.nn.Dropout({}=0.1)", "rate", "p", "unexpected keyword argument 'rate'"),
 ]
 PARSER = "import argparse\nimport deepspeed\nparser = argparse.ArgumentParser()\n{}parser.parse_args()"
 RELOAD = """\
@@ -99,6 +101,10 @@ if args.process_index == 0:
 
     unset_hf_deepspeed_config()
     LlamaForCausalLM(AutoConfig.from_pretrained("base")).load_state_dict({})"""
+OVERRIDE = """\
+class Trainer(Trainer):
+    def training_step(self, model, inputs{0}):
+        return super().training_step(model, inputs{0})"""
 ENABLE = "model.gradient_checkpointing_enable({})"
 UNSUPPORTED = """\
 from transformers import PreTrainedModel
@@ -295,6 +301,13 @@ PROOFS = [
             raises=raises,
         )
         for code, about, line, broken, fixed, raises in SLIPS
+    ),
+    Proof(
+        "TL512",
+        "training-step",
+        trainer(OVERRIDE.format("")),
+        trainer(OVERRIDE.format(", count")),
+        raises="takes 3 positional arguments but 4 were given",
     ),
     Proof("TL405", "empty-group", zero(LORA, stage=2, config={"scheduler": None}), zero(LORA, stage=2)),
 ]

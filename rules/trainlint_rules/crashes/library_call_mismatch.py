@@ -35,6 +35,7 @@ class LibraryCallMismatch(Rule):
 
     code = "TL511"
     name = "library-call-mismatch"
+    evidence = "cpu"
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for crash, mismatch in mismatches(run, "library-call"):

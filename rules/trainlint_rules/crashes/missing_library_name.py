@@ -41,6 +41,7 @@ class MissingLibraryName(Rule):
 
     code = "TL510"
     name = "missing-library-name"
+    evidence = "cpu"
     supersedes = ("TL504",)
 
     def check_run(self, run: Run) -> Iterator[Finding]:

@@ -30,6 +30,7 @@ class OutdatedOverride(Rule):
 
     code = "TL512"
     name = "outdated-override"
+    evidence = "cpu"
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for crash, _ in mismatches(run, "override"):
