@@ -59,6 +59,9 @@ PACKAGES = {
     "diffusers": Package("diffusers", "0.18", r"diffusers\.((modular_)?pipelines\.\w+\.\w+|utils\.dummy_\w+)", True),
     "lightning": Package("lightning", "2.0", r"lightning\.(app|store|data)\b", True),
     "pytorch_lightning": Package("pytorch-lightning", "1.5", ends_of_minors=True),
+    "llamafactory": Package("llamafactory", "0.8", r"llamafactory\.(webui|api|third_party)\b"),
+    "axolotl": Package("axolotl", "0.5", r"axolotl\.((integrations|monkeypatch)\.\w+|kernels)\b"),
+    "swift": Package("ms-swift", "2.0", r"swift\.(ui|aigc|megatron)\b", True),
 }
 BUILT_LATER = (
     "deepspeed.accelerator",

@@ -48,6 +48,8 @@ def test_present_absent_or_unknown(pin, name, truth):
         ("try:\n    from .inner import wanted\nexcept ImportError:\n    wanted = None", "defined"),
         ("names = {'gone': ['wanted']}\nsys.modules[__name__] = _LazyModule(__name__, names)", "present"),
         ("sys.modules[__name__] = Proxy()", "unknown"),
+        ("@overload\ndef wanted(a): ...", "present"),
+        ("@overload\ndef wanted(a): ...\ndef wanted(b): ...", "function"),
         ("def broken(", "unknown"),
     ],
 )

@@ -177,7 +177,7 @@ def _statements(body: Iterable[ast.AST]) -> Iterator[ast.stmt]:
 
 
 def _bind(members: Members, name: str, value: object) -> None:
-    members[name] = value if members.get(name, value) == value else OPAQUE
+    members[name] = value if members.get(name, value) in (value, MENTIONED) else OPAQUE
 
 
 def _alias(target: str) -> object:
@@ -188,6 +188,8 @@ def _define(members: Members, node: ast.stmt) -> None:
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         if "overload" not in _decorators(node):
             _bind(members, node.name, _function(node))
+        else:
+            members.setdefault(node.name, MENTIONED)
     else:
         for name in _targets(node):
             _bind(members, name, OPAQUE)

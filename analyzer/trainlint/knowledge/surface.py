@@ -20,17 +20,21 @@ PACKAGES = {
     name: name
     for name in (
         "accelerate",
+        "axolotl",
         "datasets",
         "deepspeed",
         "diffusers",
         "lightning",
+        "llamafactory",
         "peft",
         "torch",
         "transformers",
         "trl",
     )
-} | {"flash_attn": "flash-attn", "pytorch_lightning": "lightning"}
+} | {"flash_attn": "flash-attn", "pytorch_lightning": "lightning", "swift": "ms-swift"}
 """Each package that has a table, with the library whose version it has."""
+FRAMEWORKS = frozenset({"axolotl", "llamafactory", "swift"})
+"""No other package imports these, so they touch only a run that does."""
 SET_ON_OTHERS = "~"
 """In place of an owner: the attributes that the package gives to objects that are not its own."""
 
@@ -77,7 +81,7 @@ class Table:
 table = cache(Table)
 
 
-def is_set_on_others(name: str, packages: Iterable[str] = PACKAGES) -> bool:
+def is_set_on_others(name: str, packages: Iterable[str] = PACKAGES.keys() - FRAMEWORKS) -> bool:
     """Whether any release of these gives an attribute of this name to an object that is not its own."""
     return any(name in table(package).timelines(SET_ON_OTHERS) for package in packages)
 

@@ -38,7 +38,8 @@ def is_rewritten(ev: Evaluator, library: str, *names: str) -> bool:
     """Whether the project has its own copy of the library, or something patches it under one of these names."""
     process = ev.process
     patched = {re.sub(r"\.__(init|new)__$", "", patch).rpartition(".")[2] for patch in ev.patches.slots}
-    is_patched = not patched.isdisjoint(names) or not PATCHERS.isdisjoint(process.imported)
+    patchers = PATCHERS.difference(packages_of(library))
+    is_patched = not patched.isdisjoint(names) or not patchers.isdisjoint(process.imported)
     return is_patched or has_copy(process, library)
 
 

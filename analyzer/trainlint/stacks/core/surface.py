@@ -14,7 +14,7 @@ from trainlint.knowledge.binding import Shape
 from trainlint.knowledge.flash_kernels import UNPAD
 from trainlint.knowledge.questions import Use
 from trainlint.knowledge.signatures import signature
-from trainlint.knowledge.surface import PACKAGES, Surface, Verdict, is_set_on_others
+from trainlint.knowledge.surface import FRAMEWORKS, PACKAGES, Surface, Verdict, is_set_on_others
 from trainlint.model import Cause, Crash, Doubt, ImportedName, Mismatch, Span, Truth, Version, Versions
 from trainlint.script.interfaces import Interfaces
 from trainlint.script.objects import Class, Instance, Super
@@ -179,7 +179,8 @@ class Releases(Interfaces):
         had = {use.find(self.surface.namespace(verdict.package, number)).kind for number in verdict.free_of_it}
         if had.isdisjoint(("module", "class", "function", "defined")):
             is_certain = verdict.fault.kind == "absent" and ("present" in had or not is_own)
-            setters = [verdict.package] if "present" in had else PACKAGES
+            imported = set(self.ev.process.imported)
+            setters = [verdict.package] if "present" in had else PACKAGES.keys() - (FRAMEWORKS - imported)
             if not is_certain or is_set_on_others(name, setters):
                 return None
         stored = rf"\.{name} *(=[^=]|,[^\n()]*=|:[^\n()]*=)"
