@@ -42,6 +42,7 @@ _KINDS = {
 }
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
 _NUMBER = re.compile(r"[a-f]{0,8}\d[\da-f]*")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _CONFIG_KEY = re.compile(rb'\A[^[{]*\{.*"(?:zero_optimization|\w*train_\w*batch_size\w*|distributed_type)"', re.DOTALL)
 _CONFIG_NAME = re.compile(r"deepspeed|zero|config|ds[-_.](?<![a-z]...)")
 _SKIPPED_FOLDER = re.compile(
@@ -126,8 +127,10 @@ def _is_code(name: str) -> bool:
 def _thinned(names: Sequence[str]) -> list[str]:
     """A series of data files too long to be opened is cut to just that length, to save work on each name."""
     series: defaultdict[str, list[str]] = defaultdict(list)
-    for name, pattern in zip(names, _NUMBER.sub("0", "/".join(names)).split("/"), strict=True):
-        series[pattern].append(name)
+    shapes = "/".join(names).translate(_ZEROS).split("/")  # These are few, so the expression sees few.
+    series_of = {shape: series[_NUMBER.sub("0", shape)] for shape in set(shapes)}
+    for name, shape in zip(names, shapes, strict=True):
+        series_of[shape].append(name)
     kept = (alike if _is_code(key) else nsmallest(MAX_LOOKALIKES + 1, alike) for key, alike in series.items())
     return list(chain.from_iterable(kept))
 
@@ -188,18 +191,20 @@ class _Walk:
         return has_code
 
     def _list(self, path: str) -> tuple[list[str], list[str]]:
+        files: list[str] = []
+        folders: list[str] = []
         try:
             with os.scandir(path) as listing:
-                entries = list(islice(listing, MAX_FOLDER_ENTRIES))
+                for entry in islice(listing, MAX_FOLDER_ENTRIES):
+                    (folders if entry.is_dir(follow_symlinks=False) else files).append(entry.name)
                 if next(listing, None):
                     self._pass(path, f"only the first {MAX_FOLDER_ENTRIES:,} entries of this folder were looked at")
-                folders = {entry.name for entry in entries if entry.is_dir(follow_symlinks=False)}
         except OSError as error:
             self.problems.append(Problem(Span(path), (error.strerror or "cannot be listed").lower()))
             return [], []
-        self._entries_seen += len(entries)
+        self._entries_seen += len(files) + len(folders)
         unsaved = {os.path.basename(name) for name in self.workspace.overlay if os.path.dirname(name) == path}
-        return list({entry.name for entry in entries} - folders | unsaved), list(folders)
+        return [*files, *(unsaved and unsaved.difference(files))], folders
 
     def _files(self, folder: str, names: Sequence[str], ignores: Ignores) -> bool:
         """Whether there is code among them."""
