@@ -13,7 +13,7 @@ from typing import NoReturn
 from trainlint.model import Cause, Crash, Doubt, Problem, Reason, Span, Step
 from trainlint.script import expressions, faults, statements
 from trainlint.script.containers import Dict, List, index_items, sample
-from trainlint.script.functions import Frame, Function
+from trainlint.script.functions import Frame, Function, Scope
 from trainlint.script.handlers import MAY_FAIL, lineage, may_catch
 from trainlint.script.imports import Importer
 from trainlint.script.interfaces import Interfaces
@@ -137,6 +137,8 @@ class Evaluator:
         """The loops that are only taken to run."""
         self.outside_calls: dict[str, Call] = {}
         """The first call of each outside name that nothing models."""
+        self.entered: dict[ast.AST, Scope] = {}
+        """The functions that were called, each with the scope that it was defined in."""
         self.literals: dict[ast.AST, Const] = {}
 
     def evaluate(self, node: ast.expr, frame: Frame) -> Value:

@@ -175,6 +175,7 @@ class Function(Obj):
         )
         assert frame.returns
         ev.stack.append(self.definition)
+        ev.entered[node] = self.closure
         try:
             if isinstance(node, ast.Lambda):
                 return ev.evaluate(node.body, frame)

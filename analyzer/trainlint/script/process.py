@@ -36,6 +36,10 @@ class Process:
     """With no `argv`: the script is meant to be given flags, so its defaults are not known to hold."""
     vendored: Callable[[str, set[str]], str | None] = lambda name, members: None
     """The library class of which a project class with this name and these members is a copy."""
+    rank: int = 0
+    local_rank: int = 0
+    has_peer: bool = False
+    """It is compared with another rank, so there are taken to be two where the files do not say."""
     changes: Obj = field(default_factory=Obj)
 
     @property

@@ -35,7 +35,7 @@ from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, ne
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
-from trainlint.stacks.torch.distributed import Engine, is_distributed, use_ddp, world_size
+from trainlint.stacks.torch.distributed import Engine, is_distributed, is_first, rank, use_ddp, world_size
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, without_engine
@@ -217,14 +217,19 @@ class State(Modelled):
     """What `Accelerator`, `PartialState` and a Trainer's arguments tell about the process."""
 
     def get_is_main_process(self) -> Value:
-        return TRUE
+        return is_first(self.state)
 
-    get_is_local_main_process = get_is_main_process
+    def get_is_local_main_process(self) -> Value:
+        return is_first(self.state, is_local=True)
 
     def get_process_index(self) -> Value:
-        return Const(0)
+        return rank(self.state)
 
-    get_local_process_index = get_process_index
+    def get_local_process_index(self) -> Value:
+        return rank(self.state, is_local=True)
+
+    # As the state that a Trainer's callbacks are given has them.
+    get_is_world_process_zero, get_is_local_process_zero = get_is_main_process, get_is_local_main_process
 
     def get_num_processes(self) -> Value:
         return world_size(self.state)

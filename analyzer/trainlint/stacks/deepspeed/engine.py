@@ -15,7 +15,6 @@ from trainlint.script.values import (
     TRUE,
     UNKNOWN,
     Call,
-    Const,
     Items,
     Unknown,
     Value,
@@ -29,7 +28,7 @@ from trainlint.stacks.core.logic import all_of, convert, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.checkpointing import hook_wrappers
-from trainlint.stacks.torch.distributed import Engine, forget_ranks, world_size
+from trainlint.stacks.torch.distributed import Engine, forget_ranks, rank, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.layers import PARTITIONING
@@ -62,9 +61,10 @@ class DeepSpeedEngine(Engine):
         return NUMBER
 
     def get_local_rank(self) -> Value:
-        return Const(0)
+        return rank(self.state, is_local=True)
 
-    get_global_rank = get_local_rank
+    def get_global_rank(self) -> Value:
+        return rank(self.state)
 
     def get_world_size(self) -> Value:
         return world_size(self.state)

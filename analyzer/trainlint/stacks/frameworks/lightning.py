@@ -12,7 +12,6 @@ from trainlint.script.values import (
     FALSE,
     NONE,
     SOMETHING,
-    TRUE,
     UNKNOWN,
     Call,
     Const,
@@ -32,7 +31,7 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
 from trainlint.stacks.frameworks import framework, releases
-from trainlint.stacks.torch.distributed import Engine, use_ddp
+from trainlint.stacks.torch.distributed import Engine, is_first, rank, use_ddp
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, NEW_PARAMETERS, DType
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module
@@ -51,7 +50,18 @@ _KIND = Hidden("the strategy's name in Lightning's registry")
 _CONFIG = Hidden("the strategy's `zero.Config`")
 
 
-class LightningModule(Module):
+class _Ranked(Modelled):
+    def get_is_global_zero(self) -> Value:
+        return is_first(self.state)
+
+    def get_global_rank(self) -> Value:
+        return rank(self.state)
+
+    def get_local_rank(self) -> Value:
+        return rank(self.state, is_local=True)
+
+
+class LightningModule(Module, _Ranked):
     def call_manual_backward(self, call: Call) -> Value:
         return backward(self.state, call.get(0, "loss"), call)
 
@@ -61,7 +71,7 @@ class LightningModule(Module):
     call_log_dict = call_save_hyperparameters = call_log
 
 
-class Driver(Modelled):
+class Driver(_Ranked):
     """What Trainer and Fabric share."""
 
     given = Slot(Call())
@@ -89,14 +99,6 @@ class Driver(Modelled):
         if isinstance(count, int) and count > 0 and isinstance(nodes, int):
             return Const(count * nodes, reasons_of(devices))
         return UNKNOWN
-
-    def get_is_global_zero(self) -> Value:
-        return TRUE
-
-    def get_global_rank(self) -> Value:
-        return Const(0)
-
-    get_local_rank = get_global_rank
 
     @property
     def precision(self) -> Value:

@@ -44,9 +44,12 @@ FRAMEWORKS: dict[str, Callable[[RunState], None]] = {
 }
 
 
-def start(plan: Plan, workspace: Workspace, evaluator: type[Evaluator] = Evaluator) -> RunState:
+def start(
+    plan: Plan, workspace: Workspace, evaluator: type[Evaluator] = Evaluator, rank: int | None = None
+) -> RunState:
+    """A `rank` is given where ranks are compared. Otherwise the process is rank 0, and perhaps alone."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    state = RunState(plan, _process(plan, workspace), evaluator)
+    state = RunState(plan, _process(plan, workspace, rank), evaluator)
     ev = state.ev
     ev.libraries.append(TableLibrary(state, [library]))
     ev.interfaces = Releases(state)
@@ -110,7 +113,7 @@ def _module_file(state: RunState, module: str | None) -> str | None:
     return next(filter(state.ev.process.workspace.is_file, (f"{stem}.py", os.path.join(stem, "__main__.py"))), None)
 
 
-def _process(plan: Plan, workspace: Workspace) -> Process:
+def _process(plan: Plan, workspace: Workspace, rank: int | None) -> Process:
     launch = plan.launch
     entry = (launch.script if launch else plan.file) or plan.entry.path
     cwd = launch.cwd if launch else _working_directory(plan, workspace, entry)
@@ -119,17 +122,21 @@ def _process(plan: Plan, workspace: Workspace) -> Process:
     # A project is often installed, so its packages are importable from every folder above the script.
     above = [path for folder in folders_up(os.path.dirname(entry), plan.root) for path in (folder, f"{folder}/src")]
     search_path = [*above[:1], *(os.path.normpath(os.path.join(cwd, path)) for path in extra if path), cwd, *above]
+    local_rank = (rank or 0) % ((launch and launch.distributed.value and launch.local_processes.value) or 2)
     return Process(
         workspace,
         cwd,
         plan.root,
         with_framework_ranges(plan.versions, "trl"),  # A framework narrows them once it runs; TRL is a library too.
-        _argv(plan),
-        _environment(launch),
+        _argv(plan, local_rank),
+        _environment(launch, rank, local_rank),
         [path for path in dict.fromkeys(search_path) if workspace.is_dir(path)],
         LIBRARIES,
         flags_expected=bool(plan.deepspeed or plan.nearby_deepspeed),
         vendored=vendored,
+        rank=rank or 0,
+        local_rank=local_rank,
+        has_peer=rank is not None,
     )
 
 
@@ -146,13 +153,14 @@ def _working_directory(plan: Plan, workspace: Workspace, entry: str) -> str:
     return folder
 
 
-def _argv(plan: Plan) -> list[Value] | None:
+def _argv(plan: Plan, local_rank: int) -> list[Value] | None:
     launch = plan.launch
     if not launch:
         if plan.trainer_config:
             return [Const(plan.file), Const(plan.trainer_config)]
         return None
-    rank = [Argument(f"{_rank_flag(launch, plan.versions)}=0", (Reason("the launcher passes this", launch.span),))]
+    flag = f"{_rank_flag(launch, plan.versions)}={local_rank}"
+    rank = [Argument(flag, (Reason("the launcher passes this", launch.span),))]
     words = [_word(word) for word in launch.arguments]
     lost = [Unknown("the command is cut short")] if any(cut.lost for cut in launch.breaks) else []
     # An unknown word may be the value of a switch, so a flag that nothing takes stands between them.
@@ -180,8 +188,7 @@ def _word(word: Word) -> Value:
     return Argument(word.prefix if word.text is None else word.text, reasons, word.literal, word.span, assigned)
 
 
-def _environment(launch: Launch | None) -> dict[str, Value]:
-    """The variables of rank 0."""
+def _environment(launch: Launch | None, rank: int | None, local_rank: int) -> dict[str, Value]:
     unknown = Unknown(Doubt("it depends on how the script is launched", Cause.SURROUNDINGS))
     ranks: dict[str, Value]
     if launch is None or not launch.distributed.known:
@@ -192,4 +199,7 @@ def _environment(launch: Launch | None) -> dict[str, Value]:
     else:
         ranks = dict.fromkeys(RANK_VARIABLES, unknown if launch.may_inherit_ranks else MISSING)
     variables = {name: _word(word) for name, word in launch.env.items()} if launch else {}
+    if rank is not None and (launch is None or launch.distributed.value is not False):
+        count = ranks["WORLD_SIZE"] if isinstance(ranks["WORLD_SIZE"], Const) else Const("2")
+        variables |= {"RANK": Const(str(rank)), "LOCAL_RANK": Const(str(local_rank)), "WORLD_SIZE": count}
     return {**ranks, **variables}

@@ -1,4 +1,4 @@
-"""Process groups, DDP and FSDP. The script is evaluated as rank 0 sees it."""
+"""Process groups, DDP and FSDP."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, by_default, citing, pick, test, truthy
+from trainlint.stacks.core.logic import all_of, by_default, citing, doubted, pick, test, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch import checkpoint
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, DType
@@ -43,11 +43,26 @@ from trainlint.stacks.torch.wrappers import chosen_by, share_root_unit
 
 BYPASSES_DDP = Key("the model is wrapped, but no forward pass has gone through the wrapper", bool)
 _SPAWNED = Key("the script has started processes of its own", bool)
+_SPAWNED_COUNT = Key("how many it has started", int)
 _NO_LAUNCH = Doubt("no launch command was found", Cause.SURROUNDINGS)
 PEFT_WRAP_POLICY = External("peft.fsdp_auto_wrap_policy")
 
 
+def rank(state: RunState, is_local: bool = False) -> Const:
+    process = state.ev.process
+    return Const(process.local_rank if is_local else process.rank)
+
+
+def is_first(state: RunState, is_local: bool = False) -> Const:
+    return FALSE if rank(state, is_local).value else TRUE
+
+
 def world_size(state: RunState) -> Value:
+    count = state.get(_SPAWNED_COUNT, _launched_count(state))
+    return Const(2) if state.ev.process.has_peer and not isinstance(count, Const) else count
+
+
+def _launched_count(state: RunState) -> Value:
     launch = state.plan.launch
     if launch:
         return from_fact(launch.processes)
@@ -55,6 +70,8 @@ def world_size(state: RunState) -> Value:
 
 
 def is_distributed(state: RunState) -> Value:
+    if state.ev.process.has_peer:
+        return TRUE
     if state.plan.launch:
         return from_fact(state.plan.launch.distributed)
     if state.accelerate:
@@ -71,7 +88,9 @@ def _world_size(state: RunState, call: Call, name: str) -> Value:
 
 @library.function("torch.distributed.get_rank", "deepspeed:get_rank", "deepspeed:get_local_rank")
 def _rank(state: RunState, call: Call, name: str) -> Value:
-    return Const(0)
+    if not is_none(call.get(0, "group")) and state.ev.process.rank:
+        return Unknown("it depends on the process group", exists=True)
+    return rank(state, is_local="local" in name)
 
 
 @library.function("torch.distributed.is_initialized")
@@ -104,10 +123,12 @@ def _foreign_start(state: RunState, call: Call, name: str) -> Value:
 @library.function("torch.multiprocessing.spawn", "accelerate:notebook_launcher")
 def _spawn(state: RunState, call: Call, name: str) -> None:
     arguments = state.ev.elements(call.get(1, "args", Items()))
-    rank = [Const(0)] if name.startswith("torch") else []
+    index = [rank(state, is_local=True)] if name.startswith("torch") else []
+    count = call.get(2, "nprocs" if index else "num_processes", UNKNOWN)
+    state.note(_SPAWNED_COUNT, doubted(count, "other machines may start processes too"))
     state.note(_SPAWNED, Unknown("the script starts its own processes"))
     forget_ranks(state, also_known=True)
-    state.ev.call(call.get(0, "fn"), Call([*rank, *arguments.items], site=call.site, more_args=not arguments.exact))
+    state.ev.call(call.get(0, "fn"), Call([*index, *arguments.items], site=call.site, more_args=not arguments.exact))
 
 
 class Engine(Wrapper):

@@ -39,7 +39,7 @@ from trainlint.stacks.core.logic import any_of, by_default, convert, doubted, la
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import view_of
-from trainlint.stacks.torch.distributed import is_distributed, world_size
+from trainlint.stacks.torch.distributed import is_distributed, is_first, rank, world_size
 from trainlint.stacks.torch.dtypes import DType
 
 _NEW_NAMES = {
@@ -285,16 +285,26 @@ class TrainingArguments(ArgumentsObject):
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
         if name == "local_rank":
-            return convert(is_distributed(self.state), lambda distributed: 0 if distributed else -1)
+            return convert(is_distributed(self.state), lambda shared: ev.process.local_rank if shared else -1)
         return super().attribute(ev, {new: old for old, new in _NEW_NAMES.items()}.get(name, name))
 
     def get_world_size(self) -> Value:
         return world_size(self.state)
 
     def get_should_save(self) -> Value:
-        return TRUE
+        return self._leads("save_on_each_node")
 
-    get_should_log = get_should_save
+    def get_should_log(self) -> Value:
+        return self._leads("log_on_each_node")
+
+    def _leads(self, on_each_node: str) -> Value:
+        return pick(self.value(on_each_node), is_first(self.state, is_local=True), is_first(self.state))
+
+    def get_process_index(self) -> Value:
+        return rank(self.state)
+
+    def get_local_process_index(self) -> Value:
+        return rank(self.state, is_local=True)
 
     def get_distributed_state(self) -> Value:
         return distribution.State(self.state)

@@ -38,6 +38,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
+from trainlint.stacks.torch.distributed import is_first
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.feeding import feed, try_out
 from trainlint.stacks.torch.modules import Module, unwrapped
@@ -201,7 +202,7 @@ class Trainer(Modelled):
 
     def _tell_callbacks(self, model: Value, events: tuple[str, ...]) -> None:
         """The project's own may freeze, cast, hook or save the model."""
-        told = Call([self["args"], SOMETHING, SOMETHING], {"model": model}, more_keywords=True)
+        told = Call([self["args"], self.get_state(), SOMETHING], {"model": model}, more_keywords=True)
 
         def tell(given: Value) -> None:
             callback = self.ev.call(given, Call()) if isinstance(given, Class) else given
@@ -295,9 +296,13 @@ class Trainer(Modelled):
         save_raw(self.state, raw_owner(call.get(1, "state_dict")), "state_dict", call)
 
     def call_is_world_process_zero(self, call: Call) -> Value:
-        return TRUE
+        return is_first(self.state)
 
-    call_is_local_process_zero = call_is_world_process_zero
+    def call_is_local_process_zero(self, call: Call) -> Value:
+        return is_first(self.state, is_local=True)
+
+    def get_state(self) -> Value:
+        return distribution.State(self.state)
 
     def get_deepspeed(self) -> Value:
         return truthy(self.arguments.deepspeed)
