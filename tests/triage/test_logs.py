@@ -248,3 +248,13 @@ def test_memory_does_not_grow_with_the_log(tmp_path, ending):
 @pytest.mark.parametrize(("ranks", "text"), [([2], "rank 2"), ([8, 0, 1, 2, 3], "ranks 0-3, 8")])
 def test_spell_ranks(ranks, text):
     assert spell_ranks(ranks) == text
+
+
+@pytest.mark.parametrize(
+    "spoil", [str, lambda line: line.replace(" ", " \t\xa0"), lambda line: line.replace("o", "\x1b[0mo")]
+)
+@pytest.mark.parametrize("line", [FLASH, NO_INPUT, "run.sh: line 3: 71 SEGMENTATION fault", "Step : 4 Loss is NaN"])
+def test_one_line_is_found_in_much_prose(line, spoil):
+    prose = [f"The {word} of a writer's {word[::-1]} is quite free." for word in map(hex, range(3000))]
+    (found,) = triage([*prose, spoil(line), *prose]).diagnoses
+    assert found.line == 3001

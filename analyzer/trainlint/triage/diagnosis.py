@@ -24,7 +24,7 @@ from trainlint.triage.events import SURVIVED_STEPS, Event, EventReader
 from trainlint.triage.explanation import Explanation, explain
 from trainlint.triage.frames import Frame, users_last
 from trainlint.triage.lines import HEADER
-from trainlint.triage.reading import numbered_lines
+from trainlint.triage.reading import numbered_blocks
 from trainlint.triage.signatures import Signatures
 from trainlint.triage.wording import shortened
 
@@ -107,7 +107,7 @@ def triage_log(stream: IO[bytes], rules: Sequence[Rule], findings: Sequence[Find
     signatures = Signatures(rules)
     reader = EventReader(signatures)
     found: dict[object, Diagnosis] = {}
-    for event in reader.read(numbered_lines(stream)):
+    for event in reader.read(numbered_blocks(stream)):
         if not event.ignored:
             _record(found, _diagnose(event, signatures))
     for diagnosis in found.values():

@@ -106,6 +106,6 @@ STEP = _any_of(
     r"""(?i:loss)['"]? ?[:= ] ?['"]?(?:\d+\.\d|nan)""",
     # A bar with another title may be a surviving rank's, which is still loading.
     r"^\s*(?:(?i:epoch|steps?|train\w*)\b[^%]{0,20})?\d+%\|",
-    r"^\W{0,3}(?i:step|iter(?:ation)?)[ :=]+\d",
+    r"^\W{0,3}(?i:step|iter(?:ation)?)[ :=]{1,3}\d",
 )
 FINISHED = _any_of(r"^\{'train_runtime': ", r"^`Trainer\.fit` stopped: ")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count
 
 from trainlint.masking import mask
 from trainlint.triage.endings import DIVERGED, ENDING, FINISHED, RELAYED, STEP
-from trainlint.triage.frames import Frame, frame_in
-from trainlint.triage.lines import CHAINED, EXCEPTION, HEADER, Line, LineCleaner, Source
+from trainlint.triage.frames import FORMS, Frame, frame_in
+from trainlint.triage.lines import CHAINED, CLEANED, EXCEPTION, HEADER, Line, LineCleaner, Source
 from trainlint.triage.sieve import Sieve
 from trainlint.triage.signatures import MAX_MESSAGE_LENGTH, Signatures
 
@@ -19,6 +20,7 @@ MAX_DISTANCE = 5000
 MAX_CHAIN = 8
 MAX_FRAMES = 500
 MAX_WRITERS = 4096
+MAX_WATCHED_WRITERS = 64
 MAX_SHAPES = 50_000
 MAX_SHAPE_LENGTH = 400
 MAX_ENDING_LENGTH = 600
@@ -36,8 +38,10 @@ _IGNORED = re.compile(r"Exception ignored (?:in|on|while)|--- Logging error ---"
 _DEVICE = re.compile(r"(?:index=|cuda:)\d+")
 _OTHER_FAILURES, _ROOT_CAUSE = "Failures:", "Root Cause (first observed failure):"
 _SUMMARY_RANK = re.compile(r"\brank : (\d{1,7}) \(local_rank")
-_NUMBER_MATTERS = re.compile(rb"(?i)exit|signal|norm': '?nan")
+_NUMBER_MATTERS = re.compile(rb"(?i)exit|signal|local_rank|norm': '?nan")
 _NO_DIGITS = b"0123456789"
+_READ = (*FORMS, _EXCEPTION, _IGNORED, _SUMMARY_RANK, STEP, FINISHED, DIVERGED)
+"""With the endings and the signatures, all that a line may be read for outside a traceback or its message."""
 
 
 @dataclass
@@ -81,6 +85,11 @@ class _Writer:
     listening: bool = False
     """Whether more lines may belong to the exception's message."""
 
+    @property
+    def is_midway(self) -> bool:
+        """Whether its next line may be part of a traceback or a message, whatever that line holds."""
+        return self.traced or self.after_frame or bool(self.exception and self.listening)
+
     def end_traceback(self) -> None:
         self.traced = self.uncaught = self.ignored = False
         self.header, self.frames, self.chain = None, {}, ()
@@ -103,24 +112,36 @@ class EventReader:
     _noticed: bool = False
 
     def __post_init__(self) -> None:
-        self._sieve = Sieve([ENDING.pattern, *self.signatures.patterns])
+        faults, titles = [ENDING.pattern, *self.signatures.patterns], map(re.escape, (_OTHER_FAILURES, _ROOT_CAUSE))
+        self._sieve = Sieve(faults)
+        self._worth_reading = Sieve([*faults, *titles, *CLEANED, *(pattern.pattern for pattern in _READ)])
 
-    def read(self, lines: Iterable[tuple[int, str]]) -> Iterator[Event]:
-        """Events in no particular order. Most of a long log differs only in its numbers, and is looked at once."""
-        for self.lines, raw in lines:
-            shape = raw.encode().translate(None, _NO_DIGITS)
-            if self.lines > self._attentive_until and shape in self._dull:
-                self.steps += self._dull[shape]
-                continue
-            self._noticed, steps = False, self.steps
-            for line in self._cleaner.clean(raw):
-                yield from self._take(line)
-            if not self._noticed and len(shape) <= MAX_SHAPE_LENGTH and not _NUMBER_MATTERS.search(shape):
-                if len(self._dull) >= MAX_SHAPES:
-                    self._dull.clear()
-                self._dull[shape] = self.steps - steps
+    def read(self, blocks: Iterable[tuple[int, str]]) -> Iterator[Event]:
+        """Events in no particular order. Each drawing of a progress bar has the number of its line, as in an editor."""
+        for first, block in blocks:
+            for number, raw, passes in zip(count(first), block.split("\n"), self._worth_reading.sift(block)):
+                self.lines = number
+                if passes or self.lines <= self._attentive_until:
+                    for drawing in raw.split("\r"):
+                        # Most of a long log differs only in its numbers, and is looked at once.
+                        shape = drawing.encode().translate(None, _NO_DIGITS)
+                        if self.lines > self._attentive_until and shape in self._dull:
+                            self.steps += self._dull[shape]
+                        else:
+                            yield from self._look_at(drawing, shape)
         for source in list(self._writers):
             yield from self._forget(source)
+
+    def _look_at(self, raw: str, shape: bytes) -> Iterator[Event]:
+        self._noticed, steps = False, self.steps
+        for line in self._cleaner.clean(raw):
+            yield from self._take(line)
+        if len(self._writers) <= MAX_WATCHED_WRITERS and not any(one.is_midway for one in self._writers.values()):
+            self._attentive_until = 0
+        if not self._noticed and len(shape) <= MAX_SHAPE_LENGTH and not _NUMBER_MATTERS.search(shape):
+            if len(self._dull) >= MAX_SHAPES:
+                self._dull.clear()
+            self._dull[shape] = self.steps - steps
 
     def _take(self, line: Line) -> Iterator[Event]:
         known = self._writers.get(line.source)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_FORMS = (
+FORMS = (
     re.compile(r'\s*File "(?P<path>[^"]+)", line (?P<line>\d{1,9})(?:, in(?: (?P<function><\w+>|\w+(?![\w(.])))?)?'),
     re.compile(r"\s*│ (?P<path>[^\s│]+\.py):(?P<line>\d{1,9}) in (?P<function>[\w<>]+)?"),  # rich
     re.compile(r"\s*File (?P<path>\S+\.py):(?P<line>\d{1,9})(?:, in (?P<function>[\w.<>]+))?"),  # IPython
@@ -41,5 +41,5 @@ def users_last(frames: Sequence[Frame]) -> Frame | None:
 
 
 def frame_in(text: str) -> Frame | None:
-    match = next(filter(None, (form.match(text) for form in _FORMS)), None)
+    match = next(filter(None, (form.match(text) for form in FORMS)), None)
     return Frame(match["path"], int(match["line"]), match["function"] or "") if match else None

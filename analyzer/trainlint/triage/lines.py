@@ -33,6 +33,8 @@ _PREFIX = re.compile(
     )
 )
 _AFTER_HOST = re.compile(rf"\s*(?:{_STARTS}|{_RANK_TAG}|{EXCEPTION}|$)")
+CLEANED = (_ESCAPES.pattern, _STARTS, r":\s*\[(?:rank|default)", r"File \\")
+"""What teaches the cleaner something, or makes it do more than cut a line."""
 MAX_PREFIXES = 6
 MAX_LOG_FORMAT = 200
 MAX_HOSTS = 4096

@@ -1,4 +1,4 @@
-"""Cut a log of any size into lines of bounded length."""
+"""Cut a log of any size into blocks of bounded length."""
 
 from __future__ import annotations
 
@@ -24,27 +24,23 @@ _CONTROLS = re.compile(rb"[\x01-\x06\x10-\x1a\x1c-\x1f]")
 MAX_CONTROL_SHARE = 0.02
 
 
-def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """Line numbers are an editor's: each drawing of a progress bar is handed on with the number of its line."""
+def numbered_blocks(stream: IO[bytes]) -> Iterator[tuple[int, str]]:
+    """Whole lines without the last line end, or a part of a long one, each with the number of its first line."""
+    number, rest = 1, ""
     try:
-        for number, line in _bounded_lines(_decoded(stream)):
-            for drawing in line.split("\r"):
-                yield number, drawing
+        text = _decoded(stream)
+        while part := text.read(MAX_LINE - len(rest)):
+            rest += part
+            if "\n" in part:
+                block, _, rest = rest.rpartition("\n")
+                yield number, block
+                number += block.count("\n") + 1
+            elif len(rest) == MAX_LINE:
+                cut = _cutting_place(rest)
+                yield number, rest[:cut]
+                rest = rest[cut:]
     except (EOFError, zlib.error, lzma.LZMAError) as error:
         raise OSError(str(error)) from error
-
-
-def _bounded_lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    number, rest = 1, ""
-    while part := text.readline(MAX_LINE):
-        line, rest = rest + part, ""
-        if part[-1] == "\n":
-            yield number, line
-            number += 1
-        else:
-            cut = _cutting_place(line) if len(part) == MAX_LINE else len(line)
-            line, rest = line[:cut], line[cut:]
-            yield number, line
     if rest:
         yield number, rest
 
