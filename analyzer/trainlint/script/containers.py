@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from trainlint.model import Span
+from trainlint.model import Crash, Span
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -169,6 +169,10 @@ class Dict(Obj):
             why = doubt_of(self.store[OPEN])
             return join((value, Unknown(why)), why)
         return value
+
+    def why_absent(self, key: object) -> Crash | None:
+        """What reading it raises, for a key that is listed and has no value all the same."""
+        return None
 
     def find(self, key: Value) -> Value:
         if isinstance(key, Either):

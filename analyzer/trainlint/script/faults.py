@@ -112,7 +112,8 @@ def read_item(ev: Evaluator, owner: Value, key: Value, site: Site) -> None:
 def _lacks(ev: Evaluator, owner: Dict, name: str, error: str, message: str, site: Site, *causes: Value) -> None:
     if ev.trusts(owner):
         reasons = (*([Reason(f"this has no `{name}`", owner.span)] if owner.span else []), *reasons_of(*causes))
-        ev.suspect(Crash("key", error, message, reasons, name, names_in(owner.store), f"add `{name}`"), site)
+        absent = Crash("key", error, message, reasons, name, names_in(owner.store), f"add `{name}`")
+        ev.suspect(owner.why_absent(name) or absent, site)
 
 
 def used_none(ev: Evaluator, value: Value, complaint: str, site: Site | None, error: str = "TypeError") -> None:

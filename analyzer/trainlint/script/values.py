@@ -123,7 +123,7 @@ class Unknown(Value):
         return None
 
     def joined(self, other: Value) -> Value | None:
-        if isinstance(other, Unknown):
+        if type(other) is type(self) is Unknown:  # A subclass stands for more than its doubt.
             return other if self.exists else self
         return None
 

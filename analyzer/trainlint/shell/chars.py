@@ -238,7 +238,7 @@ class Chars:
 
     def _described(self, *, with_assigned: bool) -> Word:
         place, literal = self.place, self.literal
-        name = re.match(r"[-\w.]+=", self.text) if with_assigned else None
+        name = re.match(r"\+{0,2}[-\w.]+=", self.text) if with_assigned else None
         return Word(
             self.value,
             place.span if place else None,

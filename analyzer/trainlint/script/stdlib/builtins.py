@@ -235,8 +235,8 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
         return True if True in answers else None if None in answers else False
     if not isinstance(kind, External) or not isinstance(value, Const | Items | List | Dict):
         return instance_of(value, kind)
-    if isinstance(value, Items) and value.sampled:
-        return None
+    if (answer := value.is_instance(kind.name)) is not None or (isinstance(value, Items) and value.sampled):
+        return answer
     plain = value.value if isinstance(value, Const) else {} if isinstance(value, Dict) else ()
     plain = (set() if value.is_set else []) if isinstance(value, List) else plain
     lineage = {base.__name__.lower() for base in type(plain).__mro__}

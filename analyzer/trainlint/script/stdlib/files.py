@@ -131,7 +131,8 @@ def deep_copy(ev: Evaluator, value: Value, depth: int = 0) -> Value:
     if not isinstance(value, Dict) or depth > 8:
         return value
     twin = value.copy(ev)
-    twin.slots.update((key, deep_copy(ev, item, depth + 1)) for key, item in twin.entries())
+    if type(twin) is Dict:  # A library's own kind of dict copies its parts itself.
+        twin.slots.update((key, deep_copy(ev, item, depth + 1)) for key, item in twin.entries())
     return twin
 
 

@@ -43,6 +43,8 @@ _PATH_METHODS = frozenset({"joinpath", "with_suffix", "with_name", "as_posix", "
 
 def attribute(ev: Evaluator, owner: Const | Items | List | Dict, name: str) -> Value:
     if isinstance(owner, Dict):
+        if owner.attribute_access and (own := owner.attribute(ev, name)):
+            return own
         if owner.attribute_access and (name in owner.store.slots or name not in _DICT_METHODS):
             return owner.lookup(name)
         return Native(partial(_DICT_METHODS[name], ev, owner)) if name in _DICT_METHODS else MISSING
