@@ -170,7 +170,6 @@ def test_a_mapping_that_may_be_another_leaves_its_keywords_open(tmp_path):
 @pytest.mark.parametrize(
     ("source", "arguments"),
     [
-        ("import fire\ndef main(stage=2, flash=False):\n    {}\nfire.Fire(main)", "--stage 3 --flash"),
         ("from jsonargparse import CLI\ndef main(stage=2, flash=False):\n    {}\nCLI(main)", "--stage=3 --flash true"),
         ("import typer\ndef main(stage: int, flash: bool = False):\n    {}\ntyper.run(main)", "3 --flash"),
         (
@@ -179,7 +178,7 @@ def test_a_mapping_that_may_be_another_leaves_its_keywords_open(tmp_path):
             "-s 3 --flash",
         ),
     ],
-    ids=["fire", "jsonargparse", "typer", "click"],
+    ids=["jsonargparse", "typer", "click"],
 )
 def test_command_packages_bind_the_flags(tmp_path, source, arguments):
     program = source.format("global result; result = [stage, flash]")

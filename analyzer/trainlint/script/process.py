@@ -52,11 +52,11 @@ class Process:
 
     @property
     def search_path(self) -> list[str]:
-        return [*self.python_path, *self._under(ON_PATH)]
+        return [*self.python_path, *self.under(ON_PATH)]
 
     @property
     def imported(self) -> dict[str, Value]:
-        return self._under(IMPORTED)
+        return self.under(IMPORTED)
 
     def written(self, path: str | None) -> Value:
         return self.changes[WRITTEN, path] if path else MISSING
@@ -70,7 +70,7 @@ class Process:
         paths = set(filter(self.workspace.exists, paths)) if len(paths) > 1 else paths
         return paths.pop() if len(paths) == 1 else None
 
-    def _under(self, purpose: Hidden) -> dict[str, Value]:
+    def under(self, purpose: Hidden) -> dict[str, Value]:
         return {key[1]: value for key, value in self.changes.slots.items() if type(key) is tuple and key[0] is purpose}
 
 

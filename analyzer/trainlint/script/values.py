@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from trainlint.model import Reason, Span
 
@@ -118,12 +118,14 @@ class Unknown(Value):
     why: str = UNEXPLAINED
     exists: bool = False
     """It is at least not None."""
+    merges: ClassVar[bool] = True
+    """False for a kind that may yet become known."""
 
     def truth(self) -> bool | None:
         return None
 
     def joined(self, other: Value) -> Value | None:
-        if type(other) is type(self) is Unknown:  # A subclass stands for more than its doubt.
+        if isinstance(other, Unknown) and self.merges and other.merges:
             return other if self.exists else self
         return None
 

@@ -244,11 +244,7 @@ def _is_instance(value: Value, kind: Value) -> bool | None:
     wanted = _short(kind.name).lower()
     if aliases.get(wanted, wanted) in lineage:
         return True
-    return (
-        False
-        if plain is None or not kind.name.startswith(("collections.", "typing.", "numbers.", "omegaconf."))
-        else None
-    )
+    return False if plain is None or not kind.name.startswith(("collections.", "typing.", "numbers.")) else None
 
 
 def _whether_a_library_has(attribute: object) -> Doubt:

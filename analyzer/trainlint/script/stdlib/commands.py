@@ -1,27 +1,23 @@
-"""Packages that turn a function or a dataclass into a command: fire, typer, click, tyro and Hydra."""
+"""Packages that turn a function or a dataclass into a command: typer, click, tyro and jsonargparse."""
 
 from __future__ import annotations
 
 import ast
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trainlint.script.containers import Dict, get_or_none
 from trainlint.script.functions import Function
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Instance
 from trainlint.script.process import Rejection
 from trainlint.script.stdlib import command_line
 from trainlint.script.stdlib.command_line import Option
-from trainlint.script.stdlib.files import allow_attributes, read_settings, without_interpolation
 from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
-    OPEN,
     TRUE,
     UNKNOWN,
     Call,
@@ -40,7 +36,6 @@ from trainlint.sources.python import last_name
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
-_COMPOSED = "Hydra composes the config"
 _DECLARED = Hidden("the parameters that click's decorators have declared")
 
 table: Table[Evaluator] = Table()
@@ -66,7 +61,7 @@ def _named(name: str, is_switch: bool, flags: Sequence[str] = ()) -> tuple[Optio
     return (Option(on, name, 0, TRUE), Option(off, name, 0, FALSE)) if is_switch else (Option(on, name),)
 
 
-def _refuse_rank(ev: Evaluator, words: Sequence[Value], parser: str, call: Call) -> None:
+def refuse_rank(ev: Evaluator, words: Sequence[Value], parser: str, call: Call) -> None:
     """Of all words, only a launcher's is certain to be refused: a command may have options that are not followed."""
     for flag in (command_line.split_assignment(word)[0] for word in words if not command_line.span_of(word)):
         if flag in ("--local_rank", "--local-rank"):
@@ -78,7 +73,7 @@ def _run(
 ) -> Value:
     """`strict` names a parser that stops at unknown flags before it calls the command."""
     parsed = command_line.parse([option for one in parameters for option in one.options], words, abbreviations=False)
-    _refuse_rank(ev, parsed.rest if strict else (), strict, call)
+    refuse_rank(ev, parsed.rest if strict else (), strict, call)
     needs_flags = ev.process.flags_expected or any(one.default is MISSING for one in parameters)
     doubt = parsed.doubt if ev.process.argv is not None or needs_flags else ""
     doubt = doubt or ("the command has words that are not understood" if parsed.rest else "")
@@ -96,13 +91,13 @@ def _run(
     return ev.call(target, Call([], keywords, call.site))
 
 
-def _defaults(ev: Evaluator, target: Function | Class) -> dict[str, Value]:
+def defaults_of(ev: Evaluator, target: Function | Class) -> dict[str, Value]:
     if isinstance(target, Class):
         return {name: spec.initial(ev) for name, spec in target.fields().items()}
     return {name: target.default(ev, name, node) if node else MISSING for name, node in target.parameters().items()}
 
 
-@table.function("fire.Fire", "jsonargparse:CLI", "jsonargparse:auto_cli", "tyro.cli", "simple_parsing.parse")
+@table.function("jsonargparse:CLI", "jsonargparse:auto_cli", "tyro.cli", "simple_parsing.parse")
 def _from_signature(ev: Evaluator, call: Call, name: str) -> Value:
     target = call.get(0)
     if not isinstance(target, Function) and not (isinstance(target, Class) and target.is_dataclass):
@@ -111,7 +106,7 @@ def _from_signature(ev: Evaluator, call: Call, name: str) -> Value:
         CommandParameter(
             (Option(_spellings(key), key, "?", TRUE), Option(_spellings(key, "no_"), key, 0, FALSE)), default
         )
-        for key, default in _defaults(ev, target).items()
+        for key, default in defaults_of(ev, target).items()
     ]
     return _run(ev, target, parameters, command_line.words(ev), call)
 
@@ -143,7 +138,7 @@ def _typer_parameter(name: str, default: Value, annotation: ast.expr | None) -> 
 
 
 def _run_typer(ev: Evaluator, target: Value, words: Items, call: Call) -> Value:
-    if not isinstance(target, Function) or not (defaults := _defaults(ev, target)):
+    if not isinstance(target, Function) or not (defaults := defaults_of(ev, target)):
         return ev.call(target, Call(site=call.site))
     spec = target.node.args
     annotations = {argument.arg: argument.annotation for argument in (*spec.posonlyargs, *spec.args, *spec.kwonlyargs)}
@@ -210,52 +205,3 @@ def _click_command(ev: Evaluator, call: Call, name: str) -> Value:
     if isinstance(call.get(0), Function):
         return Native(partial(start, call.get(0)))
     return Native(lambda decorating: Native(partial(start, decorating.get(0))))
-
-
-@table.function("hydra.main")
-def _hydra(ev: Evaluator, call: Call, name: str) -> Value:
-    folder, stem = constant(call.get(0, "config_path")), constant(call.get(1, "config_name"))
-
-    def start(function: Value) -> Value:
-        _refuse_rank(ev, command_line.words(ev).items, "argparse", call)
-        settings: Value = Unknown(_COMPOSED, exists=True)
-        if call.site and isinstance(folder, str) and isinstance(stem, str):
-            path = os.path.join(os.path.dirname(call.site.module.path), folder, stem.removesuffix(".yaml") + ".yaml")
-            settings = allow_attributes(without_interpolation(read_settings(ev, Const(path), "omegaconf", "")))
-            _compose(ev, settings)
-            _override(ev, settings)
-            if ev.process.argv is None:
-                settings.expose()
-        return ev.call(function, Call([settings]))
-
-    return Native(lambda decorating: Native(lambda _: start(decorating.get(0))))
-
-
-def _compose(ev: Evaluator, settings: Value) -> None:
-    """The configs in the defaults list are not read. Those after `_self_` beat the file's own values."""
-    listed = get_or_none(settings, "defaults")
-    names = [constant(item) for item in ev.elements(listed).items] if listed.truth() else []
-    if any(name != "_self_" for name in names):
-        _merge_unread(settings, replaces="_self_" in names[:-1])
-
-
-def _merge_unread(settings: Value, replaces: bool) -> None:
-    if isinstance(settings, Dict):
-        settings.slots[OPEN] = Unknown(_COMPOSED)
-        for key, value in settings.entries():
-            _merge_unread(value, replaces)
-            if replaces and not isinstance(value, Dict):
-                settings.slots[key] = Unknown(_COMPOSED)
-
-
-def _override(ev: Evaluator, settings: Value) -> None:
-    for word in command_line.words(ev).items:
-        path, assigned = command_line.split_assignment(word)
-        *parents, last = path.lstrip("+").split(".")
-        owner = settings
-        for key in parents:
-            owner = ev.item(owner, Const(key))
-        if assigned is None or path.startswith("-") or isinstance(ev.item(owner, Const(last)), Dict):
-            _merge_unread(settings, replaces=True)
-        else:
-            owner.set_item(ev, Const(last), command_line.literal(assigned))

@@ -24,6 +24,7 @@ from trainlint.script.values import (
     Call,
     Const,
     External,
+    Items,
     Native,
     Unknown,
     Value,
@@ -201,35 +202,17 @@ def _dump(ev: Evaluator, call: Call, name: str) -> Value:
     return SOMETHING
 
 
-@table.function("omegaconf:OmegaConf.load")
-def _omegaconf_load(ev: Evaluator, call: Call, name: str) -> Value:
-    source = call.get(0)
-    settings = read_settings(ev, source.path if isinstance(source, File) else source, "omegaconf")
-    return allow_attributes(without_interpolation(settings))
-
-
 def with_exponents(value: Value, depth: int = 0) -> Value:
     """`1e-4` is a number to every YAML reader but PyYAML."""
     if isinstance(value, Dict) and depth < 8:
         value.slots.update((key, with_exponents(item, depth + 1)) for key, item in value.entries())
+    elif isinstance(value, List) and depth < 8:
+        items = tuple(with_exponents(item, depth + 1) for item in value.contents.items)
+        return List(Items(items, value.contents.sampled))
     elif isinstance(value, Const) and isinstance(value.value, str) and _EXPONENT.fullmatch(value.value):
-        return Const(float(value.value), value.reasons, value.literal)
+        is_quoted = value.literal and value.literal.end_column - value.literal.column > len(value.value)
+        return value if is_quoted else Const(float(value.value), value.reasons, value.literal)
     return value
-
-
-def without_interpolation(value: Value, depth: int = 0) -> Value:
-    """OmegaConf's view of a YAML value, in which `${...}` is computed."""
-    if isinstance(value, Dict) and depth < 8:
-        value.slots.update((key, without_interpolation(item, depth + 1)) for key, item in value.entries())
-        return value
-    text = constant(value)
-    is_computed = isinstance(text, str) and ("${" in text or text == "???")
-    return Unknown("OmegaConf interpolates it") if is_computed else with_exponents(value)
-
-
-@table.function("omegaconf:OmegaConf.to_container", "omegaconf:OmegaConf.to_object")
-def _to_container(ev: Evaluator, call: Call, name: str) -> Value:
-    return deep_copy(ev, call.get(0))
 
 
 @table.function("pathlib.Path", "pathlib.PurePath", r"^os\.path\.(join|dirname|basename|normpath|splitext|split)$")

@@ -105,9 +105,7 @@ def _namespace(ev: Evaluator, name: str) -> Instance:
     return Record(ev, name)
 
 
-@table.function(
-    "easydict.EasyDict", "addict.Dict", "munch.Munch", "munch.munchify", "box.Box", "omegaconf:OmegaConf.create"
-)
+@table.function("easydict.EasyDict", "addict.Dict", "munch.Munch", "munch.munchify", "box.Box")
 def _attribute_dict(ev: Evaluator, call: Call, name: str) -> Value:
     mapping = Dict(place=call.site)
     update_dict(ev, mapping, call)

@@ -13,12 +13,14 @@ from trainlint.script.evaluator import FIRST_BACKWARD, MAX_STEPS, Evaluator, Out
 from trainlint.script.library import TableLibrary
 from trainlint.script.paths import PathEnded, Raised
 from trainlint.script.process import WRITTEN, Process
+from trainlint.script.stdlib import TABLES
 from trainlint.script.stdlib.command_line import Argument
 from trainlint.script.values import MISSING, Const, Site, Unknown, Value, constant, options
 from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import folders_up
 from trainlint.sources.pins import with_framework_ranges
 from trainlint.sources.workspace import Workspace
+from trainlint.stacks import configs
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
@@ -51,7 +53,7 @@ def start(
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
     state = RunState(plan, _process(plan, workspace, rank), evaluator)
     ev = state.ev
-    ev.libraries.append(TableLibrary(state, [library]))
+    ev.libraries = [TableLibrary(ev, [*TABLES, configs.table]), TableLibrary(state, [library])]
     ev.interfaces = Releases(state)
     for path, node in plan.launch.written.items() if plan.launch else ():
         content = from_node(node) if node else Unknown("the launch script writes it")
