@@ -7,13 +7,16 @@ from support.recipes import (
     INPUT_GRADS,
     LORA,
     NON_REENTRANT,
+    PLAIN_STEP,
     PROCESS_GROUP,
     REENTRANT,
     TORCHRUN,
     ddp,
     engine,
+    flattened,
     fsdp,
     loop,
+    sharded,
     trainer,
     zero,
 )
@@ -126,6 +129,27 @@ WRAPPED = engine(
     "model.block = checkpoint_wrapper(model.block)",
     config={"zero_optimization": {"stage": 3}},
 )
+TWICE = (
+    "(lambda shared: sum(checkpoint(lambda h: self.block(h, shared), x + step, use_reentrant={}) for step in (0, 1)))"
+    "(self.stem(x))"
+)
+ORIGINALS = "use_orig_params=True"
+FROZEN_STEM = "model.stem.requires_grad_(False)"
+TEACHER = """\
+teacher = AutoModelForCausalLM.from_pretrained("base")
+{}
+
+
+class Trainer(Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        loss = model(**inputs).loss
+        with torch.no_grad():
+            weight = teacher(**inputs).loss
+        return weight * loss"""
+TEACHERS_ENGINE = """\
+import deepspeed
+
+deepspeed.initialize(model=teacher, config={"train_batch_size": 2, "zero_optimization": {"stage": 3}})"""
 ACCELERATE_YAML = """\
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
@@ -224,6 +248,7 @@ PROOFS = [
     Proof("TL109", "fsdp", fsdp(config=FSDP_CHECKPOINTS), fsdp(load="use_cache=False", config=FSDP_CHECKPOINTS)),
     Proof("TL111", "no-dict", trainer(ENABLE.format("True")), trainer(ENABLE.format(""))),
     Proof("TL111", "unsupported", trainer(UNSUPPORTED, flags=REENTRANT), trainer(UNSUPPORTED)),
+    Proof("TL112", "closure", loop(block=TWICE.format(True)), loop(block=TWICE.format(False)), has_fix=True),
     Proof(
         "TL203",
         "fp32-adapters",
@@ -281,6 +306,18 @@ PROOFS = [
         "TL310", "torch-adam", engine(config=OFFLOAD), engine(config={**OFFLOAD, "zero_force_ds_cpu_optimizer": False})
     ),
     Proof("TL311", "other-model", fsdp(config={"transformer_layer_cls_to_wrap": ["MistralDecoderLayer"]}), fsdp()),
+    Proof(
+        "TL312",
+        "fsdp1-inner-module",
+        flattened(options=ORIGINALS, step=PLAIN_STEP.replace("model(x)", "model.module(x)")),
+        flattened(options=ORIGINALS),
+        raises="RuntimeError",
+    ),
+    Proof("TL312", "fsdp2-forward", sharded(step=PLAIN_STEP.replace("model(x)", "model.forward(x)")), sharded()),
+    Proof("TL312", "teacher", zero(TEACHER.format("")), zero(TEACHER.format(TEACHERS_ENGINE))),
+    Proof("TL313", "dtypes", flattened("model.head.bfloat16()", options=ORIGINALS), flattened(options=ORIGINALS)),
+    Proof("TL313", "frozen", flattened(FROZEN_STEM), flattened(FROZEN_STEM, options=ORIGINALS), has_fix=True),
+    Proof("TL313", "trainer", fsdp(FROZEN_EMBEDDING), fsdp(FROZEN_EMBEDDING, config={"use_orig_params": True})),
     Proof("TL401", "no-launcher", ddp(before=PROCESS_GROUP, launcher="python"), ddp()),
     Proof(
         "TL402",

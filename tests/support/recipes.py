@@ -77,6 +77,8 @@ for x in torch.randn(3, 2, 8):
 PLAIN_STEP = "loss = model(x)\nloss.backward()\noptimizer.step()\noptimizer.zero_grad()"
 ENGINE_STEP = "loss = engine(x)\nengine.backward(loss)\nengine.step()"
 PROCESS_GROUP = 'torch.distributed.init_process_group("gloo")'
+FSDP_START = f"from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard, wrap\n\n{PROCESS_GROUP}"
+FULLY_SHARD = "fully_shard(model.block)\nfully_shard(model)"
 
 
 def _project(script, command, pins, files):
@@ -137,6 +139,18 @@ def loop(*setup, block="self.block(x)", before="", wrap="", step=PLAIN_STEP, lau
 def ddp(*setup, options="", **slots):
     wrap = f"model = nn.parallel.DistributedDataParallel(model, {options})"
     return loop(*setup, wrap=wrap, **{"before": PROCESS_GROUP, "launcher": TORCHRUN, **slots})
+
+
+def flattened(*setup, options="", **slots):
+    """`loop` under FSDP1, with the middle block as a unit."""
+    policy = "auto_wrap_policy=wrap.ModuleWrapPolicy({Block})"
+    wrap = f'model = FullyShardedDataParallel(model, {policy}, device_id=torch.device("cpu"), {options})'
+    return loop(*setup, wrap, **{"before": FSDP_START, "launcher": TORCHRUN, **slots})
+
+
+def sharded(*setup, **slots):
+    """`loop` under FSDP2."""
+    return loop(*setup, FULLY_SHARD, **{"before": FSDP_START, "launcher": TORCHRUN, **slots})
 
 
 def engine(*setup, config=None, **slots):

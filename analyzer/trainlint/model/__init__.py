@@ -25,7 +25,19 @@ from trainlint.model.reach import Reach
 from trainlint.model.rehearsal import Rehearsal
 from trainlint.model.rule import Rule, Signature
 from trainlint.model.run import Adapter, Arguments, Driver, FlashUse, Model, ModelLoad, Refusal, RejectedArgument, Run
-from trainlint.model.sharding import Cast, Ddp, DeepSpeed, DeepSpeedConfig, Dtype, Fsdp, Loader, Save, Sharding
+from trainlint.model.sharding import (
+    Cast,
+    Ddp,
+    DeepSpeed,
+    DeepSpeedConfig,
+    Dtype,
+    Fsdp,
+    Loader,
+    Save,
+    Sharder,
+    ShardFault,
+    Sharding,
+)
 from trainlint.model.sites import CheckpointSite, EnableSite, FlashSite, SourceFile, UnpadSite
 from trainlint.model.span import Cause, Doubt, Problem, Reason, Span
 from trainlint.model.trace import Event, Step
@@ -94,6 +106,8 @@ __all__ = [
     "SetValue",
     "SetVersion",
     "Severity",
+    "ShardFault",
+    "Sharder",
     "Sharding",
     "Signature",
     "Slurm",

@@ -49,6 +49,8 @@ class CheckpointUse:
     to_non_reentrant: tuple[Change, ...] = ()
     mode_key: str = "use_reentrant"
     """What the run's framework calls the setting."""
+    shares_graph: Fact[bool] = field(default_factory=Fact)
+    """Whether two blocks use one computed tensor that reaches them by keyword or closure, and not as an input."""
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,12 @@ from typing import Literal, TypeAlias
 
 from trainlint.model.config import Node, Quirk
 from trainlint.model.fact import Fact
-from trainlint.model.span import Span
+from trainlint.model.finding import Change
+from trainlint.model.span import Reason, Span
 
 Sharding: TypeAlias = Literal["none", "ddp", "zero0", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
+Sharder: TypeAlias = Literal["fsdp1", "fsdp2", "zero.Init", "zero3"]
+ShardFaultKind: TypeAlias = Literal["ungathered", "dtypes", "frozen", "stale-optimizer", "idle-experts"]
 Dtype: TypeAlias = Literal["fp32", "fp16", "bf16"]
 Loader: TypeAlias = Literal["deepspeed", "zero.Init", "trainer", "accelerate", "lightning", "unknown"]
 
@@ -52,6 +55,25 @@ class Save:
     """"raw" writes the parameters as they stand. "by-config" (`save_model`, `save_16bit_model`, `get_state_dict`)
     gathers them only if the config says so."""
     function: str = ""
+    shards: Fact[Sharder] | None = None
+    """Set where FSDP holds part of what is written on the other ranks. The reasons say what shards it."""
+
+
+@dataclass(frozen=True)
+class ShardFault:
+    """Something is done with sharded parameters that their sharding does not allow."""
+
+    kind: ShardFaultKind
+    """They are used while nothing has gathered them; one unit holds two dtypes, or frozen beside trainable weights;
+    an optimizer steps those that sharding has replaced; or each rank gathers only the experts that its tokens chose."""
+    sharder: Sharder
+    applies: Fact[bool]
+    sharded: tuple[Reason, ...] = ()
+    """The lines that shard them."""
+    detail: str = ""
+    """Which weights or modules they are."""
+    changes: tuple[Change, ...] = ()
+    """The edit that would mend it, where there is a plain one."""
 
 
 @dataclass(frozen=True)

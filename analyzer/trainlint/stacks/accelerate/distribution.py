@@ -37,6 +37,7 @@ from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
 from trainlint.stacks.torch.distributed import Engine, is_distributed, is_first, rank, use_ddp, world_size
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
+from trainlint.stacks.torch.fsdp import Flattened
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, without_engine
 from trainlint.stacks.torch.optim import Optimizer, Scaler, note_optimizer, raw_owner, save_by_config, save_raw
@@ -152,11 +153,11 @@ def distribute(state: RunState, model: Value, strategy: Strategy) -> Value:
         return state.ev.for_each(strategy.fsdp, lambda settings: with_fsdp(settings, config))
 
     def with_fsdp(settings: Value, config: Value) -> Value:
-        engine = Engine(state, "accelerate.Prepared")
+        engine = (Flattened if isinstance(settings, fsdp.FsdpSettings) else Engine)(state, "accelerate.Prepared")
         engine.autocast = convert(strategy.precision, lambda dtype: dtype if dtype in HALF else None)
         state.note(keys.PRECISION, strategy.precision)
         if isinstance(settings, fsdp.FsdpSettings):
-            engine.compute = fsdp.shard(state, model, settings, strategy)
+            engine.compute = fsdp.shard(state, model, settings, strategy, engine)
         elif isinstance(config, Unknown) or isinstance(settings, Unknown):
             _distribute_somehow(state, strategy, Unknown(doubt_of(config, settings)))
             engine.autocast = engine.compute = UNKNOWN
@@ -318,6 +319,7 @@ class Accelerator(State):
         is_model = any(isinstance(option, Module) for option in options(item))
         unknown_model = item is call.args[0] and isinstance(item, Unknown) and len(call.args) > 1
         if is_model and state[keys.DRIVER].truth():
+            item.escape(self.ev)
             engine = Engine(state, "accelerate.Prepared")
             is_plain = is_none(self.strategy.deepspeed) and is_none(self.strategy.fsdp)
             engine.autocast = self._autocast if is_plain else UNKNOWN

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from trainlint.model import Reason
+from trainlint.model import Reason, SetValue
 from trainlint.script.containers import List, get_or_none
 from trainlint.script.convert import from_node
 from trainlint.script.evaluator import Evaluator
@@ -13,6 +14,7 @@ from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    TRUE,
     UNKNOWN,
     Const,
     Items,
@@ -26,14 +28,15 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, by_default, citing, convert, pick, test
+from trainlint.stacks.core.logic import all_of, by_default, citing, convert, negation, pick, test
 from trainlint.stacks.core.state import Modelled, RunState
+from trainlint.stacks.torch import units
 from trainlint.stacks.torch.checkpoint import UNSEEN
-from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
+from trainlint.stacks.torch.distributed import Engine
 from trainlint.stacks.torch.dtypes import HALF, DType
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.step import ADAPTER
-from trainlint.stacks.torch.wrappers import is_stock_layer, share_root_unit, wrap_layers
+from trainlint.stacks.torch.wrappers import PEFT_WRAP_POLICY, Choice, named_classes, with_adapters, wrap_layers
 
 if TYPE_CHECKING:
     from trainlint.stacks.accelerate.distribution import Strategy
@@ -53,6 +56,8 @@ class FsdpSettings(Value):
     launcher: FsdpSettings | None = None
     """The launcher's settings, which a trainer's own add to."""
     auto_wraps: bool = True
+    modes: tuple[str, ...] = ()
+    """The words of a trainer's `fsdp`."""
 
     @staticmethod
     def of_launch(state: RunState) -> FsdpSettings:
@@ -77,7 +82,7 @@ class Plugin(Modelled):
         self.state.note(_PLUGIN_FIELD.of(name), value)
 
 
-def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strategy) -> Value:
+def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strategy, engine: Engine) -> Value:
     """Note what FSDP does to the run, and give the dtype that it computes in."""
     version = each(settings.get("version"), lambda given: settings.default_version if is_none(given) else given)
     sharding = citing(convert(version, lambda number: "fsdp2" if str(number) == "2" else "fsdp1"), *settings.chosen)
@@ -93,6 +98,11 @@ def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strat
         keys.FSDP_WRAPS_ADAPTERS, pick(state.since("transformers", "4.39"), wraps, FALSE) if by_trainer else UNKNOWN
     )
     _apply_changes(state)
+    classes = constant(state[keys.FSDP_WRAP_CLASSES]) or _unsplit_classes(state, model)
+    if isinstance(sharding, Const) and (wrapping := _wrapping(settings, sharding, classes)):
+        if by_trainer and state.since("transformers", "4.39").truth() is not False:
+            wrapping = wrapping._replace(is_unit=with_adapters(named_classes(classes)), by_size=False)
+        units.shard(state, model, wrapping, engine if sharding.value == "fsdp1" else None)
     upcasts = all_of(state.since("accelerate", "0.30"), test(compute, bool))
     master = by_default(DType.fp32, "accelerate upcasts the trainable weights under FSDP's mixed precision")
     for parameter in (parameter for module in modules for parameter in module.parameters()):
@@ -100,14 +110,64 @@ def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strat
             parameter.cast(pick(upcasts, master, parameter["dtype"]))
     checkpoints = state.get(_PLUGIN_FIELD.of("activation_checkpointing"), settings.switch("activation_checkpointing"))
     state.note(keys.FSDP_ACTIVATION_CHECKPOINTING, checkpoints)
-    classes = constant(state[keys.FSDP_WRAP_CLASSES]) or _unsplit_classes(state, model)
-    if constant(sharding) != "fsdp2" and not by_trainer:
-        share_root_unit(state, model, lambda module: Const(is_stock_layer(module) or module.class_name in classes))
     if checkpoints.truth():
         wrap_layers(state, model, checkpoints, classes)
     elif checkpoints.truth() is None:
         state.note(UNSEEN, checkpoints)
     return compute
+
+
+def _wrapping(settings: FsdpSettings, sharding: Const, classes: Sequence[str]) -> units.Wrapping | None:
+    """None where some of the weights may be left out. Read in accelerate 0.19 to 1.16."""
+    state = settings.state
+    changed = set(state.subjects(_PLUGIN_FIELD))
+    if not is_none(settings.get("ignored_modules")) or "ignored_modules" in changed:
+        return None
+    reasons = tuple(Reason("FSDP shards the model", reason.span) for reason in sharding.reasons if reason.span)
+    blocks = named_classes(classes if all(isinstance(name, str) for name in classes) else None)
+    if sharding.value == "fsdp2":
+        # From 1.14 it also shards the embedding and the head by themselves. It repoints the optimizer.
+        is_older = state.since("accelerate", "1.14").truth() is False
+        return units.Wrapping("fsdp2", reasons, blocks, shards=Const(is_older), repoints=TRUE)
+    policy, size = str(constant(settings.get("auto_wrap_policy"))).upper(), settings.get("min_num_params")
+    by_size = policy == "SIZE_BASED_WRAP" or (bool(settings.modes) and size.truth() is not False)
+    is_whole = not settings.auto_wraps or (policy == "NO_WRAP" and not settings.modes)
+    is_unit: Choice = (lambda _: FALSE) if is_whole else (lambda _: UNKNOWN) if by_size else blocks
+    if state[_PLUGIN_FIELD.of("auto_wrap_policy")] == PEFT_WRAP_POLICY:
+        is_unit, by_size = with_adapters(blocks), False
+    elif changed & {"auto_wrap_policy", "transformer_cls_names_to_wrap", "min_num_params"} or state.framework not in (
+        None,
+        "trl",
+    ):
+        is_unit, by_size = (lambda _: UNKNOWN), False
+    strategies = [
+        *settings.modes,
+        *(str(constant(settings.get(key))) for key in ("sharding_strategy", "reshard_after_forward")),
+    ]
+    shards = Const({"no_shard", "3"}.isdisjoint(map(str.lower, strategies)) and "sharding_strategy" not in changed)
+    keeps = state.get(_PLUGIN_FIELD.of("use_orig_params"), _keeps_parameters(settings))
+    edit = (SetValue(keeps.literal, True),) if isinstance(keeps, Const) and keeps.literal else ()
+    repoints = negation(state.since("accelerate", "0.25"))
+    return units.Wrapping(
+        "fsdp1",
+        reasons,
+        is_unit,
+        by_size and not is_whole and units.is_large(size),
+        shards,
+        keeps,
+        edit,
+        repoints=repoints,
+    )
+
+
+def _keeps_parameters(settings: FsdpSettings) -> Value:
+    """A trainer's own `fsdp` overrides the launcher's setting, with its default if need be."""
+    own = replace(settings, launcher=None)
+    if not is_none(own.get("use_orig_params")):
+        return own.switch("use_orig_params")
+    library, release = ("transformers", "4.36") if settings.modes else ("accelerate", "0.25")
+    is_older = settings.state.since(library, release).truth() is False
+    return settings.state.default(False, library, "off by default") if is_older and not settings.launcher else UNKNOWN
 
 
 def _unsplit_classes(state: RunState, model: Value) -> list[str]:

@@ -28,7 +28,7 @@ from trainlint.stacks.torch.wrappers import FORWARDS_ATTRIBUTES
 
 SHARES_HOOK = Key("a wrapper's first call runs the backward hook of the module inside it", bool)
 _CONFIGURED = Key("`deepspeed.checkpointing.configure` has been called", bool)
-_HAS_LEAVES = Key("some modules are hooked as a whole, without their children", bool)
+HAS_LEAVES = Key("some modules are hooked as a whole, without their children", bool)
 _HAS_RUN = Hidden("the module has run since DeepSpeed hooked it")
 _MAY_CONFIGURE = ("lightning", "pytorch_lightning", "megatron", "sat")
 
@@ -67,13 +67,13 @@ def _is_configured(state: RunState, call: Call, name: str) -> Value:
 
 @library.function(r"^deepspeed\.(.*\.)?set_z3_leaf_module\w*$")
 def _set_leaves(state: RunState, call: Call, name: str) -> Value:
-    state.note(_HAS_LEAVES, TRUE)
+    state.note(HAS_LEAVES, TRUE)
     return UNKNOWN
 
 
 def hook_wrappers(state: RunState, model: Value, leaves: Value) -> None:
     """`leaves` is the config's own list of leaf modules."""
-    if any_of((state[_HAS_LEAVES], leaves)).truth() is not False:
+    if any_of((state[HAS_LEAVES], leaves)).truth() is not False:
         return
     for root in (option for option in options(model) if isinstance(option, Module)):
         for module in root.modules():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainlint.model import Fact, Refusal
+from trainlint.model import Fact, Reason, Refusal
 from trainlint.script.containers import Dict
 from trainlint.script.objects import Instance
 from trainlint.script.stdlib.argparse import Declared, Parser
@@ -26,8 +26,9 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, convert, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
-from trainlint.stacks.deepspeed import zero
+from trainlint.stacks.deepspeed import partitions, zero
 from trainlint.stacks.deepspeed.checkpointing import hook_wrappers
+from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.distributed import Engine, forget_ranks, rank, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
@@ -84,6 +85,7 @@ def start_engine(state: RunState, model: Value, config: zero.Config, precision: 
     if any(config.get(block, "enabled").truth() for block in ("torch_autocast", "amp")):
         engine.autocast = Unknown("the DeepSpeed config turns autocast on")
     engine.wrap_in_place(model)
+    partitions.hook(state, model, config)
     hook_wrappers(state, model, config.get("zero_optimization", "leaf_module"))
     describe(state, model)
     return engine
@@ -116,6 +118,7 @@ def _initialize(state: RunState, call: Call, name: str) -> Value:
     source = each(direct, lambda value: from_args if is_none(value) else value)
     if lent := _lent_config(state, source):
         engine: Value = DeepSpeedEngine(state, "deepspeed.DeepSpeedEngine").wrap(model)
+        model.escape(ev)
         if not lent.from_accelerate and state[keys.DRIVER] is MISSING:
             state.note(keys.DRIVER, Unknown("DeepSpeed is started with a config that transformers has filled in"))
             state.note(keys.SHARDING, lent.sharding)
@@ -175,6 +178,8 @@ def _zero_init(state: RunState, call: Call, name: str) -> Value:
     stated = call.get(None, "dtype")
     dtype = stated if not is_none(stated) else config.precision if isinstance(config, zero.Config) else UNKNOWN
     state.note(keys.SHARD_DTYPE, dtype)
+    reason = Reason("`zero.Init` partitions the weights as they are made", call.span)
+    state.note(shards.INIT, shards.Unit(state, "zero.Init", (reason,)))
     return Setting(PARTITIONING, dtype)
 
 

@@ -34,6 +34,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import by_default, citing, doubted, pick, test, truthy
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.dtypes import DType
 
 KNOWN_TO_TRANSFORMERS = Key[object]("the DeepSpeed config that transformers consults while loading")
@@ -190,4 +191,12 @@ def partition_on_load(state: RunState, partitions: Value) -> Value:
     state.ev.for_each(state[KNOWN_TO_TRANSFORMERS], load)
     dtype = configs[0].precision if len(configs) == 1 else UNKNOWN
     state.note(keys.SHARD_DTYPE, dtype)
+    stages = (reason.span for reason in reasons_of(*(config.sharding for config in configs))[:2])
+    reasons = tuple(
+        Reason("under this ZeRO-3 config, transformers partitions each model as it loads", at) for at in stages
+    )
+    kept = (
+        TRUE if configs[0].filled else doubted(TRUE, "transformers forgets an `HfDeepSpeedConfig` that nothing holds")
+    )
+    state.note(shards.INIT, shards.Unit(state, "zero.Init", reasons, kept))
     return dtype

@@ -27,10 +27,10 @@ from trainlint.stacks.core.logic import all_of, by_default, negation, or_if_none
 from trainlint.stacks.core.state import Loaded, RunState, library
 from trainlint.stacks.peft.adapters import adapter_config, add_adapter
 from trainlint.stacks.peft.checks import check_saved_adapter
-from trainlint.stacks.torch.distributed import PEFT_WRAP_POLICY
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modules import Module, Wrapper, without_engine
 from trainlint.stacks.torch.optim import save_pretrained
+from trainlint.stacks.torch.wrappers import PEFT_WRAP_POLICY
 from trainlint.stacks.transformers import checkpointing
 from trainlint.stacks.transformers.pretrained import Pretrained
 from trainlint.stacks.transformers.trainer_checks import WITHOUT_ADAPTER

@@ -27,6 +27,7 @@ from trainlint.model import (
     RejectedArgument,
     Run,
     Save,
+    ShardFault,
     Step,
 )
 from trainlint.script.convert import to_fact
@@ -129,7 +130,7 @@ def _public(state: RunState, event: Event[Any]) -> object:
             return FlashUse(what.span, reached, state.fact(GETS_FP32.of(what.span)))
         case RejectedArgument():
             return replace(what, rejected=_given(what.rejected, reached))
-        case Refusal():
+        case Refusal() | ShardFault():
             return replace(what, applies=_given(what.applies, reached))
         case DeepSpeedConfig():
             return replace(what, used=_given(what.used, reached))

@@ -82,6 +82,7 @@ def _use(state: RunState, use: Use, reached: Fact[bool]) -> CheckpointUse:
         use.mode.changes(True),
         use.mode.changes(False),
         use.mode.keys[-1] if use.mode.keys else "use_reentrant",
+        flag(checkpoint.SHARES_GRAPH),
     )
 
 

@@ -51,6 +51,8 @@ HIDDEN_INPUTS = Key("the inputs that need a gradient are inside containers", boo
 HIDDEN_OUTPUTS = Key("its outputs are inside containers", bool)
 CACHE = Key("its blocks write a KV cache", bool)
 RECAST_INPUTS = Key("an FSDP2 unit inside it casts float32 inputs", bool)
+SHARES_GRAPH = Key("two of its blocks use one computed tensor that is no input of theirs", bool)
+_CAPTURED = Key("a block has used this tensor, and it was no input of that block", bool)
 
 _NON_REENTRANT_ONLY = ("debug", "context_fn")
 TORCH_KEYWORDS = (
@@ -101,6 +103,8 @@ class Block(Value):
     modules: list[Module] = field(default_factory=list)
     touched: list[Parameter] = field(default_factory=list)
     """The parameters that its code uses directly."""
+    given: list[Value] = field(default_factory=list)
+    """The arguments of its modules."""
     depth: int = 0
     outermost_call: Value = MISSING
     """Tells apart two forward passes of the model."""
@@ -139,6 +143,8 @@ def run_block(state: RunState, use: Use, function: Value, call: Call, active: Va
         state.note(LAST_PASSAGE.of(module), block)
     direct = any_of([*map(grad_of, arguments), *([UNKNOWN] if call.more_args else [])])
     trainable = _describe(state, block, direct, arguments)
+    if direct.truth() and not call.more_args:
+        _note_captures(state, block, arguments)
     state.flag(HIDDEN_OUTPUTS.of(use), each(output, lambda result: _hides_tensors(state, result, call)))
     return _through(output, block, pick(use.mode.reentrant, direct, any_of((direct, trainable))))
 
@@ -160,6 +166,15 @@ def _describe(state: RunState, block: Block, direct: Value, arguments: list[Valu
     state.flag(HIDDEN_INPUTS.of(use), all_of(nested, negation(direct)))
     state.flag(STARVED.of(use), _reasons_of_first(_lacks_grad(direct, arguments), trainable, negation(nested)))
     return trainable
+
+
+def _note_captures(state: RunState, block: Block, arguments: list[Value]) -> None:
+    """A reentrant block's backward pass stops at its inputs, but goes on into the graph of any other tensor."""
+    older = {one for one in block.given if type(one) is Tensor and one.born < block.began and one.grad.truth()}
+    for tensor in older.difference(*map(tensors_in, arguments)):
+        if any(isinstance(source, Parameter) and source.grad.truth() for source in tensor.history):
+            state.flag(SHARES_GRAPH.of(block.use), state.get(_CAPTURED.of(tensor)))
+            state.note(_CAPTURED.of(tensor), TRUE)
 
 
 def _reasons_of_first(cause: Value, *conditions: Value) -> Value:

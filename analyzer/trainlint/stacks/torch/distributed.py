@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
-from trainlint.model import Cause, Doubt, Reason
+from trainlint.model import Cause, Doubt
 from trainlint.model.launch import RANK_VARIABLES
-from trainlint.script.containers import List
 from trainlint.script.convert import from_fact
-from trainlint.script.evaluator import Evaluator
-from trainlint.script.functions import Partial
-from trainlint.script.objects import Record
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -22,7 +17,6 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
-    External,
     Items,
     Native,
     Unknown,
@@ -33,19 +27,15 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, by_default, citing, doubted, pick, test, truthy
+from trainlint.stacks.core.logic import by_default, doubted, test, truthy
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch import checkpoint
-from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, DType
+from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE
 from trainlint.stacks.torch.modules import AROUND, Module, Wrapper
-from trainlint.stacks.torch.tensors import Tensor, dtype_of, open_block
-from trainlint.stacks.torch.wrappers import chosen_by, share_root_unit
 
 BYPASSES_DDP = Key("the model is wrapped, but no forward pass has gone through the wrapper", bool)
 _SPAWNED = Key("the script has started processes of its own", bool)
 _SPAWNED_COUNT = Key("how many it has started", int)
 _NO_LAUNCH = Doubt("no launch command was found", Cause.SURROUNDINGS)
-PEFT_WRAP_POLICY = External("peft.fsdp_auto_wrap_policy")
 
 
 def rank(state: RunState, is_local: bool = False) -> Const:
@@ -195,79 +185,4 @@ def _data_parallel(state: RunState, call: Call, name: str) -> Value:
 
 @library.function("torch:convert_sync_batchnorm")
 def _same_model(state: RunState, call: Call, name: str) -> Value:
-    return call.get(0, "module")
-
-
-@library.function("torch:MixedPrecision", "torch:MixedPrecisionPolicy")
-def _policy(state: RunState, call: Call, name: str) -> Value:
-    policy = Record(state.ev, name)
-    policy.slots.update(param_dtype=call.get(0, "param_dtype"), output_dtype=call.get(None, "output_dtype"))
-    return policy
-
-
-def _policy_field(state: RunState, policy: Value, name: str) -> Value:
-    return each(policy, lambda option: NONE if is_none(option) else state.ev.attribute(option, name))
-
-
-@library.function("torch:FullyShardedDataParallel")
-def _fsdp1(state: RunState, call: Call, name: str) -> Value:
-    engine = Engine(state, name)
-    engine.compute = _policy_field(state, call.get(None, "mixed_precision"), "param_dtype")
-    policy = call.get(None, "auto_wrap_policy")
-    state.note(keys.SHARDING, state.here("fsdp1", "the model is wrapped in FSDP", call.span))
-    state.note(keys.FSDP_PARAM_DTYPE, engine.compute)
-    state.note(keys.FSDP_WRAPS_ADAPTERS, each(policy, lambda option: _wraps_adapters(state, option, call)))
-    if policy != PEFT_WRAP_POLICY:
-        share_root_unit(
-            state, call.get(0, "module"), (lambda _: FALSE) if is_none(policy) else chosen_by(state, policy)
-        )
-    return engine.wrap(call.get(0, "module"))
-
-
-def _wraps_adapters(state: RunState, policy: Value, call: Call) -> Value:
-    if policy == PEFT_WRAP_POLICY:
-        return state.here(True, "peft's wrap policy makes each adapter a unit", call.span)
-    function = policy.function if isinstance(policy, Partial) else policy
-    by_layer = isinstance(function, External) and function.name.endswith("transformer_auto_wrap_policy")
-    return FALSE if by_layer or is_none(policy) else UNKNOWN
-
-
-@dataclass(slots=True, eq=False)
-class _Unit(Value):
-    """What FSDP2 does around a sharded module's forward pass."""
-
-    state: RunState
-    compute: Value
-    output: Value
-
-    def invoke(self, ev: Evaluator, call: Call) -> Value:
-        module, *arguments = call.args
-        assert isinstance(module, Module)
-        casts = test(self.compute, lambda dtype: dtype in HALF)
-        block = open_block(self.state)
-        if block and module in block.modules and arguments:
-            is_fp32 = test(dtype_of(arguments[0]), lambda dtype: dtype is DType.fp32)
-            self.state.flag(checkpoint.RECAST_INPUTS.of(block.use), all_of(is_fp32, casts))
-        arguments = [_recast(argument, pick(casts, self.compute, NONE)) for argument in arguments]
-        with ev.within(COMPUTE, pick(casts, self.compute, ev.contexts[COMPUTE])):
-            return _recast(module.forward(call.with_args(arguments)), self.output)
-
-
-def _recast(value: Value, dtype: Value) -> Value:
-    if not isinstance(value, Tensor) or is_none(dtype) or test(value.dtype, lambda d: d is DType.integer).truth():
-        return value
-    return value.like(each(dtype, lambda option: value.dtype if is_none(option) else option))
-
-
-@library.function("torch:fully_shard")
-def _fsdp2(state: RunState, call: Call, name: str) -> Value:
-    policy, reason = call.get(None, "mp_policy"), Reason("FSDP2 shards this module", call.span)
-    compute = citing(_policy_field(state, policy, "param_dtype"), reason)
-    state.note(keys.SHARDING, Const("fsdp2", (reason,)))
-    state.note(keys.FSDP_PARAM_DTYPE, compute)
-    state.note(keys.FSDP_WRAPS_ADAPTERS, FALSE)
-    given = call.get(0, "module")
-    for module in state.ev.elements(given).items if isinstance(given, List) else options(given):
-        if isinstance(module, Module):
-            state.ev.write(module, AROUND, _Unit(state, compute, _policy_field(state, policy, "output_dtype")))
     return call.get(0, "module")

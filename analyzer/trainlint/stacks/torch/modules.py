@@ -8,7 +8,7 @@ from functools import partial
 from trainlint.model import Cause, Doubt, Step
 from trainlint.script.containers import Dict, List, perhaps
 from trainlint.script.evaluator import Evaluator
-from trainlint.script.functions import Partial
+from trainlint.script.functions import Decorated, Partial
 from trainlint.script.values import (
     MISSING,
     NONE,
@@ -37,6 +37,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import any_of, citing, doubted, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
+from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.dtypes import DEPTH, FLOAT, FORWARD
 from trainlint.stacks.torch.tensors import (
     NUMBER,
@@ -53,6 +54,7 @@ PRE_HOOKS = Hidden("a module's forward pre-hooks")
 HOOKS = Hidden("forward hooks")
 OUTPUT_NEEDS_GRAD = Hidden("enable_input_require_grads has hooked this module")
 AROUND = Hidden("what a sharding engine does around the forward pass")
+SHARDED = Hidden("the module is part of a model that FSDP or `zero.Init` has sharded")
 PART_FROZEN = Hidden("a part that we cannot name was frozen")
 BUILT = Key("the script itself has built this module of its own", bool)
 CALLED = Key("the script itself has called this module", bool)
@@ -61,6 +63,7 @@ _MODULE_METHODS = frozenset({"buffers", "named_buffers"})
 MAX_FORWARD_STEPS = 40_000
 BODY_NAMES = ("model", "language_model", "llm", "transformer")
 """What architectures call the part that holds their decoder."""
+_AFFINE = ("affine", "elementwise_affine")
 _CASTS = ("to", "type", "half", "float", "bfloat16", "double")
 
 
@@ -75,7 +78,14 @@ class Module(Modelled):
         if self.cls and not self.ev.sampling_layers:
             self.state.note(BUILT.of(self), TRUE)
         with self.ev.sampled_layers():
-            return super().construct(call)
+            super().construct(call)
+        if not self.cls and any(call.get(None, name, TRUE).truth() is False for name in _AFFINE):
+            self.slots.pop("weight", None)
+        if not self.ev.sampling_layers and isinstance(unit := self.state[shards.INIT], shards.Unit):
+            for module in self.modules():
+                for weight in (one for _, one in module.own_parameters() if one.partitioned and one.born > self.born):
+                    module.slots[SHARDED], weight.slots[shards.OWNER] = TRUE, unit
+        return self
 
     def call___init__(self, call: Call) -> None:
         pass
@@ -138,7 +148,7 @@ class Module(Modelled):
         state.note(CALLED.of(self), TRUE)
         lost = ev.lost_calls
         try:
-            with ev.within(FORWARD, Const(ev.handlers)):
+            with ev.within(FORWARD, Const(ev.handlers)), shards.Caller(call.site).context(ev):
                 output = ev.within_steps(MAX_FORWARD_STEPS, partial(self._run, ev, call))
         finally:
             if ev.lost_calls != lost:
@@ -154,6 +164,10 @@ class Module(Modelled):
         depth = constant(ev.contexts[DEPTH]) or 0
         if (block := open_block(self.state)) and block.depth == depth:
             block.modules.append(self)
+            block.given += (*call.args, *call.keywords.values())
+        if SHARDED in self.slots:
+            shards.gather(self)
+            shards.use(self.state, () if self.cls else [self["weight"]], by_its_layer=True)
         with ev.within(DEPTH, Const(depth + 1)), ev.sampled_layers():
             for hook in self._hooks(PRE_HOOKS):
                 changed = ev.call(hook, Call([self, Items(tuple(call.args)), Dict(call.keywords.items())]))
@@ -176,6 +190,12 @@ class Module(Modelled):
 
     def _hooks(self, kind: Hidden) -> tuple[Value, ...]:
         return self.ev.elements(self[kind]).items if kind in self.slots else ()
+
+    def defined(self, name: str, after: Value | None = None) -> Value | None:
+        found = super().defined(name, after)
+        if SHARDED in self.slots and isinstance(found, Partial | Decorated) and self.ev.contexts[DEPTH] is MISSING:
+            return Decorated(found, shards.Caller(self.ev.site))
+        return found
 
     def inherited(self, name: str, base: str) -> Value | None:
         if name in _CASTS:
@@ -200,8 +220,13 @@ class Module(Modelled):
 
     def invalidate(self, ev: Evaluator, why: str) -> None:
         ev.write(self, OPEN, Unknown(why))
+        self.escape(ev)
         for parameter in self.parameters():
             parameter.invalidate(ev, why)
+
+    def escape(self, ev: Evaluator) -> None:
+        if self.state[shards.LATEST] is not MISSING:
+            shards.hand_over(self.parameters())
 
     def copy(self) -> Value:
         return SOMETHING
@@ -224,6 +249,13 @@ class Module(Modelled):
 
     def call_zero_grad(self, call: Call) -> None:
         self.ev.step(Step.ZERO_GRAD)
+
+    def call_unshard(self, call: Call) -> Value:
+        shards.gather(self)
+        return SOMETHING
+
+    def call_set_reshard_after_backward(self, call: Call) -> None:
+        shards.hand_over(self.parameters(), "")
 
     def call_cuda(self, call: Call) -> Value:
         return self
@@ -389,6 +421,8 @@ class Part(Unknown):
         if self.method in ("register_forward_hook", "register_forward_pre_hook"):
             self.owner.state.note(keys.INPUT_HOOKED, TRUE)
             Part(self.owner)._touch("requires_grad", TRUE)
+        elif "freeze" in self.method:
+            self._touch("requires_grad", Const("unfreeze" in self.method))
         elif "checkpointing" in self.method:
             ev.call(External(f"unknown.{self.method}"), call)
         elif self.method == "requires_grad_":

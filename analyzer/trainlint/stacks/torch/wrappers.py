@@ -8,7 +8,7 @@ from functools import partial
 from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Partial
-from trainlint.script.objects import instance_of
+from trainlint.script.objects import Class, instance_of
 from trainlint.script.values import (
     FALSE,
     SOMETHING,
@@ -31,12 +31,14 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import all_of, any_of, by_default, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.checkpoint import UNSEEN, Mode, Use, refuse, run_block, verifies
-from trainlint.stacks.torch.layers import Container, Embedding
-from trainlint.stacks.torch.modules import OUTPUT_NEEDS_GRAD, Module, Wrapper
-from trainlint.stacks.torch.tensors import open_block
+from trainlint.stacks.torch.layers import Container
+from trainlint.stacks.torch.modules import Module, Wrapper
+from trainlint.stacks.torch.tensors import grad_of, open_block
 
 FORWARDS_ATTRIBUTES = Hidden("the module is, or stands for, a wrapper that looks up what it lacks in the one inside")
 Choice = Callable[[Module], Value]
+PEFT_WRAP_POLICY = External("peft.fsdp_auto_wrap_policy")
+_BLOCK_NAMES = ("Layer", "Block")
 
 
 class ActivationWrapper(Wrapper):
@@ -156,11 +158,44 @@ def _policy(state: RunState, call: Call, name: str) -> Value:
     module = call.get(0, "module")
     if "lambda" in name:
         return state.ev.call(call.get(3, "lambda_fn"), Call([module]))
-    return derived(instance_of(module, state.ev.elements(call.get(3, "transformer_layer_cls"))))
+    classes = state.ev.elements(call.get(3, "transformer_layer_cls"))
+    is_one = instance_of(module, classes)
+    if is_one is None and isinstance(module, Module) and classes.exact:
+        names = [one.name if isinstance(one, External | Class) else "" for one in classes.items]
+        return UNKNOWN if _may_be_among(module, names) else FALSE
+    return derived(is_one)
+
+
+def _may_be_among(module: Module, names: Collection[str]) -> bool:
+    """The classes of a sketch have other names in truth, but only its layers are anyone's blocks."""
+    is_sketched = not module.cls and module.base.startswith("transformers.")
+    return not is_sketched or is_stock_layer(module) or not all(name.endswith(_BLOCK_NAMES) for name in names)
+
+
+def named_classes(names: Collection[str] | None) -> Choice:
+    """As accelerate and peft look a model's classes up by name. With no `names`, the model's own list is not known."""
+
+    def chosen(module: Module) -> Value:
+        if not names:
+            return TRUE if is_stock_layer(module) else UNKNOWN if module.cls else FALSE
+        if module.class_name in names or (is_stock_layer(module) and any(n.endswith(_BLOCK_NAMES) for n in names)):
+            return TRUE
+        if module.cls:
+            return Const(any(getattr(base, "name", "").rpartition(".")[2] in names for base in module.cls.mro))
+        return UNKNOWN if not module.base.startswith(("torch.", "peft.")) and _may_be_among(module, names) else FALSE
+
+    return chosen
+
+
+def with_adapters(blocks: Choice) -> Choice:
+    """peft's policy also makes a unit of each layer that trains and has no module inside it."""
+    return lambda module: any_of((blocks(module), FALSE if module.modules()[1:] else grad_of(module["weight"])))
 
 
 def chosen_by(state: RunState, policy: Value) -> Choice:
     """Whether one of FSDP's `auto_wrap_policy` values wraps a module."""
+    if policy == PEFT_WRAP_POLICY:
+        return with_adapters(named_classes(None))
     fixed = {"recurse": FALSE, "nonwrapped_numel": SOMETHING}
     return lambda module: truthy(state.ev.call(policy, Call([], {"module": module, **fixed})))
 
@@ -227,15 +262,3 @@ def _replace_modules(state: RunState, model: Value, chosen: Choice, wrap: Callab
                     ev.write(holder, name, new)
 
     ev.for_each(model, visit)
-
-
-def share_root_unit(state: RunState, model: Value, is_unit: Choice) -> None:
-    """FSDP1 flattens the weights outside its units into one, which needs a gradient if any of them does."""
-    for root in (option for option in options(model) if isinstance(option, Module)):
-        modules = root.modules()
-        frozen = [m for m in modules if isinstance(m, Embedding) and not any_of(p.grad for p in m.parameters()).truth()]
-        units = [module for module in modules[1:] if is_unit(module).truth()] if frozen else modules
-        apart = {inner for unit in units for inner in unit.modules()}
-        trains = any_of(p.grad for module in modules if module not in apart for _, p in module.own_parameters())
-        for embedding in (module for module in frozen if module not in apart and trains.truth() is not False):
-            state.ev.write(embedding, OUTPUT_NEEDS_GRAD, any_of((embedding[OUTPUT_NEEDS_GRAD], trains)))

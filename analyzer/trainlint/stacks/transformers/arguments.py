@@ -272,7 +272,9 @@ class TrainingArguments(ArgumentsObject):
             block = Dict([("transformer_layer_cls_to_wrap", legacy)])
         words = [word for item in self.ev.elements(own).items for word in str(constant(item)).split()]
         auto_wraps = inherited is not None or not words or "auto_wrap" in words
-        settings = fsdp.FsdpSettings(state, block, chosen, Const(1) if inherited else version, inherited, auto_wraps)
+        settings = fsdp.FsdpSettings(
+            state, block, chosen, Const(1) if inherited else version, inherited, auto_wraps, tuple(words)
+        )
         return each(own, lambda option: {True: settings, False: launcher, None: option}[option.truth()])
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:

@@ -6,6 +6,7 @@ import re
 from functools import partial
 
 from trainlint.knowledge.architectures import model_type_of_class
+from trainlint.knowledge.tables import coverage, load
 from trainlint.script.containers import List
 from trainlint.script.objects import Instance, Slot
 from trainlint.script.values import (
@@ -24,6 +25,7 @@ from trainlint.script.values import (
     Native,
     Unknown,
     Value,
+    constant,
     is_none,
     join,
     present,
@@ -42,6 +44,7 @@ from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, data_tenso
 from trainlint.stacks.transformers import catalogue, checkpointing, switching
 from trainlint.stacks.transformers.sketch import Architecture, depth_of
 from trainlint.stacks.transformers.stock import (
+    ENCODED,
     DecoderLayer,
     StockPart,
     build_body,
@@ -55,6 +58,7 @@ OWN_ADAPTER = Hidden("an adapter was added through transformers' own peft integr
 
 _TASK = re.compile(r"(For[A-Z]\w+|LMHeadModel|Model)$")
 MODEL_CLASS = r"(transformers|modelscope)\.(.*\.)?[A-Z]\w*(For[A-Z]\w+|Model)"
+_SEQ2SEQ = ("ForConditionalGeneration", "ForSpeechSeq2Seq")
 _NOT_MODELS = ("DataCollator", "PeftModel")
 
 
@@ -121,11 +125,24 @@ class Pretrained(StockPart):
         body = self._body()
         if not body:
             return UNKNOWN
-        hidden = self.ev.item(self.ev.call(body, call.with_args(call.args)), Const(0))
+        hidden = self.ev.item(self.ev.call(body, self._with_encoder_output(call, body)), Const(0))
         head = next((child for name, child in self.children() if is_head(name, child)), UNKNOWN)
         logits = self.ev.call(head, Call([hidden]))
         loss = result_of(self.state, UNKNOWN, [logits])
         return output_of(self.state, loss=NONE if is_none(call.get(None, "labels")) else loss, logits=logits)
+
+    def _with_encoder_output(self, call: Call, body: Module) -> Call:
+        """Some decoders hand it to their checkpointed layers by keyword. The sketch has no encoder to freeze."""
+        if body[switching.FLAG].truth() and self.base.endswith(_SEQ2SEQ):
+            timeline = load("model_traits")["passes the encoder's output by keyword"].get(constant(self.stock_type))
+            covered = coverage("model_traits", self.ev.process.versions["transformers"])
+            weights = self.parameters()
+            if timeline and all(covered.values(timeline)) and all(one.grad.truth() for one in weights):
+                encoded = Tensor(self.state, UNKNOWN, TRUE, frozenset(weights))
+                return Call(
+                    call.args, {**call.keywords, ENCODED: encoded}, call.site, call.more_args, call.more_keywords
+                )
+        return call.with_args(call.args)
 
     def call_generate(self, call: Call) -> Value:
         with self.ev.within(NO_GRAD, TRUE):

@@ -7,6 +7,7 @@ from functools import partial
 from trainlint.knowledge.architectures import model_type_of_class
 from trainlint.model import Cause, Doubt
 from trainlint.script.evaluator import Evaluator
+from trainlint.script.functions import Partial
 from trainlint.script.objects import Record
 from trainlint.script.values import (
     FALSE,
@@ -41,6 +42,8 @@ from trainlint.stacks.transformers.config import use_cache
 from trainlint.stacks.transformers.sketch import Architecture, new_layer
 from trainlint.stacks.transformers.switching import FLAG, CheckpointingLayer, function_of
 
+ENCODED = " encoder_hidden_states"
+"""The keyword by which a sketch's layers get an encoder's output. The space keeps a script from passing it."""
 _OWN_CLASSES = ("Attention", "DecoderLayer", "MLP")
 
 
@@ -203,13 +206,15 @@ def run_body(body: Module, architecture: Architecture, call: Call) -> Value:
     ev, names = body.ev, architecture.names
     cache = each(call.keywords.get("use_cache", NONE), lambda v: use_cache(architecture.config) if is_none(v) else v)
     hidden = _embed(body, architecture, call)
+    shared = {ENCODED: call.keywords[ENCODED]} if ENCODED in call.keywords else {}
 
     def through_layers(function: Value | None) -> Value:
         current: Value = hidden
         for layer in map(present, ev.elements(_at(body, names["layers"])).items):
-            output = (
-                ev.call(function, Call([layer, current])) if function else ev.call(layer, Call([current], keywords))
-            )
+            if function:
+                output = ev.call(function, Call([Partial(layer, Call([], shared)) if shared else layer, current]))
+            else:
+                output = ev.call(layer, Call([current], keywords | shared))
             # A patched layer may return a tuple that starts with the hidden state.
             current = each(output, lambda result: ev.item(result, Const(0)) if isinstance(result, Items) else result)
         return current

@@ -86,6 +86,9 @@ class Trainer(Modelled):
             call.more_keywords or (len(call.args) > len(order)),
         )
         self.span = call.span
+        for one in self.given.keywords.values():
+            if any(isinstance(option, Module) for option in options(one)):
+                one.escape(self.ev)  # It gives an engine to each model that it takes.
         self.store({overrides.ACCEPTS_LOSS_KWARGS: overrides.BY_THE_MODEL})
         given = self.given.keywords.get("args", UNKNOWN if self.given.more_keywords else NONE)
         self.store({"args": each(given, lambda args: self.default_arguments() if is_none(args) else args)})
@@ -176,6 +179,8 @@ class Trainer(Modelled):
             "trainer", args.precision, args.deepspeed, args.fsdp, find_unused, static_graph
         )
         engine = distribution.distribute(state, model, strategy)
+        if constant(state[keys.SHARDING]) == "fsdp1":
+            self.store({"model": (model := engine)})
         ev.call_method(engine, "train", Call())
         self._tell_callbacks(model, ("on_train_begin", "on_epoch_begin", "on_step_begin"))
         self._try_own_functions(args)

@@ -1,0 +1,162 @@
+"""Who shards each parameter, and whether anything has gathered it by the time that it is used.
+
+Run on two CPU ranks with torch 2.13.0 and DeepSpeed 0.19.2.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from trainlint.model import Change, Reason, Sharder, ShardFault, Step
+from trainlint.model.sharding import ShardFaultKind
+from trainlint.script.convert import to_fact
+from trainlint.script.evaluator import Evaluator
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    TRUE,
+    Const,
+    Hidden,
+    Obj,
+    Site,
+    Value,
+    constant,
+    now,
+    options,
+    or_else,
+    reasons_of,
+)
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.copies import code_has
+from trainlint.stacks.core.keys import Key
+from trainlint.stacks.core.logic import all_of, doubted
+from trainlint.stacks.core.state import RunState
+from trainlint.stacks.torch.dtypes import DEPTH, NO_GRAD
+
+OWNER = Hidden("the `Unit` that shards this parameter")
+REPLACED = Hidden("when sharding put another parameter in this one's place")
+GATHERS = Hidden("the `Unit` that a call of this module gathers")
+GATHERED = Hidden("inside a block that gathers sharded weights")
+LATEST = Key[object]("the `Unit` that was made last")
+INIT = Key[object]("the `Unit` of the parameters that are made under `zero.Init`")
+
+_CALLER = Hidden("the `Caller`")
+_BARE = Hidden("whether its weights are certainly unusable between two calls")
+_ENTERED = Hidden("when it was last gathered; infinite where no backward pass will shard it again")
+_SWITCHES_INIT = r"init_context|_hf_deepspeed_config_weak_ref|set_zero3_state|\.__exit__\(|ExitStack"
+"""The ways to end `zero.Init`, or to lift it for one load, that are not followed."""
+_FOR_GOOD = float("inf")
+
+
+class Unit(Obj):
+    """Parameters that are sharded, and gathered, together."""
+
+    def __init__(self, state: RunState, sharder: Sharder, reasons: tuple[Reason, ...], is_bare: Value = TRUE) -> None:
+        super().__init__()
+        self.state, self.sharder, self.reasons = state, sharder, reasons
+        self.slots[_BARE] = is_bare
+        self.weights: list[Obj] = []
+        state.note(LATEST, self)
+
+    def take(self, weights: Iterable[Obj]) -> None:
+        self.weights = list(weights)
+        for weight in self.weights:
+            self.state.ev.write(weight, OWNER, self)
+
+    def enter(self) -> None:
+        """FSDP leaves its root gathered after a forward pass, until the backward pass that follows."""
+        ev = self.state.ev
+        stays = ev.contexts[NO_GRAD].truth() is not False
+        stays = stays or not any(weight["requires_grad"].truth() for weight in self.weights)
+        ev.write(self, _ENTERED, Const(_FOR_GOOD if stays else now()))
+
+    def trust(self, why: str = "") -> None:
+        """Something may gather it, for this reason. With none, it is taken to."""
+        if self[_BARE].truth() is not False:
+            self.state.ev.write(self, _BARE, doubted(self[_BARE], why) if why else FALSE)
+
+    @property
+    def is_bare(self) -> Value:
+        state, ev = self.state, self.state.ev
+        resharded = min(constant(time) or 0 for time in options(ev.latest[Step.BACKWARD]))
+        if any((constant(time) or -1) > resharded for time in options(self[_ENTERED])):
+            return FALSE
+        if any(option.truth() is not False for option in options(ev.contexts[GATHERED])):
+            return FALSE
+        if self.sharder == "zero.Init":
+            return FALSE if self[_BARE].truth() is False or code_has(ev, _SWITCHES_INIT) else self[_BARE]
+        if state[keys.TRAINS] is MISSING:
+            return self[_BARE]
+        if self.sharder == "zero3":
+            return all_of(self[_BARE], doubted(TRUE, "a small weight stays whole once it has been used"))
+        is_trainer = constant(state[keys.DRIVER]) == "trainer" and ev.latest[Step.OPTIMIZE] is not MISSING
+        return all_of(self[_BARE], doubted(TRUE, "an evaluation may have left it whole") if is_trainer else TRUE)
+
+
+class Caller(Value):
+    """Holds the line that first called into a model, which is the one to change."""
+
+    def __init__(self, site: Site | None) -> None:
+        self.site = site
+
+    def context(self, ev: Evaluator) -> AbstractContextManager[object]:
+        return ev.within(_CALLER, self) if self.site and ev.contexts[_CALLER] is MISSING else nullcontext()
+
+
+def gather(module: Obj) -> None:
+    for unit in options(module[GATHERS]):
+        if isinstance(unit, Unit):
+            unit.enter()
+
+
+def use(state: RunState, weights: Iterable[Value], by_its_layer: bool) -> None:
+    """A computation that needs the whole of these weights."""
+    ev = state.ev
+    for weight in weights:
+        if not isinstance(weight, Obj) or not isinstance(unit := weight[OWNER], Unit):
+            continue
+        # ZeRO-3 hooks every layer, and during a forward pass it gathers any weight that is read.
+        if unit.sharder == "zero3" and (by_its_layer or ev.contexts[DEPTH] is not MISSING):
+            continue
+        site = caller.site if isinstance(caller := ev.contexts[_CALLER], Caller) else ev.site
+        if site and (is_bare := unit.is_bare).truth() is not False:
+            used = Reason("the weights are used here", site.span)
+            report(state, "ungathered", unit, is_bare, used, identity=(site, unit.sharder))
+            return
+
+
+def report(
+    state: RunState,
+    kind: ShardFaultKind,
+    unit: Unit,
+    when: Value,
+    *causes: Reason,
+    detail: str = "",
+    changes: tuple[Change, ...] = (),
+    identity: Hashable = None,
+) -> None:
+    if any(option.truth() for option in options(when)):
+        applies = to_fact(all_of(Const(True, causes), when), bool)
+        fault = ShardFault(kind, unit.sharder, applies, unit.reasons, detail, changes)
+        state.attempt(fault, (kind, identity or unit.reasons))
+
+
+def hand_over(weights: Iterable[Obj], why: str = "code that is not followed may gather them") -> None:
+    """Something may give these weights an engine, or gather them. With no `why`, it is taken to."""
+    for weight in weights:
+        for unit in (option for option in options(weight[OWNER]) if isinstance(option, Unit)):
+            if unit.sharder == "zero.Init":
+                unit.state.ev.write(weight, OWNER, MISSING)
+            else:
+                unit.trust(why)
+
+
+def check_optimizer(state: RunState, optimizer: Obj, weights: Iterable[Value], built: Value) -> None:
+    """An optimizer that is older than FSDP's own parameters steps tensors that the model no longer has."""
+    for weight in (one for one in weights if isinstance(one, Obj) and one["requires_grad"].truth() is not False):
+        replaced = or_else(weight[REPLACED], FALSE)
+        is_older = any((constant(time) or -1) > optimizer.born for time in options(replaced))
+        if is_older and isinstance(unit := weight[OWNER], Unit):
+            report(state, "stale-optimizer", unit, replaced, *reasons_of(built), identity=optimizer)
+            return
