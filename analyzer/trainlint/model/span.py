@@ -30,6 +30,10 @@ class Reason:
     span: Span | None = None
     is_pin: bool = False
 
+    def __hash__(self) -> int:
+        """Repeats are weeded out at every step of an evaluation, so it is cheaper than a dataclass's."""
+        return self.span.line * 1000 + self.span.column if self.span else hash(self.text)
+
 
 class Cause(Enum):
     """Why something is not known. Code tests the cause; people read the text beside it."""

@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from trainlint.script.containers import Dict, List
 from trainlint.script.evaluator import PERHAPS_ANYTHING, Evaluator, usable
@@ -52,6 +52,9 @@ _TO_FILL_IN = re.compile(
 )
 """In a value that whoever runs the command is meant to replace."""
 _MAY_BE_SKIPPED = "it may not be evaluated"
+_WITH_A_TEST = (ast.If, ast.While, ast.Assert)
+_TESTING = frozenset({ast.BoolOp, ast.UnaryOp, ast.IfExp, ast.Compare})
+_UNSETTLED = (External, Dict, List)
 
 
 class Cautious(Evaluator):
@@ -101,28 +104,36 @@ class Cautious(Evaluator):
                 self.write(owner, key, each(value, lambda one: UNKNOWN if isinstance(one, Const | Items) else one))
 
     def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
-        self._tests.update(node.test for node in body if isinstance(node, ast.If | ast.While | ast.Assert))
+        for node in body:
+            if isinstance(node, _WITH_A_TEST):
+                self._tests.add(node.test)
         super().execute(body, frame)
 
     def evaluate(self, node: ast.expr, frame: Frame) -> Value:
-        self._tests.update(_tested_in(node))
-        if isinstance(node, ast.Name) and node.id in ("locals", "eval"):
-            frame.scope.expose()
-            frame.scope.globals.expose()
-        value = super().evaluate(node, frame)
-        if isinstance(node, ast.Name) and (node.id in self.volatile or frame.scope.globals.exposed):
-            value = _doubted(value)
+        if type(node) is ast.Name:
+            if node.id in ("locals", "eval"):
+                frame.scope.expose()
+                frame.scope.globals.expose()
+            value = Evaluator.evaluate(self, node, frame)
+            if node.id in self.volatile or frame.scope.globals.exposed:
+                value = _doubted(value)
+        else:
+            if type(node) in _TESTING:
+                self._tests.update(_tested_in(node))
+            value = Evaluator.evaluate(self, node, frame)
+        for one in options(value):
+            if isinstance(one, _UNSETTLED):
+                return each(value, partial(self._settled, node))
+        return value
 
-        def settled(one: Value) -> Value:
-            if isinstance(one, External):
-                return UNKNOWN if node in self._tests else one  # It may be a library's switch, or None.
-            is_set = isinstance(one, List) and one.is_set and not isinstance(node, ast.Set)
-            if is_set or _may_have_changed(one):
-                one.expose()
-                return SOMETHING
-            return one
-
-        return each(value, settled) if any(isinstance(one, External | Dict | List) for one in options(value)) else value
+    def _settled(self, node: ast.expr, value: Value) -> Value:
+        if isinstance(value, External):
+            return UNKNOWN if node in self._tests else value  # It may be a library's switch, or None.
+        is_set = isinstance(value, List) and value.is_set and not isinstance(node, ast.Set)
+        if is_set or _may_have_changed(value):
+            value.expose()
+            return SOMETHING
+        return value
 
     def read(self, owner: Value, name: str) -> Value:
         if isinstance(owner, Either):

@@ -35,6 +35,8 @@ class NotPlain(Exception):
 
 
 def to_plain(value: Value) -> Any:
+    if isinstance(value, Const):
+        return value.value
     budget = MAX_PLAIN_ITEMS
 
     def convert(value: Value, depth: int) -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainlint.model import Cause, Crash, Doubt, Problem, Reason, Span, Step
 from trainlint.script import expressions, faults, statements
@@ -19,6 +19,7 @@ from trainlint.script.imports import Importer
 from trainlint.script.interfaces import Interfaces
 from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
+from trainlint.script.names import INDIRECT
 from trainlint.script.objects import Instance, Record, forced
 from trainlint.script.paths import Paths, Raised
 from trainlint.script.process import Process
@@ -46,11 +47,12 @@ from trainlint.script.values import (
     expose_all,
     is_none,
     join,
-    may_be_missing,
     now,
     options,
     or_else,
     present,
+    remembered,
+    site_at,
 )
 
 MAX_STEPS = 400_000
@@ -64,6 +66,7 @@ _READS = re.compile(
 _LOGS = frozenset({"debug", "info", "warning", "error", "print", "log", "write", "format", "init_trackers"})
 _MUTATES = re.compile(r"(merge|update|override|overwrite)\w*$")
 _BUILT_IN = (Const, Items, List, Dict)
+_AS_IT_IS = nullcontext()
 PERHAPS_ANYTHING = join((UNKNOWN, MISSING), UNKNOWN.why)
 
 
@@ -106,8 +109,8 @@ class Evaluator:
         """The statement or attribute being evaluated."""
         self.deciding: list[Reason] = []
         """The lines outside the code that chose the branches being evaluated."""
-        self.guards: list[tuple[Reason, ...]] = []
-        """For each enclosing `if` that is decided, the values that decided it and those around it."""
+        self.guards: list[statements.Guard] = []
+        """The enclosing `if` statements that are decided."""
         self.handlers = 0
         """How many enclosing `try` statements would catch an exception."""
         self.expected: frozenset[str] = frozenset()
@@ -165,12 +168,12 @@ class Evaluator:
         stop_if_unwanted()
         for node in body:
             if handler := statements.HANDLERS.get(type(node)):
-                self.site = Site(frame.scope.code, node)
+                self.site = site_at((frame.scope.code, node))
                 handler(self, node, frame)
 
     def for_each(self, value: Value, action: Callable[[Value], Value | None]) -> Value:
         """Apply an action with side effects to each alternative, on a path of its own."""
-        if not isinstance(value, Either):
+        if type(value) is not Either:
             return action(value) or UNKNOWN
         return self.paths.branch([partial(action, option) for option in value.options], value.why)
 
@@ -190,9 +193,9 @@ class Evaluator:
         """A loop has more turns than were evaluated. They are taken to be alike."""
 
     def call(self, callee: Value, call: Call) -> Value:
-        if isinstance(callee, Either):
+        if type(callee) is Either:
             return self._for_usable(callee, lambda option: self.call(option, call))
-        if isinstance(callee, External):
+        if type(callee) is External:
             for library in self.libraries:
                 if result := library.call(callee.name, call):
                     return result
@@ -206,13 +209,13 @@ class Evaluator:
         return callee.invoke(self, call) or self.outside(call, why=doubt_of(callee))
 
     def call_method(self, receiver: Value, name: str, call: Call) -> Value:
-        if not isinstance(receiver, Either):
+        if type(receiver) is not Either:
             return self._call_method(receiver, name, call)
         return self._for_usable(receiver, lambda option: self._call_method(option, name, call))
 
     def _for_usable(self, value: Value, action: Callable[[Value], Value]) -> Value:
         # The test that chose an alternative may also have chosen the arguments that suit it.
-        with self.muted(isinstance(value := usable(value), Either)):
+        with self.muted(type(value := usable(value)) is Either):
             return self.for_each(value, action)
 
     def _call_method(self, receiver: Value, name: str, call: Call) -> Value:
@@ -223,11 +226,14 @@ class Evaluator:
         return self.call(self.attribute(receiver, name, site), call)
 
     def allocate(self, name: str) -> Instance | None:
-        return next(filter(None, (library.allocate(name) for library in self.libraries)), None)
+        for library in self.libraries:
+            if instance := library.allocate(name):
+                return instance
+        return None
 
     def outside(self, call: Call, name: str = "", why: str = "") -> Value:
         """The result of a call that nothing models, by `name` or else of an unknown callee. Arguments stay intact."""
-        if not _READS.match(name) and _method_name(call) not in _LOGS:
+        if not _only_reads(name) and _method_name(call) not in _LOGS:
             call.expose()
         for argument in (*call.args, *call.keywords.values()):
             argument.escape(self)
@@ -236,8 +242,7 @@ class Evaluator:
         if not name:
             return Unknown(why) if Cause.of(why) is Cause.LIBRARY else UNKNOWN
         self.outside_calls.setdefault(name, call)
-        # By convention a capitalised name is a class, whose call never gives None.
-        return Unknown(Doubt(f"it comes from {name}()", Cause.LIBRARY), name.rpartition(".")[2][:1].isupper())
+        return Unknown(*_result_of(name))
 
     def not_followed(self, call: Call, why: str) -> Value:
         """The result of project code that is not evaluated, and so may have changed its arguments."""
@@ -251,14 +256,16 @@ class Evaluator:
         """The attribute: MISSING, or an `Either` with it, where it may be absent."""
         if owner is UNKNOWN:
             return PERHAPS_ANYTHING
-        if isinstance(owner, Either):
+        if type(owner) is Either:
             return each(usable(owner), lambda option: self.find_attribute(option, name))
-        if isinstance(owner, External):
+        if type(owner) is External:
             return self.outside_name(f"{owner.name}.{name}")
         if isinstance(owner, _BUILT_IN):
             return methods.attribute(self, owner, name)
         found = owner.attribute(self, name)
-        return forced(found) if found else join((_unknown_like(owner), MISSING), doubt_of(owner))
+        if not found:
+            return Either((_unknown_like(owner), MISSING), doubt_of(owner))
+        return forced(found) if type(found) in INDIRECT else found
 
     def read(self, owner: Value, name: str) -> Value:
         """`find_attribute` for the program itself, and not for a library's model."""
@@ -267,14 +274,16 @@ class Evaluator:
     def attribute(self, owner: Value, name: str, site: Site | None = None) -> Value:
         """`site` is where the program itself reads it."""
         found = self.read(owner, name) if site else self.find_attribute(owner, name)
-        if found is MISSING and site:
+        if found is not MISSING:
+            return present(found) if type(found) is Either else found
+        if site:
             faults.read_attribute(self, owner, name, site)
-        if found is MISSING and isinstance(owner, Instance):
+        if isinstance(owner, Instance):
             owner.lacks(name)
-        return self.fail("AttributeError") if found is MISSING else present(found)
+        return self.fail("AttributeError")
 
     def assign(self, owner: Value, name: str, value: Value) -> None:
-        if isinstance(owner, Either):
+        if type(owner) is Either:
             self.for_each(usable(owner), lambda option: self.assign(option, name, value))
         elif isinstance(owner, External):
             self.write(self.patches, f"{owner.name}.{name}", value)
@@ -312,27 +321,19 @@ class Evaluator:
         finally:
             self.contexts.slots = before
 
-    @contextmanager
-    def within(self, key: object, value: Value) -> Iterator[None]:
+    def within(self, key: object, value: Value) -> AbstractContextManager[None]:
         """Hold a setting, such as autocast's dtype, for the extent of a block."""
-        with self.keeping_contexts():
-            self.hold(key, value)
-            yield
+        return _Holding(self.contexts, "slots", lambda slots: {**slots, key: value})
 
     def hold(self, key: object, value: Value) -> None:
         """Hold a setting until the enclosing `with` block ends."""
         self.contexts.slots = {**self.contexts.slots, key: value}
 
-    @contextmanager
-    def keeping_contexts(self) -> Iterator[None]:
-        before = self.contexts.slots
-        try:
-            yield
-        finally:
-            self.contexts.slots = before
+    def keeping_contexts(self) -> AbstractContextManager[None]:
+        return _Holding(self.contexts, "slots", lambda slots: slots)
 
     def item(self, owner: Value, key: Value) -> Value:
-        if isinstance(owner, Either):
+        if type(owner) is Either:
             return each(usable(owner), lambda option: self.item(option, key))
         if isinstance(owner, Items):
             return index_items(self, owner, key)
@@ -341,14 +342,14 @@ class Evaluator:
         return owner if isinstance(owner, External) else owner.item(self, key) or _unknown_like(owner)
 
     def elements(self, value: Value) -> Items:
-        if isinstance(value, Either):
+        if type(value) is Either:
             merged = join((self.elements(option) for option in options(usable(value))), value.why)
             assert isinstance(merged, Items)
             return merged
         return value.elements(self) or ANY_ITEMS
 
     def unpack(self, value: Value, count: int) -> list[Value]:
-        if isinstance(value, Either):
+        if type(value) is Either:
             rows = [self.unpack(option, count) for option in options(usable(value))]
             return [join(column, value.why) for column in zip(*rows, strict=True)]
         sequence = self.elements(value)
@@ -399,16 +400,11 @@ class Evaluator:
         """The program stops on purpose, because of the tests that led here."""
         raised = Raised(site, error=crash.error)
         if self.is_decided:
-            raised.is_suspected = self.suspect(replace(crash, reasons=self.guards[-1] if self.guards else ()), site)
+            raised.is_suspected = self.suspect(replace(crash, reasons=statements.cited(self.guards)), site)
         raise raised
 
-    @contextmanager
-    def muted(self, mutes: bool = True) -> Iterator[None]:
-        self.mutes += mutes
-        try:
-            yield
-        finally:
-            self.mutes -= mutes
+    def muted(self, mutes: bool = True) -> AbstractContextManager[None]:
+        return _Holding(self, "mutes", lambda count: count + 1) if mutes else _AS_IT_IS
 
     def exit(self, status: Value, site: Site | None) -> NoReturn:
         succeeds = not status.truth()
@@ -437,13 +433,35 @@ class Evaluator:
         """The reasons for something that this line does, with the setting that led here."""
         return (Reason(text, span), *self.deciding[-1:])
 
-    @contextmanager
-    def sampled_layers(self) -> Iterator[None]:
-        outer, self.sampling_layers = self.sampling_layers, True
-        try:
-            yield
-        finally:
-            self.sampling_layers = outer
+    def sampled_layers(self) -> AbstractContextManager[None]:
+        return _AS_IT_IS if self.sampling_layers else _Holding(self, "sampling_layers", lambda _: True)
+
+
+class _Holding:
+    """Changes an attribute for the extent of a block. One made with `@contextmanager` takes four times as long."""
+
+    __slots__ = ("_before", "_change", "_name", "_owner")
+
+    def __init__(self, owner: object, name: str, change: Callable[[Any], object]) -> None:
+        self._owner, self._name, self._change = owner, name, change
+
+    def __enter__(self) -> None:
+        self._before = getattr(self._owner, self._name)
+        setattr(self._owner, self._name, self._change(self._before))
+
+    def __exit__(self, *exception: object) -> None:
+        setattr(self._owner, self._name, self._before)
+
+
+@remembered
+def _only_reads(name: str) -> bool:
+    return _READS.match(name) is not None
+
+
+@remembered
+def _result_of(name: str) -> tuple[Doubt, bool]:
+    """By convention a capitalised name is a class, whose call never gives None."""
+    return Doubt(f"it comes from {name}()", Cause.LIBRARY), name.rpartition(".")[2][:1].isupper()
 
 
 def _method_name(call: Call) -> str:
@@ -452,9 +470,9 @@ def _method_name(call: Call) -> str:
 
 def usable(value: Value) -> Value:
     """Without the alternatives on which any use would raise."""
-    if not isinstance(value, Either):
+    if type(value) is not Either:
         return value
-    kept = [option for option in value.options if not is_none(option) and not may_be_missing(option)]
+    kept = [option for option in value.options if option is not MISSING and not is_none(option)]
     return value if len(kept) == len(value.options) else join(kept, value.why)
 
 

@@ -11,7 +11,7 @@ from trainlint.model import Reason
 from trainlint.script import faults, loops, narrowing
 from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.functions import Frame, Function, Scope
-from trainlint.script.names import bind, lookup
+from trainlint.script.names import INDIRECT, bind, lookup
 from trainlint.script.objects import Globals, Super
 from trainlint.script.operators import ARITHMETIC, ORDER, WIDE_FORMAT, arithmetic, bounded, compare, explodes
 from trainlint.script.values import (
@@ -34,6 +34,7 @@ from trainlint.script.values import (
     join,
     options,
     reasons_of,
+    site_at,
 )
 
 if TYPE_CHECKING:
@@ -41,13 +42,15 @@ if TYPE_CHECKING:
 
 
 def _constant(ev: Evaluator, node: ast.Constant, frame: Frame) -> Value:
-    if node not in ev.literals:
+    if not (value := ev.literals.get(node)):
         span = frame.scope.code.span(node)
-        ev.literals[node] = Const(node.value, (Reason("set here", span),), span)
-    return ev.literals[node]
+        value = ev.literals[node] = Const(node.value, (Reason("set here", span),), span)
+    return value
 
 
 def _name(ev: Evaluator, node: ast.Name, frame: Frame) -> Value:
+    if (value := frame.scope.slots.get(node.id)) and type(value) not in INDIRECT:
+        return value
     if (value := lookup(ev, node.id, frame.scope)) is not MISSING:
         return value
     faults.undefined(ev, node, frame)
@@ -58,14 +61,14 @@ def _name(ev: Evaluator, node: ast.Name, frame: Frame) -> Value:
 
 def _attribute(ev: Evaluator, node: ast.Attribute, frame: Frame) -> Value:
     owner = ev.evaluate(node.value, frame)
-    ev.site = Site(frame.scope.code, node)
+    ev.site = site_at((frame.scope.code, node))
     ev.interfaces.reads(owner, node.attr, ev.site)
     return ev.attribute(owner, node.attr, ev.site)
 
 
 def _subscript(ev: Evaluator, node: ast.Subscript, frame: Frame) -> Value:
     owner, key = ev.evaluate(node.value, frame), ev.evaluate(node.slice, frame)
-    faults.read_item(ev, owner, key, Site(frame.scope.code, node))
+    faults.read_item(ev, owner, key, site_at((frame.scope.code, node)))
     return ev.item(owner, key)
 
 
@@ -75,14 +78,15 @@ def _slice(ev: Evaluator, node: ast.Slice, frame: Frame) -> Value:
 
 def _call(ev: Evaluator, node: ast.Call, frame: Frame) -> Value:
     function = node.func
-    if isinstance(function, ast.Name) and function.id == "super" and frame.function and frame.function.owner:
-        return Super(frame.first_argument, ev.evaluate(node.args[0], frame) if node.args else frame.function.owner)
-    if isinstance(function, ast.Name) and function.id in ("globals", "exec"):
-        return _reflect(ev, function.id, frame.scope.globals)
-    if isinstance(function, ast.Attribute):
+    if type(function) is ast.Attribute:
         receiver, call = ev.evaluate(function.value, frame), _arguments(ev, node, frame)
         ev.interfaces.calls(receiver, function.attr, call)
         return ev.call_method(receiver, function.attr, call)
+    name = function.id if type(function) is ast.Name else ""
+    if name == "super" and frame.function and frame.function.owner:
+        return Super(frame.first_argument, ev.evaluate(node.args[0], frame) if node.args else frame.function.owner)
+    if name in ("globals", "exec"):
+        return _reflect(ev, name, frame.scope.globals)
     callee, call = ev.evaluate(function, frame), _arguments(ev, node, frame)
     ev.interfaces.calls(callee, "", call)
     faults.used_none(ev, callee, "object is not callable", call.site)
@@ -100,18 +104,19 @@ def _reflect(ev: Evaluator, builtin: str, scope: Scope) -> Value:
 
 def _arguments(ev: Evaluator, node: ast.Call, frame: Frame) -> Call:
     code = frame.scope.code
-    call = Call(site=Site(code, node), written=True)
+    call = Call([], {}, site_at((code, node)), False, False, {}, True)
     for argument in node.args:
-        if not isinstance(argument, ast.Starred):
+        if type(argument) is not ast.Starred:
             value = ev.evaluate(argument, frame)
-            call.args += [] if call.more_args else [value]
+            if not call.more_args:
+                call.args.append(value)
         elif (spread := ev.elements(ev.evaluate(argument.value, frame))).exact or not call.more_args:
             call.args += spread.items if spread.exact or spread.length else ()
             call.more_args |= not spread.exact
     for keyword in node.keywords:
         value = ev.evaluate(keyword.value, frame)
         if keyword.arg:
-            call.keywords[keyword.arg], call.keyword_spans[keyword.arg] = value, Site(code, keyword)
+            call.keywords[keyword.arg], call.keyword_spans[keyword.arg] = value, site_at((code, keyword))
         else:
             spread_keywords(ev, call, value)
     ev.site = call.site
@@ -136,14 +141,14 @@ def _sequence(ev: Evaluator, node: ast.Tuple | ast.List | ast.Set, frame: Frame)
     items: list[Value] = []
     sampled = False
     for element in node.elts:
-        if isinstance(element, ast.Starred):
+        if type(element) is ast.Starred:
             spread = ev.elements(ev.evaluate(element.value, frame))
             items += spread.items
             sampled |= spread.sampled
         else:
             items.append(ev.evaluate(element, frame))
     if isinstance(node, ast.Tuple):
-        is_spread = any(isinstance(element, ast.Starred) for element in node.elts)
+        is_spread = ast.Starred in map(type, node.elts)
         return Items(tuple(items), sampled) if is_spread else Display(tuple(items), site=Site(frame.scope.code, node))
     return List(Items(tuple(items), sampled), isinstance(node, ast.Set))
 
@@ -182,19 +187,13 @@ def _boolean(ev: Evaluator, node: ast.BoolOp, frame: Frame) -> Value:
     stops_on = isinstance(node.op, ast.Or)
     undecided: list[Value] = []
     passed: list[Value] = []
-
-    def next_value(operand: ast.expr) -> Value:
-        return ev.perhaps(partial(ev.evaluate, operand, frame)) if undecided else ev.evaluate(operand, frame)
-
-    for operand in node.values[:-1]:
-        value = next_value(operand)
-        if value.truth() is stops_on:
+    for operand in node.values:
+        value = ev.perhaps(partial(ev.evaluate, operand, frame)) if undecided else ev.evaluate(operand, frame)
+        if operand is node.values[-1] or (truth := value.truth()) is stops_on:
             break
-        # Only the alternatives that can stop the chain can be its result.
-        undecided += [option for option in options(value) if option.truth() is not (not stops_on)]
+        if truth is None:  # Only the alternatives that can stop the chain can be its result.
+            undecided += [option for option in options(value) if option.truth() is not (not stops_on)]
         passed.append(value)
-    else:
-        value = next_value(node.values[-1])
     if not undecided:
         return _also_because(value, *passed) if isinstance(constant(value), bool) else value
     why = doubt_of(*passed)
@@ -234,22 +233,26 @@ def negate(value: Value) -> Value:
 
 def _binary(ev: Evaluator, node: ast.BinOp, frame: Frame) -> Value:
     left, right = ev.evaluate(node.left, frame), ev.evaluate(node.right, frame)
-    ev.site = Site(frame.scope.code, node)
+    ev.site = site_at((frame.scope.code, node))
     result = arithmetic(ev, name := type(node.op).__name__, left, right)
-    if isinstance(result, Unknown) and not explodes(name, constant(left), constant(right)):
+    if isinstance(result, Unknown) and isinstance(left, Const) and not explodes(name, left.value, constant(right)):
         faults.attempt(ev, ARITHMETIC.get(name), (left, right), ev.site)
     return result
 
 
 def _compare(ev: Evaluator, node: ast.Compare, frame: Frame) -> Value:
-    operands = [ev.evaluate(node.left, frame), ev.evaluate(node.comparators[0], frame)]
-    for later in node.comparators[1:]:
+    left, right = ev.evaluate(node.left, frame), ev.evaluate(node.comparators[0], frame)
+    later = [right]
+    for operand in node.comparators[1:]:
         with ev.muted():  # The chain may have stopped.
-            operands.append(ev.evaluate(later, frame))
-    results = [compare(ev, type(op).__name__, operands[i], operands[i + 1]) for i, op in enumerate(node.ops)]
-    if isinstance(results[0], Unknown):
-        faults.attempt(ev, ORDER.get(type(node.ops[0]).__name__), operands[:2], Site(frame.scope.code, node))
-    return min(results, key=lambda result: {False: 0, None: 1, True: 2}[result.truth()])
+            later.append(ev.evaluate(operand, frame))
+    result = compare(ev, name := type(node.ops[0]).__name__, left, right)
+    if name in ORDER and isinstance(result, Unknown):
+        faults.attempt(ev, ORDER[name], (left, right), Site(frame.scope.code, node))
+    if len(later) == 1:
+        return result
+    others = [compare(ev, type(op).__name__, later[i], later[i + 1]) for i, op in enumerate(node.ops[1:])]
+    return min(result, *others, key=lambda one: {False: 0, None: 1, True: 2}[one.truth()])
 
 
 def _formatted(ev: Evaluator, node: ast.JoinedStr, frame: Frame) -> Value:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from trainlint.model import Crash, Reason
@@ -46,6 +47,11 @@ def bound_in(body: Iterable[ast.AST]) -> set[str]:
     return set(filter(None, names))
 
 
+@lru_cache(maxsize=256)
+def _bound_by(node: ast.AST) -> set[str]:
+    return bound_in([node])
+
+
 def names_in(owner: Obj) -> tuple[str, ...]:
     return tuple(name for name in owner.slots if isinstance(name, str) and not name.startswith("__"))
 
@@ -56,8 +62,8 @@ def undefined(ev: Evaluator, node: ast.Name, frame: Frame) -> None:
         return
     if scope.code.path.endswith("__init__.py"):
         return  # Importing a submodule binds its name here.
-    is_local = frame.function is not None and name in bound_in([frame.function.node])
-    is_bound = is_local or name in bound_in(scope.code.statements())
+    is_local = frame.function is not None and name in _bound_by(frame.function.node)
+    is_bound = is_local or any(name in _bound_by(node) for node in scope.code.statements())
     visible: list[str] = []
     holder: Scope | None = scope
     while holder:
@@ -117,7 +123,7 @@ def _lacks(ev: Evaluator, owner: Dict, name: str, error: str, message: str, site
 
 
 def used_none(ev: Evaluator, value: Value, complaint: str, site: Site | None, error: str = "TypeError") -> None:
-    if is_none(value) and _is_written(value):
+    if isinstance(value, Const) and value.value is None and _is_written(value):
         ev.suspect(
             Crash("operation", error, f"'NoneType' {complaint}", reasons_of(value), advice=advice_on(value)), site
         )
@@ -135,8 +141,8 @@ def attempt(
     ev: Evaluator, function: Callable[..., object] | None, operands: Sequence[Value], site: Site | None
 ) -> None:
     """Really try an operation on scalars whose result could not be computed."""
-    scalars = [one.value for one in operands if isinstance(one, Const) and _is_written(one)]
-    if function is None or len(scalars) < len(operands) or any(type(one) not in _SCALARS for one in scalars):
+    scalars = [one.value for one in operands if isinstance(one, Const) and type(one.value) in _SCALARS]
+    if function is None or len(scalars) < len(operands) or not all(map(_is_written, operands)):
         return
     try:
         function(*scalars)

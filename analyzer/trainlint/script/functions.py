@@ -27,6 +27,7 @@ from trainlint.script.values import (
     each,
     join,
     or_else,
+    remembered,
 )
 from trainlint.sources.python import Definition, PythonModule
 from trainlint.sources.workspace import Unreadable
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
 
 MAX_CALL_DEPTH = 48
 MAX_RECURSION = 3
-MAX_REMEMBERED_SIGNATURES = 1_024
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -67,7 +67,10 @@ class Scope(Obj):
 
     @property
     def globals(self) -> Scope:
-        return self.parent.globals if self.parent else self
+        scope = self
+        while scope.parent:
+            scope = scope.parent
+        return scope
 
 
 @dataclass(slots=True)
@@ -105,9 +108,9 @@ class Function(Obj):
             self.exposed = True
             expose_reachable(self, self.closure.volatile)
 
-    def nodes(self) -> list[ast.AST]:
+    def nodes(self) -> Sequence[ast.AST]:
         try:
-            return list(ast.walk(self.node))
+            return nodes_of(self.node)
         except Unreadable:
             return []
 
@@ -162,7 +165,7 @@ class Function(Obj):
         is_checked = call.written and not self.has_gaps
         if is_checked and not _signature(node.args).check(ev, call, self.name, lambda: self.span) and ev.cautious:
             return ev.not_followed(call, "the call does not fit")  # What it would do with the wrong arguments is moot.
-        if ev.cautious and not on_yield and any(isinstance(one, ast.Yield | ast.YieldFrom) for one in self.nodes()):
+        if ev.cautious and not on_yield and _yields(node):
             ev.perhaps(partial(self._run, ev, node, call, None))
             return SOMETHING
         return self._run(ev, node, call, on_yield)
@@ -170,16 +173,14 @@ class Function(Obj):
     def _run(self, ev: Evaluator, node: FunctionNode, call: Call, on_yield: Callable[[Value], None] | None) -> Value:
         scope = Scope(self.closure.code, self.closure)
         self._bind(ev, node.args, call, scope)
-        frame = Frame(
-            scope, self, call.args[0] if call.args else UNKNOWN, returns=ev.paths.new_exit(), on_yield=on_yield
-        )
-        assert frame.returns
+        returns = ev.paths.new_exit()
+        frame = Frame(scope, self, call.args[0] if call.args else UNKNOWN, None, returns, [], [], None, on_yield)
         ev.stack.append(self.definition)
         ev.entered[node] = self.closure
         try:
             if isinstance(node, ast.Lambda):
                 return ev.evaluate(node.body, frame)
-            result = ev.paths.until(frame.returns, lambda: ev.execute(node.body, frame))
+            result = ev.paths.until(returns, lambda: ev.execute(node.body, frame))
         finally:
             ev.stack.pop()
         return result if frame.yielded is None else Items(tuple(frame.yielded), sampled=True)
@@ -187,8 +188,9 @@ class Function(Obj):
     def _bind(self, ev: Evaluator, spec: ast.arguments, call: Call, scope: Scope) -> None:
         count = len(spec.posonlyargs) + len(spec.args)
         parameters = _parameters(spec)
+        given = min(count, len(call.args))
         for position, (name, default) in enumerate(parameters.items()):
-            if position < min(count, len(call.args)):
+            if position < given:
                 scope.slots[name] = call.args[position]
                 continue
             absent = self.default(ev, name, default) if default else UNKNOWN
@@ -205,14 +207,24 @@ class Function(Obj):
             scope.slots[spec.kwarg.arg] = rest
 
 
-@lru_cache(maxsize=MAX_REMEMBERED_SIGNATURES)
+@lru_cache(maxsize=256)
+def nodes_of(function: FunctionNode) -> Sequence[ast.AST]:
+    return tuple(ast.walk(function))
+
+
+@lru_cache(maxsize=256)
+def _yields(function: FunctionNode) -> bool:
+    return not {ast.Yield, ast.YieldFrom}.isdisjoint(map(type, nodes_of(function)))
+
+
+@remembered
 def _parameters(spec: ast.arguments) -> Mapping[str, ast.expr | None]:
     positional = [*spec.posonlyargs, *spec.args]
     defaults = [*[None] * (len(positional) - len(spec.defaults)), *spec.defaults, *spec.kw_defaults]
     return {named.arg: default for named, default in zip([*positional, *spec.kwonlyargs], defaults, strict=True)}
 
 
-@lru_cache(maxsize=MAX_REMEMBERED_SIGNATURES)
+@remembered
 def _signature(spec: ast.arguments) -> Parameters:
     return Parameters.of(spec, [name for name, default in _parameters(spec).items() if default is None])
 

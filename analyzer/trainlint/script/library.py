@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 from trainlint.script.values import NONE, Call, Value
 
@@ -40,12 +40,13 @@ class Names(Generic[Handler]):
     def __init__(self) -> None:
         self._named: dict[str, Handler] = {}
         self._patterns: list[tuple[str, Handler]] = []
-        self._found: dict[str, Handler | None] = {}
+        self.find = cache(self._search)
 
     def __call__(self, *patterns: str) -> Callable[[Registered], Registered]:
         def register(function: Registered) -> Registered:
             handler = cast(Handler, function)
-            self._found.clear()
+            self.find.cache_clear()
+            _first.cache_clear()
             for pattern in patterns:
                 if pattern.startswith("^"):
                     self._patterns.append((pattern, handler))
@@ -54,11 +55,6 @@ class Names(Generic[Handler]):
             return function
 
         return register
-
-    def find(self, name: str) -> Handler | None:
-        if name not in self._found:
-            self._found[name] = self._search(name)
-        return self._found[name]
 
     def _search(self, name: str) -> Handler | None:
         package, *parts = name.split(".")
@@ -90,30 +86,36 @@ class Table(Generic[Context]):
         self.class_: Names[Callable[[Context, str], Instance | None]] = Names()
 
 
-@dataclass
+class _Handlers(NamedTuple):
+    function: Any
+    value: Any
+    class_: Any
+
+
+@cache
+def _first(tables: tuple[Table[Any], ...], name: str) -> _Handlers:
+    found = ([names.find(name) for names in (table.function, table.value, table.class_)] for table in tables)
+    return _Handlers(*(next(filter(None, handlers), None) for handlers in zip(*found, strict=True)))
+
+
 class TableLibrary(Generic[Context]):
     """A `Library` made of tables; the first that knows a name answers."""
 
-    context: Context
-    tables: list[Table[Context]] = field(default_factory=list)
+    def __init__(self, context: Context, tables: Sequence[Table[Context]]) -> None:
+        self.context = context
+        self._handlers = partial(_first, tuple(tables))
 
     def call(self, name: str, call: Call) -> Value | None:
-        for table in self.tables:
-            if handler := table.function.find(name):
-                return handler(self.context, call, name) or NONE
-        return None
+        handler = self._handlers(name).function
+        return (handler(self.context, call, name) or NONE) if handler else None
 
     def get(self, name: str) -> Value | None:
-        for table in self.tables:
-            if handler := table.value.find(name):
-                return handler(self.context, name)
-        return None
+        handler = self._handlers(name).value
+        return handler(self.context, name) if handler else None
 
     def allocate(self, name: str) -> Instance | None:
-        for table in self.tables:
-            if handler := table.class_.find(name):
-                return handler(self.context, name)
-        return None
+        handler = self._handlers(name).class_
+        return handler(self.context, name) if handler else None
 
     def knows(self, name: str) -> bool:
-        return any(names.find(name) for table in self.tables for names in (table.function, table.value, table.class_))
+        return any(self._handlers(name))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
 
 _BUILTINS = {name: External(f"builtins.{name}") for name in dir(builtins)}
-_INDIRECT = (Either, Lazy)
+INDIRECT = frozenset({Either, Lazy})
 
 
 def lookup(ev: Evaluator, name: str, scope: Scope) -> Value:
@@ -35,7 +35,7 @@ def lookup(ev: Evaluator, name: str, scope: Scope) -> Value:
     holder: Scope | None = scope
     while holder:
         if value := holder.slots.get(name):
-            return forced(present(value)) if isinstance(value, _INDIRECT) else value
+            return forced(present(value)) if type(value) in INDIRECT else value
         holder = holder.parent
     if name in _BUILTINS:
         return _BUILTINS[name]
@@ -52,7 +52,8 @@ def set_name(ev: Evaluator, name: str, value: Value, scope: Scope) -> None:
 def bind(ev: Evaluator, target: ast.expr, value: Value, frame: Frame) -> None:
     """Assign to a target; MISSING deletes it."""
     if isinstance(target, ast.Name):
-        set_name(ev, target.id, value, frame.scope)
+        scope = frame.scope
+        ev.write(scope.redirected.get(target.id, scope), target.id, value)
     elif isinstance(target, ast.Attribute):
         ev.assign(ev.evaluate(target.value, frame), target.attr, value)
     elif isinstance(target, ast.Subscript):
@@ -60,19 +61,19 @@ def bind(ev: Evaluator, target: ast.expr, value: Value, frame: Frame) -> None:
         if not isinstance(owner, Obj):
             value.expose()
         ev.for_each(owner, lambda option: option.set_item(ev, key, value))
-    elif isinstance(target, ast.Tuple | ast.List):
-        if not any(isinstance(element, ast.Starred) for element in target.elts):
+    elif isinstance(target, (ast.Tuple, ast.List)):
+        if ast.Starred in map(type, target.elts):
+            parts = _parts(ev, target.elts, value)
+        else:
             faults.unpack(ev, value, len(target.elts), Site(frame.scope.code, target))
-        for element, part in zip(target.elts, _parts(ev, target.elts, value), strict=True):
-            bind(ev, element.value if isinstance(element, ast.Starred) else element, part, frame)
+            parts = [MISSING] * len(target.elts) if value is MISSING else ev.unpack(value, len(target.elts))
+        for element, part in zip(target.elts, parts, strict=True):
+            bind(ev, element.value if type(element) is ast.Starred else element, part, frame)
 
 
 def _parts(ev: Evaluator, targets: list[ast.expr], value: Value) -> list[Value]:
-    if value is MISSING:
-        return [MISSING] * len(targets)
-    star = next((index for index, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
-    if star is None:
-        return ev.unpack(value, len(targets))
+    """For targets of which one is starred."""
+    star = [*map(type, targets)].index(ast.Starred)
     sequence, after = ev.elements(value), len(targets) - star - 1
     if not sequence.exact or len(sequence.items) < len(targets) - 1:
         alike = sample(sequence) if sequence.sampled and len(sequence.items) == 1 else UNKNOWN

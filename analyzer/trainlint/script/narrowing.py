@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trainlint.script.functions import Frame, Scope
-from trainlint.script.values import MISSING, Either, Obj, Value, join, options
+from trainlint.script.values import MISSING, Either, Obj, Value, join, options, remembered
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
@@ -21,11 +21,17 @@ _DISPLAYS = (ast.Tuple, ast.List, ast.Set)
 
 
 def branch(ev: Evaluator, test: ast.expr, frame: Frame, then: Arm, otherwise: Arm, why: str) -> Value:
+    implied = _narrowing(test)
+    for subject, _, _ in implied[True] + implied[False]:
+        if _slot_with_alternatives(subject, frame.scope):
+            break
+    else:
+        return ev.paths.branch((then, otherwise), why)
     before: dict[Slot, Value] = {}
 
     def arm(outcome: bool, action: Arm) -> Value | None:
-        for part, wanted in _implied(test, outcome):
-            if slot := _subject(part, frame):
+        for subject, part, wanted in implied[outcome]:
+            if slot := _slot_with_alternatives(subject, frame.scope):
                 before.setdefault(slot, slot[0][slot[1]])
                 _narrow(ev, slot, part, wanted, frame)
         return action()
@@ -38,6 +44,15 @@ def branch(ev: Evaluator, test: ast.expr, frame: Frame, then: Arm, otherwise: Ar
     return result
 
 
+@remembered
+def _narrowing(test: ast.expr) -> dict[bool, list[tuple[ast.expr, ast.expr, bool]]]:
+    """For each outcome, the parts that it settles: what each is about, the part, and its result."""
+    return {
+        outcome: [(subject, part, wanted) for part, wanted in _implied(test, outcome) if (subject := _subject(part))]
+        for outcome in (True, False)
+    }
+
+
 def _implied(test: ast.expr, outcome: bool) -> Iterator[tuple[ast.expr, bool]]:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         yield from _implied(test.operand, not outcome)
@@ -48,17 +63,19 @@ def _implied(test: ast.expr, outcome: bool) -> Iterator[tuple[ast.expr, bool]]:
             yield from _implied(operand, outcome)
 
 
-def _subject(test: ast.expr, frame: Frame) -> Slot | None:
-    """The one variable or attribute with alternatives that a test without side effects is about."""
+def _subject(test: ast.expr) -> ast.expr | None:
+    """The one variable or attribute that a test without side effects is about."""
     subject, others = test, list[ast.expr]()
     if isinstance(test, ast.Compare):
         subject, others = test.left, test.comparators
     elif isinstance(test, ast.Call) and getattr(test.func, "id", "") == "isinstance" and len(test.args) == 2:
         subject, others = test.args[0], test.args[1:]
-    slot = _slot(subject, frame.scope)
-    if not slot or not isinstance(slot[0][slot[1]], Either):
-        return None
-    return slot if all(map(_is_pure, others)) else None
+    return subject if isinstance(subject, ast.Name | ast.Attribute) and all(map(_is_pure, others)) else None
+
+
+def _slot_with_alternatives(subject: ast.expr, scope: Scope) -> Slot | None:
+    slot = _slot(subject, scope)
+    return slot if slot and type(slot[0].slots.get(slot[1])) is Either else None
 
 
 def _is_pure(node: ast.expr) -> bool:

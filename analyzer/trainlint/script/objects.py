@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
@@ -36,6 +36,7 @@ from trainlint.script.values import (
     may_be_missing,
     now,
     or_else,
+    remembered,
 )
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
 V = TypeVar("V", bound=Value)
 
 _NO_FIELD = re.compile("ClassVar|KW_ONLY")
+_METHODS = (Function, Decorated, ContextFunction)
 _INERT_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
 
 
@@ -79,10 +81,9 @@ class Lazy(Value):
 
 
 def forced(value: Value) -> Value:
-    if isinstance(value, Lazy):
-        return value.force()
-    is_lazy = isinstance(value, Either) and any(isinstance(option, Lazy) for option in value.options)
-    return each(value, forced) if is_lazy else value
+    if type(value) is Lazy:
+        return value.built[0] if value.built else value.force()
+    return each(value, forced) if type(value) is Either and Lazy in map(type, value.options) else value
 
 
 class Globals(Dict):
@@ -104,7 +105,7 @@ class Globals(Dict):
 class Class(Scope):
     """Also the scope of its own body."""
 
-    __slots__ = ("annotations", "is_dataclass", "mro", "name", "site")
+    __slots__ = ("annotations", "is_dataclass", "mro", "name", "outside_bases", "own_lineage", "site", "wholly_own")
 
     def __init__(self, name: str, bases: list[Value], parent: Scope, site: Site) -> None:
         super().__init__(parent.code, parent)
@@ -115,19 +116,14 @@ class Class(Scope):
         lineage = [entry for entry in lineage if not (isinstance(entry, External) and entry.name in _INERT_BASES)]
         # Keeping each class's last place gives Python's order for all but contrived hierarchies.
         self.mro: list[Value] = [self, *reversed(dict.fromkeys(reversed(lineage)))]
-
-    @property
-    def outside_bases(self) -> list[str]:
-        return [entry.name for entry in self.mro if isinstance(entry, External)]
-
-    @property
-    def wholly_own(self) -> bool:
+        self.own_lineage = [entry for entry in self.mro if isinstance(entry, Class)]
+        self.outside_bases = [entry.name for entry in self.mro if isinstance(entry, External)]
+        self.wholly_own = len(self.own_lineage) == len(self.mro)
         """Whether the project defines every class in its lineage."""
-        return all(isinstance(entry, Class) for entry in self.mro)
 
     @property
     def fully_known(self) -> bool:
-        return all(isinstance(entry, Class) and not entry.has_gaps for entry in self.mro)
+        return self.wholly_own and not any(entry.has_gaps for entry in self.own_lineage)
 
     def expose(self) -> None:
         if not self.exposed:
@@ -136,13 +132,15 @@ class Class(Scope):
 
     def member(self, name: str) -> Value:
         """What the project's own classes define under this name."""
-        owner = next((entry for entry in self.mro if isinstance(entry, Class) and name in entry.slots), None)
-        return forced(owner[name]) if owner else MISSING
+        for entry in self.own_lineage:
+            if name in entry.slots:
+                return forced(entry.slots[name])
+        return MISSING
 
     def fields(self) -> dict[str, Field]:
         found: dict[str, Field] = {}
-        for cls in reversed(self.mro):
-            if isinstance(cls, Class) and cls.is_dataclass:
+        for cls in reversed(self.own_lineage):
+            if cls.is_dataclass:
                 for name, annotation in cls.annotations.items():
                     value = cls.member(name)
                     spec = value if isinstance(value, Field) else Field(value)
@@ -229,7 +227,7 @@ class Instance(Obj):
 
     def _check_fields(self, call: Call, cls: Class) -> None:
         fields = {name: spec for name, spec in cls.fields().items() if spec.init} if call.written else {}
-        is_special = any(_NO_FIELD.search(ast.dump(spec.annotation or ast.Pass())) for spec in fields.values())
+        is_special = any(_is_no_field(spec.annotation) for spec in fields.values() if spec.annotation)
         has_own = cls.member("__init__") is not MISSING
         if fields and not is_special and not has_own and cls.wholly_own and self.ev.trusts(cls):
             required = [name for name, spec in fields.items() if spec.default is MISSING and not spec.factory]
@@ -255,11 +253,12 @@ class Instance(Obj):
     def defined(self, name: str, after: Value | None = None) -> Value | None:
         """The class's own member of this name, bound; `after` starts the search as `super()` does."""
         for entry in self._lineage(after):
-            if isinstance(entry, Class) and name in entry.slots:
-                return each(forced(entry[name]), lambda option: _bind(self.ev, option, self, self.cls))
-            if isinstance(entry, External) and (found := self.inherited(name, entry.name)):
+            if type(entry) is Class:
+                if name in entry.slots:
+                    return each(forced(entry.slots[name]), lambda option: _bind(self.ev, option, self, self.cls))
+            elif type(entry) is External and (found := self.inherited(name, entry.name)):
                 return found
-            if self.ev.cautious and name == "__init__" and not isinstance(entry, Class):
+            elif self.ev.cautious and name == "__init__":
                 self.has_gaps = True
                 return None  # This base has a constructor of its own.
         return self.inherited(name, "") if after else None
@@ -285,7 +284,7 @@ class Instance(Obj):
         return MISSING if self.cls and self.cls.wholly_own else join((UNKNOWN, MISSING), UNKNOWN.why)
 
     def attribute(self, ev: Evaluator, name: str) -> Value:
-        value = self[name]
+        value = self.slots.get(name, MISSING)
         if not may_be_missing(value):
             return value
         if name == "__class__":
@@ -314,7 +313,7 @@ class Instance(Obj):
         return view
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
-        if self.overrides(f"{name}.setter"):
+        if self.cls and self.overrides(f"{name}.setter"):
             self._special(f"{name}.setter", value)
         else:
             ev.write(self, name, value)
@@ -345,9 +344,9 @@ class Instance(Obj):
         function = self.defined(name)
         return self.ev.call(function, Call(list(args))) if function else None
 
-    def _lineage(self, after: Value | None) -> Iterator[Value]:
+    def _lineage(self, after: Value | None) -> list[Value]:
         lineage: list[Value] = self.cls.mro if self.cls else [External(self.base)]
-        return iter(lineage[lineage.index(after) + 1 :] if after and after in lineage else lineage)
+        return lineage[lineage.index(after) + 1 :] if after and after in lineage else lineage
 
 
 class Slot(Hidden, Generic[V]):
@@ -409,12 +408,17 @@ class Super(Value):
         return None
 
 
+@remembered
+def _is_no_field(annotation: ast.expr) -> bool:
+    return _NO_FIELD.search(ast.dump(annotation)) is not None
+
+
 def _unmodelled(ev: Evaluator, call: Call) -> Value:
     return ev.outside(call)
 
 
 def _bind(ev: Evaluator, member: Value, instance: Instance | None, cls: Class | None) -> Value:
-    if isinstance(member, Function | Decorated | ContextFunction) and instance:
+    if isinstance(member, _METHODS) and instance:
         return method(member, instance)
     if isinstance(member, Field):
         return or_else(member.default, UNKNOWN)

@@ -47,6 +47,7 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "BitXor": operator.xor,
 }
 ORDER = {"Lt": operator.lt, "LtE": operator.le, "Gt": operator.gt, "GtE": operator.ge}
+_DOUBTFUL = (Unknown, Either)
 WIDE_FORMAT = re.compile(r"\d{4}|\*")
 
 
@@ -57,13 +58,13 @@ class VersionText(Const):
 def bounded(result: object) -> bool:
     if isinstance(result, int):
         return result.bit_length() <= MAX_INT_BITS
-    return not isinstance(result, str | bytes) or len(result) <= MAX_TEXT
+    return not isinstance(result, (str, bytes)) or len(result) <= MAX_TEXT
 
 
 def arithmetic(ev: Evaluator, name: str, left: Value, right: Value) -> Value:
-    if isinstance(left, Either):
+    if type(left) is Either:
         return each(left, lambda option: arithmetic(ev, name, option, right))
-    if isinstance(right, Either):
+    if type(right) is Either:
         return each(right, lambda option: arithmetic(ev, name, left, option))
     if isinstance(left, Const) and (isinstance(right, Const) or name == "Mod"):
         return derived(_compute(name, left.value, right), left, right)
@@ -98,7 +99,7 @@ def _combine(ev: Evaluator, name: str, left: Value, right: Value) -> Value | Non
         return merged
     if name == "BitOr" and isinstance(left, External) and isinstance(right, External):
         return Items((left, right))
-    if not isinstance(left, List | Items):
+    if not isinstance(left, (List, Items)):
         return None
     first, count = ev.elements(left), constant(right)
     if name == "Add":
@@ -114,11 +115,12 @@ def _combine(ev: Evaluator, name: str, left: Value, right: Value) -> Value | Non
 
 
 def compare(ev: Evaluator, name: str, left: Value, right: Value) -> Value:
-    if isinstance(left, Either):
+    if type(left) is Either:
         return each(left, lambda option: compare(ev, name, option, right))
-    if isinstance(right, Either):
+    if type(right) is Either:
         return each(right, lambda option: compare(ev, name, left, option))
-    if "In" not in name and "Is" not in name and any(isinstance(side, List) and side.is_set for side in (left, right)):
+    has_set = (isinstance(left, List) and left.is_set) or (isinstance(right, List) and right.is_set)
+    if has_set and "In" not in name and "Is" not in name:
         return derived(None, left, right)  # Its items are in no order.
     if name in ORDER:
         try:
@@ -133,14 +135,14 @@ def compare(ev: Evaluator, name: str, left: Value, right: Value) -> Value:
 
 
 def equal(left: Value, right: Value, identity: bool = False) -> bool | None:
-    if isinstance(left, Either | Unknown) or isinstance(right, Either | Unknown):
+    if isinstance(left, Const) and isinstance(right, Const):
+        return bool(left.value == right.value) and (not identity or type(left.value) is type(right.value))
+    if isinstance(left, _DOUBTFUL) or isinstance(right, _DOUBTFUL):
         other, constant_side = (left, right) if isinstance(right, Const) else (right, left)
         return False if is_none(constant_side) and isinstance(other, Unknown) and other.exists else None
     if isinstance(left, External) or isinstance(right, External):
         # Two outside names may be one object.
         return True if left == right else False if is_none(left) or is_none(right) else None
-    if isinstance(left, Const) and isinstance(right, Const):
-        return bool(left.value == right.value) and (not identity or type(left.value) is type(right.value))
     if identity or left is right or is_none(left) or is_none(right):
         return left is right
     try:
@@ -156,7 +158,9 @@ def contains(ev: Evaluator, container: Value, item: Value) -> bool | None:
     if isinstance(container, Dict) or not container.elements(ev):
         return container.contains(item)
     sequence = ev.elements(container)
-    answers = [(equal(present(element), item), may_be_missing(element)) for element in sequence.items]
-    if (True, False) in answers:
-        return True
-    return None if sequence.sampled or any(answer is not False for answer, _ in answers) else False
+    may_hold = sequence.sampled
+    for element in sequence.items:
+        if (answer := equal(present(element), item)) and not may_be_missing(element):
+            return True
+        may_hold |= answer is not False
+    return None if may_hold else False

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from trainlint.script.containers import Dict
@@ -14,13 +16,20 @@ if TYPE_CHECKING:
 
 def expose_reachable(function: Function, volatile: set[str]) -> None:
     """Reading `args.lr` or `config["lr"]` gives away that value, and not its owner."""
-    nodes = function.nodes()
+    assigned, used = _uses(function.nodes())
+    volatile.update(assigned)
+    for node in used:
+        _reached(node, function).expose()
+
+
+@lru_cache(maxsize=256)
+def _uses(nodes: Sequence[ast.AST]) -> tuple[list[str], list[ast.expr]]:
+    """The outer names that it may assign, and each distinct chain of attributes and items that it uses."""
     inner = {node.value for node in nodes if isinstance(node, ast.Attribute | ast.Subscript)}
-    for node in nodes:
-        if isinstance(node, ast.Global | ast.Nonlocal):
-            volatile.update(node.names)
-        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and node not in inner:
-            _reached(node, function).expose()
+    chains = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute | ast.Subscript))
+    distinct = {getattr(node, "id", node): node for node in chains if node not in inner}
+    assigned = [name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names]
+    return assigned, list(distinct.values())
 
 
 def _reached(node: ast.expr, function: Function) -> Value:

@@ -32,7 +32,9 @@ class Parameters:
     def misfit(self, call: Call) -> tuple[str, str]:
         """What Python says of the call, and the keyword that it does not know. Both are empty where it may fit."""
         filled = self.positional[: len(call.args)]
-        for name in (name for name, value in call.keywords.items() if not may_be_missing(value)):
+        for name, value in call.keywords.items():
+            if may_be_missing(value):
+                continue
             if name not in self.named and not self.more_keywords:
                 return f"got an unexpected keyword argument '{name}'", name
             if name in filled and name in self.named and not call.more_args:

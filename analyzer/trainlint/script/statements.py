@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from trainlint.masking import mask
@@ -32,11 +33,16 @@ from trainlint.script.values import (
     doubt_of,
     each,
     reasons_of,
+    remembered,
+    site_at,
 )
 from trainlint.sources.python import Definition, last_name
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
+
+Guard = tuple[Value, ast.expr, str]
+"""A test's result, the test, and the path of its file."""
 
 _SWALLOW = ("suppress", "raises", "assertRaises", "catch")
 _CODE_SUFFIXES = (".py", ".ipynb")
@@ -45,8 +51,9 @@ _CODE_SUFFIXES = (".py", ".ipynb")
 def _assign(ev: Evaluator, node: ast.Assign, frame: Frame) -> None:
     value = ev.evaluate(node.value, frame)
     for target in node.targets:
-        ev.site = Site(frame.scope.code, node)
-        ev.interfaces.unpacks(ev.site)
+        ev.site = site_at((frame.scope.code, node))
+        if type(target) is not ast.Name:
+            ev.interfaces.unpacks(ev.site)
         bind(ev, target, value, frame)
 
 
@@ -77,17 +84,17 @@ def _delete(ev: Evaluator, node: ast.Delete, frame: Frame) -> None:
 
 
 def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
-    test, otherwise = ev.evaluate(node.test, frame), lambda: ev.execute(node.orelse, frame)
+    test, otherwise = ev.evaluate(node.test, frame), partial(ev.execute, node.orelse, frame)
     if test.truth() is None:
         why = _doubt(test, node.test, frame)
-        is_periodic = bool(ev.loops) and any(isinstance(part, ast.Mod) for part in ast.walk(node.test))
+        is_periodic = bool(ev.loops) and _takes_remainder(node.test)
         ev.periodic += is_periodic
         try:
-            narrowing.branch(ev, node.test, frame, lambda: ev.execute(node.body, frame), otherwise, why)
+            narrowing.branch(ev, node.test, frame, partial(ev.execute, node.body, frame), otherwise, why)
         finally:
             ev.periodic -= is_periodic
         return
-    ev.guards.append((*_cited(test, node.test, frame), *(ev.guards[-1] if ev.guards else ()))[:MAX_REASONS])
+    ev.guards.append((test, node.test, frame.scope.code.path))
     try:
         _choose(ev, test, node.test, node.body, otherwise, frame)
     except Raised as raised:
@@ -101,10 +108,19 @@ def _if(ev: Evaluator, node: ast.If, frame: Frame) -> None:
         ev.guards.pop()
 
 
-def _cited(test: Value, written: ast.expr, frame: Frame) -> list[Reason]:
-    """The lines behind a test's result, but for the test's own."""
-    path, lines = frame.scope.code.path, range(written.lineno, (written.end_lineno or 0) + 1)
-    return [one for one in reasons_of(test) if not (one.span and one.span.path == path and one.span.line in lines)]
+@remembered
+def _takes_remainder(test: ast.expr) -> bool:
+    return any(isinstance(part, ast.Mod) for part in ast.walk(test))
+
+
+def cited(guards: Sequence[Guard]) -> tuple[Reason, ...]:
+    """The lines behind the tests' results, but for the tests' own. The innermost come first."""
+    return tuple(
+        one
+        for test, written, path in reversed(guards)
+        for one in reasons_of(test)
+        if not (one.span and one.span.path == path and written.lineno <= one.span.line <= (written.end_lineno or 0))
+    )[:MAX_REASONS]
 
 
 def _assert(ev: Evaluator, node: ast.Assert, frame: Frame) -> None:
@@ -112,7 +128,7 @@ def _assert(ev: Evaluator, node: ast.Assert, frame: Frame) -> None:
     test = ev.evaluate(node.test, frame)
     if test.truth() is False and not ev.environment["PYTHONOPTIMIZE"].truth():
         if ev.is_decided:
-            reasons = (*_cited(test, node.test, frame), *(ev.guards[-1] if ev.guards else ()))[:MAX_REASONS]
+            reasons = cited([*ev.guards, (test, node.test, frame.scope.code.path)])
             message = _message(ev, node.msg, frame) or " ".join(frame.scope.code.source(node.test).split())
             ev.suspect(Crash("raise", "AssertionError", message, reasons), Site(frame.scope.code, node))
         ev.fail("AssertionError")
@@ -128,11 +144,12 @@ def _message(ev: Evaluator, written: ast.expr | None, frame: Frame) -> str:
 
 def _doubt(test: Value, written: ast.expr, frame: Frame) -> str:
     why = doubt_of(test)
-    return (
-        f"it depends on `{mask(' '.join(frame.scope.code.source(written).split()))[:60]}`"
-        if why is UNEXPLAINED
-        else why
-    )
+    return _depends_on(frame.scope.code.source(written)) if why is UNEXPLAINED else why
+
+
+@remembered
+def _depends_on(source: str) -> str:
+    return f"it depends on `{mask(' '.join(source.split()))[:60]}`"
 
 
 def _choose(

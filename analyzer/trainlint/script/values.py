@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, final
 
 from trainlint.model import Reason, Span
 
@@ -21,6 +22,8 @@ UNEXPLAINED = "it is computed at run time"
 """The doubt of a value of which nothing more can be said. Any other is preferred to it."""
 
 now = itertools.count().__next__
+remembered = lru_cache(maxsize=1024)
+"""For what follows from a piece of code alone, so that all runs share it."""
 
 
 class Site(NamedTuple):
@@ -32,6 +35,10 @@ class Site(NamedTuple):
     @property
     def span(self) -> Span:
         return self.module.span(self.node)
+
+
+site_at: Callable[[tuple[PythonModule, ast.AST]], Site] = partial(tuple.__new__, Site)
+"""`Site(*pair)` in a third of the time, for the steps that make one each."""
 
 
 class Value:
@@ -130,16 +137,23 @@ class Unknown(Value):
         return None
 
 
+@final
 @dataclass(slots=True, eq=False)
 class Either(Value):
-    """One of several values, depending on a condition that is not known."""
+    """One of several values, depending on a condition that is not known.
+
+    Code that runs at every step tests for it with `type`, since an `isinstance` that fails takes thrice as long.
+    """
 
     options: tuple[Value, ...]
     why: str
 
     def truth(self) -> bool | None:
-        truths = {option.truth() for option in self.options}
-        return truths.pop() if len(truths) == 1 else None
+        truth = self.options[0].truth()
+        for option in self.options[1:]:
+            if truth is None or option.truth() is not truth:
+                return None
+        return truth
 
     def escape(self, ev: Evaluator) -> None:
         for option in self.options:
@@ -160,7 +174,6 @@ class _Missing(Value):
         return False
 
 
-_DOUBTFUL = (Unknown, Either)
 MISSING = _Missing()
 UNKNOWN = Unknown()
 SOMETHING = Unknown(exists=True)
@@ -181,7 +194,7 @@ class Items(Value):
 
     @property
     def exact(self) -> bool:
-        return not self.sampled and not any(may_be_missing(item) for item in self.items)
+        return not self.sampled and not any(map(may_be_missing, self.items))
 
     def truth(self) -> bool | None:
         return bool(self.items) if self.exact else True if self.length else None
@@ -193,7 +206,7 @@ class Items(Value):
         if not isinstance(other, Items):
             return None
         pairs = itertools.zip_longest(self.items, other.items, fillvalue=MISSING)
-        items = tuple(join(pair, "a sequence is built at run time") for pair in pairs)
+        items = tuple([a if a is b else join((a, b), "a sequence is built at run time") for a, b in pairs])
         return Items(items, self.sampled or other.sampled, self.length if self.length == other.length else None)
 
     def expose(self) -> None:
@@ -221,7 +234,7 @@ class External(Value):
     name: str
 
     def joined(self, other: Value) -> Value | None:
-        return self if other == self else None
+        return self if type(other) is External and other.name == self.name else None
 
 
 class Obj(Value):
@@ -275,6 +288,8 @@ class Call(Value):
     def get(self, position: int | None, name: str | None = None, default: Value = NONE) -> Value:
         if position is not None and position < len(self.args):
             return self.args[position]
+        if not self.more_keywords and not self.more_args and name not in self.keywords:
+            return default
         unlisted = (self.more_keywords and name is not None) or (self.more_args and position is not None)
         absent = join((default, UNKNOWN), "some arguments are computed at run time") if unlisted else default
         return or_else(self.keywords.get(name or "", MISSING), absent)
@@ -319,35 +334,44 @@ def expose_all(values: Iterable[Value]) -> None:
 
 
 def options(value: Value) -> tuple[Value, ...]:
-    return value.options if isinstance(value, Either) else (value,)
+    return value.options if type(value) is Either else (value,)
 
 
 def may_be_missing(value: Value) -> bool:
-    return value is MISSING or (isinstance(value, Either) and MISSING in value.options)
+    return value is MISSING or (type(value) is Either and MISSING in value.options)
 
 
 def join(values: Iterable[Value], why: str) -> Value:
     """What is known of a value that is one of `values`."""
     kept: list[Value] = []
+    whole = previous = None
     for value in values:
-        found: tuple[Value, ...] = (value,)
-        if isinstance(value, Either):
-            why, found = value.why, value.options
-            if not kept:
-                kept += found  # they are distinct already
-                continue
-        for option in found:
+        if value is previous:
+            continue
+        whole, previous = None if previous else value, value
+        if type(value) is Either:
+            why = value.why
+        if whole:
+            kept += value.options if type(value) is Either else (value,)
+            continue
+        for option in value.options if type(value) is Either else (value,):
             if len(kept) > MAX_ALTERNATIVES:
                 # The result is unknown by now, and comparing each value with all before it would be quadratic.
                 kept += [option] if option is MISSING and MISSING not in kept else []
                 option.expose()
                 continue
-            for index, seen in enumerate(kept):
-                if merged := seen if seen is option else seen.joined(option):
+            index = 0
+            for seen in kept:
+                if seen is option:
+                    break
+                if merged := seen.joined(option):
                     kept[index] = merged
                     break
+                index += 1  # noqa: SIM113
             else:
                 kept.append(option)
+    if whole:
+        return whole
     if len(kept) > MAX_ALTERNATIVES:
         expose_all(kept)
         kept = [Unknown(why), *(option for option in kept if option is MISSING)]
@@ -356,37 +380,42 @@ def join(values: Iterable[Value], why: str) -> Value:
 
 def or_else(value: Value, default: Value) -> Value:
     """`value`, with `default` wherever it is missing."""
-    if isinstance(value, Either) and MISSING in value.options:
-        return join((default if option is MISSING else option for option in value.options), value.why)
+    if type(value) is Either and MISSING in value.options:
+        return join([default if option is MISSING else option for option in value.options], value.why)
     return default if value is MISSING else value
 
 
 def present(value: Value) -> Value:
     """`value` on the paths where it is there."""
-    if isinstance(value, Either) and MISSING in value.options:
-        kept = tuple(option for option in value.options if option is not MISSING)
+    if type(value) is Either and MISSING in value.options:
+        kept = tuple([option for option in value.options if option is not MISSING])
         return Either(kept, value.why) if len(kept) > 1 else kept[0]
     return value
 
 
 def each(value: Value, function: Callable[[Value], Value]) -> Value:
     """Apply a function without side effects to each alternative."""
-    return join(map(function, value.options), value.why) if isinstance(value, Either) else function(value)
+    return join(map(function, value.options), value.why) if type(value) is Either else function(value)
 
 
 def reasons_of(*values: Value) -> tuple[Reason, ...]:
-    cited = [o.reasons for value in values for o in options(value) if isinstance(o, Const) and o.reasons]
-    # Hashing reasons is slow, and one value's are distinct already.
-    merged = cited[0] if len(cited) == 1 else tuple(dict.fromkeys(itertools.chain(*cited)))
+    merged: tuple[Reason, ...] = ()
+    for value in values:
+        for option in value.options if type(value) is Either else (value,):
+            if isinstance(option, Const) and (more := option.reasons) and more is not merged:
+                # Hashing reasons is slow, and one value's are distinct already.
+                merged = tuple(dict.fromkeys(merged + more)) if merged else more
     return merged[:MAX_REASONS]
 
 
 def doubt_of(*values: Value) -> str:
     """Why these values are not known."""
     for value in values:
-        for option in (*value.options, value) if isinstance(value, Either) else (value,):
-            if isinstance(option, _DOUBTFUL) and option.why is not UNEXPLAINED:
-                return option.why
+        if type(value) is Either:
+            if (why := doubt_of(*value.options)) is not UNEXPLAINED or (why := value.why) is not UNEXPLAINED:
+                return why
+        elif isinstance(value, Unknown) and value.why is not UNEXPLAINED:
+            return value.why
     return UNEXPLAINED
 
 

@@ -48,6 +48,10 @@ class Workers:
                 progress(title, len(items), len(items))
         return results
 
+    # From 3.11 CPython keeps frames in chunks of 16 KiB, and maps and unmaps one whenever calls cross its edge. That took
+    # a quarter of a large check. A frame this large gets a chunk with as much again to spare for the calls inside it.
+    map.__code__ = map.__code__.replace(co_stacksize=2**16)
+
     def _results(self, function: Callable[[A], R], items: Sequence[A]) -> Iterator[R]:
         started, done = time.monotonic(), 0
         while done < len(items) and not self._worth_forking(time.monotonic() - started, done, len(items) - done):

@@ -15,27 +15,29 @@ from trainlint.knowledge.flash_kernels import UNPAD
 from trainlint.knowledge.questions import Use
 from trainlint.knowledge.signatures import signature
 from trainlint.knowledge.surface import FRAMEWORKS, PACKAGES, Surface, Verdict, is_set_on_others
-from trainlint.model import Cause, Crash, Doubt, ImportedName, Mismatch, Span, Truth, Version, Versions
+from trainlint.model import Cause, Crash, Doubt, ImportedName, Mismatch, Span, Truth, Version
 from trainlint.script.interfaces import Interfaces
 from trainlint.script.objects import Class, Instance, Super
-from trainlint.script.values import OPEN, Call, External, Site, Value, may_be_missing
+from trainlint.script.process import VERSIONS
+from trainlint.script.values import OPEN, Call, External, Site, Value, may_be_missing, remembered
 from trainlint.sources.pins.installed import Installed
 from trainlint.stacks.core.copies import code_has, is_rewritten
 from trainlint.stacks.core.state import RunState
 
+_MAY_BE_TABLED = (Instance, External, Class, Super)
 _FILLS_SYS_MODULES = r"\bmodules(\[[^\n]*\] *=[^=]|\.setdefault|\.update)|\bmeta_path\b"
 
 
 class Releases(Interfaces):
     def __init__(self, state: RunState) -> None:
         self.state, self.ev = state, state.ev
-        self._built: tuple[Versions, Surface] | None = None
+        self._built: tuple[Value | None, Surface] | None = None
         self._callees: dict[ast.AST, Use] = {}
 
     @property
     def surface(self) -> Surface:
         process = self.ev.process
-        if not self._built or self._built[0] is not process.versions:
+        if not self._built or self._built[0] is not process.changes.slots.get(VERSIONS):
             versions = process.versions.libraries
             folders = {name: versions[library].folder for name, library in PACKAGES.items() if library in versions}
             installed = {
@@ -44,7 +46,7 @@ class Releases(Interfaces):
                 if folder and process.workspace.is_file(os.path.join(folder, name, "__init__.py"))
             }
             built = Surface(versions, installed) if installed else _tabled(tuple(versions.items()))
-            self._built = process.versions, built
+            self._built = process.changes.slots.get(VERSIONS), built
         return self._built[1]
 
     def imports(self, module: str, site: Site) -> None:
@@ -56,8 +58,11 @@ class Releases(Interfaces):
             self.report(verdict, crash, Mismatch("", module, written=written), "has no such module")
 
     def reads(self, owner: Value, name: str, site: Site) -> None:
-        use = self._use(owner, name)
-        if not use or not (verdict := self._missing(owner, use)):
+        if isinstance(owner, _MAY_BE_TABLED) and (use := self._use(owner, name)):
+            self._read(owner, use, name, site)
+
+    def _read(self, owner: Value, use: Use, name: str, site: Site) -> None:
+        if not (verdict := self._missing(owner, use)):
             return
         if isinstance(site.node, ast.ImportFrom):
             index = [alias.name for alias in site.node.names].index(name)
@@ -86,18 +91,16 @@ class Releases(Interfaces):
         return self.surface.has(f"{owner.name}.{name}") is not Truth.YES
 
     def calls(self, owner: Value, name: str, call: Call) -> None:
+        if not isinstance(owner, _MAY_BE_TABLED) or not (use := self._use(owner, name)):
+            return
         assert call.site and isinstance(call.site.node, ast.Call)
         if name:
-            self.reads(owner, name, Site(call.site.module, call.site.node.func))
-        use = self._use(owner, name)
-        if not use or (use.on_instance and use.bases[0].startswith("torch.optim.")):  # It may have been wrapped.
+            self._read(owner, use, name, Site(call.site.module, call.site.node.func))
+        if use.on_instance and use.bases[0].startswith("torch.optim."):  # It may have been wrapped.
             return
         self._callees[call.site.node] = use
-        keywords = tuple(keyword for keyword, value in call.keywords.items() if not may_be_missing(value))
-        written = call.site.node.args
-        count = next((index for index, one in enumerate(written) if isinstance(one, ast.Starred)), len(written))
-        shape = Shape(count, keywords, count == len(written) and all(one.arg for one in call.site.node.keywords))
-        verdict = self.surface.ask(questions.bad_call, use, shape)
+        keywords = tuple([keyword for keyword, value in call.keywords.items() if not may_be_missing(value)])
+        verdict = self.surface.ask(questions.bad_call, use, _shape(call.site.node, keywords))
         if not verdict or self._has_argument_table(use, verdict):
             return
         subject = f"{use.bases[0]}.{name}".rstrip(".") if use.bases else use.name
@@ -152,7 +155,7 @@ class Releases(Interfaces):
         if name.endswith("_checkpointing_enable"):  # Its calls have a rule of their own.
             return None
         if isinstance(owner, External):
-            return Use(f"{owner.name}.{name}".rstrip(".")) if _is_tabled(owner.name) else None
+            return _outside_use(owner.name, name)
         if isinstance(owner, Super):
             cls = owner.receiver.cls if isinstance(owner.receiver, Instance) else None
             above = cls.mro[cls.mro.index(owner.after) + 1 :] if cls and owner.after in cls.mro else []
@@ -205,6 +208,17 @@ def _tabled(versions: tuple[tuple[str, Version], ...]) -> Surface:
     return Surface(dict(versions))
 
 
+@remembered
+def _outside_use(owner: str, name: str) -> Use | None:
+    return Use(f"{owner}.{name}".rstrip(".")) if _is_tabled(owner) else None
+
+
+@remembered
+def _shape(call: ast.Call, keywords: tuple[str, ...]) -> Shape:
+    count = next((index for index, one in enumerate(call.args) if isinstance(one, ast.Starred)), len(call.args))
+    return Shape(count, keywords, count == len(call.args) and all(one.arg for one in call.keywords))
+
+
 def _is_tabled(dotted: str) -> bool:
     return dotted.partition(".")[0] in PACKAGES
 
@@ -215,11 +229,13 @@ def _key(dotted: str) -> str:
 
 def _inherited(lineage: list[Value], name: str, on_instance: bool) -> Use | None:
     """What these classes inherit under a name. With none, it is their constructor."""
-    bases = tuple(entry.name for entry in lineage if isinstance(entry, External) and _is_tabled(entry.name))
-    own = [entry for entry in lineage if isinstance(entry, Class)]
-    if not bases or len(bases) + len(own) < len(lineage) or any(_may_define(cls, name) for cls in own):
-        return None
-    return Use(name, bases, on_instance, bound=True)
+    bases: tuple[str, ...] = ()
+    for entry in lineage:
+        if type(entry) is External and _is_tabled(entry.name):
+            bases += (entry.name,)
+        elif type(entry) is not Class or _may_define(entry, name):
+            return None
+    return Use(name, bases, on_instance, True) if bases else None
 
 
 def _may_define(cls: Class, name: str) -> bool:
