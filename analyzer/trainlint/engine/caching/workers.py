@@ -48,8 +48,8 @@ class Workers:
                 progress(title, len(items), len(items))
         return results
 
-    # From 3.11 CPython keeps frames in chunks of 16 KiB, and maps and unmaps one whenever calls cross its edge. That took
-    # a quarter of a large check. A frame this large gets a chunk with as much again to spare for the calls inside it.
+    # From 3.11 CPython keeps frames in chunks of 16 KiB, and maps or unmaps one whenever a call crosses an edge. That
+    # took a quarter of a large check. A frame this large gets a chunk with as much again for the calls inside it.
     map.__code__ = map.__code__.replace(co_stacksize=2**16)
 
     def _results(self, function: Callable[[A], R], items: Sequence[A]) -> Iterator[R]:
