@@ -15,7 +15,7 @@ from trainlint.script.values import Obj
 
 PROJECTS = [*sorted(CASES.glob("motivating/*/broken")), *sorted(CASES.glob("*/*/broken"))[::8]]
 # Caches, and marks that only take certainty away.
-NOT_STATE = {"_defaults", "born", "exposed", "has_gaps", "slots", "stands_for_several"}
+NOT_STATE = {"_defaults", "born", "exposed", "has_gaps", "has_run", "slots", "stands_for_several"}
 
 
 def undecided(source):

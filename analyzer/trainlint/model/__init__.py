@@ -21,6 +21,7 @@ from trainlint.model.finding import (
 )
 from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Obstacle, Plan, Slurm, Tool, Word
 from trainlint.model.mismatch import ImportedName, Mismatch
+from trainlint.model.ranks import RankFault
 from trainlint.model.reach import Reach
 from trainlint.model.rehearsal import Rehearsal
 from trainlint.model.rule import Rule, Signature
@@ -90,6 +91,7 @@ __all__ = [
     "Problem",
     "Quirk",
     "QuirkKind",
+    "RankFault",
     "Reach",
     "Reason",
     "Refusal",

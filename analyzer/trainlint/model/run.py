@@ -15,6 +15,7 @@ from trainlint.model.crash import Crash
 from trainlint.model.fact import Fact
 from trainlint.model.finding import Change
 from trainlint.model.launch import Gpu, Launch, MissingFile
+from trainlint.model.ranks import RankFault
 from trainlint.model.reach import Reach
 from trainlint.model.sharding import Ddp, DeepSpeed, Dtype, Fsdp, Sharding
 from trainlint.model.span import Problem, Reason, Span
@@ -202,6 +203,7 @@ class Run:
     reach: Reach | None = None
     """None for a live run, which is watched and not followed."""
     crashes: tuple[Crash, ...] = ()
+    rank_faults: tuple[RankFault, ...] = ()
     out_of_steps: bool = False
     steps: int = field(default=0, compare=False)
     """How many expressions were evaluated, which tells how long it takes to do that again."""

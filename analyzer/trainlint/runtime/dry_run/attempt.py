@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import linecache
 import os
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from trainlint.model import Span
+from trainlint.model.lockstep import Collective, Disagreement, Lockstep
 from trainlint.runtime.doctor.job import LAUNCHER_PREFIXES, LOOPBACK
 from trainlint.runtime.doctor.probes.outcome import describe_death
 from trainlint.runtime.dry_run.confinement import Confined, Note
 from trainlint.runtime.dry_run.inside.job import Job
-from trainlint.runtime.dry_run.lockstep import Lockstep, Mismatch
 from trainlint.triage.frames import frame_in
 
 Event: TypeAlias = dict[str, Any]
@@ -46,7 +48,7 @@ class Setup:
 class Attempt:
     job: Job
     events: list[Event] = field(default_factory=list)
-    mismatch: Mismatch | None = None
+    mismatch: Disagreement | None = None
     broke_off: str | None = None
     """Why there is no answer from the ranks."""
     notes: list[Note] = field(default_factory=list)
@@ -137,6 +139,21 @@ def _rank_variables(job: Job, rank: int) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
+def span_at(place: Sequence[Any] | None) -> Span | None:
+    """The whole statement's first line."""
+    if not place or not place[0]:
+        return None
+    text = linecache.getline(place[0], place[1]).rstrip()
+    return Span(place[0], place[1], len(text) - len(text.lstrip()) + 1, place[1], len(text) + 1)
+
+
+def _compare(lockstep: Lockstep, event: dict[str, Any]) -> Disagreement | None:
+    if event["kind"] != "collective":
+        return lockstep.end(event["rank"]) if event["kind"] == "ended" else None
+    rank, name, line, ranks, group, size = (event[key] for key in ("rank", "name", "line", "ranks", "group", "size"))
+    return lockstep.add(Collective(rank, name, span_at(line), ranks, group, size))
+
+
 def _listen(
     result: Attempt, processes: list[subprocess.Popen[Any]], events: IO[bytes], log: IO[bytes], *, setup: Setup
 ) -> None:
@@ -145,7 +162,7 @@ def _listen(
         codes = [process.poll() for process in processes]  # Before the events, which a rank writes before it exits.
         for event in map(json.loads, _new_lines(events)):
             if not result.failure:
-                result.mismatch = result.mismatch or lockstep.add(event)
+                result.mismatch = result.mismatch or _compare(lockstep, event)
             if event["kind"] != "collective":
                 result.events.append(event)
         for line in filter(str.strip, _new_lines(log)):

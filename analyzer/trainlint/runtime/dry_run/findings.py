@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from trainlint.model import Finding, Reason, Span
-from trainlint.runtime.dry_run.attempt import Attempt
+from trainlint.model.lockstep import Disagreement
+from trainlint.runtime.dry_run.attempt import Attempt, span_at
 from trainlint.runtime.dry_run.crash import Crash
-from trainlint.runtime.dry_run.lockstep import Mismatch
 from trainlint.triage.explanation import Explanation
 
 MOST_CALLERS = 4
@@ -23,14 +20,6 @@ CRASH, COLLECTIVES, LOSS, LABELS, WEIGHTS = (
     ("TL904", "no-labels"),
     ("TL905", "weights-never-change"),
 )
-
-
-def span_at(place: Sequence[Any] | None) -> Span | None:
-    """The whole statement's first line."""
-    if not place or not place[0]:
-        return None
-    text = linecache.getline(place[0], place[1]).rstrip()
-    return Span(place[0], place[1], len(text) - len(text.lstrip()) + 1, place[1], len(text) + 1)
 
 
 def of_crash(crash: Crash, explanation: Explanation, entry: Span) -> Finding:
@@ -64,20 +53,14 @@ def _source_of(path: str, attempt: Attempt) -> str:
     return next(filter(os.path.isfile, originals), path)
 
 
-def of_mismatch(mismatch: Mismatch, entry: Span) -> Finding:
+def of_mismatch(mismatch: Disagreement, entry: Span) -> Finding:
     call, other = mismatch.call, mismatch.other
-
-    def does(event: dict[str, Any]) -> str:
-        size = f" on {event['size']:,} bytes" if other and other["name"] == call["name"] else ""
-        return f"rank {event['rank']} calls {event['name']}{size}"
-
-    meanwhile = does(other) if other else f"rank {mismatch.other_rank} has reached the end of the script"
     return Finding(
         *COLLECTIVES,
         "error",
-        f"this job hangs or crashes: {does(call)} while {meanwhile}",
-        span_at(call["line"]) or entry,
-        f"rank {call['rank']} is here",
-        (Reason(f"rank {other['rank']} is here", span_at(other["line"]) or entry),) if other else (),
+        f"this job hangs or crashes: {mismatch}",
+        call.span or entry,
+        f"rank {call.rank} is here",
+        (Reason(f"rank {other.rank} is here", other.span or entry),) if other else (),
         help="make the same collectives on every rank, in the same order, and guard only the printing or writing",
     )

@@ -15,7 +15,7 @@ from trainlint.engine.reporting.suppressions import Suppressions
 from trainlint.model import Finding, Problem, Reason, Rehearsal, Run, Span, Truth
 from trainlint.registry import load_rules, supersede
 from trainlint.runtime.dry_run import blame, findings
-from trainlint.runtime.dry_run.attempt import Attempt, Setup, attempt
+from trainlint.runtime.dry_run.attempt import Attempt, Setup, attempt, span_at
 from trainlint.runtime.dry_run.crash import MOST_ERROR_LENGTH, Crash
 from trainlint.runtime.dry_run.inside.job import Job
 from trainlint.runtime.dry_run.jobs import Unrehearsable, job_of
@@ -173,4 +173,4 @@ def _notes(tried: Attempt) -> Iterator[Reason]:
     yield from (Reason(event["text"]) for event in tried.told("note"))
     for note in tried.notes:
         text = shortened(_CONFINEMENT_NOTES[note.kind].format(note.what), MOST_ERROR_LENGTH)
-        yield Reason(text, findings.span_at((note.file, note.line)))
+        yield Reason(text, span_at((note.file, note.line)))

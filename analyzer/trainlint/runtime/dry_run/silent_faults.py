@@ -8,8 +8,8 @@ from typing import Any
 
 from trainlint.model import Finding, Reason, Severity, Span
 from trainlint.output.text import listed
-from trainlint.runtime.dry_run.attempt import Attempt
-from trainlint.runtime.dry_run.findings import COLLECTIVES, LABELS, LOSS, WEIGHTS, span_at
+from trainlint.runtime.dry_run.attempt import Attempt, span_at
+from trainlint.runtime.dry_run.findings import COLLECTIVES, LABELS, LOSS, WEIGHTS
 
 
 def silent_faults(attempt: Attempt, entry: Span) -> list[Finding]:

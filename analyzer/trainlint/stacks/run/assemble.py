@@ -43,6 +43,7 @@ from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.run.checkpoint_summary import summarise
 from trainlint.stacks.run.crashes import crashes_of
 from trainlint.stacks.run.features import features_of
+from trainlint.stacks.run.ranks import rank_faults
 from trainlint.stacks.run.reach import reach_of
 from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.flash import GETS_FP32, KernelCall
@@ -113,6 +114,7 @@ def assemble(state: RunState) -> Run:
         stand_ins=tuple(stand_in.reason for stand_in in state.trace.of(StandIn)),
         trace=trace,
         crashes=crashes,
+        rank_faults=rank_faults(state),
         out_of_steps=steps > MAX_STEPS,
         steps=steps,
     )

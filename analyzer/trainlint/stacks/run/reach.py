@@ -14,7 +14,7 @@ from trainlint.stacks.torch.modules import Module
 _VERSIONED = ("torch", "transformers", "accelerate", "deepspeed", "peft", "trl")
 
 # These log, measure, serve or prepare data. They neither train a model nor change one.
-_BYSTANDERS = frozenset(
+BYSTANDERS = frozenset(
     {"wandb", "mlflow", "comet_ml", "swanlab", "neptune", "aim", "clearml", "tensorboardX", "loguru", "rich", "tqdm"}
     | {"numpy", "pandas", "scipy", "sklearn", "matplotlib", "seaborn", "PIL", "cv2", "evaluate", "nltk", "einops"}
     | {"torchinfo", "torchsummary", "torchmetrics", "thop", "ptflops", "torchvision", "torchaudio", "safetensors"}
@@ -68,7 +68,7 @@ def _libraries(state: RunState, run: Run) -> Iterator[Problem]:
     named: set[str] = set()
     for name, call in sorted(calls, key=lambda item: not _gets_model(item[1])):
         package = name.partition(".")[0]
-        if package in (*named, *_BYSTANDERS) or package in sys.stdlib_module_names or package == "unknown":
+        if package in (*named, *BYSTANDERS) or package in sys.stdlib_module_names or package == "unknown":
             continue
         is_trainer = not trains and name.endswith("Trainer")
         is_behind = not (trains and state[keys.MODEL].truth())

@@ -15,6 +15,7 @@ from trainlint.script.values import (
     Const,
     Hidden,
     Items,
+    Site,
     Value,
     constant,
     or_else,
@@ -63,6 +64,18 @@ class Layer(Module):
     @property
     def weight_dtype(self) -> Value:
         return dtype_of(self["weight"])
+
+    site: Site | None = None
+    has_run = False
+    """On any path. Like a mark of what was missed, it only takes a finding away, and is never undone."""
+
+    def construct(self, call: Call) -> Value:
+        self.site = call.site
+        return super().construct(call)
+
+    def invoke(self, ev: Evaluator, call: Call) -> Value:
+        self.has_run = True
+        return super().invoke(ev, call)
 
     def output_dtype(self, given: Value) -> Value:
         return UNKNOWN

@@ -1,0 +1,216 @@
+"""Evaluates a run as one rank of several, and keeps the collectives that the rank makes."""
+
+from __future__ import annotations
+
+import ast
+import re
+import sys
+from collections.abc import Hashable
+from functools import cached_property, partial
+
+from trainlint.model import Reason, Step
+from trainlint.script.containers import Dict, List
+from trainlint.script.functions import Frame
+from trainlint.script.objects import Instance, Record, Super
+from trainlint.script.process import Process
+from trainlint.script.values import (
+    FALSE,
+    MISSING,
+    TRUE,
+    UNKNOWN,
+    Call,
+    External,
+    Items,
+    Native,
+    Site,
+    Unknown,
+    Value,
+    constant,
+    doubt_of,
+    now,
+    options,
+    reasons_of,
+)
+from trainlint.sources.python import last_name
+from trainlint.stacks.accelerate.distribution import Accelerator
+from trainlint.stacks.core import keys
+from trainlint.stacks.core.state import Modelled, RunState
+from trainlint.stacks.run.ranks import calls, hooks
+from trainlint.stacks.run.ranks.branches import Branching, Made, text_of
+from trainlint.stacks.run.ranks.locality import SYNCS, Mark
+from trainlint.stacks.run.reach import BYSTANDERS
+from trainlint.stacks.run.start import start
+from trainlint.stacks.torch.distributed import Engine
+from trainlint.stacks.torch.dtypes import DEPTH, NO_GRAD
+from trainlint.stacks.torch.modules import Module
+from trainlint.stacks.torch.tensors import Parameter
+from trainlint.stacks.transformers.trainer import Trainer
+
+UNSEEN = "a call that is not followed"
+_STARTS = re.compile(r"(accelerate|deepspeed)\.(.*\.)?(Accelerator|PartialState|initialize)$")
+_SHARES = ("all_reduce", "all_gather", "broadcast", "reduce", "gather", "scatter", UNSEEN)
+
+
+def watch(first: RunState, rank: int) -> Watcher:
+    ev = start(first.first_plan, first.ev.process.workspace, Watcher, rank).ev
+    assert isinstance(ev, Watcher)
+    return ev
+
+
+class Watcher(Branching):
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self.seen = {calls.SYNCS_BUFFERS}
+        """See `Use.seen`. Like all that is kept here it is never undone, so it holds what any path did."""
+        self.citing: dict[Hashable, tuple[Reason, ...]] = {}
+        """For a collective, the lines that make it one."""
+        self.engines: list[Module] = []
+        """The wrappers that a forward pass with gradients has gone through."""
+        self.touched: set[Value] = set()
+        """The modules and parameters that the program has named between its first forward and backward passes."""
+        self._learner: Module | None = None
+
+    @cached_property
+    def state(self) -> RunState:
+        return next(state for one in self.libraries if isinstance(state := getattr(one, "context", None), RunState))
+
+    def record(
+        self, operation: str, name: str, site: Site | None, holds: Value = TRUE, variant: Hashable = None
+    ) -> None:
+        if (site := site or self.site) and self.state[keys.PROCESS_GROUP] is not FALSE:
+            place = self.place(site, (operation, variant))
+            doubts = () if holds.truth() else (f"whether this call is collective ({doubt_of(holds)})",)
+            self.citing[place.key] = reasons_of(holds)
+            self.made.append(
+                Made(operation, name, place._replace(doubts=place.doubts + doubts), operation in _SHARES, now())
+            )
+
+    def _use(self, owner: Value, name: str, call: Call) -> None:
+        if found := calls.operation_of(calls.Use(self.state, owner, name, call, self.seen)):
+            site = call.site or self.site
+            written = getattr(site and site.node, "func", None)
+            called = f"`{text_of(Site(site.module, written))}`" if site and written else f"`{name}`"
+            self.record(found[0], f"{called} (a {found[0]})" if name == "__call__" else called, site, found[1])
+            if found[0] in _SHARES:
+                self._share(call)
+
+    def _share(self, call: Call) -> None:
+        """The arguments may be filled in place."""
+        for given in (*call.args, *call.keywords.values()):
+            self.locality.shared(given)
+            for option in options(given):
+                if isinstance(option, List):
+                    option.replace(self, Items((UNKNOWN,) * len(option.contents.items), option.contents.sampled))
+                elif isinstance(option, Dict) or type(option) in (Instance, Record):
+                    option.invalidate(self, "another rank may fill it in")
+
+    def evaluate(self, node: ast.expr, frame: Frame) -> Value:
+        since = len(self.made)
+        value = super().evaluate(node, frame)
+        if isinstance(value, External) or isinstance(constant(value), str):
+            self.seen.add(value.name.rpartition(".")[2] if isinstance(value, External) else constant(value))
+        elif self.state[keys.TRAINS] is MISSING and (
+            Step.FORWARD in self.latest.slots or constant(self.state[keys.DRIVER]) == "lightning"
+        ):
+            self._touch(node, value)
+        if isinstance(node, ast.Call) and node.args and len(self.made) > since and self.made[-1].shares:
+            # `loss.data` and `loss.detach()` are the loss itself.
+            whole = getattr(getattr(node.args[0], "func", node.args[0]), "value", None)
+            if isinstance(whole, ast.Name) and "clone" not in frame.scope.code.source(node.args[0]):
+                self.locality.shared(super().evaluate(whole, frame))
+        return value
+
+    def _touch(self, node: ast.expr, value: Value) -> None:
+        is_listing = isinstance(node, ast.Call) and isinstance(value, Items)
+        for item in self.elements(value).items if is_listing else (value,):
+            parts = item.items if isinstance(item, Items) else options(item)
+            self.touched.update(part for part in parts if isinstance(part, Module | Parameter))
+
+    def call(self, callee: Value, call: Call) -> Value:
+        self.seen.update(
+            f"{key}={given.truth()}"
+            for key, given in call.keywords.items()
+            if key.endswith(("_buffers", "_stats", "_state_dict"))
+        )
+        if isinstance(callee, External):
+            package, _, name = callee.name.rpartition(".")
+            if "lightning" in package and (wrapper := hooks.singling_out(self, name)):
+                return self.call(wrapper, call)
+            if _STARTS.match(callee.name) or callee.name.endswith("destroy_process_group"):
+                self.state.note(keys.PROCESS_GROUP, FALSE if "destroy" in name else TRUE)
+            if callee.name == "torch.autograd.grad":
+                self._learner = None
+            self.seen.add(name)
+            self._use(External(package), name, call)
+        if isinstance(callee, Module):
+            self.touched.add(callee)
+            if self.contexts[DEPTH] is MISSING:
+                return self._forward(callee, call)
+        return super().call(callee, call)
+
+    def _forward(self, model: Module, call: Call) -> Value:
+        self._use(model, "__call__", call)
+        learns, is_spread = not self.contexts[NO_GRAD].truth(), constant(calls.sharding_of(self.state, model)) != "none"
+        if isinstance(model, Engine):
+            (self.seen.add if learns else self.seen.discard)(calls.SYNCS_BUFFERS)
+            self.engines += [model] if learns and model not in self.engines else []
+        if learns and (is_spread or any(parameter.grad.truth() for parameter in model.parameters())):
+            self._learner = model
+        marks = filter(None, map(self.locality.of, (*call.args, *call.keywords.values())))
+        own = Mark("value", Reason("each rank trains on its own batch", call.span)) if learns and is_spread else None
+        mark, output = own or next(marks, None), super().call(model, call)
+        return self.locality.marked(output, mark) if mark else output
+
+    def step(self, step: Step) -> None:
+        if step is Step.BACKWARD and self._learner:
+            self._use(self._learner, "backward", Call(site=self.site))
+        super().step(step)
+
+    def attribute(self, owner: Value, name: str, site: Site | None = None) -> Value:
+        found = super().attribute(owner, name, site)
+        is_super = isinstance(owner, Super)
+        owner = owner.receiver if isinstance(owner, Super) else owner
+        if name.startswith("join"):
+            self.seen.add("Join")
+        if isinstance(owner, Trainer) and name == "_save" and not site and not is_super:
+            return Native(partial(hooks.save_on_first, self, owner, found))
+        if not isinstance(owner, Modelled | Record) or name in owner.slots or not isinstance(found, Native | Unknown):
+            return found
+        if isinstance(owner, Modelled) and (wrapper := hooks.singling_out(self, name)):
+            return wrapper
+        is_watched = (calls.is_listed(name) and name != "backward") or (
+            name.startswith("prepare") and isinstance(owner, Accelerator)
+        )
+        return Native(partial(self._method, owner, name, found)) if is_watched else found
+
+    def _method(self, owner: Instance, name: str, method: Value, call: Call) -> Value:
+        self._use(owner, name, call)
+        result = self.call(method, call)
+        if name in ("train", "fit"):
+            hooks.after_training(self, owner, call)
+        if not name.startswith("prepare"):
+            return result
+        # accelerate gives each rank as many batches, and its own.
+        mark = Mark("even", Reason("each rank gets its own share of the data", call.span))
+        given = result.items if isinstance(result, Items) else (result,)
+        marked = tuple(self.locality.marked(one, mark) if _is_loader(one) else one for one in given)
+        return Items(marked, result.sampled) if isinstance(result, Items) else marked[0]
+
+    def outside(self, call: Call, name: str = "", why: str = "") -> Value:
+        called = name.rpartition(".")[2] or last_name(getattr(call.site and call.site.node, "func", ast.Pass()))
+        package = name.partition(".")[0]
+        is_known = package in sys.stdlib_module_names or package in BYSTANDERS or name.startswith("torch.cuda")
+        is_recorded = self.made and self.made[-1].place.site == call.site
+        if called and SYNCS.search(called) and not is_known and not is_recorded:
+            self.record(UNSEEN, called, call.site)
+            self._share(call)
+        elif package and not is_known and package not in self.process.libraries:
+            for branch in self._open:
+                branch.is_opaque = True
+        return super().outside(call, name, why)
+
+
+def _is_loader(value: Value) -> bool:
+    return all(
+        "Loader" in (doubt_of(one) if isinstance(one, Unknown) else type(one).__name__) for one in options(value)
+    )

@@ -1,0 +1,1 @@
+"""TL6: faults between the ranks of a run."""
