@@ -17,6 +17,7 @@ from trainlint.sources.documents import read_document
 from trainlint.sources.ignores import matches
 
 MAX_FILES_PARSED_WHOLE = 30
+_MAYBE_DATA = ("config", "markdown", "dockerfile")
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Analysis:
     """The files with call sites, and the DeepSpeed configs that no run uses."""
     read: set[str]
     data: set[str] = field(default_factory=set)
-    """Of those, the JSON and YAML files that turned out to be no config."""
+    """Of those, the JSON, YAML, Markdown and Dockerfiles that play no part in a run."""
     unchecked: list[Problem] = field(default_factory=list)
     failures: list[Problem] = field(default_factory=list)
     errors: list[tuple[str, str]] = field(default_factory=list)
@@ -57,7 +58,7 @@ def analyse(scope: Scope, pipeline: Pipeline) -> Analysis:
     verdicts = pipeline.files(files, [run for run in all_runs if run.counts])
     needed = {path for run in runs for path in run.files if is_within(path, run.source.root) or path in run.run.code}
     read = {file.path for file in own}.union(filter(pipeline.workspace.is_file, needed))
-    data = {file.path for file, role in own.items() if file.kind == "config" and not (file.named or role.config)}
+    data = {file.path for file, role in own.items() if file.kind in _MAYBE_DATA and not (file.named or role.config)}
     analysis = Analysis(all_runs, runs, dict(zip(files, verdicts, strict=True)), read, data - needed)
 
     sources = {*(source for source in finder.sources if scope.reports_on([source.path])), *(run.source for run in runs)}

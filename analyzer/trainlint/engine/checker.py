@@ -71,11 +71,13 @@ class Checker:
     def runs(self, paths: Sequence[str] = (), command: Sequence[str] = ()) -> list[Run]:
         return self.survey(paths, command)[0]
 
-    def survey(self, paths: Sequence[str] = (), command: Sequence[str] = ()) -> tuple[list[Run], Report]:
+    def survey(
+        self, paths: Sequence[str] = (), command: Sequence[str] = (), *, with_examples: bool = False
+    ) -> tuple[list[Run], Report]:
         """The runs, and a report that only tells of what went wrong in finding them."""
         from trainlint.engine.analysis import analyse
 
-        analysis = analyse(self.begin(paths, command), self.pipeline)
+        analysis = analyse(replace(self.begin(paths, command), with_examples=with_examples), self.pipeline)
         errors = tuple(message for code, message in analysis.errors if not code)
         report = Report(failures=tuple(dict.fromkeys(analysis.failures)), internal_errors=errors)
         return [checked.run for checked in analysis.runs if checked.is_listed], report

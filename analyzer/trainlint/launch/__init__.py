@@ -16,7 +16,8 @@ TRAINING_FLAG = re.compile(
 
 # A script that names no launcher may still reach one through another script.
 _MENTIONS = re.compile(
-    rb"python|torchrun|deepspeed|accelerate|llamafactory|lmf|axolotl|swift|trl|sbatch|\.(?:py|sh|bash|slurm|mk)\b"
+    rb"python|torchrun|deepspeed|accelerate|llamafactory|lmf|axolotl|swift|trl|tune run|sbatch"
+    rb"|\.(?:py|sh|bash|slurm|mk)\b"
 )
 _SHELL_IN_NOTEBOOK = re.compile(rb'(?:"|\\n)\s{0,40}(?:!(?!pip |%)|%%(?:bash|sh|script))')
 

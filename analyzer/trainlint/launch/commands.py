@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
+from typing import TypeAlias
 
 from trainlint.knowledge.tables import load
+from trainlint.knowledge.trainers import trainer_started_by
 from trainlint.launch import grammars
 from trainlint.launch.accelerate_launcher import under_accelerate
 from trainlint.launch.context import Context
@@ -16,16 +19,21 @@ from trainlint.launch.deepspeed_launcher import under_deepspeed
 from trainlint.launch.targets import looks_like_training, missing_module, missing_script, misspells_training
 from trainlint.launch.tools import READERS
 from trainlint.launch.torch_launchers import under_python, under_torchrun
-from trainlint.model import Cause, Launch, Problem, Tool, Word
+from trainlint.model import Cause, Launch, Launcher, Problem, Tool, Word
 from trainlint.shell.command import program_name
-from trainlint.shell.flags import is_flag, split_flags
-from trainlint.shell.wrappers import LAUNCHERS, PYTHON, TOOLS, is_launcher
+from trainlint.shell.flags import Flags, is_flag, split_flags
+from trainlint.shell.wrappers import PYTHON, TOOLS, is_launcher
 from trainlint.sources.documents import CONFIG_SUFFIXES
+
+Reader: TypeAlias = Callable[[Context, Sequence[Word]], Launch | None]
+"""From the words after a program's name to what it launches."""
 
 _SCRIPT = r"\.py$|^-m$|^--module$"
 _PROGRAMS_BY_MODULE: dict[str, str] = load("commands")["programs by module"]
 _SUBCOMMANDS: dict[Tool, list[str]] = load("commands")["subcommands"]
 _ONLY_NAME_COMMANDS = ("git", "pgrep", "pkill", "sed")
+_NO_TRAINING = re.compile(r"generat|eval|quantize")
+_LLAMAFACTORY_ENTRY = re.compile(r"(?:^|/)llamafactory[./]launcher(?:\.py)?$")
 _TOOL_ENTRY = re.compile(r"(?:^|[./])(?:(axolotl|swift)[./]cli|(trl)[./]scripts)[./](\w+)(?:\.py)?$")
 
 
@@ -34,7 +42,7 @@ def read_launch(context: Context) -> Launch | None:
     if name.endswith(".py"):
         launch = _python(context, context.command.words)
     elif is_launcher(name):
-        launch = _read(context, name, context.command.words[1:])
+        launch = _READERS.get(name, _python)(context, context.command.words[1:])
     else:
         _note_unknown_program(context)
         return None
@@ -64,33 +72,40 @@ def _note_unknown_program(context: Context) -> None:
         context.problems.append(Problem(command.span, reason))
 
 
-def _read(context: Context, name: str, words: Sequence[Word]) -> Launch | None:
-    if not words:
+def _tool(tool: Tool, context: Context, words: Sequence[Word]) -> Launch | None:
+    if not words or (subcommand := words[0].text) not in _SUBCOMMANDS[tool]:
         return None
-    if tool := TOOLS.get(name):
-        if (subcommand := words[0].text) not in _SUBCOMMANDS[tool]:
-            return None
-        return replace(READERS[tool](context, words[1:]), tool=tool, subcommand=subcommand)
-    if name == "accelerate":
-        return _read(context, "accelerate-launch", words[1:]) if words[0].text == "launch" else None
-    launcher = LAUNCHERS.get(name)
-    if launcher is None:
-        return _python(context, words)
-    flags = split_flags(words, grammars.grammar_of(launcher), _SCRIPT)
-    if launcher == "accelerate":
-        launch = under_accelerate(context, flags)
-    elif launcher == "deepspeed":
-        launch = under_deepspeed(context, flags)
-    else:
-        launch = under_torchrun(context, flags, launcher)
-    launch = replace(launch, flags=flags.spelt)
-    if flags.options.keys() & {"help", "h", "version"}:
+    return replace(READERS[tool](context, words[1:]), tool=tool, subcommand=subcommand)
+
+
+def _subcommand(name: str, reader: Reader, context: Context, words: Sequence[Word]) -> Launch | None:
+    return reader(context, words[1:]) if words and words[0].text == name else None
+
+
+def _launcher(
+    name: Launcher, under: Callable[[Context, Flags], Launch], context: Context, words: Sequence[Word]
+) -> Launch | None:
+    """A program with flags of its own, and then the script or module that each of its processes runs."""
+    flags = split_flags(words, grammars.grammar_of(name), _SCRIPT)
+    if not words or flags.options.keys() & {"help", "h", "version"}:
         return None
-    rest = words[flags.end :]
+    launch, rest = replace(under(context, flags), flags=flags.spelt), words[flags.end :]
     if "no_python" in flags.options:
         rest = rest[1:] if rest and PYTHON.fullmatch(rest[0].text or "") else [Word(None)]
         rest = rest[split_flags(rest, grammars.PYTHON).end :]
     return _with_target(launch, context, rest, is_module="module" in flags.options)
+
+
+def _tune_run(context: Context, words: Sequence[Word]) -> Launch | None:
+    """_cli/run.py of torchtune 0.6.1: torchrun if any flag precedes the recipe, which is its own or else a module."""
+    flags = split_flags(words, grammars.TORCHRUN, r"_distributed$|_single_device$|\.py$")
+    if flags.end == len(words) or not (recipe := words[flags.end].text):
+        return None
+    launch = under_torchrun(context, flags) if flags.end else under_python(context)
+    module = recipe.removesuffix(".py").replace("/", ".")
+    is_own = "." in recipe.replace("/", ".") and context.probe(module.replace(".", "/") + ".py")
+    launch = replace(launch, target=words[flags.end], arguments=tuple(words[flags.end + 1 :]), trainer="torchtune")
+    return None if _NO_TRAINING.search(recipe) else replace(launch, module=module if is_own else f"torchtune:{recipe}")
 
 
 def _python(context: Context, words: Sequence[Word]) -> Launch | None:
@@ -102,7 +117,7 @@ def _python(context: Context, words: Sequence[Word]) -> Launch | None:
         if match := re.fullmatch(r"-[bBEiIOPqsSu]*m(.*)", flag):
             rest = [replace(words[index], text=match[1]), *words[index + 1 :]] if match[1] else words[index + 1 :]
             if rest and rest[0].text in _PROGRAMS_BY_MODULE:
-                return _read(context, _PROGRAMS_BY_MODULE[rest[0].text], rest[1:])
+                return _READERS[_PROGRAMS_BY_MODULE[rest[0].text]](context, rest[1:])
             return _with_target(under_python(context), context, rest, is_module=True)
         index += 2 if flag in ("-W", "-X") else 1
     flags = split_flags(words[index:], grammars.PYTHON, _SCRIPT)
@@ -122,6 +137,13 @@ def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_
         tool = TOOLS[entry[1] or entry[2]]
         if tool != "trl" or is_module or not context.probe(entry.string):
             return replace(launch, tool=tool, subcommand=entry[3]) if entry[3] in _SUBCOMMANDS[tool] else None
+    if _LLAMAFACTORY_ENTRY.search(target.text or target.suffix):
+        return replace(launch, tool="llamafactory", subcommand="train")
+    if trainer := trainer_started_by(target.text or ""):
+        launch = replace(launch, trainer=trainer)
+        if is_module:
+            _has_module(context, target.text or "")
+            return replace(launch, module=target.text)
     is_other = is_plain and not looks_like_training(words) and not misspells_training(context, target)
     if target.text is None:
         unknown = Problem(target.span or launch.span, "the script to launch is only known at run time")
@@ -156,3 +178,18 @@ def _has_module(context: Context, module: str) -> bool:
             return True
     context.paths_found.append(0)
     return False
+
+
+_accelerate_launch = partial(_launcher, "accelerate", under_accelerate)
+_READERS: dict[str, Reader] = {
+    "accelerate": partial(_subcommand, "launch", _accelerate_launch),
+    "accelerate-launch": _accelerate_launch,
+    **dict.fromkeys(("deepspeed", "ds"), partial(_launcher, "deepspeed", under_deepspeed)),
+    "torch.distributed.launch": partial(
+        _launcher, "torch.distributed.launch", partial(under_torchrun, launcher="torch.distributed.launch")
+    ),
+    "torchrun": partial(_launcher, "torchrun", under_torchrun),
+    "tune": partial(_subcommand, "run", _tune_run),
+    **{name: partial(_tool, tool) for name, tool in TOOLS.items()},
+}
+"""Each program that starts training, apart from Python itself."""

@@ -20,6 +20,8 @@ class Context:
     workspace: Workspace
     root: str
     earlier: Earlier
+    gpus: Fact[int] | None = None
+    """How many a job's file asks for on each node."""
     problems: list[Problem] = field(default_factory=list)
     paths_found: list[float] = field(default_factory=list)
     """For each relative path: 1 if it is there, a half if only its folder is, else 0."""
@@ -47,6 +49,8 @@ class Context:
             visible_gpus=self.visible_gpus,
             slurm=command.slurm,
             breaks=command.breaks,
+            installs=command.installs,
+            reads_inline_pins=command.reads_inline_pins,
             obstacles=(command.obstacle,) if command.obstacle else (),
             written={path: parse_written(path, content) for path, content in command.written.items()},
         )
@@ -61,7 +65,7 @@ class Context:
             return count_devices(devices, "CUDA_VISIBLE_DEVICES")
         if slurm := self.command.slurm:
             return slurm.gpus_per_task if slurm.gpus_per_task.known else slurm.gpus_per_node
-        return Fact.unknown("nothing says how many GPUs the machine has")
+        return self.gpus or Fact.unknown("nothing says how many GPUs the machine has")
 
 
 def count_devices(word: Word, name: str) -> Fact[int]:

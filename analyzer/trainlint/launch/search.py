@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from trainlint.launch import COMMAND_LINE, Found
+from trainlint.launch.carriers import Job, jobs_in
 from trainlint.launch.commands import read_launch
 from trainlint.launch.context import Context
 from trainlint.launch.makers import Earlier
 from trainlint.model import Cause, Launch, Problem, Span, Word
-from trainlint.shell.cells import run_cells
 from trainlint.shell.chars import Chars
-from trainlint.shell.interpreter import Interpreter, read_code
-from trainlint.shell.makefile import Makefile
+from trainlint.shell.interpreter import Interpreter
 from trainlint.shell.refusals import stray_characters
-from trainlint.sources.discovery import kind_of
 from trainlint.sources.ignores import folders_up
-from trainlint.sources.notebook import read_notebook
 from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -28,20 +25,44 @@ MAX_LAUNCHES_PER_COMMAND = 32
 
 def search_file(path: str, workspace: Workspace, root: str, arguments: Sequence[str]) -> Found:
     try:
-        follow = _follower(path, workspace, arguments)
+        jobs = jobs_in(path, workspace, root)
     except Unreadable as error:
         return Found(problems=(error.problem,))
+    found = [job.sift(_search(job, path, workspace, root, arguments)) for job in jobs]
+    problems = dict.fromkeys(problem for each in found for problem in each.problems)
+    return Found(tuple(launch for each in found for launch in each.launches), tuple(problems))
+
+
+def _search(job: Job, path: str, workspace: Workspace, root: str, arguments: Sequence[str]) -> Found:
+    def shell_in(folder: str) -> Interpreter:
+        shell = Interpreter(workspace, root, folder, Span(path))
+        shell.state.arguments = tuple(map(Chars.of, arguments))
+        return shell
+
     readings = []
-    for start in folders_up(os.path.dirname(path), root):
-        shell = Interpreter(workspace, root, start, Span(path))
-        result, found = _read(shell, follow)
+    for start in (*folders_up(os.path.dirname(path), root), *job.folders):
+        shell = shell_in(start)
+        result, found = read_job(shell, job)
         if not found and start != root and "OLDPWD" not in shell.state.variables:
             # No path and no `cd` says which folder it is run from.
-            return Found(tuple(replace(launch, cwd_known=False) for launch in result.launches), result.problems)
+            return _from_anywhere(result, Found() if job.is_elsewhere else read_job(shell_in(root), job)[0])
         readings.append((sum(found), result))
         if all(share == 1 for share in found):
             break
     return max(readings, key=lambda reading: reading[0])[1]
+
+
+def _from_anywhere(nearby: Found, at_root: Found) -> Found:
+    """A script that finds its own root gives the same paths in both readings. One that uses `$PWD` does not."""
+    fixed = set(_absolute_paths(nearby)).intersection(_absolute_paths(at_root))
+    best = max(nearby, at_root, key=lambda found: sum(launch.script is not None for launch in found.launches))
+    launches = (replace(launch, cwd_known=False, fixed_paths=tuple(sorted(fixed))) for launch in best.launches)
+    return Found(tuple(launches), best.problems)
+
+
+def _absolute_paths(found: Found) -> list[str]:
+    words = (word.assigned or word for launch in found.launches for word in launch.arguments)
+    return [word.text for word in words if word.text and os.path.isabs(word.text)]
 
 
 def search_command(words: Sequence[str], cwd: str, workspace: Workspace, root: str) -> Found:
@@ -50,33 +71,22 @@ def search_command(words: Sequence[str], cwd: str, workspace: Workspace, root: s
         variable = match.group() if (match := ASSIGNMENT.match(word)) else ""
         quoted.append(variable + shlex.quote(word[len(variable) :]))
     code = Chars.of(" ".join(quoted))
-    return _read(Interpreter(workspace, root, cwd, Span(COMMAND_LINE)), lambda shell: shell.run_code(code))[0]
+    return read_job(Interpreter(workspace, root, cwd, Span(COMMAND_LINE)), Job(lambda shell: shell.run_code(code)))[0]
 
 
-def _follower(path: str, workspace: Workspace, arguments: Sequence[str]) -> Callable[[Interpreter], None]:
-    kind = kind_of(path)
-    if kind == "notebook":
-        notebook = read_notebook(workspace, path)
-        return lambda shell: run_cells(shell, notebook)
-    code = read_code(workspace, path)
-    if kind == "makefile":
-        return lambda shell: Makefile(shell).run(code)
-    return lambda shell: shell.run_child(code, Chars.of(path), [Chars.of(argument) for argument in arguments])
-
-
-def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Found, list[float]]:
+def read_job(shell: Interpreter, job: Job) -> tuple[Found, list[float]]:
     """The launches, and how well each relative path resolved."""
     with shell.stopping_at_limits():
-        follow(shell)
+        job.follow(shell)
     launches: list[Launch] = []
     problems, found = list(shell.problems), list(map(float, shell.paths_found))
     by_command: dict[Span, list[Launch]] = {}
     strays = {found.lost[0].span for command in shell.commands for found in command.breaks if found.lost}
-    earlier = Earlier(tested=shell.tested, unseen=shell.sources_unseen)
+    earlier = Earlier(tested=shell.tested, unseen=shell.sources_unseen or job.is_elsewhere)
     for command in shell.commands:
         if strays and command.words[0].span in strays:
             continue
-        context = Context(command, shell.workspace, shell.root, earlier)
+        context = Context(command, shell.workspace, shell.root, earlier, shell.gpus)
         siblings = by_command.setdefault(command.span, [])
         if len(siblings) > MAX_LAUNCHES_PER_COMMAND:
             continue
@@ -89,7 +99,8 @@ def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Fo
                 reason = f"only the first {MAX_LAUNCHES_PER_COMMAND} runs that this command starts are checked"
                 problems.append(Problem(command.span, reason, Cause.LIMIT))
             else:
-                launches.append(_completed(launch, context, shell))
+                completed = _completed(launch, context, shell)
+                launches.append(replace(completed, cwd_known=False, missing=()) if job.is_elsewhere else completed)
         earlier.add(command, launch)
     reported = {obstacle for launch in launches for obstacle in launch.obstacles}
     for mistake in shell.mistakes:
@@ -101,7 +112,7 @@ def _read(shell: Interpreter, follow: Callable[[Interpreter], None]) -> tuple[Fo
 def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
     """With what the rest of the script says about it."""
     command, earlier = context.command, context.earlier
-    if not command.cwd_known and 1 not in context.paths_found:
+    if not command.cwd_known and 1 not in context.paths_found and not (shell.mounts and launch.script):
         launch = replace(launch, cwd=os.path.join(os.sep, "<unknown>"), missing=())
     if command.is_loose:
         names = ("span", "cwd", "launcher", "script", "module", "tool", "subcommand", "target", "obstacles")
@@ -116,6 +127,8 @@ def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
         launch,
         unchecked=(*launch.unchecked, *cut),
         may_inherit_ranks=shell.may_inherit_ranks or shell.sources_unseen,
+        card=shell.card,
+        doubt=command.doubt or shell.doubt,
         may_get_more=shell.forwards_arguments,
         before_blanks=tuple(word.span for word in command.words if word.span and word.span in shell.before_blanks),
         fetched=tuple(earlier.fetched),

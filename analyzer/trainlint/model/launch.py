@@ -140,6 +140,18 @@ class Launch:
     """The script reads `"$@"`, which is taken to be empty, so its user may add to `arguments`."""
     before_blanks: tuple[Span, ...] = ()
     """The words that an empty variable follows. The environment or an edit may yet fill it."""
+    fixed_paths: tuple[str, ...] = ()
+    """Where `cwd` is not known: the words that name the same file from every folder."""
+    installs: tuple[Word, ...] = ()
+    """The requirements that a wrapper installs for it, as `uv run --with` does."""
+    reads_inline_pins: bool = False
+    """`uv run` starts the script, so its inline metadata, if it has any, replaces the project's requirements."""
+    trainer: str | None = None
+    """A trainer of which only the launch is modelled, such as verl."""
+    card: Word | None = None
+    """The GPU that a job's file asks for."""
+    doubt: str = ""
+    """Why the command may not be run as it stands, or not on the project's files. Such a launch gives no error."""
 
 
 @dataclass(frozen=True, slots=True)

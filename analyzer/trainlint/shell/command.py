@@ -27,8 +27,11 @@ class Command:
     mpirun: Flags | None
     obstacle: Obstacle | None
     """Why bash will not get to it."""
+    installs: tuple[Word, ...]
+    reads_inline_pins: bool
     is_loose: bool = False
     """It follows a syntax error, so which branches lead to it is not known."""
+    doubt: str = ""
 
     @cached_property
     def words(self) -> tuple[Word, ...]:

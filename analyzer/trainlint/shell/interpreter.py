@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
 
-from trainlint.model import Cause, Obstacle, Problem, Span
+from trainlint.model import Cause, Fact, Obstacle, Problem, Span, Word
 from trainlint.shell import slurm
 from trainlint.shell.assignments import DECLARATIONS, assign, declare
 from trainlint.shell.breaks import find_breaks
@@ -20,6 +20,7 @@ from trainlint.shell.conditions import extended_test, negate, plain_test
 from trainlint.shell.control import Control
 from trainlint.shell.expansion import Expander
 from trainlint.shell.flags import Flags
+from trainlint.shell.mounts import Mounts
 from trainlint.shell.processes import Process
 from trainlint.shell.refusals import as_meant, syntax_obstacle
 from trainlint.shell.state import State, Variable
@@ -92,6 +93,12 @@ class Interpreter:
         """The words that an empty variable follows."""
         self.sources_unseen = False
         """Whether it sources a file that is not in view, other than to activate an environment."""
+        self.follows_scripts = True
+        self.mounts: Mounts | None = None
+        self.doubt = ""
+        self.gpus: Fact[int] | None = None
+        self.card: Word | None = None
+        """With `gpus`: what a job's file asks for on each node."""
         self._scripts: list[str] = []
         self._steps = 0
         self._depth = 0
@@ -223,7 +230,7 @@ class Interpreter:
 
     def run_script(self, name: Chars, arguments: Sequence[Chars], submitted: Flags | None = None) -> None:
         with self.opened(name) as code:
-            if code is not None:
+            if code is not None and self.follows_scripts:
                 self.run_child(code, Chars.of(self.state.path(name)), arguments, submitted)
 
     def run_child(
@@ -242,6 +249,15 @@ class Interpreter:
             if folder := job.options.get("chdir"):
                 change_folder(self, [Chars.of(folder.text)])
         self._run_file(code, is_job=bool(header or submitted))
+
+    def start_program(self, fields: Sequence[Chars], span: Span) -> None:
+        """Without a shell, as a container or `subprocess` does."""
+        self.span = span
+        with self.subshell():
+            Process(self, span).start(self._as_here(fields))
+
+    def _as_here(self, fields: Sequence[Chars]) -> list[Chars]:
+        return list(map(self.mounts.translate, fields) if self.mounts else fields)
 
     def execute(self, statement: Statement, code: Chars) -> None:
         if self.state.flow:
@@ -345,7 +361,7 @@ class Interpreter:
         elif fields := expander.fields(words):
             process = Process(self, span, find_breaks(command, expander))
             with self._redirected(command.redirects, expander), self._exported(assignments, expander):
-                outcome = self._call(fields, process, expander)
+                outcome = self._call(self._as_here(fields), process, expander)
                 self.state.status = outcome
 
     @contextmanager

@@ -9,29 +9,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trainlint.model import Break, Span
-from trainlint.shell import slurm
 from trainlint.shell.assignments import set_from_field
-from trainlint.shell.builtins import change_folder
 from trainlint.shell.chars import UNKNOWN, Chars
 from trainlint.shell.command import Command, program_name
-from trainlint.shell.flags import Flags, split_flags
+from trainlint.shell.flags import split_flags
 from trainlint.shell.programs import PROGRAMS
-from trainlint.shell.state import Variable
-from trainlint.shell.wrappers import LAUNCHERS, PYTHON, SBATCH, SCRIPT_SUFFIXES, SHELLS, WRAPPERS
+from trainlint.shell.unwrapping import unwrap
+from trainlint.shell.wrappers import SBATCH, SCRIPT_SUFFIXES, SHELLS
 from trainlint.sources.documents import CONFIG_SUFFIXES
-from trainlint.sources.shell.lexer import ASSIGNMENT
 from trainlint.sources.shell.limits import check_nesting
 
 if TYPE_CHECKING:
     from trainlint.shell.interpreter import Interpreter
 
 
-# Not every wrapper: `env` and `time` are also the names of environments and files.
-_INNER_COMMAND = rf"(?:^|/)(?:{'|'.join((PYTHON.pattern, *LAUNCHERS, *SHELLS))}|singularity|apptainer)$|\.(?:py|sh)$"
 _CONFIG_NAME = r"""(?<=["'\s])[\w./-]+\.(?:json|ya?ml)\b"""
 # A job goes on only if these succeed, so `mkdir out && cd out` is followed.
 _EXPECTED_TO_SUCCEED = ("conda", "cp", "echo", "ln", "mkdir", "module", "mv", "printf", "pwd", "rm", "sleep", "ulimit")
-_MPI = ("mpirun", "mpiexec")
 _ONLY_READ = ("cat", "diff", "ls", "rm", "stat")
 
 
@@ -45,7 +39,7 @@ class Process:
 
     def start(self, fields: list[Chars]) -> bool | None:
         depth = 0
-        while fields and (inner := self._unwrap(fields)) is not None:
+        while fields and (inner := unwrap(self.shell, fields, self.span)) is not None:
             fields, depth = inner, depth + 1
             check_nesting(depth)
         if not fields:
@@ -66,43 +60,6 @@ class Process:
             self._record(fields)
             self._note_files(name, arguments)
         return True if name in _EXPECTED_TO_SUCCEED else None
-
-    def _unwrap(self, fields: list[Chars]) -> list[Chars] | None:
-        """The command inside a wrapper; None if this is no wrapper."""
-        name = program_name(fields[0])
-        if name not in WRAPPERS and len(fields) > 1:
-            name = f"{name} {fields[1].text}"
-        if name not in WRAPPERS:
-            return None
-        wrapper, rest = WRAPPERS[name], fields[len(name.split()) :]
-        rest = _without_pairs(rest) if name in _MPI else rest
-        flags = split_flags([field.word() for field in rest], wrapper, _INNER_COMMAND)
-        operands = 0 if flags.opaque else wrapper.operands
-        inner, state = rest[flags.end + operands :], self.shell.state
-        if flags.opaque and inner and inner[0].text.endswith(".py"):
-            inner = rest[flags.end - 1 :]  # The unknown word is the launcher.
-        if name == "srun":
-            slurm.start_step(state, flags, fields[0].word().span or self.span)
-        elif name in _MPI:
-            state.mpirun = flags
-        elif name == "env":
-            inner = self._set_environment(flags, inner)
-        elif name == "uv run" and flags.options.keys() & {"m", "module"}:
-            inner = [Chars.of("python"), Chars.of("-m"), *inner]
-        for option in flags.options.keys() & {"chdir", "directory", "cwd", "pwd"}:
-            change_folder(self.shell, [Chars.of(flags.options[option].text)])
-        return inner
-
-    def _set_environment(self, flags: Flags, fields: list[Chars]) -> list[Chars]:
-        state = self.shell.state
-        if flags.options.keys() & {"i", "ignore_environment"}:
-            state.variables = {}
-        if "unset" in flags.options:
-            state.variables[flags.options["unset"].text or ""] = Variable()
-        while fields and ASSIGNMENT.match(fields[0].text):
-            set_from_field(state, fields[0])
-            fields = fields[1:]
-        return fields
 
     def _start_shell(self, arguments: list[Chars]) -> None:
         inline = False
@@ -143,6 +100,8 @@ class Process:
                 state.slurm,
                 state.mpirun,
                 self.shell.obstacle,
+                state.installs,
+                state.reads_inline_pins,
             )
         )
 
@@ -177,10 +136,3 @@ class Process:
     def _mark_written(self, names: Sequence[Chars]) -> None:
         state = self.shell.state
         state.written.update({path: UNKNOWN for name in names if (path := state.path(name))})
-
-
-def _without_pairs(fields: list[Chars]) -> list[Chars]:
-    """Drop mpirun's flags that take two values."""
-    starts = [i for i, field in enumerate(fields) if field.text in ("--mca", "-mca", "--gmca", "-genv", "-env")]
-    dropped = {start + offset for start in starts for offset in range(3)}
-    return [field for index, field in enumerate(fields) if index not in dropped]

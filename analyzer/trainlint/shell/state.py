@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from trainlint.model import Slurm
+from trainlint.model import Slurm, Word
 from trainlint.shell.chars import ABSENT, EMPTY, UNKNOWN, Chars, agreed
 from trainlint.shell.flags import Flags
 from trainlint.shell.wrappers import STARTER
@@ -53,6 +53,8 @@ class State:
     """The job's components; only a heterogeneous job has several."""
     slurm: Slurm | None = None
     mpirun: Flags | None = None
+    installs: tuple[Word, ...] = ()
+    reads_inline_pins: bool = False
 
     def copy(self) -> State:
         shadowed = None if self.shadowed is None else dict(self.shadowed)

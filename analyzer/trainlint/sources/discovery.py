@@ -41,6 +41,11 @@ _KINDS = {
     **dict.fromkeys(SHELL_SUFFIXES, "shell"),
 }
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile")
+_DOCKERFILE = re.compile(
+    r"(?:docker|container)file(?:[-_.](?!.*(?:ignore|\.(?:j2|bak|in|template))$).*)?|.*\.dockerfile"
+)
+# These quote the commands of other releases, or of other people.
+_RECORD = re.compile(r"change|histor|news|release|migrat|upgrad|bug|issue|licen[cs]e|contribut|conduct")
 _NUMBER = re.compile(r"[a-f]{0,8}\d[\da-f]*")
 _ZEROS = str.maketrans("123456789", "0" * 9)
 _CONFIG_KEY = re.compile(rb'\A[^[{]*\{.*"(?:zero_optimization|\w*train_\w*batch_size\w*|distributed_type)"', re.DOTALL)
@@ -79,7 +84,7 @@ def discover(
 
 
 def kind_of(path: str, workspace: Workspace | None = None) -> str | None:
-    """One of "python", "notebook", "shell", "makefile" and "config", by the file's name or else its first lines."""
+    """One of `_KINDS`, "dockerfile" or "markdown", by the file's name or else its first lines."""
     if kind := _kind_by_name(os.path.basename(path)):
         return kind
     return "shell" if starts_like_script(_head(path, workspace or Workspace())) else None
@@ -106,7 +111,12 @@ def _is_common_ground(folder: str) -> bool:
 def _kind_by_name(name: str) -> str | None:
     if name.startswith("._"):
         return None  # macOS keeps a file's metadata in such a twin.
-    return "makefile" if name in _MAKEFILES else _KINDS.get(name[name.rfind(".") :].lower())
+    lowered = name.lower()
+    if lowered.endswith(".md"):
+        return None if _RECORD.search(lowered) else "markdown"
+    if kind := "makefile" if name in _MAKEFILES else _KINDS.get(lowered[name.rfind(".") :]):
+        return kind
+    return "dockerfile" if "file" in lowered and _DOCKERFILE.fullmatch(lowered) else None
 
 
 def _head(path: str, workspace: Workspace) -> bytes:
@@ -120,8 +130,8 @@ def _head(path: str, workspace: Workspace) -> bytes:
 
 
 def _is_code(name: str) -> bool:
-    """Data sets come as JSON too, so only the other kinds show that a folder is part of the project."""
-    return not name.lower().endswith(".json") and _kind_by_name(name) is not None
+    """Data sets come with JSON and Markdown too, so only the other kinds show that a folder is part of the project."""
+    return not name.lower().endswith((".json", ".md")) and _kind_by_name(name) is not None
 
 
 def _thinned(names: Sequence[str]) -> list[str]:

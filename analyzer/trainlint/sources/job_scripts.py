@@ -32,11 +32,13 @@ _PRINTED_LINE = re.compile(
     rb"^(?:\++ \w|Traceback \(|\[?[IWE]?\d{4}-\d\d-\d\d[ T]\d|\{'loss'|slurmstepd:|```)", re.MULTILINE
 )
 _LAUNCH_LINE = re.compile(
-    rb"^[ \t@-]*(?:CMD +|ENTRYPOINT +|\w+: +|\w+=\S* +){0,9}(?:srun [^\n#]{0,200}?)?"
+    rb"^[ \t@-]*(?:\w+: +|\w+=\S* +){0,9}(?:srun [^\n#]{0,200}?)?"
     rb"(?:(?:torchrun|deepspeed) +(?:-|\\|\S+\.py\b)|accelerate +launch|python3? -m torch\.distributed"
     rb"|(?:llamafactory-cli|axolotl) +train|swift +sft)",
     re.MULTILINE,
 )
+_CONTAINER_COMMAND = re.compile(rb"\b(?:command|args|entrypoint):")
+_SKYPILOT_RUN = re.compile(rb"^(?:\xef\xbb\xbf)?run: *[^\s#{]", re.MULTILINE)
 
 
 def may_be_script(name: str) -> bool:
@@ -50,8 +52,15 @@ def starts_like_script(head: bytes) -> bool:
 
 
 def holds_launch(content: bytes) -> bool:
-    """Whether a line looks like a launch, as in a Dockerfile, a job's YAML or a script that has no `#!` line."""
+    """Whether a line looks like a launch, as in a job's YAML or a script that has no `#!` line."""
     return _LAUNCH_LINE.search(content) is not None
+
+
+def may_be_job(content: bytes) -> bool:
+    """Whether a YAML file may be a SkyPilot task, or a Kubernetes object that starts a command."""
+    if b"apiVersion" in content:
+        return _CONTAINER_COMMAND.search(content) is not None
+    return b"run:" in content and _SKYPILOT_RUN.search(content) is not None
 
 
 def may_be_copy(path: str, head: bytes) -> bool:

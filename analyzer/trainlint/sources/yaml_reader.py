@@ -55,6 +55,15 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
     return root, quirks
 
 
+def read_all(text: Text) -> list[Node]:
+    """Every document, as a Kubernetes manifest may hold several. Raises `Malformed`."""
+    builder = _Builder(text, _LOADER)
+    try:
+        return list(builder.documents())
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise Malformed(0, f"invalid YAML: {error}") from None
+
+
 def _read(text: Text, loader: Any) -> tuple[Node, list[Quirk]]:
     builder = _Builder(text, loader)
     try:
@@ -117,6 +126,12 @@ class _Builder:
             self.anchors.clear()
             root = self._build(next(self.events), 0).node
         return root
+
+    def documents(self) -> Iterator[Node]:
+        for event in self.events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                self.anchors.clear()
+                yield self._build(next(self.events), 0).node
 
     def _extent(self, event: Any) -> tuple[int, int]:
         """Without the anchor and tag, which an edit of the value must keep, and without trailing line ends."""

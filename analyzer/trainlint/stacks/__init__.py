@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from trainlint.launch import Found
 from trainlint.model import Plan, Run, SourceFile
 from trainlint.sites import scan_file
 from trainlint.sources.workspace import Workspace
@@ -13,6 +14,12 @@ def evaluate_run(plan: Plan, workspace: Workspace) -> Run:
     from trainlint.stacks.run.start import start
 
     return assemble(start(plan, workspace))
+
+
+def launches_in_python(plan: Plan, workspace: Workspace) -> Found:
+    from trainlint.stacks.run.subprocesses import launches_started
+
+    return launches_started(plan, workspace)
 
 
 def examine_file(path: str, workspace: Workspace, root: str) -> SourceFile:

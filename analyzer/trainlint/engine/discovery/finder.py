@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from trainlint.engine.discovery.plans import RunSource
+from trainlint.engine.discovery.plans import RunSource, target_of
 from trainlint.engine.discovery.roles import Role, strings_of
 from trainlint.engine.discovery.scope import File, Scope
 from trainlint.engine.pipeline import CheckedRun, Pipeline
@@ -18,6 +18,7 @@ from trainlint.sources.ignores import folders_up
 
 MAX_NEARBY_CONFIGS = 20
 _CONFIG_FOLDER = re.compile(r"conf|deepspeed|^ds(?:$|[-_])|zero", re.IGNORECASE)
+_SCRIPTS = ("shell", "makefile", "notebook")
 _PYTHON = ("python", "notebook")
 
 
@@ -33,8 +34,8 @@ class RunFinder:
 
     def find(self) -> list[CheckedRun]:
         """Scripts that turn out not to train are included: see `CheckedRun.counts`."""
-        launched = [*self._evaluate(self._declared()), *self._launched()]
-        reached = {path for run in launched if run.counts for path in run.files}
+        launched = [*self._evaluate(self._through_python(self._declared())), *self._launched()]
+        reached = {path for run in launched if run.counts and not run.source.inferred for path in run.files}
         free = [file for file, role in self._roles.items() if file.path not in reached and not role.problem]
         named = [file for file in free if file.named]
         attachments = self._attachments(named)
@@ -66,9 +67,20 @@ class RunFinder:
         return sources
 
     def _launched(self) -> list[CheckedRun]:
-        """A launch that another script reaches is seen through that one, with the arguments that it gives."""
         files = [file for file, role in self._roles.items() if role.launches]
-        sources = [self._source(RunSource("launches", file.path, file.root)) for file in files]
+        scripts = self._scripted([file for file in files if file.kind in _SCRIPTS])
+        # A Python file that a script starts has been followed with that script's arguments.
+        followed = {path for run in scripts for path in run.source.starters}
+        jobs = [file for file in files if file.kind not in (*_SCRIPTS, "markdown") and file.path not in followed]
+        documents = [file for file in files if file.kind == "markdown"]
+        commands = {_command(run) for run in scripts}
+        runs = [*scripts, *(run for run in self._carried(jobs, set()) if _command(run) not in commands)]
+        targets = {target_of(launch) for run in runs if (launch := run.run.launch) and not launch.doubt}
+        return [*runs, *self._carried(documents, targets)]
+
+    def _scripted(self, files: Sequence[File]) -> list[CheckedRun]:
+        """A launch that another script reaches is seen through that one, with the arguments that it gives."""
+        sources = self._through_python([self._source(RunSource("launches", file.path, file.root)) for file in files])
         entries = {
             source.path: {plan.entry for _, plan in planned.value.plans}
             for source, planned in zip(sources, self._pipeline.plans(sources), strict=True)
@@ -80,6 +92,31 @@ class RunFinder:
                 covered[inner] |= set() if outer in reaches[inner] else found
         own = [source for source in sources if not covered[source.path] or entries[source.path] - covered[source.path]]
         return [run for run in self._evaluate(own) if run.entry not in covered[run.source.path]]
+
+    def _carried(self, files: Sequence[File], launched: Collection[str]) -> list[CheckedRun]:
+        """The launches in jobs' files and documents. A document's examples are evaluated only when asked for."""
+        sources = self._through_python([self._source(RunSource("launches", file.path, file.root)) for file in files])
+        for index, planned in enumerate(self._pipeline.plans(sources)):
+            targets = {target_of(plan.launch) for _, plan in planned.value.plans if plan.launch}
+            if not files[index].named:
+                sources[index] = replace(sources[index], launched_elsewhere=tuple(sorted(targets & set(launched))))
+        doubtful = [
+            replace(source, inferred=True)
+            for file, source, planned in zip(files, sources, self._pipeline.plans(sources), strict=True)
+            if planned.value.has_doubtful and (file.kind != "markdown" or file.named or self._scope.with_examples)
+        ]
+        return self._evaluate([*sources, *doubtful])
+
+    def _through_python(self, sources: Sequence[RunSource]) -> list[RunSource]:
+        """Tells each source which of the scripts that it runs with plain Python start a launcher."""
+        completed = []
+        for source, planned in zip(sources, self._pipeline.plans(sources), strict=True):
+            launches = (plan.launch for _, plan in planned.value.plans if plan.launch)
+            paths = sorted({launch.script for launch in launches if launch.script and launch.launcher == "python"})
+            roles = self._pipeline.roles(File(path, "python", source.root) for path in paths)
+            starters = tuple(path for path, role in zip(paths, roles, strict=True) if role.launches)
+            completed.append(replace(source, starters=starters))
+        return completed
 
     def _attachments(self, named: Sequence[File]) -> list[tuple[str | None, str | None]]:
         """Each pair of a named DeepSpeed config and a named accelerate config."""
@@ -195,12 +232,18 @@ def _declared_source(run: DeclaredRun, root: str) -> RunSource:
     return source
 
 
+def _command(run: CheckedRun) -> object:
+    """Equal where a job only starts a script that is checked by itself."""
+    launch = run.run.launch
+    return run.entry, launch and tuple(word.text for word in launch.arguments), run.run.processes.value
+
+
 def _arguments(runs: Iterable[CheckedRun]) -> set[str]:
     """The words of the commands that may start training, taken as paths."""
     return {
         path
         for checked in runs
-        if (launch := checked.run.launch) and not launch.tool
+        if (launch := checked.run.launch) and not (launch.tool or launch.doubt)
         if launch.launcher != "python" or checked.run.trains.holds >= Truth.MAYBE
         for path in checked.argument_paths
     }

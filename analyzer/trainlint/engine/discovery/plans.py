@@ -9,12 +9,15 @@ from typing import Literal
 
 from trainlint.engine.caching.memo import Memo
 from trainlint.engine.caching.stamps import digest
+from trainlint.engine.discovery.roles import code_of
 from trainlint.knowledge.gpus import find_gpu, gpu_of
-from trainlint.launch import find_launches, from_command
-from trainlint.model import Fact, Gpu, Launch, Node, Plan, Problem, Reason, Span, Version, Versions
+from trainlint.launch import Found, find_launches, from_command
+from trainlint.model import Cause, Fact, Gpu, Launch, Node, Plan, Problem, Reason, Span, Version, Versions
 from trainlint.settings import Settings
 from trainlint.sources.documents import read_document
-from trainlint.sources.pins import parse_target, resolve_versions, site_packages
+from trainlint.sources.pins import has_own_pins, parse_target, resolve_versions, site_packages
+from trainlint.stacks import launches_in_python
+from trainlint.stacks.core.recognise import may_train
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,13 @@ class RunSource:
     typed: bool = False
     """It is the command after `--`, which is about to be run."""
     inferred: bool = False
-    """The link between script and config is only a mention, or the script is unknown: too little for an error."""
+    """The link between script and config is only a mention, or the script is unknown: too little for an error.
+
+    Of a file's launches, it selects those that are in doubt."""
+    starters: tuple[str, ...] = ()
+    """The Python scripts among its launches that start a launcher in turn."""
+    launched_elsewhere: tuple[str, ...] = ()
+    """For a document: the targets that the project has a real launch for."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Planned:
     """Each with a digest of itself."""
     problems: tuple[Problem, ...] = ()
     error: str = ""
+    has_doubtful: bool = False
 
 
 class Planner:
@@ -74,18 +84,42 @@ class Planner:
 
     def plan(self, source: RunSource, memo: Memo) -> Planned:
         if source.kind == "file":
-            plans, problems = [self._plan(source, None, memo)], []
+            plan = self._plan(source, None, memo)
+            return Planned(((digest(plan), plan),))
+        found = self._launches(source, memo)
+        launches = [_with_doubt(launch, source) for launch in found.launches]
+        wanted = [each for each in launches if source.kind == "command" or bool(each.doubt) == source.inferred]
+        plans = (self._plan(source, launch, memo) for launch in wanted)
+        return Planned(
+            tuple((digest(plan), plan) for plan in plans), found.problems, has_doubtful=len(wanted) < len(launches)
+        )
+
+    def _launches(self, source: RunSource, memo: Memo) -> Found:
+        if source.kind == "command":
+            found = from_command(source.command, source.path, memo.workspace, source.root)
+        elif source.path.lower().endswith(".py"):
+            return launches_in_python(self._plan(source, None, memo), memo.workspace)
         else:
-            if source.kind == "command":
-                found = from_command(source.command, source.path, memo.workspace, source.root)
-            else:
-                found = find_launches(source.path, memo.workspace, source.root)
-            plans, problems = [self._plan(source, launch, memo) for launch in found.launches], list(found.problems)
-        return Planned(tuple((digest(plan), plan) for plan in plans), tuple(problems))
+            found = find_launches(source.path, memo.workspace, source.root)
+        launches, problems = [], list(found.problems)
+        for launch in found.launches:
+            is_starter = launch.launcher == "python" and launch.script in source.starters
+            inner = launches_in_python(self._plan(source, launch, memo), memo.workspace) if is_starter else Found()
+            started = [replace(each, doubt=each.doubt or launch.doubt) for each in inner.launches]
+            # A script that also trains, as one that starts itself again does, is a run in its own right.
+            trains = not started or may_train(code_of(launch.script or "", memo.workspace))
+            launches += [launch, *started] if trains else started
+            problems += inner.problems
+        return Found(tuple(launches), tuple(problems))
 
     def _plan(self, source: RunSource, launch: Launch | None, memo: Memo) -> Plan:
         accelerate = read_document(memo.workspace, source.accelerate).root if source.accelerate else None
         notebook = source.path if source.path.endswith(".ipynb") else None
+        folder, python = _entry_folder(source, launch), self.settings.python
+        if launch and has_own_pins(launch):
+            versions = resolve_versions(memo.workspace, folder, source.root, self._targets, python, notebook, launch)
+        else:
+            versions = self.versions(folder, source.root, memo, notebook)
         return Plan(
             entry=launch.span if launch else Span(source.path),
             root=source.root,
@@ -97,7 +131,7 @@ class Planner:
             code=source.code,
             nearby_deepspeed=source.nearby_deepspeed,
             models=self.settings.model_folders,
-            versions=self.versions(_entry_folder(source, launch), source.root, memo, notebook),
+            versions=versions,
             gpu=self._gpu_fact(source, launch),
         )
 
@@ -106,6 +140,8 @@ class Planner:
             return self._gpu
         if name := source.gpu or self.settings.gpu:
             return self._cards[name]
+        if launch and launch.card and (card := find_gpu(launch.card.text or "")):
+            return Fact.of(card, Reason(f"the job asks for {card.name}", launch.card.span))
         return gpu_of(launch.slurm) if launch and launch.slurm else Fact.unknown("no card is named; see --gpu")
 
     def _card(self, name: str) -> Fact[Gpu]:
@@ -122,6 +158,19 @@ class Planner:
             raise self.settings.error(text, str(error)) from None
         place = self.settings.places.get(text)
         return replace(version, source=Reason("the `target` setting", place)) if place else version
+
+
+def target_of(launch: Launch) -> str:
+    return launch.tool or launch.script or launch.module or ""
+
+
+def _with_doubt(launch: Launch, source: RunSource) -> Launch:
+    is_second = target_of(launch) in source.launched_elsewhere
+    doubt = launch.doubt or ("the project launches this elsewhere too" if is_second else "")
+    if not doubt:
+        return launch
+    problem = Problem(launch.span, f"this command is only taken for an example, since {doubt}", Cause.INFERRED)
+    return replace(launch, doubt=doubt, unchecked=(*launch.unchecked, problem))
 
 
 def _entry_folder(source: RunSource, launch: Launch | None) -> str:

@@ -9,11 +9,11 @@ from itertools import pairwise
 from typing import Literal
 
 from trainlint.launch import may_launch
-from trainlint.model import Problem, Span
+from trainlint.model import Problem
 from trainlint.sites import may_have_sites
 from trainlint.sources.config_limits import MAX_CONFIG_BYTES
 from trainlint.sources.documents import read_document
-from trainlint.sources.job_scripts import holds_launch
+from trainlint.sources.job_scripts import holds_launch, may_be_job
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES
 from trainlint.sources.python import read_module
 from trainlint.sources.python.mask import FILLER, STRING
@@ -21,10 +21,10 @@ from trainlint.sources.text import decode
 from trainlint.sources.workspace import MAX_FILE_BYTES, Unreadable, Workspace
 from trainlint.stacks.core import recognise
 
-_ADVICE = "give it after `--`, or declare it under `runs`"
 _ENABLES = b".gradient_checkpointing_enable("
 _STRING = re.compile(f"{STRING}[{FILLER}]+")
-_STARTS_A_COMMAND = re.compile(r"\b(?:os\.(?:system|popen)|subprocess\.(?:run|call|check_call|check_output)|Popen)\(")
+_STARTS_A_COMMAND = re.compile(r"\b(?:os\.(?:system|popen|exec\w+)|run|call|check_call|check_output|Popen)\(")
+_LAUNCHER_WORD = re.compile(r"(?:^|\s)(?:torchrun|torch\.distributed\.(?:run|launch))(?:\s+[-{\\]|\s*$)")
 _LIMITS = {"notebook": MAX_NOTEBOOK_BYTES, "config": MAX_CONFIG_BYTES}
 
 
@@ -50,23 +50,23 @@ def role_of(path: str, kind: str, named: bool, workspace: Workspace) -> Role:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         content = decode(path, content).readable.encode()
     if kind == "config":
+        is_yaml = not path.lower().endswith(".json")
+        if is_yaml and may_be_job(content) and (named or b"Job" in content or may_launch(content)):
+            return Role(launches=True)
         role = _config_role(path, named, workspace) if named or recognise.may_be_config(content) else Role()
-        if path.lower().endswith(".json") or role.config not in (None, "arguments") or not holds_launch(content):
-            return role
-        reason = f"a launch command in YAML is not followed; {_ADVICE}"
-        return replace(role, skipped=Problem(Span(path), reason))
+        return replace(role, launches=is_yaml and role.config in (None, "arguments") and holds_launch(content))
     if kind not in ("python", "notebook"):
         return Role(launches=named or may_launch(content))
     problem = read_module(workspace, path).syntax_problem() if named else None
     trains, enables = recognise.may_train(content), _ENABLES in content
     code = code_of(path, workspace) if trains or enables else b""
     return Role(
-        launches=kind == "notebook" and may_launch(content),
+        launches=may_launch(content) if kind == "notebook" else _starts_launcher(path, content, workspace),
         trains=trains and recognise.may_train(code),
         sites=may_have_sites(content),
         enables_checkpointing=_ENABLES in code,
         problem=problem if kind == "python" else None,
-        skipped=problem if kind == "notebook" else _launch_in_python(path, content, workspace),
+        skipped=problem if kind == "notebook" else None,
     )
 
 
@@ -86,17 +86,17 @@ def strings_of(path: str, workspace: Workspace) -> list[str]:
     return [literal.lstrip("rRuUfF").strip("\"'") for literal in literals]
 
 
-def _launch_in_python(path: str, content: bytes, workspace: Workspace) -> Problem | None:
-    """The first call that starts a command, in a file where a string or a list of them starts like a launch."""
-    if not any(word in content for word in (b"os.system", b"os.popen", b"subprocess")):
-        return None
-    module = read_module(workspace, path)
-    if not (call := _STARTS_A_COMMAND.search(module.masked)):
-        return None
-    starts = (" ".join(pair).strip().partition("\n")[0] for pair in pairwise([*strings_of(path, workspace), ""]))
-    if not holds_launch("\n".join(starts).encode(errors="replace")):
-        return None
-    return Problem(module.text.span(*call.span()), f"a launch that Python starts is not followed; {_ADVICE}")
+def _starts_launcher(path: str, content: bytes, workspace: Workspace) -> bool:
+    """Whether it starts commands, and a string or a list of them starts like a launch."""
+    if not any(word in content for word in (b"os.system", b"os.popen", b"os.exec", b"subprocess")):
+        return False
+    if not _STARTS_A_COMMAND.search(read_module(workspace, path).masked):
+        return False
+    strings = strings_of(path, workspace)
+    starts = [" ".join(pair).strip().partition("\n")[0] for pair in pairwise([*strings, ""])]
+    return holds_launch("\n".join(starts).encode(errors="replace")) or any(
+        _LAUNCHER_WORD.search(string.strip().partition("\n")[0]) for string in strings
+    )
 
 
 def _config_role(path: str, named: bool, workspace: Workspace) -> Role:

@@ -18,7 +18,7 @@ from trainlint.sources.workspace import Workspace
 class File:
     path: str
     kind: str
-    """"python", "notebook", "shell", "makefile" or "config"."""
+    """"python", "notebook", "shell", "makefile", "dockerfile", "markdown" or "config"."""
     root: str
     named: bool = False
     """The user gave this very path."""
@@ -36,6 +36,8 @@ class Scope:
     command: tuple[str, ...] = ()
     affected: frozenset[str] | None = None
     """Real paths. If given, only these files and the runs that read them are reported on."""
+    with_examples: bool = False
+    """Also evaluate the commands that documents give only as examples."""
 
     def holds(self, path: str) -> bool:
         return any(is_within(path, top) for top in self.paths)

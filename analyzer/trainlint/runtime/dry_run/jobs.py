@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from trainlint.model import Launch, Run, Word
+from trainlint.model import Launch, Run, Truth, Word
 from trainlint.runtime.dry_run.inside.job import Job
 
 MOST_RANKS = 2
@@ -28,6 +28,8 @@ def job_of(run: Run, models: Mapping[str, str], data_seconds: int) -> Job:
     launch = run.launch
     if launch is None:
         raise Unrehearsable("no launch command was found for it; give one after --")
+    if reason := _declined(run, launch):
+        raise Unrehearsable(reason)
     if not (launch.script or launch.module or launch.tool) or not os.path.isdir(launch.cwd):
         raise Unrehearsable("what it starts, or where, is not known from the files; give the command after --")
     if edited := [path for path, content in launch.written.items() if content is None and _is_input(path)]:
@@ -54,6 +56,16 @@ def job_of(run: Run, models: Mapping[str, str], data_seconds: int) -> Job:
         flash_attn=run.versions["flash-attn"].source is not None or "flash_attention_2" in run.model.attention.values,
         data_seconds=data_seconds,
     )
+
+
+def _declined(run: Run, launch: Launch) -> str:
+    if launch.doubt:
+        return f"its command is only taken for an example, since {launch.doubt}; give the real one after --"
+    if launch.trainer:
+        return f"a rehearsal has no way to narrow a {launch.trainer} job"
+    if (workers := run.uses("starts-workers")).holds >= Truth.MAYBE:
+        return f"{workers.reasons[0].text}, and a rehearsal cannot follow it into them"
+    return ""
 
 
 def _is_input(path: str) -> bool:

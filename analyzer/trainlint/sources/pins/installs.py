@@ -1,4 +1,4 @@
-"""Pins in `pip install` commands: a notebook's own, or a Dockerfile's."""
+"""Pins in `pip install` commands: a notebook's, a Dockerfile's or a job's own. And a script's inline ones."""
 
 from __future__ import annotations
 
@@ -14,10 +14,37 @@ from trainlint.sources.workspace import Unreadable, Workspace
 
 _INSTALL = re.compile(r"^[^#\r\n]{0,200}?\bpip3?[ \t]+install\b((?:[^\r\n\\#]|\\\r?\n?)*)", re.MULTILINE)
 _WORD = re.compile(r""""([^"\r\n]*)"|'([^'\r\n]*)'|([^\s"'\\;&|]+)""")
+_METADATA = re.compile(r"^# /// script\r?\n(?:#(?: [^\r\n]*)?\r?\n)*?# ///\r?$", re.MULTILINE)
+_DEPENDENCIES = re.compile(r"""^# *dependencies *= *\[((?:"[^"\n]*"|'[^'\n]*'|[^\]])*)""", re.MULTILINE)
+_LISTED = re.compile(r"""(?<=[^\n])#[^\n]*|(["'])(.*?)\1""")
 
 
 def parse_dockerfile(path: str, content: bytes) -> Manifest:
     return Manifest(tuple(_pins(decode(path, content)))[:MAX_PINS])
+
+
+def installed_in(workspace: Workspace, path: str) -> tuple[Pin, ...]:
+    """By any command in a file."""
+    try:
+        return workspace.parsed(path, parse_dockerfile).pins
+    except Unreadable:
+        return ()
+
+
+def inline_pins(workspace: Workspace, script: str) -> tuple[Pin, ...] | None:
+    """From a script's inline metadata (PEP 723); None if it has none."""
+    try:
+        text = decode(script, workspace.read_bytes(script))
+    except Unreadable:
+        return None
+    if not (block := _METADATA.search(text.content)):
+        return None
+    listed = _DEPENDENCIES.search(text.content, *block.span())
+    words = _LISTED.finditer(text.content, *listed.span(1)) if listed else ()
+    pins = [pin for at in words if at[2] for pin in placed(pip_pin(at[2]), text, *at.span(2))][:MAX_PINS]
+    # uv takes a library that has a source of its own from there.
+    sourced = re.findall(r"^# *([\w-]+) *= *\{", block[0], re.MULTILINE)
+    return tuple(pin for pin in pins if pin.version.library not in sourced)
 
 
 def notebook_pins(workspace: Workspace, path: str) -> dict[str, Pin]:

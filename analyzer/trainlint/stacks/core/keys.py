@@ -18,6 +18,7 @@ Feature = Literal[
     "model-parallel",
     "patched-no-sync",
     "process-group",
+    "starts-workers",
 ]
 
 

@@ -148,6 +148,10 @@ def _select(trace: Sequence[Event[object]], kind: type[T]) -> tuple[T, ...]:
 def _settle(state: RunState) -> None:
     """Fill in what can only be told at the end, or of a run whose training step was not found."""
     state.ev.steps_left = max(state.ev.steps_left, 10_000)
+    if (launch := state.plan.launch) and launch.trainer:
+        from trainlint.stacks.frameworks import unmodelled
+
+        unmodelled.describe(state, launch)
     # A data or reporting script's own flags are none of our business.
     is_job = state.loaded or state[keys.TRAINS] is not MISSING or is_distributed(state).truth()
     for event in state.trace.events(Rejection) if is_job else ():
@@ -235,7 +239,7 @@ def _missing(state: RunState) -> Iterator[MissingFile]:
     cwd = constant(process.cwd) or process.started_in
     for event in state.trace.events(AbsentConfig):
         absent, named = event.what, _given(to_fact(event.what.named, str), event.reached)
-        if not launch or not launch.cwd_known:
+        if not launch or not (launch.cwd_known or named.value in launch.fixed_paths):
             named = replace(named, open=True, why_unknown="the working directory is not known")
         if found := missing_file(process.workspace, absent.path, named, absent.role, process.root, cwd):
             yield found

@@ -26,8 +26,8 @@ from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.core.surface import Releases
-from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
-from trainlint.stacks.torch import batches, flash  # noqa: F401
+from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl, unsloth  # noqa: F401
+from trainlint.stacks.torch import batches, flash, spawners  # noqa: F401
 from trainlint.stacks.transformers import lone_config
 from trainlint.stacks.transformers.trainer import vendored
 

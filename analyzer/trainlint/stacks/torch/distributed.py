@@ -17,24 +17,24 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
-    Items,
     Native,
     Unknown,
     Value,
+    constant,
     each,
     is_none,
     options,
+    reasons_of,
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import by_default, doubted, test, truthy
+from trainlint.stacks.core.logic import by_default, citing, convert, test, truthy
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE
 from trainlint.stacks.torch.modules import AROUND, Module, Wrapper
 
 BYPASSES_DDP = Key("the model is wrapped, but no forward pass has gone through the wrapper", bool)
-_SPAWNED = Key("the script has started processes of its own", bool)
-_SPAWNED_COUNT = Key("how many it has started", int)
+SPAWNED = Key("how many processes the script has started by itself", int)
 _NO_LAUNCH = Doubt("no launch command was found", Cause.SURROUNDINGS)
 
 
@@ -48,7 +48,9 @@ def is_first(state: RunState, is_local: bool = False) -> Const:
 
 
 def world_size(state: RunState) -> Value:
-    count = state.get(_SPAWNED_COUNT, _launched_count(state))
+    count = state.get(SPAWNED, _launched_count(state))
+    if state[SPAWNED] is not MISSING and str(constant(told := state.ev.environment["WORLD_SIZE"])).isdecimal():
+        count = convert(told, int)
     return Const(2) if state.ev.process.has_peer and not isinstance(count, Const) else count
 
 
@@ -62,12 +64,15 @@ def _launched_count(state: RunState) -> Value:
 def is_distributed(state: RunState) -> Value:
     if state.ev.process.has_peer:
         return TRUE
+    if state[SPAWNED] is not MISSING:
+        has_rank = constant(state.ev.environment["LOCAL_RANK"]) is not None
+        return citing(TRUE, *reasons_of(state[SPAWNED])) if has_rank else Unknown("the script starts its own processes")
     if state.plan.launch:
         return from_fact(state.plan.launch.distributed)
     if state.accelerate:
         return test(state.setting("distributed_type", default="NO"), lambda kind: kind not in ("NO", False))
     if state.plan.entry.path.endswith(".ipynb") and not state.plan.deepspeed:
-        return state.get(_SPAWNED, by_default(False, "a notebook is one process"))
+        return by_default(False, "a notebook is one process")
     return Unknown(_NO_LAUNCH)
 
 
@@ -92,6 +97,8 @@ def _initialized(state: RunState, call: Call, name: str) -> Value:
 def _init_process_group(state: RunState, call: Call, name: str) -> None:
     state.note(keys.PROCESS_GROUP, TRUE)
     state.note(keys.feature("gloo"), test(call.get(0, "backend"), lambda backend: backend == "gloo"))
+    if state[SPAWNED] is not MISSING and not is_none(size := call.get(None, "world_size")):
+        state.note(SPAWNED, size)
     explicit = len(call.args) > 1 or call.more_keywords or call.keywords.keys() & {"rank", "store", "init_method"}
     if not explicit and not state.ev.handlers and state.ev.environment["RANK"] is NONE:
         state.note(keys.feature("process-group"), state.here(True, "this reads the rank variables", call.span))
@@ -108,17 +115,6 @@ def forget_ranks(state: RunState, also_known: bool = False) -> None:
 def _foreign_start(state: RunState, call: Call, name: str) -> Value:
     forget_ranks(state)
     return state.ev.outside(call, name)
-
-
-@library.function("torch.multiprocessing.spawn", "accelerate:notebook_launcher")
-def _spawn(state: RunState, call: Call, name: str) -> None:
-    arguments = state.ev.elements(call.get(1, "args", Items()))
-    index = [rank(state, is_local=True)] if name.startswith("torch") else []
-    count = call.get(2, "nprocs" if index else "num_processes", UNKNOWN)
-    state.note(_SPAWNED_COUNT, doubted(count, "other machines may start processes too"))
-    state.note(_SPAWNED, Unknown("the script starts its own processes"))
-    forget_ranks(state, also_known=True)
-    state.ev.call(call.get(0, "fn"), Call([*index, *arguments.items], site=call.site, more_args=not arguments.exact))
 
 
 class Engine(Wrapper):
