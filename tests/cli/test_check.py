@@ -55,13 +55,13 @@ def test_exit_status(tmp_path, files, arguments, status):
         (["gone.py"], "gone.py: no such file or directory"),
         (["bad.py"], "bad.py:1:"),
         (["bad.json"], "bad.json:1:"),
-        (["notes.md"], "notes.md: not a Python file"),
+        (["notes.rst"], "notes.rst: not a kind of file"),
         (["--deepspeed", "gone.json"], "gone.json: no such file or directory"),
         (["--", "ls"], "<command line>: "),
     ],
 )
 def test_what_cannot_be_checked_gets_one_line_and_hides_nothing(tmp_path, arguments, message):
-    write(tmp_path, {"m.py": MODEL, "bad.py": "def f(:\n", "bad.json": '{"a": [1', "notes.md": "# Notes\n"})
+    write(tmp_path, {"m.py": MODEL, "bad.py": "def f(:\n", "bad.json": '{"a": [1', "notes.rst": "# Notes\n"})
     result = check(tmp_path, "m.py", *arguments)
     assert (result.status, result.codes) == (2, ["TL101"])
     assert result.err.startswith(f"error: {message}")

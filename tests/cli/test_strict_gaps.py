@@ -22,7 +22,8 @@ LAUNCH = "torchrun --nproc_per_node 8 train.py --deepspeed ds.json"
         ({}, 0),
         ({"job.yaml": f"run: |\n  {LAUNCH}\n"}, 2),
         ({"Dockerfile": f"FROM scratch\nCMD {LAUNCH}\n"}, 2),
-        ({"submit.py": f"import os\nos.system({LAUNCH!r})\n"}, 2),
+        ({"submit.py": "import os\nos.system('torchrun ' + input())\n"}, 2),
+        ({"submit.py": "import os\nos.system('torchrun train.py')\n"}, 0),
     ],
 )
 def test_status(tmp_path, files, status):

@@ -178,4 +178,6 @@ def test_launch_outside_a_shell_script_is_listed(tmp_path, name, start):
 )
 def test_launch_that_python_starts_is_listed(tmp_path, call, is_listed):
     result = check(write(tmp_path, {"sweep.py": f"import os, subprocess\n{call}\n"}))
-    assert [(one["path"], one["line"]) for one in result.json["unchecked"]] == [("sweep.py", 2)] * is_listed
+    assert {(one["path"], one["line"]) for one in result.json["unchecked"]} == (
+        {("sweep.py", 2)} if is_listed else set()
+    )

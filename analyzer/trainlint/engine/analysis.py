@@ -144,7 +144,7 @@ def _add_file_problems(analysis: Analysis, scope: Scope, roles: Mapping[File, Ro
     accounted = used | {file.path for file in scope.files} | {problem.span.path for problem in scope.problems}
     for path in scope.named_files:
         if path not in accounted:
-            reason = "not a Python file, notebook, shell script, Makefile, YAML or JSON, and no run reads it"
+            reason = "not a kind of file that holds code, a config or a launch, and no run reads it"
             analysis.failures.append(Problem(Span(path), reason))
 
 
