@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from trainlint.model import Reason
+from trainlint.model import Reason, Span
 from trainlint.script import faults, loops, narrowing
 from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.functions import Frame, Function, Scope
@@ -18,6 +18,7 @@ from trainlint.script.values import (
     MISSING,
     NONE,
     SOMETHING,
+    SPREAD,
     UNKNOWN,
     Call,
     Const,
@@ -131,6 +132,8 @@ def spread_keywords(ev: Evaluator, call: Call, mapping: Value) -> None:
     call.written &= all(option.store.fully_known for option in dicts if option.store is not option)
     unseen = [Unknown(doubt_of(mapping)), MISSING] if is_unseen else []
     for option in dicts:
+        if isinstance(option.place, Span):
+            call.keyword_spans[SPREAD] = option.place
         for key, _ in option.entries():
             call.keywords[str(key)] = join([*(other.lookup(key) for other in dicts), *unseen], doubt_of(mapping))
             if key in option.key_spans:

@@ -128,6 +128,10 @@ class Importer:
                 return folder
         return None
 
+    def definitions_of(self, name: str) -> list[Value]:
+        """What the modules that have been imported hold under this name."""
+        return [exported(module, name) for module in list(self._modules.values()) if module]
+
     def expose_registries(self) -> None:
         """A module that is imported unseen may add itself to any of the others' collections."""
         for module in self._modules.values():

@@ -267,6 +267,8 @@ class Hidden:
 
 
 OPEN = Hidden("why a dict or object may have more entries than its slots")
+SPREAD = "**"
+"""Among a call's `keyword_spans`: the mapping in a config file that its keywords come from."""
 
 
 @dataclass(slots=True)

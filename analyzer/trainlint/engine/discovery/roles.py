@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -25,6 +26,8 @@ _ENABLES = b".gradient_checkpointing_enable("
 _STRING = re.compile(f"{STRING}[{FILLER}]+")
 _STARTS_A_COMMAND = re.compile(r"\b(?:os\.(?:system|popen|exec\w+)|run|call|check_call|check_output|Popen)\(")
 _LAUNCHER_WORD = re.compile(r"(?:^|\s)(?:torchrun|torch\.distributed\.(?:run|launch))(?:\s+[-{\\]|\s*$)")
+_HYDRAS_MARKS = rb"(?m)^# *@package |^defaults:\s*(?:#.*\n\s*)*[-[]|^ *_target_:|: \?\?\?"
+MAX_GROUP_DEPTH = 3
 _LIMITS = {"notebook": MAX_NOTEBOOK_BYTES, "config": MAX_CONFIG_BYTES}
 
 
@@ -103,6 +106,9 @@ def _config_role(path: str, named: bool, workspace: Workspace) -> Role:
     document = read_document(workspace, path)
     if document.root is None:
         return Role(problem=document.problem)
+    is_for_trainer = recognise.trainer_framework(document.root) or recognise.is_trainer_arguments(document.root)
+    if is_for_trainer and _is_part_of_hydras(path, workspace):
+        return Role()
     if recognise.trainer_framework(document.root):
         return Role(config="trainer")
     if recognise.is_accelerate_config(document.root):
@@ -117,3 +123,24 @@ def _config_role(path: str, named: bool, workspace: Workspace) -> Role:
     # Named beside a script, a config with no ZeRO block or batch size is still DeepSpeed's.
     is_deepspeed = any(document.root.get(block, "enabled") for block in ("fp16", "bf16"))
     return Role(config="deepspeed" if is_deepspeed else "arguments")
+
+
+def _is_part_of_hydras(path: str, workspace: Workspace) -> bool:
+    """Whether it has Hydra's marks, or lies in a folder that a defaults list above it names as a group."""
+    if not path.endswith(".yaml") or re.search(_HYDRAS_MARKS, workspace.read_bytes(path, MAX_CONFIG_BYTES)):
+        return path.endswith(".yaml")
+    group = os.path.dirname(path)
+    for _ in range(MAX_GROUP_DEPTH):
+        group, name = os.path.split(group)
+        named = re.compile(rf"(?:^|[ /]){re.escape(name)}(?:[/@]|$)")
+        for file in (one for one in workspace.list_dir(group, 200) if one.endswith(".yaml")):
+            root = read_document(workspace, os.path.join(group, file)).root
+            listed = root.fact("defaults").value if root else None
+            entries = (
+                (one for item in listed for one in (item if isinstance(item, dict) else [item]))
+                if isinstance(listed, list)
+                else ()
+            )
+            if any(named.search(str(entry)) for entry in entries):
+                return True
+    return False

@@ -148,26 +148,12 @@ class Config(Dict):
         self.key_spans.update({key: place} if place else {})
 
     def _typed(self, key: object, value: Value) -> Value:
-        """A field converts what it is given. Only what needs no conversion stays known."""
         field = self.schema.fields().get(str(key)) if self.schema else None
-        if not field or not field.annotation:
-            return value
-        names = names_of_types(field.annotation)
-
-        def converted(one: Value) -> Value:
-            if "Any" in names or is_mandatory(one) or one is MISSING or type(one) is Unknown:
-                return one
-            if isinstance(one, Const) and type(one.value) is int and names - {"None"} == {"float"}:
-                return Const(float(one.value), one.reasons, one.literal)
-            if isinstance(one, Const) and (one.value is None or type(one.value).__name__ in names):
-                return one
-            if isinstance(one, Config) and (one.schema or names <= {"dict", "str", "None"} | _kinds(one)):
-                return one
-            if isinstance(one, ConfigList) and names <= {"list", "tuple", "None"} | _kinds(one):
-                return one
-            return Unknown(f"the type of the field {key} decides its value")
-
-        return each(value, converted)
+        return (
+            each(value, partial(as_type, names=names_of_types(field.annotation)))
+            if field and field.annotation
+            else value
+        )
 
     def invalidate(self, ev: Evaluator, why: str, deep: bool = True) -> None:
         ev.write(self, OPEN, Unknown(why))
@@ -212,6 +198,21 @@ def names_of_types(annotation: ast.expr) -> set[str]:
     text = re.sub(r"Literal\[[^]]*\]", "Literal", ast.unparse(annotation))
     spellings = {"Optional": "None", "Union": "", "List": "list", "Dict": "dict", "Tuple": "tuple"}
     return {spellings.get(name, name) for name in re.findall(r"\b([A-Za-z_]\w*)\b(?!\.)", text)} - {""}
+
+
+def as_type(value: Value, names: set[str]) -> Value:
+    """A typed field or parameter converts what it is given. Little more stays known than what needs no conversion."""
+    if "Any" in names or is_mandatory(value) or not isinstance(value, Const | Deferred | Config | ConfigList):
+        return value
+    if isinstance(value, Const):
+        if type(value.value) is int and names - {"None"} == {"float"}:
+            return Const(float(value.value), value.reasons, value.literal)
+        is_kept = value.value is None or not names.isdisjoint((type(value.value).__name__, "Literal"))
+    elif isinstance(value, Config):
+        is_kept = value.schema is not None or names <= {"dict", "str", "None"} | _kinds(value)
+    else:
+        is_kept = isinstance(value, ConfigList) and names <= {"list", "tuple", "None"} | _kinds(value)
+    return value if is_kept else Unknown("it is converted to its declared type")
 
 
 def _kinds(container: Container) -> set[str]:
@@ -299,7 +300,7 @@ def merge_entry(config: Config, key: object, place: Span | Site | None, new: Val
 def leave_open(value: Value, why: str) -> None:
     """It may have more keys, at any depth. Only for a config that is new."""
     if isinstance(value, Config):
-        value.slots[OPEN] = Unknown(why)
+        value.slots.setdefault(OPEN, Unknown(why))
         for _, raw in value.written():
             leave_open(raw, why)
 

@@ -12,12 +12,21 @@ _CONFIG_WORDS = re.compile(
 )
 _TRAINING_CALL = re.compile(
     rb"Trainer\w*(?:\(| as )|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
-    rb"|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))"
+    rb"|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))|@hydra\.main\(|LightningCLI[()]"
 )
 # A call or an assignment from a call at the left margin, a main guard, or a notebook.
 _RUNS_ON_START = re.compile(rb"^if +__name__|^(?:for|while|with) |^[\w.]+\(|^\)?\.?train\(|\"cells\"", re.MULTILINE)
-_PYTHON_SUPPORT = re.compile(rb"torch|transformers|trl|deepspeed|accelerate|lightning|peft|swift|llamafactory")
-_TRAINING_WORDS = (b"rainer", b".backward(", b"deepspeed.init", b"_checkpointing_enable(", b"_main(", b"run_exp(")
+_PYTHON_SUPPORT = re.compile(rb"torch|transformers|trl|deepspeed|accelerate|lightning|peft|swift|llamafactory|hydra")
+_TRAINING_WORDS = (
+    b"rainer",
+    b".backward(",
+    b"deepspeed.init",
+    b"_checkpointing_enable(",
+    b"_main(",
+    b"run_exp(",
+    b"@hydra.main(",
+    b"LightningCLI",
+)
 # Trainer has its own names for these, so a config with one is read by a script with a loop of its own.
 _OWN_LOOP_KEYS = frozenset(
     {"with_tracking", "checkpointing_steps", "max_train_steps", "num_warmup_steps", "num_epochs"}

@@ -1,4 +1,4 @@
-"""Lightning's Trainer and Fabric: strategies/, plugins/precision/ and the first step, but not `LightningCLI`."""
+"""Lightning's Trainer and Fabric: strategies/, plugins/precision/ and the first step."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class LightningModule(Module, _Ranked):
     def call_log(self, call: Call) -> None:
         pass
 
-    call_log_dict = call_save_hyperparameters = call_log
+    call_log_dict = call_log
 
 
 class Driver(_Ranked):
@@ -200,7 +200,7 @@ class LightningTrainer(Driver):
             self._step(model, call)
 
     def _hook(self, model: Value, name: str, *args: Value) -> Value:
-        if isinstance(model, Module) and model.overrides(name):
+        if isinstance(model, Module) and (model.overrides(name) or name in model.slots):
             return self.ev.call_method(model, name, Call(list(args)))
         return UNKNOWN
 
@@ -292,6 +292,13 @@ def _module(state: RunState, name: str) -> Instance:
 @library.class_(f"{_PACKAGE}Trainer$")
 def _trainer(state: RunState, name: str) -> Instance:
     return LightningTrainer(state, name)
+
+
+@library.class_(f"{_PACKAGE}LightningCLI$")
+def _cli(state: RunState, name: str) -> Instance:
+    from trainlint.stacks.frameworks.lightning_cli import Cli
+
+    return Cli(state, name)
 
 
 @library.function(rf"{_PACKAGE}Trainer\.add_argparse_args$")

@@ -16,6 +16,7 @@ from trainlint.script.values import (
     MISSING,
     NONE,
     OPEN,
+    SPREAD,
     TRUE,
     UNKNOWN,
     Call,
@@ -69,7 +70,7 @@ class ArgumentsObject(distribution.State):
         return signature(self.key, self.ev.process.versions)
 
     def construct(self, call: Call) -> Value:
-        self.place = call.span
+        self.place = call.keyword_span(SPREAD) or call.span
         return super().construct(call)
 
     def call___init__(self, call: Call) -> None:
