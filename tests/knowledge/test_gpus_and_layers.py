@@ -28,6 +28,33 @@ def test_finds_a_card(text, capability):
     assert find_gpu(text).capability == capability
 
 
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("a100", [40, 79]),
+        ("NVIDIA A100-SXM4-80GB", [79]),
+        ("a100_40g", [40]),
+        ("a10080gb", [79]),
+        ("gpu:a100_3g.20gb:1", [20]),
+        ("gpu:a100:8", [40, 79]),
+        ("Tesla V100-PCIE-16GB", [16]),
+        ("a10g", [22]),
+        ("t4g", [15]),
+        ("h100_nvl", [93]),
+        ("rtx_2080_ti", [11]),
+        ("ampere", []),
+        ("sm_80", []),
+    ],
+)
+def test_the_sizes_that_a_name_can_mean(text, sizes):
+    assert [round(size / 2**30) for size in find_gpu(text).memory] == sizes
+
+
+def test_a_constraint_may_give_the_size():
+    card = gpu_of(Slurm({"gres": Word("gpu:a100:4"), "constraint": Word("gpu40")}))
+    assert [round(size / 2**30) for size in card.value.memory] == [40]
+
+
 @pytest.mark.parametrize("text", ["", "gpu", "gpu:4", "bigmem", "fast4", "rtx6000", "v1000"])
 def test_other_words_are_no_card(text):
     assert find_gpu(text) is None

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from trainlint.cli.terminal import emit, print_failures, print_report, use_colour
+from trainlint.cli.triage_memory import run_lines
 from trainlint.engine import Report
-from trainlint.model import Finding, Reason, Span
+from trainlint.model import Finding, Reason, Run, Span
+from trainlint.output.json_report import entry_name
+from trainlint.output.memory import memory_json
 from trainlint.output.text import Style, counted, place, printable
 from trainlint.settings import OutputFormat
 from trainlint.triage.diagnosis import Diagnosis, Kind, Triage
@@ -24,13 +27,19 @@ _UNKNOWN_TITLES = {
 }
 
 
-def print_triage(triage: Triage, log: str | None, report: Report, searched: bool, format: OutputFormat) -> None:
-    """`searched` says whether `report` comes from a project. Only its findings that explain the log are shown."""
+def print_triage(
+    triage: Triage, log: str | None, report: Report, searched: bool, format: OutputFormat, runs: Sequence[Run] = ()
+) -> None:
+    """`searched` says whether `report` comes from a project. Only its findings that explain the log are shown.
+
+    `runs` are those whose memory the log calls into question.
+    """
     diagnoses = triage.diagnoses
     causes = dict.fromkeys(finding for diagnosis in diagnoses for finding in diagnosis.explanation.findings)
     report = replace(report, findings=tuple(causes))
     if format == "json":
-        print_report(report, format, {"diagnoses": list(map(_json, diagnoses))})
+        estimates = [{"entry": entry_name(run.entry or Span("")), **memory_json(run)} for run in runs]
+        print_report(report, format, {"diagnoses": list(map(_json, diagnoses)), "estimates": estimates})
     elif format in ("github", "sarif"):
         in_log = [_as_finding(diagnosis, log) for diagnosis in diagnoses]
         print_report(replace(report, findings=(*in_log, *report.findings)), format)
@@ -42,6 +51,8 @@ def print_triage(triage: Triage, log: str | None, report: Report, searched: bool
                 emit(f"{printable(_place(diagnosis, log))}: {_tag(diagnosis, style)}: {printable(diagnosis.error)}\n")
             else:
                 emit("\n".join(_lines(diagnosis, log, searched, advised, style)) + "\n\n")
+        for run in runs if format == "full" else ():
+            emit("\n".join(run_lines(run, style)) + "\n\n")
         emit(_summary(triage) + "\n")
         if report.findings:
             emit("\n" if format == "full" else "")

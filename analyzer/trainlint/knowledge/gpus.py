@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import cache
 
 from trainlint.knowledge.tables import load
@@ -14,6 +15,9 @@ SLURM_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "constraint")
 CAPABILITY = re.compile(r"(?:sm|cc|compute)[ _]?(\d{1,2})\.?(\d)a?|(\d{1,2})\.(\d)")
 MAKER = r"(?:nvidia|tesla|geforce|quadro|amd|instinct|gpu)"
 MEMORY_OR_FORM = r"(?:[ x]?\d+gb?|sxm\d?|pcie|nvl|ti|super)"
+STATED_SIZE = re.compile(r"(?<![a-z\d])(?:gpu|vram|mem)?(\d{1,3}) ?(?:gi?b|g)\b(?! \d+gb)|\bgpu(\d\d)\b")
+USABLE_SHARE = 0.985
+"""Of a size that the table lacks, such as a MIG slice's."""
 
 
 def find_gpu(text: str) -> Gpu | None:
@@ -23,7 +27,19 @@ def find_gpu(text: str) -> Gpu | None:
         major, minor = (int(part) for part in match.groups() if part)
         return Gpu(f"sm_{major}{minor}", (major, minor))
     words = re.sub(r"[^a-z0-9]+", " ", lowered)
-    return next((gpu for pattern, gpu in _cards() if pattern.search(words)), None)
+    card = next((gpu for pattern, gpu in _cards() if pattern.search(words)), None)
+    return card and replace(card, memory=_memory(words))
+
+
+def _memory(words: str) -> tuple[int, ...]:
+    """What the card offers in the size that the words state, or else in each size in which it is sold."""
+    rows = load("gpus")["memory"].items()
+    sold: dict[str, float] = next(
+        (sizes for card, sizes in rows if re.search(rf"\b{MAKER}?(?:{card}){MEMORY_OR_FORM}*\b", words)), {}
+    )
+    stated = STATED_SIZE.search(re.sub(r"(?<=[a-z]\d00)x?(?=\d\dg)", " ", words))
+    size = stated and (stated[1] or stated[2])
+    return tuple(int(gib * 2**30) for gib in ([sold.get(size, int(size) * USABLE_SHARE)] if size else sold.values()))
 
 
 def gpu_of(slurm: Slurm) -> Fact[Gpu]:
@@ -32,10 +48,13 @@ def gpu_of(slurm: Slurm) -> Fact[Gpu]:
         word = slurm.options.get(option)
         if word is None or word.text is None:
             continue
-        alternatives = [find_gpu(part) for part in word.text.split("|")]
-        cards = tuple(dict.fromkeys(card for card in alternatives if card))
+        # Clusters name the card in one option and its size in another.
+        constraint = slurm.options.get("constraint")
+        size = STATED_SIZE.fullmatch(constraint.text.lower()) if constraint and constraint.text else None
+        alternatives = [find_gpu(f"{part} {size[0]}" if size else part) for part in word.text.split("|")]
+        cards = tuple(dict.fromkeys(filter(None, alternatives)))
         if cards:
-            reason = Reason(f"the job asks for {' or '.join(card.name for card in cards)}", word.span)
+            reason = Reason(f"the job asks for {' or '.join(dict.fromkeys(card.name for card in cards))}", word.span)
             why = "the constraint allows other cards" if len(alternatives) > 1 else ""
             return Fact(cards, None in alternatives, (reason, *word.via), why, word.literal)
     return Fact.unknown("the allocation names no card")

@@ -87,6 +87,8 @@ class Remedy:
     """In a report, the changes as edits of the files as saved. Empty where the remedy is only advice."""
     relies_on: tuple[str, ...] = ()
     """Names of functions. It is not safe if a file of the project replaces one of them in a module."""
+    promises: bool = False
+    """Its title says what will come of it, so it is tried before it is shown, even for a warning."""
 
 
 @dataclass(frozen=True)

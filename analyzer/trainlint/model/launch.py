@@ -172,6 +172,8 @@ class Gpu:
     name: str
     capability: tuple[int, int] | None
     """CUDA compute capability; None for other makers' cards."""
+    memory: tuple[int, ...] = ()
+    """The bytes that it offers, for each size that the name can mean, smallest first."""
 
 
 @dataclass(frozen=True)

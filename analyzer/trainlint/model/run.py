@@ -21,6 +21,7 @@ from trainlint.model.sharding import Ddp, DeepSpeed, Dtype, Fsdp, Sharding
 from trainlint.model.span import Problem, Reason, Span
 from trainlint.model.trace import Event
 from trainlint.model.versions import Versions
+from trainlint.model.workload import Workload
 
 Driver: TypeAlias = Literal["trainer", "accelerate", "deepspeed", "lightning", "torch"]
 Adapter: TypeAlias = Literal["none", "lora", "dora", "other"]
@@ -171,6 +172,8 @@ class Run:
     """The dotted class name of an optimizer that the user's code builds; "none" where it builds none."""
     loss_has_grad: Fact[bool] = field(default_factory=Fact)
     model: Model = field(default_factory=Model)
+    workload: Workload | None = None
+    """None where the sizes of the trained model are not in the files."""
     loads: tuple[ModelLoad, ...] = ()
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
     flash_calls: tuple[FlashUse, ...] = ()

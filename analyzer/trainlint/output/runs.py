@@ -55,6 +55,8 @@ def _version_fact(version: Version) -> Fact[object]:
 
 
 def _run_json(run: Run) -> dict[str, object]:
+    from trainlint.output.memory import memory_json
+
     return {
         **reach_json(_reach(run)),
         "launcher": run.launch.launcher if run.launch else None,
@@ -63,6 +65,7 @@ def _run_json(run: Run) -> dict[str, object]:
         "trains": _trains(run),
         "settings": _facts_json(effective_settings(run)),
         "versions": _facts_json(_versions(run)),
+        **memory_json(run),
         "unchecked": [problem_json(problem) for problem in (*run.unreadable, *run.unchecked)],
     }
 
@@ -90,6 +93,8 @@ def _facts_json(facts: Mapping[str, Fact[object]]) -> dict[str, object]:
 
 
 def _run_text(run: Run, style: Style) -> Iterator[str]:
+    from trainlint.output.memory import memory_lines
+
     launch = run.launch
     target = launch and (launch.tool or launch.module or (launch.script and relative(launch.script)))
     how = f"{launch.launcher} {target or '(unknown script)'}" if launch else "no launch command"
@@ -104,6 +109,7 @@ def _run_text(run: Run, style: Style) -> Iterator[str]:
         value = pad(values[name], value_cells)
         source = style(printable(without_cwd(_source(fact))), "dim")
         yield f"  {pad(name, name_cells)}  {value if fact.known else style(value, 'warning')}  {source}".rstrip()
+    yield from memory_lines(run, style) if _trains(run) else ()
     yield f"  {printable(how_far(_reach(run)))}"
     for problem in besides_the_stop((*run.unreadable, *run.unchecked), [_reach(run)]):
         yield f"  {style('not checked:', 'dim')} {problem_line(problem)}"

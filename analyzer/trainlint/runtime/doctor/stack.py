@@ -73,7 +73,9 @@ class Stack:
         if self.card is None:
             return None
         capability = (self.card.capability[0], self.card.capability[1]) if self.card.capability else None
-        return Fact.of(Gpu(self.card.name, capability), Reason(f"{self.host} has {self.card.name}"))
+        return Fact.of(
+            Gpu(self.card.name, capability, (self.card.memory,)), Reason(f"{self.host} has {self.card.name}")
+        )
 
 
 def read_stack(worker: Worker, progress: Progress) -> Stack:

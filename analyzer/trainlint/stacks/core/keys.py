@@ -50,6 +50,9 @@ def feature(name: Feature) -> Key[bool]:
     return FEATURE.of(name)
 
 
+CALL = Key[object]("a call that bears on memory, by its kind and its place")
+MOVED = Key("the script moves this module to a device", bool)
+FRAMEWORK_SETTINGS = Key[object]("the settings of a config-driven framework")
 STOP = Key[Problem]("where the program was left short of its end")
 STEP_HAS_GAPS = Key("a call inside a forward pass was not followed", bool)
 PATCH_APPLIED = Key("the sketch of a model has run this patch of a library's class", bool)
@@ -87,6 +90,7 @@ UNSEEN_INPUT_HOOKED = Key("the same, on a model that is not known", bool)
 
 MODEL = Key("the trained model is known", bool)
 MODEL_HANDLE = Key[tuple[Span, str] | None]("where the script has the model in a variable, and its name")
+MODEL_LOAD = Key[object]("its load, where its sizes are in the files")
 MODEL_NAME = Key("the model's path or hub id", str)
 MODEL_TYPE = Key("its architecture", str)
 MODEL_OWN_CLASSES = Key[frozenset[str]]("the classes of its modules that the project defines")

@@ -29,6 +29,7 @@ from trainlint.script.values import (
 )
 from trainlint.sources.documents import CONFIG_SUFFIXES
 from trainlint.sources.refusals import UNBUILDABLE, Reader
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.keywords import check_names
 from trainlint.stacks.core.logic import by_default, doubted, test, truthy
 from trainlint.stacks.core.state import RunState
@@ -69,6 +70,7 @@ class FrameworkSettings:
             self._adopt(self._read(Const(state.plan.file)))
         else:
             self._take(command_line.words(state.ev))
+        state.note(keys.FRAMEWORK_SETTINGS, Const(self))
 
     def _read(self, path: Value) -> Value:
         """The config file, as the run's release reads it."""

@@ -92,6 +92,7 @@ def add_adapter(state: RunState, model: Module, config: Value, call: Call) -> No
         ev.write(parameter, "requires_grad", frozen)
     _inject(state, model, config, call)
     _unfreeze(state, model, config)
+    state.note(keys.CALL.of(("adapter", call.site)), call.with_args([config]))
     facts = Obj()
     rank = config.option("r", by_default(8, "LoRA's default rank"))
     facts.slots = {

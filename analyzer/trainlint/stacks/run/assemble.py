@@ -30,6 +30,7 @@ from trainlint.model import (
     ShardFault,
     Step,
 )
+from trainlint.model.workload import Workload
 from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import MAX_STEPS
 from trainlint.script.process import AbsentConfig, Rejection
@@ -82,6 +83,7 @@ def assemble(state: RunState) -> Run:
         optimizer=fact(keys.OPTIMIZER),
         loss_has_grad=fact(keys.LOSS_HAS_GRAD),
         model=_model(state),
+        workload=_workload(state),
         loads=_select(trace, ModelLoad),
         checkpointing=summarise(state),
         flash_calls=_select(trace, FlashUse),
@@ -232,6 +234,14 @@ def _model(state: RunState) -> Model:
         trains_undecayed=fact(keys.MODEL_TRAINS_UNDECAYED),
         to_input_grads=hook,
     )
+
+
+def _workload(state: RunState) -> Workload | None:
+    if state[keys.MODEL_LOAD] is MISSING:
+        return None
+    from trainlint.stacks.run.workload import workload_of
+
+    return workload_of(state)
 
 
 def _missing(state: RunState) -> Iterator[MissingFile]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Value
+from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.feeding import feed
 from trainlint.stacks.torch.loaders import check_loader
@@ -52,4 +53,5 @@ def _data(state: RunState, call: Call, name: str) -> Value:
     feed(state.ev, call.get(0, "dataset"), call.get(None, "collate_fn"))
     if name.endswith("DataLoader"):
         check_loader(state, call)
+        state.note(keys.CALL.of(("loader", call.site)), call)
     return Batch(state, UNKNOWN, Const(False, (Reason("the data needs no gradient", call.span),)))

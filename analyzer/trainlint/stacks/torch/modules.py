@@ -258,9 +258,13 @@ class Module(Modelled):
         shards.hand_over(self.parameters(), "")
 
     def call_cuda(self, call: Call) -> Value:
+        self.state.note(keys.MOVED.of(self), TRUE)
         return self
 
-    call_cpu = call_to_empty = call_cuda
+    def call_cpu(self, call: Call) -> Value:
+        return self
+
+    call_to_empty = call_cpu
 
     def call_requires_grad_(self, call: Call) -> Value:
         self.require_grad(call.get(0, "requires_grad", TRUE), "requires_grad is set", call)
@@ -273,6 +277,8 @@ class Module(Modelled):
 
     def _cast(self, method: str, call: Call) -> Value:
         dtype = cast_target(self.state, method, call) or MISSING
+        if method == "to" and constant(device := call.get(0, "device")) not in FLOAT and not is_none(device):
+            self.state.note(keys.MOVED.of(self), Const(constant(device) != "cpu"))
         if dtype is MISSING:
             return self
         parameters = self.parameters()

@@ -66,6 +66,7 @@ class Optimizer(Modelled):
         self.kind = self.state.here(
             self.base if self.cls is None else self.class_name, "the optimizer is built", call.span
         )
+        self.state.note(keys.CALL.of(("optimizer", call.site)), call.with_args([self.kind]))
 
     def call_step(self, call: Call) -> None:
         self.ev.when(self.fused, lambda: self.ev.step(Step.FUSED_UNSCALE))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from trainlint.model import Cause, Crash, Doubt, Fact, ModelLoad, Reason, RejectedArgument
 from trainlint.script.containers import List
 from trainlint.script.convert import to_fact
@@ -11,6 +13,7 @@ from trainlint.script.values import (
     FALSE,
     MISSING,
     NONE,
+    OPEN,
     TRUE,
     UNKNOWN,
     Call,
@@ -51,7 +54,7 @@ from trainlint.stacks.torch.layers import PARTITIONING, Embedding, Linear, heads
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.step import ORIGIN
 from trainlint.stacks.torch.tensors import Parameter
-from trainlint.stacks.transformers import catalogue, checkpointing, model_types
+from trainlint.stacks.transformers import catalogue, checkpointing, model_types, tokenizers  # noqa: F401
 from trainlint.stacks.transformers.config import (
     ModelConfig,
     Quantization,
@@ -68,6 +71,17 @@ _READ_BY_THE_LOAD = frozenset({"dtype", "torch_dtype", "quantization_config", "c
 _EVALUATING = join((FALSE, TRUE), "from_pretrained leaves the model in eval mode, and no train() call was found")
 _ADDED_IN = {"use_flash_attention_2": "4.34", "attn_implementation": "4.36", "dtype": "4.56"}
 _REMOVED_IN = {"use_flash_attention_2": "4.53", "load_in_4bit": "5.0", "load_in_8bit": "5.0"}
+
+
+class Load(NamedTuple):
+    """A model as it was loaded."""
+
+    model: Module
+    modules: list[Module]
+    config: dict[object, Value]
+    call: Call
+    saved_dtype: Value
+    dtype: Value
 
 
 @library.function(rf"^{MODEL_CLASS}\.(from_pretrained|_?from_config)$")
@@ -135,6 +149,7 @@ class _Load:
         self.state, self.ev, self.call, self.config = state, state.ev, call, config
         self.identity = Identity(state, cls, call, config)
         self.requested = as_dtype(call.get(None, "dtype" if "dtype" in call.keywords else "torch_dtype"))
+        self.saved = config["torch_dtype"]
         self.quantization = self._quantization()
         self.quantized = test(self.quantization, lambda method: method != "none")
 
@@ -166,7 +181,7 @@ class _Load:
         if isinstance(model, Module):
             if code.own_mode is not MISSING:
                 model.slots[checkpointing.OWN_MODE] = code.own_mode
-            self._finish(model, pick(ev.contexts[PARTITIONING], TRUE, partitions))
+            self._finish(model, dtype, pick(ev.contexts[PARTITIONING], TRUE, partitions))
             check_own_model(model, self.config, with_weights, partitions)
             if with_weights:
                 model.set_training(_EVALUATING)
@@ -246,7 +261,7 @@ class _Load:
                 argument = RejectedArgument(key, span, "from_pretrained", to_fact(rejected, bool), "transformers")
                 self.state.attempt(argument, span)
 
-    def _finish(self, model: Module, zero_init: Value) -> None:
+    def _finish(self, model: Module, dtype: Value, zero_init: Value) -> None:
         if isinstance(model, Pretrained):
             model.quantization = self.quantization
         if self.quantized.truth() is not False:
@@ -263,6 +278,10 @@ class _Load:
                 "_attn_implementation", by_default("default", "transformers chooses it")
             ),
         }
+        if self.config.folder or OPEN not in self.config.slots:
+            origin.slots[keys.MODEL_LOAD] = Const(
+                Load(model, model.modules(), dict(self.config.slots), self.call, self.saved, dtype)
+            )
         switch = self.config.setting("gradient_checkpointing", FALSE)
         if switch.truth():
             checkpointing.enable_for(self.state, model, NONE, checkpointing.Request(truthy(switch), None))

@@ -142,6 +142,7 @@ class Trainer(Modelled):
         state.note(keys.DRIVER, state.here("trainer", "the trainer", self.span))
         state.note(keys.TRAINER, state.here(self.base.rpartition(".")[2], "the trainer", self.span))
         state.note(keys.ARGUMENTS, Const(args.as_checked()))
+        state.note(keys.CALL.of(("trainer", None)), self.given.with_args([self]))
         state.note(keys.MODEL_HANDLE, Const(self._handle(model)))
         switch, kwargs = truthy(args.value("gradient_checkpointing")), self.checkpointing_kwargs(args)
         request = checkpointing.Request(

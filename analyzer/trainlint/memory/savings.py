@@ -1,0 +1,139 @@
+"""The smallest changes to a run that make it fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import combinations
+from typing import Literal, NamedTuple
+
+from trainlint.memory.estimate import Estimate, gib
+from trainlint.memory.facts import whole
+from trainlint.memory.reading import DOUBLY_QUANTIZED_SCALES
+from trainlint.memory.setup import Lora, Optimizer, Setup, Sharding
+
+MAX_TOGETHER = 4
+Kind = Literal["batch", "checkpointing", "loss", "stage", "offload", "optimizer", "adapter", "weights", "gpus"]
+
+
+class Saving(NamedTuple):
+    kind: Kind
+    """Two of one kind do not go together."""
+    value: int
+    title: str
+    apply: Callable[[Setup], Setup]
+
+
+class Way(NamedTuple):
+    savings: tuple[Saving, ...]
+    estimate: Estimate
+
+    @property
+    def title(self) -> str:
+        return f"{' and '.join(saving.title for saving in self.savings)} (needs {gib(self.estimate.needed)})"
+
+
+def ways_to_fit(found: Estimate) -> Iterator[Way]:
+    """Fewest changes first, and among as many, those that alter the training least. No way contains another."""
+    savings = list(savings_of(found))
+    enough: list[set[Kind]] = []
+    for count in range(1, MAX_TOGETHER + 1):
+        for chosen in combinations(savings, count):
+            kinds = {saving.kind for saving in chosen}
+            if len(kinds) == count and not any(earlier <= kinds for earlier in enough):
+                way = together(found, *chosen)
+                if way.estimate.fits:
+                    enough.append(kinds)
+                    yield way
+
+
+def together(found: Estimate, *savings: Saving) -> Way:
+    setup = found.setup
+    for saving in savings:
+        setup = saving.apply(setup)
+    return Way(savings, Estimate(found.reading, setup))
+
+
+def savings_of(found: Estimate) -> Iterator[Saving]:
+    """Within a kind, the mildest first."""
+    setup, reading = found.setup, found.reading
+    batch = whole(reading.batch.value) if setup.tokens else 0
+    for smaller in [size for size in range(min(batch, 1024) - 1, 0, -1) if batch % size == 0]:
+        yield _smaller_batch(batch, smaller, reading.run.driver.value == "trainer")
+    if not setup.checkpointing:
+        yield Saving("checkpointing", 1, "turn gradient checkpointing on", _checkpointed)
+    if setup.has_head and setup.tokens and not setup.fused_loss and reading.takes_liger:
+        liger = "install and use Liger's kernels"
+        yield Saving("loss", 1, liger, lambda old: old._replace(fused_loss=True, fused_norm=True, fused_mlp=True))
+    yield from _by_sharding(found)
+    if setup.trains_all and setup.optimizer.copies == 2 and setup.sharding.engine in ("none", "ddp"):
+        yield Saving("optimizer", 8, "use 8-bit AdamW", lambda old: old._replace(optimizer=Optimizer(bytes=2)))
+    if setup.lora and not setup.quantized:
+        if setup.linears > 2:
+            yield Saving("weights", 16, "load the model in half precision", _halved)
+        yield Saving("weights", 4, "load the model in 4 bits", _quantized if reading.run.framework else _prepared)
+    if setup.trains_all:
+        yield Saving("adapter", 16, "train a LoRA adapter on half-precision weights", _adapted)
+        yield Saving("adapter", 4, "train a LoRA adapter on 4-bit weights", lambda old: _prepared(_adapted(old)))
+
+
+def _smaller_batch(batch: int, smaller: int, skips_sync: bool) -> Saving:
+    def apply(old: Setup) -> Setup:
+        sharding = old.sharding._replace(skips_sync=skips_sync and old.sharding.engine == "fsdp")
+        return old._replace(batch=old.batch * smaller // batch, accumulates=True, sharding=sharding)
+
+    return Saving("batch", smaller, f"use a micro-batch of {smaller} with {batch // smaller}x the accumulation", apply)
+
+
+def _by_sharding(found: Estimate) -> Iterator[Saving]:
+    sharding, processes = found.setup.sharding, found.reading.run.processes.value or 0
+
+    def changed(kind: Kind, value: int, title: str, change: Callable[[Sharding], Sharding]) -> Saving:
+        return Saving(kind, value, title, lambda old: old._replace(sharding=change(old.sharding)))
+
+    def to_stage(stage: int) -> Saving:
+        if sharding.engine == "zero":
+            return changed(
+                "stage", stage, f"use ZeRO stage {stage}", lambda old: old._replace(stage=stage, ranks=processes)
+            )
+        return Saving("stage", stage, f"shard with ZeRO stage {stage}", lambda old: _under_zero(old, stage, processes))
+
+    def to_gpus(count: int) -> Saving:
+        return changed("gpus", count, f"use {count} GPUs", lambda old: old._replace(ranks=count if old.stage else 1))
+
+    if processes > 1 and sharding.engine != "fsdp":
+        yield from (
+            to_stage(stage) for stage in (2, 3) if stage > sharding.stage and (stage < 3 or not found.setup.quantized)
+        )
+    if processes and sharding.stage and sharding.ranks == processes:
+        yield from (to_gpus(processes * factor) for factor in (2, 4))
+    if sharding.engine == "zero" and sharding.stage and not sharding.offloads_optimizer:
+        title = "offload the optimizer to the CPU"
+        yield changed("offload", 1, title, lambda old: old._replace(offloads_optimizer=True))
+    if (sharding.stage == 3 or sharding.engine == "fsdp") and not sharding.offloads_weights:
+        title = "offload the weights and the optimizer to the CPU"
+        yield changed("offload", 2, title, lambda old: old._replace(offloads_optimizer=True, offloads_weights=True))
+
+
+def _under_zero(old: Setup, stage: int, ranks: int) -> Setup:
+    return _halved(old)._replace(sharding=Sharding("zero", ranks, stage), autocast=False)
+
+
+def _checkpointed(old: Setup) -> Setup:
+    return old._replace(checkpointing="non-reentrant")
+
+
+def _halved(old: Setup) -> Setup:
+    return old._replace(linears=2, embeddings=2, norms=2)
+
+
+def _quantized(old: Setup) -> Setup:
+    return old._replace(quantized=0.5, scales=DOUBLY_QUANTIZED_SCALES)
+
+
+def _prepared(old: Setup) -> Setup:
+    """As peft's k-bit preparation leaves it."""
+    return _quantized(old if old.sharding.stage else old._replace(embeddings=4, norms=4))
+
+
+def _adapted(old: Setup) -> Setup:
+    return _halved(old)._replace(trains_all=False, lora=Lora(16, tuple(old.shape.linears)), has_reference=False)

@@ -1,0 +1,1 @@
+"""TL8: runs that need more memory than they are given."""

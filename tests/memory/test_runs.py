@@ -1,0 +1,321 @@
+"""From a project's files to its estimate, its finding and its remedies."""
+
+import json
+
+import pytest
+from tests.support.projects import edited, write
+
+import trainlint
+from trainlint.editing import edited_contents
+from trainlint.engine import Checker
+from trainlint.memory import NoEstimate, estimate, gib
+from trainlint.memory.host import host_of
+from trainlint.memory.peak import Weights
+from trainlint.memory.setup import Setup
+from trainlint.memory.shape import Shape
+from trainlint.model import Node
+from trainlint.settings import load_settings
+from trainlint.sources.workspace import Workspace
+
+GIB = 2**30
+LLAMA = {
+    "model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "vocab_size": 32000, "torch_dtype": "bfloat16",
+}  # fmt: skip
+WEIGHTS = 6.738e9
+PROJECT = {
+    "model/config.json": json.dumps(LLAMA),
+    "trainlint.toml": 'gpu = "a100-40gb"\n',
+    "requirements.txt": "torch==2.6.0\ntransformers==4.51.3\npeft==0.15.2\naccelerate==1.6.0\ndeepspeed==0.16.7\n",
+    "run.sh": "torchrun --nproc_per_node 4 train.py --output_dir out --bf16 --per_device_train_batch_size 2\n",
+    "train.py": """\
+import torch
+from datasets import load_dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, Trainer, TrainingArguments
+
+(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+tokenizer = AutoTokenizer.from_pretrained("model")
+data = load_dataset("text").map(lambda rows: tokenizer(rows["text"], max_length=512, padding="max_length"))
+model = AutoModelForCausalLM.from_pretrained("model", torch_dtype=torch.bfloat16)
+# more
+Trainer(model=model, args=args, train_dataset=data["train"]).train()
+""",
+}
+ZERO = {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+
+
+def script(old, new, files=PROJECT):
+    return edited(files, "train.py", old, new)
+
+
+def flags(more, files=PROJECT):
+    return edited(files, "run.sh", "--bf16", f"--bf16 {more}")
+
+
+def zero(stage, files=PROJECT, **options):
+    config = ZERO | {
+        "zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True, **options}
+    }
+    return flags("--deepspeed ds.json", files) | {"ds.json": json.dumps(config)}
+
+
+def framework(command, settings):
+    config = "".join(f"{key}: {json.dumps(value)}\n" for key, value in settings.items())
+    return {name: PROJECT[name] for name in ("model/config.json", "trainlint.toml")} | {
+        "run.sh": command,
+        "c.yaml": config,
+    }
+
+
+LORA = script("# more", "model = get_peft_model(model, LoraConfig(r=8))")
+LONG_LORA = script("max_length=512", "max_length=4096", LORA)
+FACTORY = "CUDA_VISIBLE_DEVICES=0 llamafactory-cli train c.yaml\n"
+FACTORY_LORA = {
+    "model_name_or_path": "model",
+    "do_train": True,
+    "bf16": True,
+    "output_dir": "out",
+    "template": "llama2",
+}
+AXOLOTL = "CUDA_VISIBLE_DEVICES=0 axolotl train c.yaml\n"
+AXOLOTL_LORA = {
+    "base_model": "model", "adapter": "lora", "lora_r": 8, "lora_target_linear": True, "sequence_len": 4096,
+    "sample_packing": True, "micro_batch_size": 2, "gradient_accumulation_steps": 1, "bf16": True,
+}  # fmt: skip
+
+
+def estimate_of(root, files):
+    (run,), _ = Checker(load_settings([str(write(root, files))], None)).survey([str(root)], ())
+    return estimate(run)
+
+
+def findings(root, files, rule="out-of-memory"):
+    return [finding for finding in trainlint.check([str(write(root, files))]).findings if finding.rule == rule]
+
+
+@pytest.mark.parametrize(
+    ("config", "billions"),
+    [
+        (LLAMA | {"model_type": "mixtral", "intermediate_size": 14336}, 46.7),
+        (LLAMA | {"model_type": "qwen", "intermediate_size": 22016, "vocab_size": 151936}, 7.72),
+        (
+            {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "intermediate_size": 6144}
+            | {"num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936}
+            | {"num_experts": 128, "num_experts_per_tok": 8},
+            30.5,
+        ),
+    ],
+)
+def test_the_published_size_of_models_that_fake_tensors_cannot_run(config, billions):
+    shape = Shape(config["model_type"], Node({key: Node(value) for key, value in config.items()}))
+    assert Weights(Setup(shape)).count == pytest.approx(billions * 1e9, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("files", "bytes_for_each_weight"),
+    [
+        (PROJECT, 8),
+        (script(", torch_dtype=torch.bfloat16", ""), 16),
+        (flags("--optim adamw_bnb_8bit"), 6),
+        (flags("--optim paged_adamw_32bit"), 4),
+        (flags("--optim adafactor"), 4),
+        (zero(1), 4 + 12 / 4),
+        (zero(2), 2 + 14 / 4),
+        (zero(3), 16 / 4),
+        (zero(3, offload_optimizer={"device": "cpu"}), 2 / 4),
+        (flags("--fsdp 'full_shard auto_wrap'"), 16 / 4),
+        (flags("--fsdp 'no_shard auto_wrap'"), 16),
+        (
+            script(
+                "# more",
+                "model.model.embed_tokens.requires_grad_(False)",
+                PROJECT | {"trainlint.toml": 'gpu = "rtx3080-10gb"'},
+            ),
+            2,
+        ),
+    ],
+)
+def test_the_floor(tmp_path, files, bytes_for_each_weight):
+    found = estimate_of(tmp_path, script(', padding="max_length"', "", files))
+    assert found.floor == pytest.approx(WEIGHTS * bytes_for_each_weight, rel=0.05)
+    assert found.floor <= found.allocated <= found.process == sum(found.parts.values())
+
+
+def test_weights_and_optimizer_beyond_the_card_are_an_error(tmp_path):
+    (finding,) = findings(tmp_path, PROJECT)
+    assert finding.severity == "error"
+    assert "the card offers 39.6 GiB" in finding.message
+
+
+LOAD = "torch_dtype=torch.bfloat16"
+IN_DOUBT = {
+    "layers cut off": script("# more", "model.model.layers = model.model.layers[:4]"),
+    "layers deleted": script("# more", "del model.model.layers[4:]"),
+    "fewer layers run": script("# more", "model.config.num_hidden_layers = 4"),
+    "a layer replaced": script("# more", "model.lm_head = torch.nn.Identity()"),
+    "a smaller vocabulary": script("# more", "model.resize_token_embeddings(256)"),
+    "an unknown package": script("# more", "import shrinker"),
+    "one that is tried": script(
+        "# more", "try:\n    import shrinker\n    shrinker.patch()\nexcept ImportError:\n    pass"
+    ),
+    "an outside call": script("# more", "torch.ao.shrink(model.model)"),
+    "a patch": script("# more", "import transformers\ntransformers.Trainer.create_optimizer = mine"),
+    "parts placed by hand": script("# more", 'model.lm_head.to("cuda:1")'),
+    "an unknown device map": script(LOAD, f"{LOAD}, device_map=load_dataset('map')"),
+    "unknown keywords": script(LOAD, f"{LOAD}, **load_dataset('options')"),
+    "an unknown optimizer": script("args=args", "args=args, optimizers=load_dataset('optimizers')"),
+    "an optimizer of a part": script(
+        "args=args", "args=args, optimizers=(torch.optim.AdamW(model.lm_head.parameters()), None)"
+    ),
+    "a trainer's own optimizer": script(
+        "Trainer(model", "class Mine(Trainer):\n    def create_optimizer(self): ...\nMine(model"
+    ),
+    "a trainer's own step": script(
+        "Trainer(model", "class Mine(Trainer):\n    def training_step(self, *args): ...\nMine(model"
+    ),
+    "more flags may come": flags('"$@"'),
+    "an unknown flag": flags("$MORE"),
+    "an unseen accelerate config": edited(PROJECT, "run.sh", "torchrun --nproc_per_node 4", "accelerate launch"),
+    "a default for the nodes": edited(
+        zero(2), "run.sh", "--nproc_per_node 4", "--nproc_per_node 2 --nnodes ${NNODES:-1}"
+    ),
+    "no launch": {name: text for name, text in PROJECT.items() if name != "run.sh"},
+    "a card of two sizes": PROJECT | {"trainlint.toml": 'gpu = "a100"'},
+    "a cap on the length": script('512, padding="max_length"', "65536", LORA),
+    "a collator that may unpad": script(
+        "=512", "=65536", script("args=args", "args=args, data_collator=lambda rows: rows", LORA)
+    ),
+    "data that is cut again": script(
+        "=512", "=65536", script("\nmodel = get", "\ndata = data.map(print)\nmodel = get", LORA)
+    ),
+    "gradients that are dropped": script(
+        "# more", "for p in model.parameters():\n    p.register_post_accumulate_grad_hook(print)"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IN_DOUBT)
+def test_no_error_where_the_run_may_be_smaller_than_it_looks(tmp_path, name):
+    assert "error" not in [finding.severity for finding in findings(tmp_path, IN_DOUBT[name])]
+
+
+def test_padded_batches_count_towards_an_error(tmp_path):
+    assert [finding.severity for finding in findings(tmp_path, script("=512", "=65536", LORA))] == ["error"]
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        (script('from_pretrained("model", t', 'from_pretrained("org/model", t'), "config.json is not on disk"),
+        (PROJECT | {"model/config.json": json.dumps(LLAMA | {"model_type": "mamba"})}, "mamba is not in"),
+        (PROJECT | {"model/config.json": json.dumps(LLAMA | {"hidden_size": "wide"})}, "no usable `hidden_size`"),
+        (script(LOAD, f'{LOAD}, device_map="auto"'), "device map"),
+        (script(LOAD, f'{LOAD}, tp_plan="auto"'), "`tp_plan`"),
+        (script("import torch", "import torch, unsloth"), "unsloth"),
+        (flags("--auto_find_batch_size"), "`auto_find_batch_size`"),
+        (flags("--optim galore_adamw_layerwise"), "optimizer galore_adamw_layerwise"),
+        (zero(3, zero_quantized_weights=True), "`zero_quantized_weights`"),
+        (edited(zero(3), "run.sh", "node 4", "node $GPUS"), "number of GPUs"),
+        (script("max_length=512", "max_length=len(rows)", LORA), "length of a sample"),
+        (framework(AXOLOTL, AXOLOTL_LORA | {"context_parallel_size": 2}), "`context_parallel_size`"),
+        (framework("swift sft --model model --max_length 512\n", {}), "device map"),
+    ],
+)
+def test_no_estimate_where_too_little_is_known(tmp_path, files, reason):
+    with pytest.raises(NoEstimate, match=reason):
+        estimate_of(tmp_path, files)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            script('model")\ndata', 'model", model_max_length=300)\ndata', script("max_length=512, ", "", LORA)),
+            (2, 300, False, 2, ""),
+        ),
+        (
+            framework(FACTORY, FACTORY_LORA | {"cutoff_len": 700, "per_device_train_batch_size": 3}),
+            (3, 700, True, 7, "reentrant"),
+        ),
+        (
+            framework(FACTORY, FACTORY_LORA | {"stage": "dpo", "cutoff_len": 9, "lora_target": "q_proj,up_proj"}),
+            (16, 9, True, 2, "reentrant"),
+        ),
+        (framework(AXOLOTL, AXOLOTL_LORA), (2, 4096, False, 7, "")),
+        (
+            framework("CUDA_VISIBLE_DEVICES=0 swift sft --model model --max_length 99 --packing true\n", {}),
+            (1, 99, False, 7, "reentrant"),
+        ),
+        (
+            framework(
+                "CUDA_VISIBLE_DEVICES=0 trl sft --config c.yaml\n",
+                {"model_name_or_path": "model", "use_peft": True, "max_length": 64},
+            )
+            | {"requirements.txt": "trl==0.24.0\ntransformers==4.57.6\n"},
+            (8, 64, True, 2, "reentrant"),
+        ),
+    ],
+)
+def test_where_each_framework_says_it(tmp_path, files, expected):
+    setup = estimate_of(tmp_path, files).setup
+    assert (setup.batch, setup.length, setup.varies, len(setup.lora.targets), setup.checkpointing) == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "first"),
+    [
+        (script("=512", "=3072", LORA), "use a micro-batch of 1 with 2x the accumulation"),
+        (
+            flags(
+                "--per_device_train_batch_size 1",
+                edited(script("=512", "=8192", LORA), "run.sh", " --per_device_train_batch_size 2", ""),
+            ),
+            "turn gradient checkpointing on",
+        ),
+        (script("=512", "=16384", zero(3, LORA)), "turn gradient checkpointing on"),
+        (zero(1), "use ZeRO stage 3"),
+        (
+            framework(AXOLOTL, AXOLOTL_LORA | {"micro_batch_size": 1, "sequence_len": 8192}),
+            "turn gradient checkpointing on",
+        ),
+        (
+            framework(FACTORY, FACTORY_LORA | {"cutoff_len": 2048}) | {"trainlint.toml": 'gpu = "rtx4070-12gb"'},
+            "use a micro-batch of 4 with 2x the accumulation and load",
+        ),
+        (edited(zero(3), "run.sh", "node 4", "node 2"), "offload the optimizer to the CPU"),
+    ],
+)
+def test_a_remedy_gives_the_estimate_that_it_promises(tmp_path, files, first):
+    (finding,) = findings(tmp_path, files)
+    assert finding.help.startswith(first)
+    remedy = finding.remedies[0]
+    changed = estimate_of(tmp_path, edited_contents(remedy.edits, Workspace()))
+    assert changed.fits
+    assert remedy.title.endswith(f"(needs {gib(changed.needed)})")
+
+
+def job(options, files):
+    return files | {"run.sh": f"#!/bin/bash\n#SBATCH --nodes=1 --gres=gpu:4 {options}\n{files['run.sh']}"}
+
+
+OFFLOADS = zero(2, offload_optimizer={"device": "cpu"})
+CONVERTS = script(", torch_dtype=torch.bfloat16", "")
+
+
+@pytest.mark.parametrize(
+    ("files", "says"),
+    [
+        (job("--mem=64G", OFFLOADS), "what is offloaded lives there, which takes 100.4 GiB"),
+        (job("--mem-per-gpu=16000", OFFLOADS), "what is offloaded"),
+        (job("--mem=64G", CONVERTS), "each rank loads the whole model, which takes 100.4 GiB"),
+        (job("--mem=128G", OFFLOADS), None),
+        (job("--mem=0", OFFLOADS), None),
+        (job("--mem=32G", PROJECT), None),
+        (job("--mem=32G", zero(3, CONVERTS)), None),
+    ],
+)
+def test_host_memory(tmp_path, files, says):
+    found = findings(tmp_path, files, "host-out-of-memory")
+    assert [says in finding.message for finding in found] == [True] * bool(says)
+    assert not says or host_of(estimate_of(tmp_path, files)).needed > 100 * GIB
