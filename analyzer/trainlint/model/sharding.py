@@ -12,7 +12,7 @@ from trainlint.model.span import Reason, Span
 
 Sharding: TypeAlias = Literal["none", "ddp", "zero0", "zero1", "zero2", "zero3", "fsdp1", "fsdp2"]
 Sharder: TypeAlias = Literal["fsdp1", "fsdp2", "zero.Init", "zero3"]
-ShardFaultKind: TypeAlias = Literal["ungathered", "dtypes", "frozen", "stale-optimizer", "idle-experts"]
+ShardFaultKind: TypeAlias = Literal["ungathered", "dtypes", "frozen", "stale-optimizer", "idle-experts", "saved"]
 Dtype: TypeAlias = Literal["fp32", "fp16", "bf16"]
 Loader: TypeAlias = Literal["deepspeed", "zero.Init", "trainer", "accelerate", "lightning", "unknown"]
 
@@ -55,8 +55,6 @@ class Save:
     """"raw" writes the parameters as they stand. "by-config" (`save_model`, `save_16bit_model`, `get_state_dict`)
     gathers them only if the config says so."""
     function: str = ""
-    shards: Fact[Sharder] | None = None
-    """Set where FSDP holds part of what is written on the other ranks. The reasons say what shards it."""
 
 
 @dataclass(frozen=True)
@@ -65,13 +63,14 @@ class ShardFault:
 
     kind: ShardFaultKind
     """They are used while nothing has gathered them; one unit holds two dtypes, or frozen beside trainable weights;
-    an optimizer steps those that sharding has replaced; or each rank gathers only the experts that its tokens chose."""
+    an optimizer steps those that sharding has replaced; each rank gathers only the experts that its tokens chose; or
+    one rank's part is saved as the whole."""
     sharder: Sharder
     applies: Fact[bool]
     sharded: tuple[Reason, ...] = ()
     """The lines that shard them."""
     detail: str = ""
-    """Which weights or modules they are."""
+    """Which weights or modules they are, or what saves them."""
     changes: tuple[Change, ...] = ()
     """The edit that would mend it, where there is a plain one."""
 

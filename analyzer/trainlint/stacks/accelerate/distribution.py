@@ -40,7 +40,7 @@ from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
 from trainlint.stacks.torch.fsdp import Flattened
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, without_engine
-from trainlint.stacks.torch.optim import Optimizer, Scaler, note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.optim import Optimizer, Scaler, note_optimizer, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, describe
 from trainlint.stacks.torch.tensors import NUMBER
 
@@ -335,7 +335,7 @@ class Accelerator(State):
         return distribute(state, item, self.strategy)
 
     def call_save(self, call: Call) -> None:
-        save_raw(self.state, raw_owner(call.get(0, "obj")), "accelerator.save", call)
+        save_raw(self.state, call.get(0, "obj"), "accelerator.save", call)
 
     def call_backward(self, call: Call) -> Value:
         return backward(self.state, call.get(0, "loss"), call)

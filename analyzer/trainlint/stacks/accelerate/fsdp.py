@@ -144,7 +144,9 @@ def _wrapping(settings: FsdpSettings, sharding: Const, classes: Sequence[str]) -
         *settings.modes,
         *(str(constant(settings.get(key))) for key in ("sharding_strategy", "reshard_after_forward")),
     ]
-    shards = Const({"no_shard", "3"}.isdisjoint(map(str.lower, strategies)) and "sharding_strategy" not in changed)
+    is_sharded = {"no_shard", "3"}.isdisjoint(map(str.lower, strategies)) and "sharding_strategy" not in changed
+    # Before 0.22, `unwrap_model` leaves FSDP's wrapper on.
+    shards = Const(is_sharded and (bool(settings.modes) or state.since("accelerate", "0.22").truth() is not False))
     keeps = state.get(_PLUGIN_FIELD.of("use_orig_params"), _keeps_parameters(settings))
     edit = (SetValue(keeps.literal, True),) if isinstance(keeps, Const) and keeps.literal else ()
     repoints = negation(state.since("accelerate", "0.25"))

@@ -61,7 +61,7 @@ def _check_experts(unit: shards.Unit, model: Module, config: zero.Config) -> Non
     if stock and not is_covered and not blocks and "unsloth" not in state.ev.process.imported:
         pin = state.ev.process.versions["transformers"].cited("calls only the experts that get tokens")
         loaded = (Reason("this model is a mixture of experts", reason.span) for reason in reasons_of(model_type))
-        _report(unit, str(stock), test(model_type, lambda one: one == name), config, *loaded, pin)
+        _report(unit, str(stock), test(model_type, lambda one: one == name), config, *unit.reasons, *loaded, pin)
 
 
 def _latest(state: RunState, library: str, table: dict[str, Any], column: str, name: str | None) -> object:

@@ -56,7 +56,7 @@ class PeftModel(Wrapper):
 
     def call_save_pretrained(self, call: Call) -> None:
         self.state.note(WITHOUT_ADAPTER, NONE)
-        save_pretrained(self, call)
+        save_pretrained(self, call, only_adapter=True)
 
     def is_instance(self, class_name: str) -> bool | None:
         return class_name.endswith((".Module", ".PeftModel")) or (None if ".Peft" in class_name else False)

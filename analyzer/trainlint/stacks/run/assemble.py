@@ -44,6 +44,7 @@ from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.run.checkpoint_summary import summarise
 from trainlint.stacks.run.crashes import crashes_of
 from trainlint.stacks.run.features import features_of
+from trainlint.stacks.run.partial_saves import partial_saves
 from trainlint.stacks.run.ranks import rank_faults
 from trainlint.stacks.run.reach import reach_of
 from trainlint.stacks.torch.distributed import is_distributed, world_size
@@ -63,6 +64,7 @@ def assemble(state: RunState) -> Run:
     _settle(state)
     plan, launch, ev, fact = state.plan, state.plan.launch, state.ev, state.fact
     trace = tuple(replace(event, what=what) for event in state.trace.events(object) if (what := _public(state, event)))
+    trace += tuple(partial_saves(state))
     crashes = tuple(crashes_of(state))
     run = Run(
         entry=plan.entry,

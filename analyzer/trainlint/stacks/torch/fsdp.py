@@ -19,6 +19,7 @@ from trainlint.script.values import (
     External,
     Hidden,
     Native,
+    Unknown,
     Value,
     constant,
     each,
@@ -34,12 +35,14 @@ from trainlint.stacks.torch import checkpoint, shards, units
 from trainlint.stacks.torch.distributed import Engine
 from trainlint.stacks.torch.dtypes import COMPUTE, HALF, DType
 from trainlint.stacks.torch.functions import Setting
-from trainlint.stacks.torch.modules import AROUND, Module
+from trainlint.stacks.torch.modules import AROUND, HOOKS, Module
 from trainlint.stacks.torch.tensors import Parameter, Tensor, dtype_of, open_block
 from trainlint.stacks.torch.wrappers import PEFT_WRAP_POLICY, chosen_by
 
 _BY_SIZE = External("torch.distributed.fsdp.wrap.size_based_auto_wrap_policy")
 _STATE_DICT_TYPE = Hidden("the kind of state dict that FSDP1 gives, inside `state_dict_type`")
+_SPLITTING = Unknown("it depends on the device mesh", exists=True)
+_IN_UNIT = Hidden("inside the forward pass of a module that FSDP2 has sharded")
 _SET_STATE_DICT_TYPE = Key[object]("the kind that `set_state_dict_type` has chosen")
 
 
@@ -143,6 +146,8 @@ class _Unit(Value):
     state: RunState
     compute: Value
     output: Value
+    reshards: bool
+    """After its forward pass, unless it is the root."""
 
     def invoke(self, ev: Evaluator, call: Call) -> Value:
         module, *arguments = call.args
@@ -153,8 +158,12 @@ class _Unit(Value):
             is_fp32 = test(dtype_of(arguments[0]), lambda dtype: dtype is DType.fp32)
             self.state.flag(checkpoint.RECAST_INPUTS.of(block.use), all_of(is_fp32, casts))
         arguments = [_recast(argument, pick(casts, self.compute, NONE)) for argument in arguments]
-        with ev.within(COMPUTE, pick(casts, self.compute, ev.contexts[COMPUTE])):
-            return _recast(module.forward(call.with_args(arguments)), self.output)
+        with ev.within(COMPUTE, pick(casts, self.compute, ev.contexts[COMPUTE])), ev.within(_IN_UNIT, TRUE):
+            output = _recast(module.forward(call.with_args(arguments)), self.output)
+        is_done = self.reshards and ev.contexts[_IN_UNIT] is TRUE and HOOKS not in module.slots
+        if is_done and isinstance(unit := module[shards.GATHERS], shards.Unit):
+            unit.leave()
+        return output
 
 
 def _recast(value: Value, dtype: Value) -> Value:
@@ -170,16 +179,27 @@ def _fsdp2(state: RunState, call: Call, name: str) -> Value:
     state.note(keys.SHARDING, Const("fsdp2", (reason,)))
     state.note(keys.FSDP_PARAM_DTYPE, compute)
     state.note(keys.FSDP_WRAPS_ADAPTERS, FALSE)
-    given = call.get(0, "module")
+    given, mesh = call.get(0, "module"), call.get(None, "mesh")
+    reshards = constant(call.get(None, "reshard_after_forward", TRUE)) is True and isinstance(given, Module)
+    is_split = TRUE if is_none(mesh) or mesh is _SPLITTING else doubted(TRUE, "the mesh may only replicate")
     for module in state.ev.elements(given).items if isinstance(given, List) else options(given):
         if isinstance(module, Module):
-            state.ev.write(module, AROUND, _Unit(state, compute, _policy_field(state, policy, "output_dtype")))
+            around = _Unit(state, compute, _policy_field(state, policy, "output_dtype"), reshards)
+            state.ev.write(module, AROUND, around)
             if (ignored := _ignored(state, call, "ignored_params")) is not None:
                 wrapping = units.Wrapping("fsdp2", (reason,), lambda _: FALSE, keeps_parameters=FALSE, ignored=ignored)
                 # The modules of a list are gathered together, by whichever is called first.
-                units.shard(state, module, wrapping._replace(shards=Const(module is given)))
+                units.shard(state, module, wrapping._replace(shards=Const(module is given), is_split=is_split))
                 units.check_at_first_call(module)
     return call.get(0, "module")
+
+
+@library.function("torch:init_device_mesh")
+def _mesh(state: RunState, call: Call, name: str) -> Value:
+    """A mesh of one dimension spans every rank, and one of two shards along the second."""
+    shape = state.ev.elements(call.get(1, "mesh_shape"))
+    is_wide = len(shape.items) == 2 and isinstance(size := constant(shape.items[1]), int) and size > 1
+    return _SPLITTING if shape.exact and (len(shape.items) == 1 or is_wide) else state.ev.outside(call, name)
 
 
 @library.function("torch:register_fsdp_forward_method")

@@ -167,7 +167,7 @@ class Module(Modelled):
             block.given += (*call.args, *call.keywords.values())
         if SHARDED in self.slots:
             shards.gather(self)
-            shards.use(self.state, () if self.cls else [self["weight"]], by_its_layer=True)
+            shards.use(self.state, MISSING if self.cls else self["weight"], by_its_layer=True)
         with ev.within(DEPTH, Const(depth + 1)), ev.sampled_layers():
             for hook in self._hooks(PRE_HOOKS):
                 changed = ev.call(hook, Call([self, Items(tuple(call.args)), Dict(call.keywords.items())]))
@@ -256,6 +256,8 @@ class Module(Modelled):
 
     def call_set_reshard_after_backward(self, call: Call) -> None:
         shards.hand_over(self.parameters(), "")
+
+    call_set_reshard_after_forward = call_set_reshard_after_backward
 
     def call_cuda(self, call: Call) -> Value:
         self.state.note(keys.MOVED.of(self), TRUE)
@@ -367,9 +369,15 @@ class Module(Modelled):
         self.assign(self.ev, str(constant(call.get(0, "name"))), buffer)
 
     def call_state_dict(self, call: Call) -> Value:
-        weights = Dict([("weight", RawWeights(self))])
+        weights = Dict([("weight", RawWeights(self, self.pieces()))])
         weights.slots[OPEN] = Unknown("it depends on the model's weights")
         return weights
+
+    def pieces(self, only_adapter: bool = False) -> shards.Pieces | None:
+        if self.state[shards.LATEST] is MISSING:
+            return None
+        weights = (weight for weight in self.parameters() if weight.kind == "adapter" or not only_adapter)
+        return shards.pieces_of(weights, self.modules())
 
 
 _TREE = (Module, Parameter, Either)
@@ -391,8 +399,8 @@ def _module_itself(path: Value, module: Module) -> list[tuple[Value, Value]]:
 class RawWeights(Value):
     """A tensor straight from `state_dict()`. Under ZeRO-3 it is an empty placeholder."""
 
-    def __init__(self, owner: Module) -> None:
-        self.owner = owner
+    def __init__(self, owner: Value, pieces: shards.Pieces | None = None) -> None:
+        self.owner, self.pieces = owner, pieces
 
     def attribute(self, ev: Evaluator, name: str) -> Value | None:
         keeps = name in ("cpu", "detach", "clone", "contiguous", *_CASTS)

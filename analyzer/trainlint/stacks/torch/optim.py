@@ -20,7 +20,6 @@ from trainlint.script.values import (
     UNKNOWN,
     Call,
     Const,
-    Hidden,
     Items,
     Value,
     constant,
@@ -33,12 +32,12 @@ from trainlint.stacks.core import keys, refusals
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import citing, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
+from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.functions import Setting
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
 from trainlint.stacks.torch.step import TRAINED, Optimizes, backward, optimize
 from trainlint.stacks.torch.tensors import Tensor
 
-GATHERED = Hidden("inside GatheredParameters")
 PATCHED_SCALER = Key("the script replaces the scaler's unscaling, to allow half-precision gradients", bool)
 OWN_SCALER = Key("the script's own scaler scales the loss", bool)
 GATHERED_BY_HAND = Key("the script has gathered the weights since it trained, and is taken to write those last", bool)
@@ -169,35 +168,42 @@ def _backward(state: RunState, call: Call, name: str) -> Value:
     return backward(state, call.get(0, "tensors"), call)
 
 
-def raw_owner(value: Value, depth: int = 2) -> Value:
-    """The module whose `state_dict()` this is, or holds; else MISSING."""
+def raw_weights(value: Value, depth: int = 2) -> RawWeights | None:
+    """The tensor straight from a model that this is, or holds."""
     if isinstance(value, RawWeights):
-        return value.owner
+        return value
     if isinstance(value, Tensor) and value.shows_weights:
-        return value.state[TRAINED]
+        return RawWeights(value.state[TRAINED])
     entries = value.entries() if depth and isinstance(value, Dict) else ()
-    found = (raw_owner(present(item), depth - 1) for _, item in entries)
-    return next((owner for owner in found if owner is not MISSING), MISSING)
+    return next(filter(None, (raw_weights(present(item), depth - 1) for _, item in entries)), None)
 
 
-def save_raw(state: RunState, model: Value, function: str, call: Call) -> None:
-    if not call.span or state[GATHERED_BY_HAND] is not MISSING or state.ev.contexts[GATHERED].truth():
+def save_raw(state: RunState, saved: Value, function: str, call: Call, path: Value = NONE) -> None:
+    """`path` is given where each rank that makes the call writes there."""
+    if not (weights := raw_weights(saved)):
+        return
+    shards.write(weights.pieces, function, call, path)
+    if not call.span or state[GATHERED_BY_HAND] is not MISSING or state.ev.contexts[shards.GATHERED].truth():
         return
     trained = {module for root in options(state[TRAINED]) if isinstance(root, Module) for module in root.modules()}
-    if trained.intersection(options(without_engine(model))):
+    if trained.intersection(options(without_engine(weights.owner))):
         state.trace.record(Save(call.span, Fact(), "raw", function), call.span)
 
 
-def save_pretrained(model: Module, call: Call) -> None:
-    weights = call.get(None, "state_dict")
-    save_raw(model.state, model if is_none(weights) else raw_owner(weights), "save_pretrained", call)
+def save_pretrained(model: Module, call: Call, only_adapter: bool) -> None:
+    """transformers 4.57 gathers FSDP2's tensors if every rank calls it. peft 0.17 does not, but a later one may."""
+    given = call.get(None, "state_dict")
+    if weights := RawWeights(model, model.pieces(only_adapter)) if is_none(given) else raw_weights(given):
+        may_gather = not (only_adapter and model.state.since("peft", "0.18").truth() is False)
+        is_fsdp2 = weights.pieces and weights.pieces.unit.sharder == "fsdp2"
+        save_raw(model.state, weights, "save_pretrained", call, UNKNOWN if is_fsdp2 and may_gather else NONE)
 
 
 def gather(state: RunState) -> Value:
     _supersede_raw_saves(state)
     if state[keys.TRAINS] is not MISSING:
         state.note(GATHERED_BY_HAND, TRUE)
-    return Setting(GATHERED, TRUE)
+    return Setting(shards.GATHERED, TRUE)
 
 
 def _supersede_raw_saves(state: RunState) -> None:
@@ -216,5 +222,5 @@ def save_by_config(state: RunState, function: str, call: Call) -> Value:
 
 @library.function("torch.save", "safetensors:save_file")
 def _save(state: RunState, call: Call, name: str) -> Value:
-    save_raw(state, raw_owner(call.get(0, "obj")), name, call)
+    save_raw(state, call.get(0, "obj"), name, call, call.get(1, "f" if name == "torch.save" else "filename", UNKNOWN))
     return NONE

@@ -5,8 +5,9 @@ Run on two CPU ranks with torch 2.13.0 and DeepSpeed 0.19.2.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from trainlint.model import Change, Reason, Sharder, ShardFault, Step
 from trainlint.model.sharding import ShardFaultKind
@@ -15,7 +16,9 @@ from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
     FALSE,
     MISSING,
+    NONE,
     TRUE,
+    Call,
     Const,
     Hidden,
     Obj,
@@ -52,11 +55,16 @@ _FOR_GOOD = float("inf")
 class Unit(Obj):
     """Parameters that are sharded, and gathered, together."""
 
+    is_split: Value = TRUE
+    """Whether FSDP2's mesh leaves each rank only a part."""
+
     def __init__(self, state: RunState, sharder: Sharder, reasons: tuple[Reason, ...], is_bare: Value = TRUE) -> None:
         super().__init__()
         self.state, self.sharder, self.reasons = state, sharder, reasons
         self.slots[_BARE] = is_bare
         self.weights: list[Obj] = []
+        self.covers: Sequence[Obj] = ()
+        """Its weights, and those of the units inside it."""
         state.note(LATEST, self)
 
     def take(self, weights: Iterable[Obj]) -> None:
@@ -68,8 +76,11 @@ class Unit(Obj):
         """FSDP leaves its root gathered after a forward pass, until the backward pass that follows."""
         ev = self.state.ev
         stays = ev.contexts[NO_GRAD].truth() is not False
-        stays = stays or not any(weight["requires_grad"].truth() for weight in self.weights)
+        stays = stays or not any(weight["requires_grad"].truth() for weight in self.covers)
         ev.write(self, _ENTERED, Const(_FOR_GOOD if stays else now()))
+
+    def leave(self) -> None:
+        self.state.ev.write(self, _ENTERED, MISSING)
 
     def trust(self, why: str = "") -> None:
         """Something may gather it, for this reason. With none, it is taken to."""
@@ -86,12 +97,23 @@ class Unit(Obj):
             return FALSE
         if self.sharder == "zero.Init":
             return FALSE if self[_BARE].truth() is False or code_has(ev, _SWITCHES_INIT) else self[_BARE]
-        if state[keys.TRAINS] is MISSING:
-            return self[_BARE]
-        if self.sharder == "zero3":
+        if self.sharder == "zero3" and state[keys.TRAINS] is not MISSING:
             return all_of(self[_BARE], doubted(TRUE, "a small weight stays whole once it has been used"))
-        is_trainer = constant(state[keys.DRIVER]) == "trainer" and ev.latest[Step.OPTIMIZE] is not MISSING
-        return all_of(self[_BARE], doubted(TRUE, "an evaluation may have left it whole") if is_trainer else TRUE)
+        return self[_BARE]
+
+
+class Pieces(NamedTuple):
+    """A state dict holds only this rank's part of a unit."""
+
+    unit: Unit
+    when: Value
+
+
+class Written(NamedTuple):
+    """An event: pieces are saved. That is a fault unless the other ranks save theirs to other paths."""
+
+    fault: ShardFault
+    path: Value
 
 
 class Caller(Value):
@@ -110,20 +132,45 @@ def gather(module: Obj) -> None:
             unit.enter()
 
 
-def use(state: RunState, weights: Iterable[Value], by_its_layer: bool) -> None:
-    """A computation that needs the whole of these weights."""
+def use(state: RunState, weight: Value, by_its_layer: bool) -> None:
+    """A computation that needs the whole of this weight: its layer's, or else the script's own product."""
     ev = state.ev
-    for weight in weights:
-        if not isinstance(weight, Obj) or not isinstance(unit := weight[OWNER], Unit):
-            continue
-        # ZeRO-3 hooks every layer, and during a forward pass it gathers any weight that is read.
-        if unit.sharder == "zero3" and (by_its_layer or ev.contexts[DEPTH] is not MISSING):
-            continue
-        site = caller.site if isinstance(caller := ev.contexts[_CALLER], Caller) else ev.site
-        if site and (is_bare := unit.is_bare).truth() is not False:
-            used = Reason("the weights are used here", site.span)
-            report(state, "ungathered", unit, is_bare, used, identity=(site, unit.sharder))
-            return
+    if not isinstance(weight, Obj) or not isinstance(unit := weight[OWNER], Unit):
+        return
+    # ZeRO-3 hooks every layer, and during a forward pass it gathers any weight that is read.
+    if unit.sharder == "zero3" and (by_its_layer or ev.contexts[DEPTH] is not MISSING):
+        return
+    caller = ev.contexts[_CALLER]
+    site = caller.site if by_its_layer and isinstance(caller, Caller) else ev.site
+    if site and (is_bare := unit.is_bare).truth() is not False:
+        when = is_bare if by_its_layer else all_of(is_bare, doubted(TRUE, "the other factor may be sharded alike"))
+        used = Reason("the weights are used here", site.span)
+        report(state, "ungathered", unit, when, used, identity=(site, unit.sharder))
+
+
+def pieces_of(weights: Iterable[Obj], modules: Iterable[Obj]) -> Pieces | None:
+    """What `state_dict()` leaves sharded. FSDP1's wrappers among the `modules` gather their units, and FSDP2 none."""
+    gathered = {unit for module in modules for unit in options(module[GATHERS])}
+    found = []
+    for unit in dict.fromkeys(weight[OWNER] for weight in weights):
+        if isinstance(unit, Unit) and unit.sharder == "fsdp2":
+            found.append(Pieces(unit, unit.is_split))
+        elif isinstance(unit, Unit) and unit.sharder != "zero3" and unit not in gathered:
+            found.append(Pieces(unit, unit.is_bare))
+    return max((one for one in found if _is_likely(one.when)), key=lambda one: bool(one.when.truth()), default=None)
+
+
+def write(pieces: Pieces | None, function: str, call: Call, path: Value = NONE) -> None:
+    """With no `path`, it does not help that every rank makes the call."""
+    if pieces and call.span:
+        unit, saved = pieces.unit, Const(True, (Reason("they are saved here", call.span),))
+        fault = ShardFault("saved", unit.sharder, to_fact(all_of(saved, pieces.when), bool), unit.reasons, function)
+        unit.state.ev.site = call.site
+        unit.state.trace.record(Written(fault, NONE if unit.sharder == "zero.Init" else path), call.span)
+
+
+def _is_likely(when: Value) -> bool:
+    return any(option.truth() for option in options(when))
 
 
 def report(
@@ -136,7 +183,7 @@ def report(
     changes: tuple[Change, ...] = (),
     identity: Hashable = None,
 ) -> None:
-    if any(option.truth() for option in options(when)):
+    if _is_likely(when):
         applies = to_fact(all_of(Const(True, causes), when), bool)
         fault = ShardFault(kind, unit.sharder, applies, unit.reasons, detail, changes)
         state.attempt(fault, (kind, identity or unit.reasons))

@@ -36,6 +36,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import any_of, citing, doubted, pick, truthy
 from trainlint.stacks.core.state import RunState
+from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     BLOCK,
@@ -157,12 +158,13 @@ class Tensor(Obj):
         return part
 
     @property
+    def source(self) -> Tensor:
+        return self.whole.source if self.whole else self
+
+    @property
     def shows_weights(self) -> bool:
         """Whether it is a parameter, or a view or copy of one."""
-        tensor = self
-        while tensor.whole:
-            tensor = tensor.whole
-        return isinstance(tensor, Parameter)
+        return isinstance(self.source, Parameter)
 
     def detached(self) -> Tensor:
         twin = Tensor(self.state, self.dtype)
@@ -195,6 +197,7 @@ class Tensor(Obj):
 
     def operate(self, ev: Evaluator, operator: str, other: Value) -> Value:
         if operator == "MatMult":
+            _multiply(self.state, self, other)
             return result_of(self.state, autocast_or(self.state, self.dtype), [self, other])
         dtype = self.dtype
         if not isinstance(other, Const | Number):
@@ -232,7 +235,7 @@ class Tensor(Obj):
         if name in ("shape", "ndim", "device"):
             return NUMBER
         if name in ("data", "T"):
-            return self.detached() if name == "data" else self.like()
+            return self.detached() if name == "data" else self.view()
         if name in ("grad", "grad_fn", "is_cuda") or name.startswith(("ds_", "_")):
             return join((UNKNOWN, MISSING), UNKNOWN.why)
         return Native(partial(self.method, name))
@@ -414,6 +417,7 @@ def apply_function(state: RunState, name: str, call: Call) -> Value:
             combined = promote(combined, dtype)
         return result_of(state, combined, [first])
     if name in ("matmul", "bmm", "linear", "scaled_dot_product_attention"):
+        _multiply(state, first, call.get(1, "weight"))
         return result_of(state, autocast_or(state, dtype_of(first)), inputs)
     if name in ("add", "sub", "mul", "div") and isinstance(first, Tensor):
         return first.operate(state.ev, "Mult", call.get(1, "other"))
@@ -429,6 +433,14 @@ def apply_function(state: RunState, name: str, call: Call) -> Value:
     if name not in DIFFERENTIABLE and result.grad.truth() is not False:
         result.slots["requires_grad"] = Unknown(f"{name}() may not be differentiable")
     return result
+
+
+def _multiply(state: RunState, *factors: Value) -> None:
+    """Two shards fit each other, but one does not fit the data."""
+    if state[shards.LATEST] is not MISSING:
+        weights = [factor.source for factor in factors if isinstance(factor, Tensor) and factor.shows_weights]
+        if len(weights) == 1:
+            shards.use(state, weights[0], by_its_layer=False)
 
 
 def _dtype_after(state: RunState, name: str, call: Call) -> Value:

@@ -60,6 +60,7 @@ class Wrapping(NamedTuple):
     ignored: Sequence[Parameter] = ()
     repoints: Value = FALSE
     """A library points the optimizer at the new parameters."""
+    is_split: Value = TRUE
 
 
 def is_large(min_num_params: Value) -> bool:
@@ -111,6 +112,7 @@ def shard(state: RunState, model: Value, wrapping: Wrapping, wrapper: Module | N
         is_seen = chosen.truth() and (wrapper is None or module is model)
         unit = Unit(state, wrapping.sharder, wrapping.reasons, wrapping.shards if is_seen else FALSE)
         unit.take(weights)
+        unit.covers, unit.is_split = module.parameters(), wrapping.is_split
         ev.write(wrapper if wrapper and module is model else module, GATHERS, unit)
         for weight in weights:
             ev.write(weight, REPLACED, replaces)

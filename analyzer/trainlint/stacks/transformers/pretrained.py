@@ -38,7 +38,7 @@ from trainlint.stacks.torch.checkpoint import refuse
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
-from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part
+from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part, RawWeights
 from trainlint.stacks.torch.optim import save_pretrained, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, data_tensor, result_of
 from trainlint.stacks.transformers import catalogue, checkpointing, switching
@@ -278,10 +278,10 @@ class Pretrained(StockPart):
         self.ev.write(self, OWN_ADAPTER, TRUE)
 
     def call_save_pretrained(self, call: Call) -> None:
-        save_pretrained(self, call)
+        save_pretrained(self, call, only_adapter=self[OWN_ADAPTER] is not MISSING)
 
     def call_push_to_hub(self, call: Call) -> None:
-        save_raw(self.state, self, "push_to_hub", call)
+        save_raw(self.state, RawWeights(self), "push_to_hub", call)
 
 
 def run_missed_decoder(model: Module) -> None:

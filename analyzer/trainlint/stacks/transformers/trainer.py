@@ -35,14 +35,16 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.accelerate import distribution
 from trainlint.stacks.core import keys
+from trainlint.stacks.core.copies import code_has
 from trainlint.stacks.core.keywords import check_keywords
 from trainlint.stacks.core.logic import all_of, any_of, by_default, citing, negation, pick, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
+from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.distributed import is_first
 from trainlint.stacks.torch.dtypes import INTEGER
 from trainlint.stacks.torch.feeding import feed, try_out
 from trainlint.stacks.torch.modules import Module, unwrapped
-from trainlint.stacks.torch.optim import Optimizer, check_numbers, note_optimizer, raw_owner, save_by_config, save_raw
+from trainlint.stacks.torch.optim import Optimizer, check_numbers, note_optimizer, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, optimize
 from trainlint.stacks.torch.tensors import Tensor, data_tensor
 from trainlint.stacks.transformers import checkpointing, overrides, trainer_checks
@@ -187,7 +189,13 @@ class Trainer(Modelled):
         self._try_own_functions(args)
         ev.for_each(engine, lambda prepared: self._step(prepared, call))
         overrides.check_loss_scale(self, model)
+        if isinstance(model, Module) and state[shards.LATEST] is not MISSING and self._may_evaluate():
+            shards.hand_over(model.parameters(), "an evaluation may have left it whole")
         self._tell_callbacks(model, ("on_train_end",))
+
+    def _may_evaluate(self) -> bool:
+        has_data = not is_none(self.given.get(None, "eval_dataset"))
+        return has_data or bool(self.all_callbacks) or code_has(self.ev, r"\.(evaluate|predict)\(")
 
     def _try_own_functions(self, args: TrainingArguments) -> None:
         is_stock = self.base.startswith("transformers.") and "data_collator" not in self.slots
@@ -299,7 +307,7 @@ class Trainer(Modelled):
         return SOMETHING
 
     def call__save(self, call: Call) -> None:
-        save_raw(self.state, raw_owner(call.get(1, "state_dict")), "state_dict", call)
+        save_raw(self.state, call.get(1, "state_dict"), "state_dict", call)
 
     def call_is_world_process_zero(self, call: Call) -> Value:
         return is_first(self.state)

@@ -31,7 +31,7 @@ from trainlint.stacks.frameworks.lightning import Driver
 from trainlint.stacks.run.ranks.screening import has_buffers
 from trainlint.stacks.torch.distributed import Engine
 from trainlint.stacks.torch.modules import AROUND, Module, without_engine
-from trainlint.stacks.torch.optim import GATHERED
+from trainlint.stacks.torch.shards import GATHERED
 from trainlint.stacks.torch.step import TRAINED
 from trainlint.stacks.transformers.trainer import Trainer
 
