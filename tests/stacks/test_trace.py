@@ -36,7 +36,7 @@ def _in_project(tmp_path, monkeypatch):
 
 
 def test_events_are_in_order_with_their_loops_and_conditions(tmp_path):
-    trace = run_of(tmp_path, LOOP).trace
+    trace = [event for event in run_of(tmp_path, LOOP).trace if isinstance(event.what, Step)]
     assert [(event.what, event.span.line, event.reached.known) for event in trace] == [
         (Step.ZERO_GRAD, 5, True),
         (Step.FORWARD, 6, True),

@@ -57,7 +57,8 @@ REENTRANT = blocks("checkpoint(block, h, use_reentrant=True)")
 NON_REENTRANT = blocks("checkpoint(block, h, use_reentrant=False)")
 ATTEND = "q = self.blocks[0](self.embed(x))\n{}\nreturn flash_attn_func(q, q, q)"
 SCALED = (
-    "with torch.cuda.amp.autocast():\n    loss = model(batch).sum()\nscaler.scale(loss).backward()\nscaler.step(opt)"
+    "with torch.cuda.amp.autocast():\n    loss = model(batch).sum()\n"
+    "scaler.scale(loss).backward()\nscaler.step(opt)\nscaler.update()\nopt.zero_grad()"
 )
 SCALER = "scaler = torch.cuda.amp.GradScaler()\n"
 WRAPPER = "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing\n"

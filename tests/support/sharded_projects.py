@@ -45,6 +45,7 @@ for batch in loader:
     with accelerator.accumulate(model):
         accelerator.backward(model(batch).loss)
         optimizer.step()
+        optimizer.zero_grad()
 """
 LLAMA = 'transformers.LlamaForCausalLM.from_pretrained("org/base")'
 TORCH_ADAM = "optimizer=torch.optim.AdamW(model.parameters())"

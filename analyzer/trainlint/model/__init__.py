@@ -20,6 +20,7 @@ from trainlint.model.finding import (
     UseLfLineEnds,
 )
 from trainlint.model.launch import Break, Gpu, Launch, Launcher, MissingFile, Obstacle, Plan, Slurm, Tool, Word
+from trainlint.model.loop import Act, Lapse
 from trainlint.model.mismatch import ImportedName, Mismatch
 from trainlint.model.ranks import RankFault
 from trainlint.model.reach import Reach
@@ -45,6 +46,7 @@ from trainlint.model.trace import Event, Step
 from trainlint.model.versions import Version, Versions
 
 __all__ = [
+    "Act",
     "Adapter",
     "Arguments",
     "Break",
@@ -77,6 +79,7 @@ __all__ = [
     "IgnoredSetting",
     "ImportedName",
     "InsertLine",
+    "Lapse",
     "Launch",
     "Launcher",
     "Loader",

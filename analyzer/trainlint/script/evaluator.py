@@ -19,6 +19,7 @@ from trainlint.script.imports import Importer
 from trainlint.script.interfaces import Interfaces
 from trainlint.script.interruption import stop_if_unwanted
 from trainlint.script.library import Library, TableLibrary
+from trainlint.script.loops import Loop
 from trainlint.script.names import INDIRECT
 from trainlint.script.objects import Instance, Record, forced
 from trainlint.script.paths import Paths, Raised
@@ -104,7 +105,7 @@ class Evaluator:
         self.contexts = Obj()
         self.steps_left = MAX_STEPS
         self.stack: list[ast.AST] = []
-        self.loops: list[Site] = []
+        self.loops: list[Loop] = []
         self.site: Site | None = None
         """The statement or attribute being evaluated."""
         self.deciding: list[Reason] = []

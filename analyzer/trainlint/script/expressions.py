@@ -238,6 +238,8 @@ def _binary(ev: Evaluator, node: ast.BinOp, frame: Frame) -> Value:
     left, right = ev.evaluate(node.left, frame), ev.evaluate(node.right, frame)
     ev.site = site_at((frame.scope.code, node))
     result = arithmetic(ev, name := type(node.op).__name__, left, right)
+    if name == "Mod" and ev.loops:
+        ev.loops[-1].modulus = right
     if isinstance(result, Unknown) and isinstance(left, Const) and not explodes(name, left.value, constant(right)):
         faults.attempt(ev, ARITHMETIC.get(name), (left, right), ev.site)
     return result

@@ -15,6 +15,7 @@ from trainlint.script.functions import Frame
 from trainlint.script.names import bind
 from trainlint.script.paths import Exit, PathEnded
 from trainlint.script.values import (
+    ANY_ITEMS,
     SOMETHING,
     UNKNOWN,
     Const,
@@ -37,6 +38,26 @@ _MAX_DOUBTFUL_BREAKS = 4
 """Each turn that may break adds a path to merge, so the rest of a polling loop is sampled."""
 
 
+class Loop(Site):
+    """A loop that is being evaluated."""
+
+    sequence = ANY_ITEMS
+    modulus: Value = UNKNOWN
+    """The divisor of the latest remainder that was taken in it."""
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it does the same again, unlike one over a list of models or optimizers."""
+        items = self.sequence.items
+        return self.sequence.sampled or (len(items) > 1 and type(constant(items[0])) is int)
+
+    @property
+    def turns(self) -> int | None:
+        if any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(self.node)):
+            return None
+        return len(self.sequence.items) if self.sequence.exact else self.sequence.length
+
+
 def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
     source = ev.evaluate(node.iter, frame)
     sequence = ev.elements(source)
@@ -47,7 +68,7 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
 
     def turn(item: Value, breaks: Exit) -> None:
         bind(ev, node.target, item, frame)
-        _turn(ev, node, frame, breaks)
+        _turn(ev, node, frame, breaks, sequence)
 
     def unroll(breaks: Exit) -> None:
         start = ev.paths.moment()
@@ -98,10 +119,13 @@ def run_while(ev: Evaluator, node: ast.While, frame: Frame) -> None:
         ev.paths.until(breaks, partial(once, breaks))
 
 
-def _turn(ev: Evaluator, loop: ast.For | ast.AsyncFor | ast.While, frame: Frame, breaks: Exit) -> None:
+def _turn(
+    ev: Evaluator, loop: ast.For | ast.AsyncFor | ast.While, frame: Frame, breaks: Exit, sequence: Items = ANY_ITEMS
+) -> None:
     continues = ev.paths.new_exit()
     frame.loops.append((breaks, continues))
-    ev.loops.append(Site(frame.scope.code, loop))
+    ev.loops.append(Loop(frame.scope.code, loop))
+    ev.loops[-1].sequence = sequence
     try:
         ev.paths.until(continues, lambda: ev.execute(loop.body, frame))
     finally:

@@ -67,6 +67,10 @@ class Value:
     def elements(self, ev: Evaluator) -> Items | None:
         return None
 
+    def size(self) -> Value | None:
+        """Its `len`, where more can be said of it than its elements tell."""
+        return None
+
     def contains(self, key: Value) -> bool | None:
         return None
 

@@ -96,7 +96,7 @@ def _len(ev: Evaluator, call: Call, name: str) -> Value:
             return derived(len(constant(value)), value)
         sequence = ev.elements(value)
         count = len(sequence.items) if sequence.exact else sequence.length
-        return Unknown(doubt_of(value), exists=True) if count is None else Const(count)
+        return (value.size() or Unknown(doubt_of(value), exists=True)) if count is None else Const(count)
 
     faults.used_none(ev, call.get(0), "object has no len()", call.site)
     return each(call.get(0), length)

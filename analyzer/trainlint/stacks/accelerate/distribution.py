@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from trainlint.model import Loader, Reason, Step
 from trainlint.script.containers import Dict
-from trainlint.script.objects import Instance, Record
+from trainlint.script.objects import Instance, Record, Slot
 from trainlint.script.values import (
     FALSE,
     MISSING,
@@ -31,10 +31,11 @@ from trainlint.stacks.accelerate import fsdp, prepare_checks
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.keywords import check_keywords
-from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, negation, only_if, pick, test
+from trainlint.stacks.core.logic import all_of, by_default, convert, doubted, negation, only_if, pick, test, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
+from trainlint.stacks.torch.acts import MANAGED, did
 from trainlint.stacks.torch.distributed import Engine, is_distributed, is_first, rank, use_ddp, world_size
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
 from trainlint.stacks.torch.fsdp import Flattened
@@ -246,6 +247,8 @@ class State(Modelled):
 
 
 class Accelerator(State):
+    accumulation = Slot[Value](UNKNOWN)
+
     def __init__(self, state: RunState, base: str = "") -> None:
         super().__init__(state, base)
         self.strategy = Strategy("accelerate", UNKNOWN, UNKNOWN)
@@ -277,6 +280,11 @@ class Accelerator(State):
         if state[keys.HAS_ARGUMENTS].truth() and not call.args and not call.keywords:
             state.note(keys.feature("late-accelerator"), state.here(True, "a bare Accelerator is built", call.span))
         accumulation = call.get(None, "gradient_accumulation_steps", by_default(1, "accelerate's default"))
+        if (
+            not isinstance(config, zero.Config)
+            and "ACCELERATE_GRADIENT_ACCUMULATION_STEPS" not in self.ev.environment.slots
+        ):
+            self.accumulation = accumulation if is_none(call.get(None, "gradient_accumulation_plugin")) else UNKNOWN
         state.note(
             keys.ARGUMENT.of("gradient_accumulation_steps"),
             state.get(keys.ARGUMENT.of("gradient_accumulation_steps"), accumulation),
@@ -338,10 +346,16 @@ class Accelerator(State):
         save_raw(self.state, call.get(0, "obj"), "accelerator.save", call)
 
     def call_backward(self, call: Call) -> Value:
-        return backward(self.state, call.get(0, "loss"), call)
+        # Under DeepSpeed, this call also steps the optimizer and the scheduler, and clears the gradients.
+        self.state.note(MANAGED, truthy(self.get_deepspeed_plugin()))
+        return backward(self.state, call.get(0, "loss"), call, self.state.get(keys.GRAD_SCALER), self.accumulation)
+
+    def get_gradient_accumulation_steps(self) -> Value:
+        return self.accumulation
 
     def call_unscale_gradients(self, call: Call) -> Value:
         self.ev.step(Step.UNSCALE)
+        did(self.ev, "unscale")
         return UNKNOWN
 
     call_clip_grad_norm_ = call_clip_grad_value_ = call_unscale_gradients

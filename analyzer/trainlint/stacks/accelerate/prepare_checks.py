@@ -8,7 +8,8 @@ from trainlint.stacks.core.logic import all_of, negation, test
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.torch.modules import Module
-from trainlint.stacks.torch.optim import Optimizer, Scheduler
+from trainlint.stacks.torch.optim import Optimizer
+from trainlint.stacks.torch.schedulers import Scheduler
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _NO_LOADER = Refusal(

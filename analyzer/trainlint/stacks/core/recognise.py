@@ -12,7 +12,7 @@ _CONFIG_WORDS = re.compile(
 )
 _TRAINING_CALL = re.compile(
     rb"Trainer\w*(?:\(| as )|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
-    rb"|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))|@hydra\.main\(|LightningCLI[()]"
+    rb"|optimizer\.step\(|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))|@hydra\.main\(|LightningCLI[()]"
 )
 # A call or an assignment from a call at the left margin, a main guard, or a notebook.
 _RUNS_ON_START = re.compile(rb"^if +__name__|^(?:for|while|with) |^[\w.]+\(|^\)?\.?train\(|\"cells\"", re.MULTILINE)
@@ -26,6 +26,7 @@ _TRAINING_WORDS = (
     b"run_exp(",
     b"@hydra.main(",
     b"LightningCLI",
+    b"optimizer.step(",
 )
 # Trainer has its own names for these, so a config with one is read by a script with a loop of its own.
 _OWN_LOOP_KEYS = frozenset(

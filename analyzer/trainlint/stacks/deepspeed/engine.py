@@ -29,6 +29,7 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import partitions, zero
 from trainlint.stacks.deepspeed.checkpointing import hook_wrappers
 from trainlint.stacks.torch import shards
+from trainlint.stacks.torch.acts import did
 from trainlint.stacks.torch.distributed import Engine, forget_ranks, rank, world_size
 from trainlint.stacks.torch.dtypes import HALF
 from trainlint.stacks.torch.functions import Setting
@@ -39,10 +40,15 @@ from trainlint.stacks.torch.tensors import NUMBER
 
 
 class DeepSpeedEngine(Engine):
+    accumulation: Value = UNKNOWN
+
     def call_backward(self, call: Call) -> Value:
-        return backward(self.state, call.get(0, "loss"), call)
+        divisor = UNKNOWN if "scale_wrt_gas" in call.keywords else self.accumulation
+        return backward(self.state, call.get(0, "loss"), call, divisor=divisor)
 
     def call_step(self, call: Call) -> None:
+        for verb in ("step", "zero_grad", "schedule"):
+            did(self.ev, verb)
         optimize(self.state)
 
     def call_train_batch(self, call: Call) -> Value:
@@ -81,6 +87,7 @@ def start_engine(state: RunState, model: Value, config: zero.Config, precision: 
         state.note(keys.feature("deepspeed-without-ranks"), TRUE)
     forget_ranks(state)
     engine = DeepSpeedEngine(state, "deepspeed.DeepSpeedEngine")
+    engine.accumulation = config.get("gradient_accumulation_steps")
     engine.compute = convert(precision, lambda dtype: dtype if dtype in HALF else None)
     if any(config.get(block, "enabled").truth() for block in ("torch_autocast", "amp")):
         engine.autocast = Unknown("the DeepSpeed config turns autocast on")

@@ -19,6 +19,7 @@ from trainlint.model import (
     FlashUse,
     Fsdp,
     InsertLine,
+    Lapse,
     MissingFile,
     Model,
     ModelLoad,
@@ -44,9 +45,11 @@ from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.run.checkpoint_summary import summarise
 from trainlint.stacks.run.crashes import crashes_of
 from trainlint.stacks.run.features import features_of
+from trainlint.stacks.run.lapses import lapses_of, public_act
 from trainlint.stacks.run.partial_saves import partial_saves
 from trainlint.stacks.run.ranks import rank_faults
 from trainlint.stacks.run.reach import reach_of
+from trainlint.stacks.torch.acts import Did
 from trainlint.stacks.torch.distributed import is_distributed, world_size
 from trainlint.stacks.torch.flash import GETS_FP32, KernelCall
 from trainlint.stacks.torch.optim import OWN_SCALER, PATCHED_SCALER
@@ -65,6 +68,7 @@ def assemble(state: RunState) -> Run:
     plan, launch, ev, fact = state.plan, state.plan.launch, state.ev, state.fact
     trace = tuple(replace(event, what=what) for event in state.trace.events(object) if (what := _public(state, event)))
     trace += tuple(partial_saves(state))
+    trace += tuple(lapses_of(state))
     crashes = tuple(crashes_of(state))
     run = Run(
         entry=plan.entry,
@@ -72,7 +76,7 @@ def assemble(state: RunState) -> Run:
         versions=ev.process.versions,
         gpu=plan.gpu,
         framework=state.framework,
-        trains=_trains(state),
+        trains=_trains(state, trace),
         driver=fact(keys.DRIVER),
         trainer=fact(keys.TRAINER),
         arguments=_arguments(state),
@@ -140,6 +144,8 @@ def _public(state: RunState, event: Event[Any]) -> object:
             return replace(what, applies=_given(what.applies, reached))
         case DeepSpeedConfig():
             return replace(what, used=_given(what.used, reached))
+        case Did():
+            return public_act(what)
         case Cast() | Save():
             return replace(what, reached=reached)
     return what if isinstance(what, Step) else None
@@ -184,7 +190,9 @@ def _given(fact: Fact[T], reached: Fact[bool]) -> Fact[T]:
     return fact if reached.known else replace(fact, open=True, why_unknown=fact.why_unknown or reached.why_unknown)
 
 
-def _trains(state: RunState) -> Fact[bool]:
+def _trains(state: RunState, trace: Sequence[Event[object]]) -> Fact[bool]:
+    if state[keys.TRAINS] is MISSING and any(lapse.kind == "no-backward" for lapse in _select(trace, Lapse)):
+        return Fact.maybe(True, "an optimizer steps, but no backward pass was found")
     if state[keys.TRAINS] is MISSING and state[keys.STOP] is not MISSING:
         return Fact.unknown("the script was not followed to its end")
     return to_fact(state.get(keys.TRAINS), bool)

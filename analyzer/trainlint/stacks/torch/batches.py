@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from trainlint.model import Reason
 from trainlint.script.evaluator import Evaluator
-from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Value
+from trainlint.script.loops import Loop
+from trainlint.script.values import SOMETHING, TRUE, UNKNOWN, Call, Const, Items, Native, Unknown, Value, is_none
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch.feeding import feed
@@ -25,7 +28,7 @@ class Batch(Tensor):
         return part
 
     def item(self, ev: Evaluator, key: Value) -> Value:
-        return self._part()
+        return self._part().sliced(key)
 
     def elements(self, ev: Evaluator) -> Items:
         return Items((self._part(),), sampled=True)
@@ -37,6 +40,46 @@ class Batch(Tensor):
         if name == "items":
             return Native(lambda call: Items((Items((SOMETHING, self._part())),), sampled=True))
         return UNKNOWN if name in _NOT_OF_TENSORS else super().attribute(ev, name)
+
+
+class Loader(Batch):
+    __slots__ = ("sampler",)
+
+    def __init__(self, state: RunState, grad: Value, sampler: Value) -> None:
+        super().__init__(state, UNKNOWN, grad)
+        self.sampler = sampler
+
+    def attribute(self, ev: Evaluator, name: str) -> Value:
+        return self.sampler if name == "sampler" and not is_none(self.sampler) else super().attribute(ev, name)
+
+    def expose(self) -> None:
+        super().expose()
+        self.sampler.expose()
+
+    def size(self) -> Value:
+        return BATCHES
+
+
+class Batches(Unknown):
+    """A loader's length, or a multiple of it."""
+
+    def operate(self, ev: Evaluator, operator: str, other: Value) -> Value | None:
+        return self if operator in ("Mult", "Add") and not isinstance(other, Tensor) else None
+
+
+BATCHES = Batches("it depends on how many batches there are", exists=True)
+
+
+def loader_of(loop: Loop) -> Loader | None:
+    """The loader whose batches a loop draws, perhaps through `enumerate` or `zip`."""
+    rows = (item.items if isinstance(item, Items) else (item,) for item in loop.sequence.items[:1])
+    sources = (item.whole for row in rows for item in row if isinstance(item, Batch))
+    return next((source for source in sources if isinstance(source, Loader)), None)
+
+
+def through_loader(loops: Sequence[Loop]) -> tuple[Loop, ...]:
+    """The loops down to the innermost one over a loader; none if there is no such."""
+    return tuple(loops[: max((depth for depth, loop in enumerate(loops, 1) if loader_of(loop)), default=0)])
 
 
 @library.function("unknown.requires_grad_")
@@ -51,7 +94,9 @@ def _marked_input(state: RunState, call: Call, name: str) -> Value:
 @library.function("torch:DataLoader", "torch.load")
 def _data(state: RunState, call: Call, name: str) -> Value:
     feed(state.ev, call.get(0, "dataset"), call.get(None, "collate_fn"))
-    if name.endswith("DataLoader"):
-        check_loader(state, call)
-        state.note(keys.CALL.of(("loader", call.site)), call)
-    return Batch(state, UNKNOWN, Const(False, (Reason("the data needs no gradient", call.span),)))
+    grad = Const(False, (Reason("the data needs no gradient", call.span),))
+    if not name.endswith("DataLoader"):
+        return Batch(state, UNKNOWN, grad)
+    check_loader(state, call)
+    state.note(keys.CALL.of(("loader", call.site)), call)
+    return Loader(state, grad, call.get(3, "sampler"))

@@ -46,9 +46,12 @@ from trainlint.stacks.torch.dtypes import (
     SCRIPTED,
     DType,
 )
+from trainlint.stacks.torch.losses import judged
+from trainlint.stacks.torch.modes import GRADIENTS_SWITCHED
 from trainlint.stacks.torch.tensors import NUMBER, Tensor, apply_function, dtype_of, result_of
 
 DEFAULT_DTYPE = Key("torch.set_default_dtype", keys.float_name)
+_MAY_STOP_GRADIENTS = re.compile(r"grad|infer|eval", re.IGNORECASE)
 _MAY_AUTOCAST = re.compile(r"cast|amp(?![a-z])|precision|fp16|bf16|ctx|context", re.IGNORECASE)
 
 
@@ -75,6 +78,8 @@ class Setting(Value):
 
 @library.function("unknown.context")
 def _unknown_context(state: RunState, call: Call, name: str) -> Value:
+    if _MAY_STOP_GRADIENTS.search(constant(call.get(0))):
+        state.note(GRADIENTS_SWITCHED, TRUE)
     if not _MAY_AUTOCAST.search(constant(call.get(0))):
         return NONE
     setting = Unknown("a context manager that is not followed may turn autocast on")
@@ -178,6 +183,8 @@ def _autocast_dtype(state: RunState, call: Call, name: str) -> Value:
 def _gradients(state: RunState, call: Call, name: str) -> Value:
     off = negation(call.get(0, "mode")) if name.endswith("enabled") else Const(not name.endswith("enable_grad"))
     setting = Setting(NO_GRAD, off)
+    if name.endswith("enabled"):
+        state.note(GRADIENTS_SWITCHED, TRUE)  # It needs no `with`.
     return setting.invoke(state.ev, call) if isinstance(call.get(0), Function) else setting
 
 
@@ -257,6 +264,12 @@ def _create_from_data(state: RunState, call: Call, name: str) -> Value:
     return _leaf(state, SCALAR if isinstance(call.get(0), Const) else UNKNOWN, call)
 
 
+@library.function("torch.autograd.Variable")
+def _variable(state: RunState, call: Call, name: str) -> Value:
+    is_leaf = call.get(None, "requires_grad").truth()
+    return _leaf(state, dtype_of(call.get(0)), call) if is_leaf else state.ev.outside(call, name)
+
+
 def _leaf(state: RunState, dtype: Value, call: Call) -> Tensor:
     tensor = Tensor(state, dtype)
     if "requires_grad" in call.keywords:
@@ -295,4 +308,5 @@ def _rotate(state: RunState, call: Call, name: str) -> Value:
 
 @library.function(r"^torch\.(nn\.functional\.)?(?!save$|load$|is_|set_|get_|manual_seed$)[a-z_]+$")
 def _operation(state: RunState, call: Call, name: str) -> Value:
-    return apply_function(state, name.rpartition(".")[2], call)
+    short = name.rpartition(".")[2]
+    return judged(state, short, call, apply_function(state, short, call))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
 from typing import Literal
 
 from trainlint.model import Reason
 from trainlint.script.containers import Dict, List, Slice, index_items
 from trainlint.script.evaluator import Evaluator
+from trainlint.script.objects import Slot
 from trainlint.script.values import (
     MISSING,
+    NONE,
     TRUE,
     UNKNOWN,
     Call,
@@ -23,14 +27,16 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core.logic import pick, truthy
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch.dtypes import AUTOCAST, DType, promote
+from trainlint.stacks.torch.dtypes import AUTOCAST, LOADING, DType, promote
 from trainlint.stacks.torch.functions import chosen_dtype
+from trainlint.stacks.torch.losses import FUNCTIONS, OUTPUT, judged
 from trainlint.stacks.torch.modules import Module, Wrapper
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, autocast_or, dtype_of, result_of
 
 PARTITIONING = Hidden("the dtype of the shards, inside zero.Init")
 DORA = Hidden("the layer has a DoRA adapter")
 _LAYERS = Hidden("a container's modules")
+_RANDOM = re.compile(r"\.(Linear|Embedding|Conv\w+|LSTM|GRU)$")
 
 Kind = Literal["linear", "norm", "adapter", "other"]
 
@@ -56,6 +62,12 @@ class Layer(Module):
 
     def call___init__(self, call: Call) -> None:
         self.add_weight(chosen_dtype(self.state, call))
+        self._note_random(call)
+
+    def _note_random(self, call: Call) -> None:
+        weight = self["weight"]
+        if isinstance(weight, Parameter) and _RANDOM.search(self.base) and self.ev.contexts[LOADING] is MISSING:
+            weight.span = call.span if call.written and not self.cls else None
 
     def add_weight(self, dtype: Value) -> Layer:
         self.slots["weight"] = new_parameter(self.state, dtype, self.kind)
@@ -82,12 +94,15 @@ class Layer(Module):
 
     def call_forward(self, call: Call) -> Value:
         inputs = [*call.args, *call.keywords.values(), *self.parameters()]
-        return self._used(result_of(self.state, self.output_dtype(dtype_of(call.get(0, "input"))), inputs))
+        output = self._used(result_of(self.state, self.output_dtype(dtype_of(call.get(0, "input"))), inputs))
+        return judged(self.state, FUNCTIONS.get(self.base.rpartition(".")[2], ""), call, output)
 
     def _used(self, output: Tensor) -> Tensor:
         """A gradient for these weights has to pass through all that comes after."""
         if output.grad.truth() is not False:
             output.depend_on(frozenset(self.parameters()))
+            if isinstance(weight := self["weight"], Parameter) and weight.span:
+                self.ev.write(weight, OUTPUT, output)
         return output
 
     def fallback(self, name: str) -> Value:
@@ -103,6 +118,14 @@ class Activation(Layer):
 
 
 class Loss(Activation):
+    reduction = Slot[Value](NONE)
+
+    def call___init__(self, call: Call) -> None:
+        self.reduction = UNKNOWN if call.args[1:] else call.get(None, "reduction")
+
+    def call_forward(self, call: Call) -> Value:
+        return super().call_forward(replace(call, keywords={**call.keywords, "reduction": self.reduction}))
+
     def output_dtype(self, given: Value) -> Value:
         return UNKNOWN
 
@@ -114,6 +137,7 @@ class Linear(Layer):
 
     def call___init__(self, call: Call) -> None:
         self.add_weight(chosen_dtype(self.state, Call([], {"dtype": call.get(4, "dtype")})))
+        self._note_random(call)
 
     def output_dtype(self, given: Value) -> Value:
         weight = self["weight"]

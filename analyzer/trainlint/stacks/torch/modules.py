@@ -37,7 +37,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import any_of, citing, doubted, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
-from trainlint.stacks.torch import shards
+from trainlint.stacks.torch import gradients, modes, shards
 from trainlint.stacks.torch.dtypes import DEPTH, FLOAT, FORWARD
 from trainlint.stacks.torch.tensors import (
     NUMBER,
@@ -146,6 +146,7 @@ class Module(Modelled):
             return self._run(ev, call)
         ev.step(Step.FORWARD)
         state.note(CALLED.of(self), TRUE)
+        modes.forward(self, call)
         lost = ev.lost_calls
         try:
             with ev.within(FORWARD, Const(ev.handlers)), shards.Caller(call.site).context(ev):
@@ -235,10 +236,12 @@ class Module(Modelled):
         return TRUE
 
     def call_train(self, call: Call) -> Value:
+        modes.switch(self, call, call.get(0, "mode", TRUE).truth())
         self.set_training(truthy(call.get(0, "mode", TRUE)))
         return self
 
     def call_eval(self, call: Call) -> Value:
+        modes.switch(self, call, False)
         self.set_training(Const(False))
         return self
 
@@ -249,6 +252,7 @@ class Module(Modelled):
 
     def call_zero_grad(self, call: Call) -> None:
         self.ev.step(Step.ZERO_GRAD)
+        gradients.clear(self, call)
 
     def call_unshard(self, call: Call) -> Value:
         shards.gather(self)

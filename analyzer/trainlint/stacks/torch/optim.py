@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable
 from functools import partial
 
-from trainlint.model import Fact, Save, Step
+from trainlint.model import Fact, Reason, Save, Step
 from trainlint.script import faults
 from trainlint.script.containers import Dict
 from trainlint.script.evaluator import Evaluator
@@ -21,6 +21,7 @@ from trainlint.script.values import (
     Call,
     Const,
     Items,
+    Unknown,
     Value,
     constant,
     each,
@@ -33,11 +34,14 @@ from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import citing, truthy
 from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch import shards
+from trainlint.stacks.torch.acts import Need, Subject, did, expect, training_loops
 from trainlint.stacks.torch.functions import Setting
+from trainlint.stacks.torch.gradients import Holder, clear, expect_unscaled, step
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
 from trainlint.stacks.torch.step import TRAINED, Optimizes, backward, optimize
 from trainlint.stacks.torch.tensors import Tensor
 
+USUAL_CLIP_LIMIT = 100
 PATCHED_SCALER = Key("the script replaces the scaler's unscaling, to allow half-precision gradients", bool)
 OWN_SCALER = Key("the script's own scaler scales the loss", bool)
 GATHERED_BY_HAND = Key("the script has gathered the weights since it trained, and is taken to write those last", bool)
@@ -50,12 +54,36 @@ def check_numbers(ev: Evaluator, settings: Iterable[Value], call: Call) -> None:
             faults.attempt(ev, partial(operator.le, 0.0), [value], call.site)
 
 
-class Optimizer(Modelled):
+class _Groups(Unknown):
+    """An optimizer's `param_groups`, or one of them."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(exists=True)
+        self.optimizer = optimizer
+
+    def item(self, ev: Evaluator, key: Value) -> Value:
+        return self if constant(key) == "params" or not isinstance(constant(key), str) else UNKNOWN
+
+    def elements(self, ev: Evaluator) -> Items:
+        return Items((self,), sampled=True)
+
+    def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
+        did(ev, "schedule", self.optimizer) if constant(key) == "lr" else self.expose()
+
+    def attribute(self, ev: Evaluator, name: str) -> None:
+        self.expose()
+
+    def expose(self) -> None:
+        self.optimizer.expose()
+
+
+class Optimizer(Holder):
     kind = Slot[Value](UNKNOWN)
     fused = Slot[Value](FALSE)
 
     def call___init__(self, call: Call) -> None:
         self.state.trace.record(Optimizes(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))))
+        self.hold(call.get(0, "params", UNKNOWN))
         if self.base.startswith("torch."):
             check_numbers(self.ev, (call.get(1, "lr"), call.get(None, "eps"), call.get(None, "weight_decay")), call)
         self.fused = truthy(call.get(None, "fused", FALSE)) if self.base.startswith("torch.") else FALSE
@@ -67,16 +95,28 @@ class Optimizer(Modelled):
         )
         self.state.note(keys.CALL.of(("optimizer", call.site)), call.with_args([self.kind]))
 
-    def call_step(self, call: Call) -> None:
+    def call_add_param_group(self, call: Call) -> None:
+        self.hold(call.get(0, "param_group"))
+
+    def get_param_groups(self) -> Value:
+        return _Groups(self)
+
+    def call_step(self, call: Call) -> Value:
+        closure = call.get(0, "closure")
+        loss = NONE if is_none(closure) else self.ev.call(closure, Call(site=call.site))
+        self.ev.site = call.site or self.ev.site
         self.ev.when(self.fused, lambda: self.ev.step(Step.FUSED_UNSCALE))
+        step(self, call)
         optimize(self.state)
+        return loss
 
     def call_zero_grad(self, call: Call) -> None:
         self.ev.step(Step.ZERO_GRAD)
+        clear(self, call)
 
 
 @library.class_(
-    r"^torch\.optim\.(\w+\.)?(Adam\w*|SGD|RMSprop|Adagrad|Adafactor|Adadelta|NAdam|RAdam|Muon)$",
+    r"^torch\.optim\.(\w+\.)?(Adam\w*|SGD|RMSprop|Adagrad|Adafactor|Adadelta|NAdam|RAdam|Muon|LBFGS)$",
     r"^deepspeed\.ops\..*(Adam|Lion|Adagrad|Lamb)$",
     r"^bitsandbytes\.optim\.\w+$",
     r"^\w+\.(.*\.)?(Adam|AdamW|SGD|Lion|Lamb|LAMB|Prodigy)(8bit|32bit|ScheduleFree)?$",
@@ -88,24 +128,6 @@ def _optimizer(state: RunState, name: str) -> Optimizer:
     return Optimizer(state, name)
 
 
-class Scheduler(Modelled):
-    built = Slot[Value](TRUE)
-    has_callable = False
-
-    def call___init__(self, call: Call) -> None:
-        self.built = self.state.here(True, "the script builds a scheduler", call.span)
-        self.has_callable = len(call.args) > 3 or not is_none(call.get(None, "lr_scheduler_callable"))
-
-
-@library.class_(
-    r"^torch\.optim\.lr_scheduler\.\w+LR$",
-    r"^(transformers|diffusers)\.(optimization\.)?get_(scheduler|\w+_schedule\w*)$",
-    "accelerate:DummyScheduler",
-)
-def _scheduler(state: RunState, name: str) -> Scheduler:
-    return Scheduler(state, name)
-
-
 def note_optimizer(state: RunState, optimizer: Value) -> None:
     """The optimizer that the user's code hands to a library."""
     absent = Const("none")
@@ -115,7 +137,7 @@ def note_optimizer(state: RunState, optimizer: Value) -> None:
     )
 
 
-class Scaler(Modelled):
+class Scaler(Subject):
     enabled = Slot[Value](TRUE)
 
     def call___init__(self, call: Call) -> None:
@@ -129,32 +151,53 @@ class Scaler(Modelled):
     def call_scale(self, call: Call) -> Value:
         self.state.note(OWN_SCALER, TRUE)
         self.state.note(keys.GRAD_SCALER, self.enabled)
-        return _Scaled(self.state, call.get(0, "outputs"))
+        did(self.ev, "scale", self, call)
+        return _Scaled(self, call.get(0, "outputs"))
 
     def call_unscale_(self, call: Call) -> None:
         self.ev.step(Step.UNSCALE)
+        did(self.ev, "unscale", self, call)
 
     def call_step(self, call: Call) -> Value:
         optimizer = call.get(0, "optimizer")
         if not any(isinstance(one, Optimizer) and one.fused.truth() is not False for one in options(optimizer)):
-            self.call_unscale_(call)
+            self.ev.step(Step.UNSCALE)
+        did(self.ev, "unscale", self, call)
+        if loops := training_loops(self.state, self.loops):
+            need = Need(
+                "no-scale", self.enabled, (Reason("the scaler steps here", call.span),), ("scale",), self, [self]
+            )
+            expect(self.state, need, call)
+            expect(self.state, need._replace(kind="no-update", verbs=("update",), loops=loops), call)
         return self.ev.call_method(optimizer, "step", Call(site=call.site))
+
+    def call_update(self, call: Call) -> None:
+        did(self.ev, "update", self, call)
 
 
 class _Scaled(Modelled):
     """A scaled loss. It is a class of its own so that the step is seen even where the loss is unknown."""
 
-    def __init__(self, state: RunState, loss: Value) -> None:
-        super().__init__(state)
-        self.loss = loss
+    def __init__(self, scaler: Scaler, loss: Value) -> None:
+        super().__init__(scaler.state)
+        self.scaler, self.loss = scaler, loss
 
     def call_backward(self, call: Call) -> Value:
-        return backward(self.state, self.loss, call)
+        return backward(self.state, self.loss, call, scaled=self.scaler.enabled)
 
 
 @library.class_("torch:GradScaler")
 def _scaler(state: RunState, name: str) -> Scaler:
     return Scaler(state, name)
+
+
+@library.function("torch:clip_grad_norm_", "torch:clip_grad_norm", "torch:clip_grad_value_")
+def _clip(state: RunState, call: Call, name: str) -> Value:
+    limit = constant(call.get(1, "clip_value" if "value" in name else "max_norm"))
+    # A limit may be meant for scaled gradients, or be infinite to measure their norm.
+    if (isinstance(limit, int | float) and limit <= USUAL_CLIP_LIMIT) or state.ev.cautious:
+        expect_unscaled(state, "scaled-clip", Reason("the gradients are clipped here", call.span), call)
+    return SOMETHING
 
 
 @library.function("torch.autograd.grad")

@@ -32,7 +32,8 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, negation, test
 from trainlint.stacks.core.state import RunState, library
-from trainlint.stacks.torch import checkpoint
+from trainlint.stacks.torch import checkpoint, gradients, losses, samplers
+from trainlint.stacks.torch.acts import MANAGED, did
 from trainlint.stacks.torch.checkpoint import Block
 from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
@@ -40,6 +41,7 @@ from trainlint.stacks.torch.modules import BUILT, CALLED, PART_FROZEN, Module, W
 from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of
 
 MAX_PASSAGES_BACK = 3
+ONE = Const(1)
 ORIGIN = Hidden("how a pretrained model was loaded: an object whose slots are keys of the run's state")
 ADAPTER = Hidden("the adapter that peft added: an object whose slots are keys of the run's state")
 TRAINED = Key[object]("the module that is trained")
@@ -60,14 +62,27 @@ def optimize(state: RunState) -> None:
 
 @library.function("unknown.step")
 def _unknown_step(state: RunState, call: Call, name: str) -> Value:
+    """With arguments it is a scheduler's or an environment's, unless they lead to the optimizer."""
+    did(state.ev, "schedule")
+    if len(call.args) == 1 and not call.keywords:
+        did(state.ev, "step")
+    if state.ev.cautious:
+        call.expose()
     optimize(state)
     return UNKNOWN
 
 
-def backward(state: RunState, loss: Value, call: Call) -> Value:
+def backward(state: RunState, loss: Value, call: Call, scaled: Value = FALSE, divisor: Value = ONE) -> Value:
+    """The loss may have been `scaled` against underflow, and a library may divide it for accumulation."""
     _pass_gradient(state, loss, call.get(None, "inputs"), call)
     state.ev.site = call.site or state.ev.site
     state.ev.step(Step.BACKWARD)
+    called = list(state.subjects(CALLED))
+    if constant(state[keys.DRIVER]) == "lightning":
+        state.note(MANAGED, TRUE)
+    gradients.backward(state, loss, call, called, scaled)
+    losses.backward(state, loss, call, divisor)
+    samplers.backward(state, call, called)
     if state[keys.TRAINS].truth():
         return NONE
     state.note(keys.TRAINS, state.here(True, "training starts here", call.span))

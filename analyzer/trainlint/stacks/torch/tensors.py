@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, cast
 
 from trainlint.model import Cast, Fact, Reason, Span
-from trainlint.script.containers import Dict, List
+from trainlint.script.containers import Dict, List, Slice
 from trainlint.script.convert import to_fact
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.values import (
@@ -23,6 +23,7 @@ from trainlint.script.values import (
     Items,
     Native,
     Obj,
+    Site,
     Unknown,
     Value,
     constant,
@@ -37,6 +38,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import any_of, citing, doubted, pick, truthy
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch import shards
+from trainlint.stacks.torch.acts import SPENT, note_total
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     BLOCK,
@@ -70,6 +72,7 @@ _REDUCTIONS = frozenset({"sum", "norm", "mean", "var", "std"})
 DIFFERENTIABLE = frozenset(
     {"square", "sqrt", "logsigmoid", "einsum", "cosine_similarity", "conv1d", "conv2d", "interpolate", "where"}
     | {"cross_entropy", "mse_loss", "nll_loss", "l1_loss", "kl_div", "binary_cross_entropy_with_logits"}
+    | {"binary_cross_entropy", "smooth_l1_loss"}
 )
 _NUMBERS = frozenset({"size", "dim", "numel", "item", "tolist", "all", "any"})
 _SIZES: dict[object, Value] = {DType.fp32: Const(4), DType.fp16: Const(2), DType.bf16: Const(2)}
@@ -106,6 +109,24 @@ class _Sources(Value):
         return _Sources(self.sources | other.sources) if isinstance(other, _Sources) else None
 
 
+_ORIGIN = Hidden("the last operation that changed a tensor's numbers, or their places")
+_RESHAPES = frozenset(
+    {"view", "reshape", "transpose", "permute", "contiguous", "flatten", "squeeze", "unsqueeze", "clone", "cuda", "cpu"}
+)
+
+
+@dataclass(slots=True, eq=False)
+class Origin(Value):
+    """An operation, such as "softmax", "divided", "leaf" or "[1:]". That of a loss is its reduction."""
+
+    kind: str
+    site: Site | None = None
+    operand: Value = UNKNOWN
+
+
+_NO_ORIGIN = Origin("")
+
+
 class Tensor(Obj):
     __slots__ = ("_history", "state", "whole")
 
@@ -135,6 +156,15 @@ class Tensor(Obj):
     @property
     def grad(self) -> Value:
         return self.slots["requires_grad"]
+
+    def made_by(self, kind: str, operand: Value = UNKNOWN) -> Tensor:
+        self.slots[_ORIGIN] = Origin(kind, self.state.ev.site, operand)
+        return self
+
+    def made_as(self, source: Value) -> Tensor:
+        if isinstance(source, Tensor) and _ORIGIN in source.slots:
+            self.slots[_ORIGIN] = source[_ORIGIN]
+        return self
 
     def like(self, dtype: Value | None = None) -> Tensor:
         return result_of(self.state, dtype or self.dtype, [self])
@@ -174,13 +204,20 @@ class Tensor(Obj):
     def item(self, ev: Evaluator, key: Value) -> Value:
         # One entry of a weight may well be a tensor with no dimensions.
         is_entry = isinstance(self, Parameter | Buffer) and isinstance(constant(key), int)
-        return self.like(UNKNOWN) if is_entry else self.view()
+        return self.like(UNKNOWN) if is_entry else self.view().sliced(key)
+
+    def sliced(self, key: Value) -> Tensor:
+        last = key.items[-1] if isinstance(key, Items) and key.items else None
+        kept = last.known if isinstance(last, Slice) else None
+        return self.made_by("[1:]" if kept == slice(1, None) else "[:-1]" if kept == slice(None, -1) else "")
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         self.absorb(value)
 
     def absorb(self, *sources: Value) -> None:
         """An operation in place makes the tensor depend on its sources."""
+        if origin_of(self).kind != "[1:]":  # Labels that are masked stay where they are.
+            self.state.ev.write(self, _ORIGIN, MISSING)
         if not self.state.ev.contexts[NO_GRAD].truth() and not isinstance(self, Parameter):
             self.depend_on(history_of(Items(sources)))
             self.state.ev.write(self, "requires_grad", any_of((self.grad, *map(grad_of, sources))))
@@ -207,10 +244,20 @@ class Tensor(Obj):
         if isinstance(scripted := ev.contexts[SCRIPTED], Const) and operator in ("Add", "Sub", "Mult", "Div"):
             autocast = ev.contexts[AUTOCAST]
             dtype = pick(autocast, Const(DType.fp32, (*scripted.reasons, *reasons_of(autocast))), dtype)
-        return result_of(self.state, dtype, [self, other])
+        return self._combined(operator, other, dtype)
 
     def operate_in_place(self, ev: Evaluator, operator: str, other: Value) -> Value:
-        return result_of(self.state, self.dtype, [self, other])
+        return self._combined(operator, other, self.dtype)
+
+    def _combined(self, operator: str, other: Value, dtype: Value) -> Tensor:
+        result = result_of(self.state, dtype, [self, other])
+        if _ORIGIN in self.slots and origin_of(self).kind == "leaf" and isinstance(other, Const | Number):
+            return result.made_as(self)
+        if operator == "Add" and SPENT in self.slots:
+            note_total(self.state, self, other)
+        elif SPENT in self.slots and not isinstance(other, Tensor):
+            result.slots[SPENT] = self[SPENT]
+        return result.made_by("divided", other) if operator == "Div" and isinstance(other, Const) else result
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         if name == "requires_grad":
@@ -223,9 +270,11 @@ class Tensor(Obj):
 
     def require_grad(self, needed: Value) -> None:
         ev = self.state.ev
-        span = ev.site.span if ev.site else None
+        span, had_none = ev.site.span if ev.site else None, self.grad.truth() is False
         ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
         if not isinstance(self, Parameter):
+            if not self.history and had_none:
+                ev.write(self, _ORIGIN, Origin("leaf", ev.site))
             self.depend_on(frozenset({self}))
             self._tell_whole()
 
@@ -245,7 +294,8 @@ class Tensor(Obj):
             self.absorb(*call.args, *call.keywords.values())
             return self
         if name in KEEPS_DTYPE:
-            return self.view(*(argument for argument in call.args if isinstance(argument, Tensor)))
+            part = self.view(*(argument for argument in call.args if isinstance(argument, Tensor)))
+            return part.made_as(self) if name in _RESHAPES else part.made_by(name)
         if name == "element_size":
             return each(self.dtype, lambda dtype: _SIZES.get(constant(dtype), NUMBER))
         if name in _NUMBERS:
@@ -253,7 +303,8 @@ class Tensor(Obj):
         if name in _TO_INTEGERS:
             return Tensor(self.state, INTEGER)
         if target := cast_target(self.state, name, call):
-            return self.view() if target is MISSING or self.dtype is SCALAR else self.like(or_else(target, self.dtype))
+            is_moved = target is MISSING or self.dtype is SCALAR
+            return (self.view() if is_moved else self.like(or_else(target, self.dtype))).made_as(self)
         if name == "detach":
             return self.detached()
         if name.startswith("new_"):
@@ -263,7 +314,10 @@ class Tensor(Obj):
             return self
         if name == "backward":
             return self.state.ev.call(External("torch.autograd.backward"), call.with_args([self]))
-        return apply_function(self.state, name, call.with_args([self, *call.args]))
+        result = apply_function(self.state, name, call.with_args([self, *call.args]))
+        if isinstance(result, Tensor) and name in ("mean", "sum") and origin_of(self).kind == "leaf":
+            return result.made_as(self)
+        return result.made_by(name) if isinstance(result, Tensor) and name == "softmax" else result
 
     def invalidate(self, ev: Evaluator, why: str) -> None:
         for slot in ("dtype", "requires_grad"):
@@ -271,7 +325,7 @@ class Tensor(Obj):
 
 
 class Parameter(Tensor):
-    __slots__ = ("kind", "partitioned", "quantized", "twin")
+    __slots__ = ("kind", "partitioned", "quantized", "span", "twin")
 
     def __init__(
         self, state: RunState, dtype: Value, kind: Literal["linear", "norm", "adapter", "other"] = "other"
@@ -281,6 +335,8 @@ class Parameter(Tensor):
         self.quantized = False
         self.partitioned = False
         """Made under `zero.Init`."""
+        self.span: Span | None = None
+        """Where the script makes it, with random values."""
         self.twin: Parameter | None = None
         """The embedding to which this head may be tied."""
 
@@ -376,6 +432,11 @@ def grad_of(value: Value) -> Value:
         return option.grad if isinstance(option, Tensor) else UNKNOWN if any(tensors_in(option, 0)) else FALSE
 
     return each(value, needs)
+
+
+def origin_of(value: Value) -> Origin:
+    origin = value[_ORIGIN] if isinstance(value, Tensor) else MISSING
+    return origin if isinstance(origin, Origin) else _NO_ORIGIN
 
 
 def history_of(value: Value) -> frozenset[object]:

@@ -38,6 +38,7 @@ from trainlint.stacks.torch.checkpoint import refuse
 from trainlint.stacks.torch.dtypes import INTEGER, NO_GRAD
 from trainlint.stacks.torch.functions import default_dtype
 from trainlint.stacks.torch.layers import Embedding, Layer, Linear, is_head
+from trainlint.stacks.torch.losses import causal_loss
 from trainlint.stacks.torch.modules import BODY_NAMES, OUTPUT_NEEDS_GRAD, Module, Part, RawWeights
 from trainlint.stacks.torch.optim import save_pretrained, save_raw
 from trainlint.stacks.torch.tensors import NUMBER, Parameter, Tensor, data_tensor, result_of
@@ -129,6 +130,11 @@ class Pretrained(StockPart):
         head = next((child for name, child in self.children() if is_head(name, child)), UNKNOWN)
         logits = self.ev.call(head, Call([hidden]))
         loss = result_of(self.state, UNKNOWN, [logits])
+        if self.base.endswith(("ForCausalLM", "LMHeadModel")):
+            # The decoders of some encoder-decoder architectures, such as BART's, expect shifted labels.
+            causal_loss(
+                loss, call, TRUE if self.architecture.layout else doubted(TRUE, "the architecture is not known")
+            )
         return output_of(self.state, loss=NONE if is_none(call.get(None, "labels")) else loss, logits=logits)
 
     def _with_encoder_output(self, call: Call, body: Module) -> Call:
