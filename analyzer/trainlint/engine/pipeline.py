@@ -146,7 +146,9 @@ class Pipeline:
                 entry.value.past_limits,
                 source,
                 entry.token,
-                frozenset(planned.reads.files | entry.reads.files).union(entry.value.run.code),
+                frozenset(planned.reads.files | entry.reads.files).union(
+                    entry.value.run.code, dict(planned.reads.asked | entry.reads.asked)
+                ),
                 frozenset(planned.reads.probed | entry.reads.probed),
             )
             for (source, planned, _, _), entry in zip(pending, entries, strict=True)
@@ -217,6 +219,8 @@ class Pipeline:
     def _scan(self, file: File, is_in_run: bool) -> SourceFile:
         """A file in a run is checked again whenever the run changes, though its sites may not have."""
         scan = partial(examine_file, file.path, self.workspace, file.root)
+        if self.workspace.is_edited_live and file.path in self.workspace.overlay:
+            scan = partial(scan, lambda key, compute: self.memo.get(key, compute).value)
         return self.memo.get(f"scan {file.path} {digest(file.root)}", scan).value if is_in_run else scan()
 
     def _apply(

@@ -87,7 +87,7 @@ def _nodes(workspace: Workspace, path: str, named: re.Pattern[str]) -> Iterator[
     """All of a file but its docstrings. One that lacks the name altogether is not worth parsing."""
     with suppress(Unreadable):
         module = read_module(workspace, path)
-        pending: list[ast.AST] = list(module.statements()) if named.search(module.text.content) else []
+        pending: list[ast.AST] = list(module.statements()) if module.spells(named.pattern) else []
         while pending:
             node = pending.pop()
             node = node.parse() if isinstance(node, Definition) else node

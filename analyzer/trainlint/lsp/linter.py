@@ -16,10 +16,8 @@ from trainlint.lsp.actions import Actions
 from trainlint.lsp.buffers import Buffer, Buffers
 from trainlint.lsp.diagnostics import cited_lines, diagnostic, marked_lines, notice
 from trainlint.lsp.hover import Hover
-from trainlint.lsp.line_edit import Overwritten
 from trainlint.lsp.options import Options
 from trainlint.lsp.places import Places
-from trainlint.lsp.preview import edited_files, is_worth_previewing, previewed
 from trainlint.lsp.project import Checked, Project
 from trainlint.model import Finding, Span
 from trainlint.output.summary import how_far
@@ -53,7 +51,7 @@ class Outcome:
 
 class Linter:
     def __init__(self, codec: PositionCodec, versioned_edits: bool) -> None:
-        self._workspace = Workspace()
+        self._workspace = Workspace(is_edited_live=True)
         self._buffers = Buffers(self._workspace)
         self._places = Places(self._buffers, codec)
         self._actions = Actions(self._buffers, self._places, versioned_edits)
@@ -69,24 +67,6 @@ class Linter:
                 return work(self)
         except Interrupted:
             return None
-
-    def preview(self, snapshot: Snapshot) -> Outcome | None:
-        """What can be said of an edit at once. None where the check is quick anyway, or nothing can be said."""
-        self._buffers.update(snapshot.buffers)
-        projects = {project: project.checked for project in self._projects.values() if project.checked}
-        edited = {path for checked in projects.values() for path in edited_files(checked)}
-        if not edited:
-            return self._outcome(snapshot) if any(checked.carrier for checked in projects.values()) else None
-        path = edited.pop()
-        if edited or not any(is_worth_previewing(checked, path) for checked in projects.values()):
-            return None
-        try:
-            previews = {project: previewed(checked, path) for project, checked in projects.items()}
-        except Overwritten:
-            return None
-        for project, preview in previews.items():
-            project.take_preview(preview)
-        return self._outcome(snapshot)
 
     def actions(self, path: str, selection: types.Range) -> list[types.CodeAction]:
         """For the findings that cite one of the selected lines."""

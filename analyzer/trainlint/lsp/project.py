@@ -12,7 +12,6 @@ from trainlint.engine.discovery.scope import Scope, find_scope
 from trainlint.engine.pipeline import Pipeline
 from trainlint.engine.remedies.advisor import Advisor
 from trainlint.engine.reporting.reporter import Reporter
-from trainlint.lsp.line_edit import Carrier
 from trainlint.lsp.options import Options, settings_for
 from trainlint.script.interruption import interrupted_once
 from trainlint.settings import Settings, UsageError
@@ -22,15 +21,12 @@ from trainlint.sources.workspace import Workspace
 @dataclass(frozen=True)
 class Checked:
     pipeline: Pipeline
-    reporter: Reporter
     scope: Scope
     contents: Mapping[str, bytes]
     """The open files, as they were analysed."""
     analysis: Analysis
     report: Report
     """Its remedies are untried: a trial costs as much as the check, so it waits until the editor asks."""
-    carrier: Carrier | None = None
-    """In a preview, what brought the runs' results here from the last whole check."""
 
     @cached_property
     def advisor(self) -> Advisor:
@@ -50,9 +46,6 @@ class Project:
     def forget_disk(self) -> None:
         """Files may have come, gone or changed, and so may the options."""
         self._scope, self._owes_check = None, True
-
-    def take_preview(self, preview: Checked) -> None:
-        self.checked, self._owes_check = preview, True
 
     def check(self, options: Options) -> None:
         if self.checked and not self._owes_check and self.checked.contents == self._workspace.overlay:
@@ -85,4 +78,4 @@ class Project:
         analysis = analyse(scope, pipeline)
         pipeline.memo.drop_unused()
         contents = dict(self._workspace.overlay)
-        return Checked(pipeline, reporter, scope, contents, analysis, reporter.report(analysis))
+        return Checked(pipeline, scope, contents, analysis, reporter.report(analysis))

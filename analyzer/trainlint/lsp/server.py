@@ -123,8 +123,6 @@ class Server(LanguageServer):
         snapshot = Snapshot(dict(self.buffers), self.folders, self.options)
         # A file that many runs read takes long to check, so the next edit cuts that short.
         is_stale = self._edited_since_now()
-        if preview := await self._on_worker(lambda linter: linter.preview(snapshot)):
-            self._publish(preview, snapshot)
         if outcome := await self._on_worker(lambda linter: linter.check(snapshot, rescan, is_stale)):
             self._publish(outcome, snapshot)
 

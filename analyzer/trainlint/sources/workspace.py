@@ -33,18 +33,23 @@ class Reads:
     probed: set[str] = field(default_factory=set)
     """Paths of which only the existence and kind mattered."""
     listed: set[str] = field(default_factory=set)
+    asked: set[tuple[str, str]] = field(default_factory=set)
+    """Python files of which only the answer to a question mattered, each with that question."""
 
     def update(self, other: Reads) -> None:
         self.files |= other.files
         self.probed |= other.probed
         self.listed |= other.listed
+        self.asked |= other.asked
 
 
 class Workspace:
     """All paths are absolute and normalised. Symbolic links are followed, and not resolved."""
 
-    def __init__(self, overlay: Mapping[str, bytes] | None = None) -> None:
+    def __init__(self, overlay: Mapping[str, bytes] | None = None, is_edited_live: bool = False) -> None:
         self.overlay: dict[str, bytes] = dict(overlay or {})
+        self.is_edited_live = is_edited_live
+        """The overlay changes key by key, so it pays to record which parts of its Python files are read."""
         self._parses: dict[tuple[object, str], list[tuple[bytes, Any]]] = {}
         self._recorders: list[Reads] = []
 
@@ -68,6 +73,10 @@ class Workspace:
         """Record the reads behind a result that is being reused."""
         if self._recorders:
             self._recorders[-1].update(reads)
+
+    def note_question(self, path: str, question: str) -> None:
+        if self._recorders:
+            self._recorders[-1].asked.add((path, question))
 
     def is_file(self, path: str) -> bool:
         return stat.S_ISREG(self._mode(path)) or path in self.overlay

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from trainlint.launch import Found
 from trainlint.model import Plan, Run, SourceFile
 from trainlint.sites import scan_file
@@ -22,11 +25,16 @@ def launches_in_python(plan: Plan, workspace: Workspace) -> Found:
     return launches_started(plan, workspace)
 
 
-def examine_file(path: str, workspace: Workspace, root: str) -> SourceFile:
-    """A file's sites, with what guards each flash-attn call."""
+def examine_file(
+    path: str,
+    workspace: Workspace,
+    root: str,
+    remember: Callable[[str, Callable[[], Any]], Any] = lambda _, step: step(),
+) -> SourceFile:
+    """A file's sites, with what guards each flash-attn call. `remember` may keep the result of a named step."""
     file = scan_file(path, workspace, root)
     if not file.flash_calls:
         return file
     from trainlint.stacks.run.flash_guards import with_guards
 
-    return with_guards(file, workspace, root)
+    return with_guards(file, workspace, root, remember)

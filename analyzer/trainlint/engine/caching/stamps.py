@@ -12,7 +12,7 @@ from trainlint.sources.workspace import Reads, Unreadable, Workspace
 SETTLING_NS = 2_000_000_000
 """Some file systems keep times this coarsely, so a younger file could change again and keep its time."""
 
-_FILE, _PROBED, _LISTED = "f", "p", "l"
+_FILE, _PROBED, _LISTED, _ASKED = "f", "p", "l", "a"
 _CONTENT = "content:"
 
 
@@ -24,7 +24,11 @@ def reads_of(stamps: Mapping[str, str]) -> Reads:
     reads = Reads()
     sets = {_FILE: reads.files, _PROBED: reads.probed, _LISTED: reads.listed}
     for key in stamps:
-        sets[key[0]].add(key[1:])
+        if key[0] == _ASKED:
+            path, _, question = key[1:].partition("\0")
+            reads.asked.add((path, question))
+        else:
+            sets[key[0]].add(key[1:])
     return reads
 
 
@@ -45,7 +49,8 @@ class Stamper:
     def stamp(self, reads: Reads) -> dict[str, str]:
         kinds = ((_FILE, reads.files), (_PROBED, reads.probed), (_LISTED, reads.listed))
         keys = (kind + _without_url(path) for kind, paths in kinds for path in sorted(paths))
-        return {key: self._current(key) for key in keys}
+        asked = (f"{_ASKED}{path}\0{question}" for path, question in sorted(reads.asked))
+        return {key: self._current(key) for key in (*asked, *keys)}
 
     def holds(self, stamps: Mapping[str, str]) -> bool:
         return all(
@@ -56,8 +61,19 @@ class Stamper:
     def _current(self, key: str) -> str:
         if key not in self._stamps:
             kind, path = key[0], key[1:]
-            self._stamps[key] = self._file(path) if kind == _FILE else self._presence(path, listed=kind == _LISTED)
+            if kind == _ASKED:
+                self._stamps[key] = self._answer(*path.split("\0", 1))
+            else:
+                self._stamps[key] = self._file(path) if kind == _FILE else self._presence(path, kind == _LISTED)
         return self._stamps[key]
+
+    def _answer(self, path: str, question: str) -> str:
+        from trainlint.sources.python.module import answer
+
+        try:
+            return digest(answer(self._workspace, path, question))
+        except Unreadable:
+            return "absent"
 
     def _file(self, path: str) -> str:
         if path in self._workspace.overlay:

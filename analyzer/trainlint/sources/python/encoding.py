@@ -6,6 +6,7 @@ import re
 
 from trainlint.model import Problem
 from trainlint.sources.python.mask import mask
+from trainlint.sources.python.module import PythonModule, read_module
 from trainlint.sources.text import decode, python_encoding
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -15,17 +16,17 @@ _DECLARATION = re.compile(r"(?:.*\n)?[ \t\f]*#.*coding[:=]")
 def encoding_problem(workspace: Workspace, path: str, started: bool) -> Problem | None:
     """The script that Python `started` must decode in full, while a comment in an import may hold any byte."""
     try:
-        return workspace.parsed(path, _in_script if started else _in_import)
+        return read_module(workspace, path).ask(_in_script if started else _in_import)
     except Unreadable:
         return None
 
 
-def _in_script(path: str, data: bytes) -> Problem | None:
-    return _in_import(path, data, comments_too=True)
+def _in_script(module: PythonModule, _: str) -> Problem | None:
+    return _in_import(module, _, comments_too=True)
 
 
-def _in_import(path: str, data: bytes, comments_too: bool = False) -> Problem | None:
-    text = decode(path, data)
+def _in_import(module: PythonModule, _: str, comments_too: bool = False) -> Problem | None:
+    text = decode(module.path, data := module.data)
     if text.encoding.startswith("utf-16"):
         return Problem(text.span(0, 1), "the file is saved as UTF-16, which Python cannot read; save it as UTF-8")
     try:

@@ -1,14 +1,21 @@
-"""A Python file or notebook whose functions and classes are parsed only when they are asked for."""
+"""A Python file or notebook whose functions and classes are parsed only when they are asked for.
+
+A module tells its `on_read` of each question that is put to it. A result then outlives an edit that changes none of
+the answers, such as one inside a function that was never entered. Whoever takes `data`, `text`, `masked` or
+`cuts` has read it all.
+"""
 
 from __future__ import annotations
 
 import ast
+import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
-from itertools import accumulate, groupby
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from itertools import accumulate, groupby, pairwise
+from typing import Any, TypeAlias, TypeVar
 
 from trainlint.model import Problem, Span
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES, parse_notebook
@@ -16,13 +23,16 @@ from trainlint.sources.python.limits import Refused
 from trainlint.sources.python.magics import plain_python
 from trainlint.sources.python.mask import mask
 from trainlint.sources.python.outline import Cut, body_start, split_block
-from trainlint.sources.python.parsing import host_accepts, host_accepts_file, parse_piece
+from trainlint.sources.python.parsing import MAX_REMEMBERED_CHARACTERS, host_accepts, host_accepts_file, parse_piece
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
 
+T = TypeVar("T")
 Parsed: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 BATCH_CHARACTERS = 20_000
+
+_QUESTIONS: dict[str, Callable[[PythonModule, str], object]] = {}
 
 
 class Definition(ast.stmt):
@@ -35,14 +45,16 @@ class Definition(ast.stmt):
         self.is_class = cut.kind == "class"
         self.decorators = cut.decorators
         self.cut = cut
-        self.lineno, self.col_offset = module.text.position(cut.header)[0], len(cut.indent)
-        self.end_lineno, column = module.text.position(cut.start + len(module.masked[cut.start : cut.end].rstrip()))
+        self.lineno, self.col_offset = module._text.position(cut.header)[0], len(cut.indent)
+        self.end_lineno, column = module._text.position(cut.start + len(module._masked[cut.start : cut.end].rstrip()))
         self.end_col_offset = column - 1
         self._module = module
         self._parsed: Parsed | None = None
 
     def parse(self) -> Parsed:
         """Raises Unreadable. A class's methods are again Definitions."""
+        if self._module.on_read and not self.is_class:
+            self._module.on_read(self._question)
         if self._parsed is None:
             node = self._module.parse_header(self.cut) if self.is_class else self._module.parse_definition(self.cut)
             if isinstance(node, ast.ClassDef) and (members := self._module.members(self.cut)):
@@ -51,13 +63,19 @@ class Definition(ast.stmt):
             self._parsed = node
         return self._parsed
 
+    @cached_property
+    def _question(self) -> str:
+        return _named(_code, f"{self._module._text.position(self.cut.start)[0]} {self.end_lineno}")
+
 
 class PythonModule:
     """`text` is the code with LF line ends. For a notebook it is the code cells in a row, as plain Python."""
 
-    def __init__(self, text: Text, cells: Sequence[tuple[int, int]] = ()) -> None:
+    def __init__(self, text: Text, cells: Sequence[tuple[int, int]] = (), data: bytes = b"") -> None:
         self.path = text.path
-        self.text = text
+        self.on_read: Callable[[str], object] | None = None
+        self._text, self._data = text, data
+        self._answers: dict[str, Any] = {}
         self._cell_starts = [start for _, start in cells] or [0]
         self._cell_numbers = [number for number, _ in cells]
         self._regions = list(zip(self._cell_starts, [*self._cell_starts[1:], len(text.content)], strict=True))
@@ -66,28 +84,78 @@ class PythonModule:
         self._left_out: Problem | None = None
         self._spans: dict[ast.AST, Span] = {}
 
-    @cached_property
+    @property
+    def text(self) -> Text:
+        self._reads(_whole)
+        return self._text
+
+    @property
+    def data(self) -> bytes:
+        """A Python file as it is saved."""
+        self._reads(_whole)
+        return self._data
+
+    @property
     def masked(self) -> str:
         """The code without its strings and comments, at the same offsets."""
-        return "".join(mask(self.text.content[start:end]) for start, end in self._regions)
+        self._reads(_whole)
+        return self._masked
 
-    @cached_property
+    @property
     def cuts(self) -> list[Cut]:
         """The outline of the top level."""
-        return [cut for start, end in self._regions for cut in split_block(self.masked, start, end)]
+        self._reads(_whole)
+        return self._cuts
+
+    def ask(self, question: Callable[[PythonModule, str], T], argument: str = "") -> T:
+        """`question(self, argument)`, for a function at the top level of its module that reads nothing else."""
+        self._reads(question, argument)
+        found: T = self.answer(_named(question, argument))
+        return found
+
+    def answer(self, question: str) -> Any:
+        """To a question that `on_read` was told of, perhaps by an earlier version of the file."""
+        if question not in self._answers:
+            name, _, argument = question.partition(" ")
+            on_read, self.on_read = self.on_read, None
+            try:
+                self._answers[question] = _QUESTIONS[name](self, argument)
+            finally:
+                self.on_read = on_read
+        return self._answers[question]
+
+    def lines_with(self, pattern: str) -> Sequence[int]:
+        """The line of each match in the code, without its strings and comments."""
+        return self.ask(_lines_with, pattern)
+
+    def spells(self, pattern: str) -> bool:
+        """Whether it matches anywhere, in strings and comments too."""
+        return self.ask(_spells, pattern)
+
+    def _reads(self, question: Callable[[PythonModule, str], object], argument: str = "") -> None:
+        if self.on_read:
+            self.on_read(_named(question, argument))
+
+    @cached_property
+    def _masked(self) -> str:
+        return "".join(mask(self._text.content[start:end]) for start, end in self._regions)
+
+    @cached_property
+    def _cuts(self) -> list[Cut]:
+        return [cut for start, end in self._regions for cut in split_block(self._masked, start, end)]
 
     def members(self, cut: Cut) -> list[Cut]:
         """The outline of a definition's body; empty where that is on the header's line."""
         if cut not in self._members:
-            start = body_start(self.masked, cut)
-            self._members[cut] = split_block(self.masked, start, cut.end) if start else []
+            start = body_start(self._masked, cut)
+            self._members[cut] = split_block(self._masked, start, cut.end) if start else []
         return self._members[cut]
 
     def statements(self) -> Sequence[ast.stmt]:
         """The top level. Raises Unreadable, except that a notebook leaves out the cells that do not parse."""
         if self._statements is None:
             statements: list[ast.stmt] = []
-            for _, cuts in groupby(self.cuts, lambda cut: bisect_right(self._cell_starts, cut.start)):
+            for _, cuts in groupby(self._cuts, lambda cut: bisect_right(self._cell_starts, cut.start)):
                 try:
                     statements += self.block([*cuts])
                 except Unreadable as error:
@@ -109,11 +177,27 @@ class PythonModule:
 
     def parse(self, cut: Cut, tail: str = "") -> Sequence[ast.stmt]:
         """All of a cut, with `tail` added to it. Raises Unreadable."""
-        code, masked = self.text.content[cut.start : cut.end] + tail, self.masked[cut.start : cut.end] + tail
+        if self.on_read and cut.kind == "def" and not tail and cut.end - cut.start <= MAX_REMEMBERED_CHARACTERS:
+            with suppress(Unreadable):
+                return [self._by_statement(cut)]
+        return self._in_one_piece(cut, tail)
+
+    def _by_statement(self, cut: Cut) -> ast.stmt:
+        """The same tree, for a function that is being edited: a key then costs only the statement that it falls in."""
+        members = self.members(cut)
+        if len(members) < 2:
+            return self._in_one_piece(cut)[0]
+        function = self.parse_header(cut)
+        function.body = [node for member in members for node in self._in_one_piece(member)]
+        function.end_lineno, function.end_col_offset = function.body[-1].end_lineno, function.body[-1].end_col_offset
+        return function
+
+    def _in_one_piece(self, cut: Cut, tail: str = "") -> Sequence[ast.stmt]:
+        code, masked = self._text.content[cut.start : cut.end] + tail, self._masked[cut.start : cut.end] + tail
         try:
-            return parse_piece(self.path, code, masked, self.text.position(cut.start)[0], bool(cut.indent))
+            return parse_piece(self.path, code, masked, self._text.position(cut.start)[0], bool(cut.indent))
         except Refused as error:
-            line = max(min(error.line, self.text.position(cut.end - 1)[0]), 1)
+            line = max(min(error.line, self._text.position(cut.end - 1)[0]), 1)
             span = self._span(line, error.column, line, error.column + 1)
             raise Unreadable(Problem(span, error.reason, error.cause)) from None
 
@@ -132,38 +216,42 @@ class PythonModule:
         return ast.copy_location(type(header)(**dict(ast.iter_fields(header))), header)
 
     def span(self, node: ast.AST) -> Span:
+        placed: Any = node
+        if self.on_read and isinstance(node, Definition | ast.ClassDef):  # Its last column is no part of the outline.
+            self._reads(_code, f"{placed.end_lineno} {placed.end_lineno}")
         if (span := self._spans.get(node)) is None:
-            placed: Any = node
             span = self._span(placed.lineno, placed.col_offset, placed.end_lineno, placed.end_col_offset)
             self._spans[node] = span
         return span
 
     def source(self, node: ast.AST) -> str:
         placed: Any = node
-        start = self.text.offset(placed.lineno, placed.col_offset + 1)
-        return self.text.content[start : self.text.offset(placed.end_lineno, placed.end_col_offset + 1)]
+        if self.on_read and (placed.lineno < placed.end_lineno or isinstance(node, Definition | ast.ClassDef)):
+            self._reads(_lines, f"{placed.lineno} {placed.end_lineno}")
+        start = self._text.offset(placed.lineno, placed.col_offset + 1)
+        return self._text.content[start : self._text.offset(placed.end_lineno, placed.end_col_offset + 1)]
 
     def syntax_problem(self) -> Problem | None:
         """The first place in the whole file that does not parse."""
         return self._syntax_problem
 
-    @cached_property
+    @property
     def valid_on_host(self) -> bool:
         """Whether this interpreter parses the whole file: a second opinion on a piece that was refused."""
-        return host_accepts_file(self.text.content)
+        return self.ask(_is_valid_on_host)
 
     @cached_property
     def _syntax_problem(self) -> Problem | None:
-        if not self._cell_numbers and self.cuts and self.cuts[0].indent:
-            line = self.text.position(self.cuts[0].start)[0]
-            return Problem(self._span(line, 0, line, len(self.cuts[0].indent)), "unexpected indent")
-        pending = self.cuts[::-1]
+        if not self._cell_numbers and self._cuts and self._cuts[0].indent:
+            line = self._text.position(self._cuts[0].start)[0]
+            return Problem(self._span(line, 0, line, len(self._cuts[0].indent)), "unexpected indent")
+        pending = self._cuts[::-1]
         try:
             while pending:
                 cut = pending.pop()
                 members = self.members(cut) if cut.kind == "class" else []
                 pending += reversed(members)
-                code = self.text.content[cut.start : members[0].start if members else cut.end]
+                code = self._text.content[cut.start : members[0].start if members else cut.end]
                 # What the host refuses may only be newer than it, so libcst has the last word.
                 if members and not host_accepts(f"{code}{members[0].indent}pass", bool(cut.indent)):
                     self.parse_header(cut)
@@ -178,8 +266,8 @@ class PythonModule:
     def _span(self, line: int, column: int, end_line: int, end_column: int) -> Span:
         if not self._cell_numbers:
             return Span(self.path, line, column + 1, end_line, end_column + 1)
-        index = bisect_right(self._cell_starts, self.text.offset(line, 1)) - 1
-        above = self.text.position(self._cell_starts[index])[0] - 1
+        index = bisect_right(self._cell_starts, self._text.offset(line, 1)) - 1
+        above = self._text.position(self._cell_starts[index])[0] - 1
         return Span(self.path, line - above, column + 1, end_line - above, end_column + 1, self._cell_numbers[index])
 
 
@@ -187,12 +275,70 @@ def read_module(workspace: Workspace, path: str) -> PythonModule:
     """Raises Unreadable."""
     if path.endswith(".ipynb"):
         return workspace.parsed(path, _from_notebook, MAX_NOTEBOOK_BYTES)
-    return workspace.parsed(path, _from_source)
+    if not (workspace.is_edited_live and path in workspace.overlay):
+        return workspace.parsed(path, _from_source)
+    module = workspace.with_overlay({}).parsed(path, _from_source)  # A view records nothing.
+    module.on_read = partial(workspace.note_question, path)
+    module.ask(_outline)
+    return module
+
+
+def answer(workspace: Workspace, path: str, question: str) -> object:
+    """Raises Unreadable."""
+    return workspace.parsed(path, _from_source).answer(question)
+
+
+def _named(question: Callable[[PythonModule, str], object], argument: str) -> str:
+    _QUESTIONS[name := f"{question.__module__}.{question.__name__}"] = question
+    return f"{name} {argument}"
+
+
+def _whole(module: PythonModule, _: str) -> bytes:
+    return module.data
+
+
+def _outline(module: PythonModule, _: str) -> object:
+    """All that a module shows before a function of it is parsed, and on which lines."""
+    text, pending, parts = module.text, [*module.cuts], list[object]()
+    for cut in pending:
+        members = module.members(cut) if cut.kind == "class" else []
+        pending += members
+        if cut.kind == "def":
+            shell = Definition(module, cut)
+            shown: object = cut.name, cut.indent, cut.decorators, shell.lineno, shell.end_lineno
+        else:
+            shown = text.content[cut.start : members[0].start if members else cut.end]
+        parts.append((text.position(cut.start), shown))
+    return module.syntax_problem(), parts
+
+
+def _lines(module: PythonModule, extent: str) -> str:
+    first, last = map(int, extent.split())
+    return module.text.content[module.text.offset(first, 1) : module.text.offset(last + 1, 1)]
+
+
+def _code(module: PythonModule, extent: str) -> list[str]:
+    """The lines, without their comments."""
+    text, (first, last) = module.text, map(int, extent.split())
+    spans = pairwise(text.offset(line, 1) for line in range(first, last + 2))
+    return [text.content[start : start + len(module.masked[start:end].rstrip())] for start, end in spans]
+
+
+def _lines_with(module: PythonModule, pattern: str) -> list[int]:
+    return [module.text.position(match.start())[0] for match in re.finditer(pattern, module.masked)]
+
+
+def _spells(module: PythonModule, pattern: str) -> bool:
+    return re.search(pattern, module.text.content) is not None
+
+
+def _is_valid_on_host(module: PythonModule, _: str) -> bool:
+    return host_accepts_file(module.text.content)
 
 
 def _from_source(path: str, content: bytes) -> PythonModule:
     text = decode(path, content)
-    return PythonModule(replace(text, content=_with_lf(text.readable)))
+    return PythonModule(replace(text, content=_with_lf(text.readable)), data=content)
 
 
 def _from_notebook(path: str, content: bytes) -> PythonModule:

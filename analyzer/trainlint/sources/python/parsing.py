@@ -15,7 +15,7 @@ from typing import Any
 from trainlint.sources.python.limits import Refused, check_complexity, check_size
 from trainlint.sources.python.tokens import Cursor
 
-MAX_REMEMBERED_PIECES = 512
+MAX_REMEMBERED_PIECES = 2_048
 MAX_REMEMBERED_CHARACTERS = 40_000
 
 _BLOCK_OPENER = "if 1:\n"

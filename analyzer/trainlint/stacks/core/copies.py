@@ -14,7 +14,7 @@ from trainlint.script.objects import Class
 from trainlint.script.process import Process
 from trainlint.script.values import Value
 from trainlint.sources.pins import packages_of
-from trainlint.sources.python import Definition, read_module
+from trainlint.sources.python import Definition, PythonModule, read_module
 from trainlint.sources.python.mask import mask
 from trainlint.sources.workspace import Unreadable, Workspace
 
@@ -52,14 +52,17 @@ def has_copy(process: Process, library: str) -> bool:
 
 def code_has(ev: Evaluator, pattern: str, lineage: Iterable[Value] | None = None) -> bool:
     """In the run's code, followed or not. With a `lineage`, `self`'s attributes count only in its classes."""
-    texts = []
     for path in ev.importer.files:
         with suppress(Unreadable):
-            texts.append(read_module(ev.process.workspace, path).masked)
-    if lineage is not None:
-        texts = [re.sub(r"\bself\.\w+(?![\w.])", "", text) for text in texts]
-        texts += (mask(cls.site.module.source(cls.site.node)) for cls in lineage if isinstance(cls, Class))
-    return any(re.search(pattern, text) for text in texts)
+            module = read_module(ev.process.workspace, path)
+            if module.lines_with(pattern) if lineage is None else module.ask(_has_beyond_self, pattern):
+                return True
+    classes = (cls.site for cls in lineage or () if isinstance(cls, Class))
+    return any(re.search(pattern, mask(site.module.source(site.node))) for site in classes)
+
+
+def _has_beyond_self(module: PythonModule, pattern: str) -> bool:
+    return re.search(pattern, re.sub(r"\bself\.\w+(?![\w.])", "", module.masked)) is not None
 
 
 def copy_declares(process: Process, library: str, name: str) -> bool:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -44,7 +43,7 @@ MAX_CALLERS = 4
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _ENTRIES = ("forward", "__call__")
 _TRIED = (Hypothesis.FLOAT32, Hypothesis.AUTOCAST, Hypothesis.WIDENED)
-_ENTERS_AUTOCAST = re.compile(r"autocast\b(?!\([^)]*enabled=False)")
+_ENTERS_AUTOCAST = r"autocast\b(?!\([^)]*enabled=False)"
 _GAVE_UP = (OutOfSteps, RecursionError, Unreadable)
 
 
@@ -63,25 +62,35 @@ class _Unit:
 
     def mentions(self, name: str) -> bool:
         placed: Any = self.node
-        start, end = (
-            self.code.text.offset(placed.lineno, 1),
-            self.code.text.offset(placed.end_lineno, placed.end_col_offset + 1),
-        )
-        return re.compile(word(name)).search(self.code.masked, start, end) is not None
+        return any(placed.lineno <= line <= placed.end_lineno for line in self.code.lines_with(word(name)))
 
 
-def with_guards(file: SourceFile, workspace: Workspace, root: str) -> SourceFile:
+def with_guards(
+    file: SourceFile, workspace: Workspace, root: str, remember: Callable[[str, Callable[[], Any]], Any]
+) -> SourceFile:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    judge, sites, problems = _Judge(file, workspace, root), [], [*file.problems]
+    sites, problems = [], [*file.problems]
+    kernels = [(site.span, site.callee, site.function) for site in file.flash_calls]
+    verdicts = remember(f"guards {root} {kernels}", partial(_verdicts, file, workspace, root))
+    for site, found in zip(file.flash_calls, verdicts, strict=True):
+        if isinstance(found, Problem):
+            problems.append(found)
+        else:
+            sites.append(replace(site, guard=found.guard, float32=found.float32, widened_by=found.widened_by))
+    return replace(file, flash_calls=tuple(sites), problems=tuple(dict.fromkeys(problems)))
+
+
+def _verdicts(file: SourceFile, workspace: Workspace, root: str) -> list[FlashSite | Problem]:
+    judge, verdicts = _Judge(file, workspace, root), list[FlashSite | Problem]()
     for site in file.flash_calls:
         try:
-            sites.append(judge.verdict(site))
+            verdicts.append(judge.verdict(site))
         except Unreadable as error:
-            problems.append(error.problem)
+            verdicts.append(error.problem)
         except _GAVE_UP:
             why = f"the code around this flash-attn call was not followed within the limit of {MAX_STEPS:,} steps"
-            problems.append(Problem(site.callee, why, Cause.LIMIT))
-    return replace(file, flash_calls=tuple(sites), problems=tuple(dict.fromkeys(problems)))
+            verdicts.append(Problem(site.callee, why, Cause.LIMIT))
+    return verdicts
 
 
 class _Judge:
@@ -96,7 +105,7 @@ class _Judge:
         self.code = read_module(workspace, file.path)
         self.statements = _readable(self.code)
         self._instance, self._evaluate, self._users = cache(self._build), cache(self._suppose), cache(self._find_users)
-        self._has_autocast = _ENTERS_AUTOCAST.search(self.code.masked) is not None
+        self._has_autocast = bool(self.code.lines_with(_ENTERS_AUTOCAST))
         self.scope = self._run_module(self.statements, Const("model"))
         # Switches such as `HAS_FLASH = False` are set by other code.
         for name, value in [*self.scope.slots.items()]:
@@ -150,7 +159,7 @@ class _Judge:
         """Those that may call it. Evaluating them shows which do."""
         if unit.owner and unit.name in _ENTRIES:
             yield from self._users(_parsed(unit.owner).name, not isinstance(self._instance(unit.owner), Module))
-        elif unit.name and not re.search(rf"(?<!self)\.\w+ *= *(\w+\()?{unit.name}\b(?! *\()", self.code.masked):
+        elif unit.name and not self.code.lines_with(rf"(?<!self)\.\w+ *= *(\w+\()?{unit.name}\b(?! *\()"):
             # A function that is patched onto a class has callers elsewhere.
             owner = self._instance(unit.owner) if unit.owner else None
             for base in owner.cls.mro[1:] if owner and owner.cls else ():
@@ -290,6 +299,8 @@ def _blocks(node: ast.stmt) -> Iterator[Sequence[ast.stmt]]:
 def _trail(code: PythonModule, block: Sequence[ast.stmt], call: Span) -> Iterator[tuple[Sequence[ast.stmt], int]]:
     """The statements around a call, outermost first, each as a place in its block."""
     for index, node in enumerate(block):
+        if not (call.cell or node.lineno <= call.line <= (node.end_lineno or 0)):
+            continue
         span = code.span(node)
         if span.cell == call.cell and (span.line, span.column) <= (call.line, call.column) < (
             span.end_line,

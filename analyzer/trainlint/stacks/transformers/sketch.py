@@ -8,7 +8,7 @@ from typing import Any
 
 from trainlint.model import Reason
 from trainlint.script.values import UNKNOWN, Value, constant
-from trainlint.sources.python import read_module
+from trainlint.sources.python import PythonModule, read_module
 from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.functions import default_dtype
@@ -79,8 +79,11 @@ def depth_of(state: RunState, architecture: Architecture) -> int:
 
 def _picks_layers(state: RunState, path: str) -> bool:
     try:
-        module = read_module(state.ev.process.workspace, path)
+        return read_module(state.ev.process.workspace, path).ask(_names_a_layer)
     except Unreadable:
         return False
+
+
+def _names_a_layer(module: PythonModule, _: str) -> bool:
     # Strings count, as in `"layers.3" in name`. Comments are blank in the mask.
     return any(module.masked[found.start()] != " " for found in _PICKS_LAYERS.finditer(module.text.content))
