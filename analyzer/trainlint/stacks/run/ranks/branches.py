@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from trainlint.masking import mask
+from trainlint.script.containers import List
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.functions import Frame, Function, Scope
 from trainlint.script.names import bind
@@ -30,11 +32,13 @@ from trainlint.script.values import (
     Unknown,
     Value,
     constant,
+    now,
 )
 from trainlint.sources.python import last_name
 from trainlint.stacks.run.ranks.locality import Locality, Mark
+from trainlint.stacks.run.ranks.screening import names_rank
 
-_COUNTS = re.compile(r"step|iter|epoch|count|batch")
+_COUNTS = "step|iter|epoch|count|batch"
 
 
 @dataclass(eq=False)
@@ -45,6 +49,7 @@ class Branch:
     test: Site
     since: int
     """How many collectives came before it."""
+    turns: tuple[int, ...]
     truths: dict[ast.AST, bool | None] = field(default_factory=dict)
     """Of the test, and of each operand of its `and`, `or` and `not`."""
     arm: bool | None = None
@@ -67,6 +72,8 @@ class Place(NamedTuple):
     site: Site
     calls: tuple[Site, ...]
     loops: tuple[Site, ...]
+    turns: tuple[int, ...]
+    """A number for the present turn of each of those loops."""
     arms: dict[Branch, bool | None]
     doubts: tuple[str, ...]
 
@@ -103,6 +110,7 @@ class Branching(Evaluator):
         self._calls: list[Site] = []
         self._visits: Counter[Hashable] = Counter()
         self._blocks: list[_Block] = []
+        self._numbers: tuple[int, ...] = ()
         self._turns: dict[tuple[Scope, str], range] = {}
         """The values that each counter of the open loops certainly takes."""
         self._sources: dict[ast.expr, Site] = {}
@@ -121,7 +129,9 @@ class Branching(Evaluator):
         if self.paths.waiting or self.may_have_ended or (self._is_later_turn and not undecided):
             doubts.append("whether the run gets this far")
         arms = {branch: branch.arm for branch in self._open}
-        return Place(self._key(site, variant), site, tuple(self._calls), tuple(self.loops), arms, tuple(doubts))
+        return Place(
+            self._key(site, variant), site, tuple(self._calls), tuple(self.loops), self._numbers, arms, tuple(doubts)
+        )
 
     def _key(self, site: Site, variant: Hashable = None) -> Hashable:
         self._visits[where := (*self._calls, site, variant)] += 1
@@ -132,7 +142,8 @@ class Branching(Evaluator):
         """`holds` is the test's result, where a library makes the test."""
         site = site or self.site
         assert site
-        branch = Branch(self._key(site), site, Site(site.module, getattr(site.node, "test", site.node)), len(self.made))
+        test = Site(site.module, getattr(site.node, "test", site.node))
+        branch = Branch(self._key(site), site, test, len(self.made), self._numbers)
         if holds:
             branch.truths[branch.test.node] = holds.truth()
         self.branches[branch.key] = branch
@@ -146,6 +157,9 @@ class Branching(Evaluator):
         branch, since, is_arm = self._open[-1] if self._open else None, len(self.made), False
         if branch and isinstance(test := branch.site.node, ast.If) and (body is test.body or body is test.orelse):
             branch.arm, is_arm = body is test.body, branch.is_undecided
+        numbers = self._numbers
+        if len(self.loops) > len(numbers):
+            self._numbers += (now(),)
         try:
             for node in body:
                 self._statement(Site(frame.scope.code, node), node, frame)
@@ -157,6 +171,8 @@ class Branching(Evaluator):
             if not (block := next((block for block in self._blocks[::-1] if block.body is body), None)):
                 raise
             block.jumps.append(jump)
+        finally:
+            self._numbers = numbers
 
     def _statement(self, site: Site, node: ast.stmt, frame: Frame) -> None:
         self._operand = None
@@ -169,7 +185,7 @@ class Branching(Evaluator):
         outer = self._turns
         if isinstance(node, ast.For):
             self._turns = outer | self._counter(node, frame)
-            self._sources[_iterated(node.iter, ("tqdm", "enumerate"))] = site
+            self._sources[_iterated(node.iter)] = site
         try:
             super().execute([node], frame)
         finally:
@@ -212,7 +228,7 @@ class Branching(Evaluator):
         # What one rank writes to a file, the others can read. So it tells them apart no more than an older file does.
         for key in [key for key in self.process.changes.slots if type(key) is tuple and key[0] is WRITTEN]:
             self.write(self.process.changes, key, files.get(key, MISSING))
-        if branch.local and branch.is_undecided:
+        if branch.local and branch.local.kind == "value" and branch.is_undecided:
             for (owner, name), value in self.paths.changes(*start).items():
                 if (owner is frame.scope or type(owner) is Instance) and isinstance(value, Unknown | Either):
                     self.write(owner, name, self.locality.marked(value, branch.local))
@@ -234,7 +250,8 @@ class Branching(Evaluator):
             self.locality.shared(value)
         elif not isinstance(node, ast.Name | ast.Constant):
             # What a function of the project returns has been marked in there.
-            value = self.locality.result(site, value, None if self._followed else self._operand)
+            operand = None if self._followed else self._operand
+            value = self.locality.result(site, value, operand, partial(self._count, frame))
         self._followed = followed
         mark = self.locality.of(value)
         if mark and mark.kind == "uneven" and node in self._sources:
@@ -248,13 +265,27 @@ class Branching(Evaluator):
 
     def _tested(self, branch: Branch, site: Site, value: Value, frame: Frame) -> Value:
         node = site.node
-        is_remainder = isinstance(node, ast.Compare) and isinstance(getattr(node.left, "op", None), ast.Mod)
-        if is_remainder and value.truth() is False and self.loops and _COUNTS.search(text_of(site).partition("%")[0]):
-            value = UNKNOWN  # It was evaluated for the first turn only.
+        left = node.left if isinstance(node, ast.Compare) else None
+        if self.loops and isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
+            counter, _, rest = text_of(site).partition("%")
+            if names_rank(rest.partition("=")[2]):  # The ranks take the turns in rotation.
+                loop = self.loops[-1].node
+                total = self._count(frame, _iterated(loop.iter)) if isinstance(loop, ast.For) else None
+                share = self.locality.share(site, total, self._count(frame, left.right))
+                value, branch.local = UNKNOWN, share if share.kind == "uneven" else None
+            elif value.truth() is False and re.search(_COUNTS, counter):
+                value = UNKNOWN  # It was evaluated for the first turn only.
         branch.truths[node] = value.truth()
         if node is branch.test.node and value.truth() is None:
             branch.recurs = self._recurs(branch, frame)
         return value
+
+    def _count(self, frame: Frame, node: ast.expr) -> int | None:
+        value = self.evaluate(node, frame) if _is_pure(node) else UNKNOWN
+        if isinstance(value, Items | List):
+            items = self.elements(value)
+            return len(items.items) if items.exact else items.length
+        return number if type(number := constant(value)) is int else None
 
     def _counter(self, loop: ast.For, frame: Frame) -> dict[tuple[Scope, str], range]:
         source, target = _iterated(loop.iter, ("tqdm",)), loop.target
@@ -319,7 +350,7 @@ def _operands(test: ast.AST) -> list[ast.AST]:
     return [test, *(part for operand in inner for part in _operands(operand))]
 
 
-def _iterated(source: ast.expr, wrappers: tuple[str, ...]) -> ast.expr:
+def _iterated(source: ast.expr, wrappers: tuple[str, ...] = ("tqdm", "enumerate")) -> ast.expr:
     while isinstance(source, ast.Call) and last_name(source.func) in wrappers and source.args:
         source = source.args[0]
     return source

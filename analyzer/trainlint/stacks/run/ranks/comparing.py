@@ -14,10 +14,11 @@ from trainlint.script.values import MISSING, Site, Value, doubt_of
 from trainlint.stacks.core import keys
 from trainlint.stacks.run.ranks.branches import Branch, Made, Place, text_of
 from trainlint.stacks.run.ranks.calls import BUFFERS
-from trainlint.stacks.run.ranks.screening import RANK_WORDS, modules_of
+from trainlint.stacks.run.ranks.locality import Mark
+from trainlint.stacks.run.ranks.screening import modules_of, names_rank
 from trainlint.stacks.run.ranks.watching import UNSEEN, Watcher
 
-_GUARDED_BARRIER = re.compile(r"\bif .*:\s*\n(?:.*\n){0,2}?.*(?:barrier|wait_for_everyone)\(")
+_GUARDED_BARRIER = r"\bif .*:\s*\n(?:.*\n){0,2}?.*(?:barrier|wait_for_everyone)\("
 
 
 def faults(first: Watcher, second: Watcher, several: Value) -> Iterator[RankFault]:
@@ -52,7 +53,7 @@ def _skipped(jump: Place, branch: Branch, ev: Watcher) -> list[Made]:
     def is_missed(index: int, place: Place) -> bool:
         is_in_loop, is_later = any(loop in place.loops for loop in loops), index >= branch.since
         if kind is ast.Continue:
-            return is_in_loop and is_later
+            return is_later and place.turns[: len(jump.loops)] == branch.turns[: len(jump.loops)]
         is_inside = place.calls[:depth] == jump.calls or kind not in (ast.Return, ast.Break)
         return is_inside and (is_in_loop or (is_later and kind is not ast.Break))
 
@@ -122,7 +123,7 @@ class _Comparison:
         common = (made for ev in self.ranks for made in ev.made if made.operation == operation)
         guards = (branch for made in common if made.place.key not in self.causes for branch in made.place.arms)
         may_be_own = any(
-            truth is None and RANK_WORDS.search(text_of(Site(branch.site.module, part)))
+            truth is None and names_rank(text_of(Site(branch.site.module, part)))
             for branch in guards
             for part, truth in branch.truths.items()
         )
@@ -178,8 +179,10 @@ class _Comparison:
             doubts += (f"whether rank {other} meets it at a barrier in code that was not followed",)
         if any(one.operation == UNSEEN for one in self.own[other]):
             return None
-        if self.ranks[other].branches[branch.key].is_opaque:
+        if any(one.is_opaque and _opposed(one, self.ranks[rank]) for one in self.ranks[other].branches.values()):
             doubts += (f"whether a library that rank {other} calls instead makes the same collective",)
+        if test := self._open_test(made.operation, other, branch):
+            doubts += (f"whether `{text_of(test)}` gives rank {other} a call to match it",)
         if made.operation == BUFFERS and not seen.other:
             if doubts:
                 return None
@@ -207,13 +210,21 @@ class _Comparison:
             ]
         return RankFault("skipped", what, tuple(reasons), doubts, () if jump else _unguarded(branch, place.site))
 
+    def _open_test(self, operation: str, rank: int, guard: Branch) -> Site | None:
+        """An undecided test around a like call of this rank. It may tell the ranks apart in a way that we cannot see."""
+        around = next((made.place.arms for made in self.calls[1 - rank] if guard in made.place.arms), {})
+        shared = {branch.site for branch in around}
+        tests = (branch for made in self.calls[rank] if made.operation == operation for branch in made.place.arms)
+        unknown = (branch for branch in tests if branch.is_undecided and branch.site not in shared)
+        return next((branch.test for branch in unknown if "%" not in text_of(branch.test)), None)
+
     def _has_unseen_barrier(self) -> bool:
         """Whether a test of the rank that neither evaluation came to guards one, as in a callback or a thread."""
         tested = {(one.site.module.path, one.site.span.line) for ev in self.ranks for one in ev.branches.values()}
         return any(
-            RANK_WORDS.search(match[0]) and (code.path, code.text.position(match.start())[0]) not in tested
+            names_rank(match[0]) and (code.path, code.text.position(match.start())[0]) not in tested
             for code in modules_of(self.ranks[0].state)
-            for match in _GUARDED_BARRIER.finditer(code.masked)
+            for match in re.finditer(_GUARDED_BARRIER, code.masked)
         )
 
     def _crossed(self) -> Iterator[RankFault]:
@@ -329,7 +340,8 @@ def _on_own_data(ev: Watcher) -> Iterator[RankFault]:
                 if jump
                 else f"only some ranks may call {name}"
             )
-            yield _parted(what, jump, branch, missed, branch.local.reason)
+            is_share = branch.local.kind == "uneven"
+            yield _short(branch.local, missed) if is_share else _parted(what, jump, branch, missed, branch.local.reason)
 
 
 def _leaves(jump: Place, branch: Branch) -> bool:
@@ -349,9 +361,9 @@ def _uneven(ev: Watcher) -> Iterator[RankFault]:
         is_cut = any(isinstance(node, ast.Break) for node in ast.walk(loop.node))
         made = [one for one in ev.made if loop in one.place.loops and one.operation not in (UNSEEN, BUFFERS)]
         if made and not is_cut and isinstance(loop.node, ast.For):
-            reasons = (
-                mark.reason,
-                Reason("one rank may make a turn more", loop.module.span(loop.node.iter)),
-                Reason("it then waits here for the others", made[-1].place.site.span),
-            )
-            yield RankFault("uneven", made[-1].name, reasons, ("whether the shares give each rank as many batches",))
+            yield _short(mark, made[-1], Reason("one rank may make a turn more", loop.module.span(loop.node.iter)))
+
+
+def _short(share: Mark, made: Made, *more: Reason) -> RankFault:
+    reasons = (share.reason, *more, Reason("the rank with more waits here for the others", made.place.site.span))
+    return RankFault("uneven", made.name, reasons, ("whether the shares give each rank as many batches",))

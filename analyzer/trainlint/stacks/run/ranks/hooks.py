@@ -111,7 +111,7 @@ class _Control(Value):
 
     def assign(self, ev: Evaluator, name: str, value: Value) -> None:
         is_local = name == "should_save" and constant(self.ev.state[keys.SHARDING]) == "ddp"
-        if name in ORDERS.split() and value.truth() and not is_local:
+        if name in ORDERS and value.truth() and not is_local:
             self.ev.record(name, f"for `{name}`", ev.site, doubted(TRUE, "the other ranks may come to set it too"))
 
 

@@ -1,6 +1,6 @@
 """Whether a run is worth evaluating again. Nearly every script tests its rank, and nearly always to print or write.
 
-This reads text, and errs towards yes: all that a yes costs is time.
+This reads the text of what the first evaluation entered, and errs towards yes: all that a yes costs is time.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from trainlint.knowledge.tables import load
 from trainlint.script.values import constant, options
@@ -22,46 +23,75 @@ from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.step import TRAINED
 from trainlint.stacks.torch.tensors import Buffer
 
-RANK, DATA = "rank", "data"
-RANK_WORDS = re.compile(
-    r"(?<!lora_)rank|is_?main|main_proc|master|chief|primary|leader|proc\w*_(?:id|index|zero)|global_zero"
-    r"|should_(?:save|log)|\bgpu(?:_id)?\b",
-    re.IGNORECASE,
-)
-HOOK = re.compile(r"on_\w+|validation_step|_save_checkpoint|_save|save_model|log|evaluate|_maybe_log_save_evaluate")
-"""The methods that a trainer calls, and the first evaluation does not."""
-ORDERS = "should_training_stop should_epoch_stop should_save should_evaluate should_log"
+RANK, DATA, MODEL = "rank", "data", "model"
+ORDERS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 """What a callback can tell a Trainer to do, on its own rank."""
 
-_DATA_WORDS = re.compile(
-    r"(?<![a-z])(?:loss|(?:is)?(?:nan|inf|finite)|time|best|acc(?:uracy)?|score|\w*stop|patience|labels?|batch)(?![a-z])"
+_RANK_STEMS = ("rank", "main", "master", "chief", "primary", "leader", "proc", "global_zero", "should_", "gpu")
+_RANK_WORDS = (
+    r"(?<!lora_)rank|is_?main|main_proc|master|chief|primary|leader|proc\w*(?:id|_index|_zero)\b|global_zero"
+    r"|should_(?:save|log)|\bgpu(?:_id)?\b"
 )
-_BRANCH = re.compile(r"^([ \t]*)(?:(?:el)?if|with)\b[^\0]*?:(?![^\n]*[\])}],?\n)|^.*\bif\b.*\belse\b.*", re.MULTILINE)
-_CALLED = re.compile(r"(\w+)(?:\(|(?= = True))")
-_ASSIGNED = re.compile(r"(\w+) *[-+|]?= ")
-_CHANGED = re.compile(r"^\s*(?:self\.)?(?!self\b|model\b|torch\b|args\b)(\w+)(?:\.\w+)?\(", re.MULTILINE)
-_JUMP = re.compile(r"\b(?:return|break|continue)\b")
-_EXIT = re.compile(r"\b(?:_?exit|quit|SystemExit)\( *0? *\)")
-_FORWARD = re.compile(r"(?:^|_)(?:model|net|engine|policy|generate|self)$")
-_SHARD = re.compile(r"::|range\(|\.shard\(|% *\w*\.?world")
+_DATA_WORDS = (
+    r"(?<![a-z])(?:loss(?:es)?|(?:is)?(?:nan|inf|finite)|time|best|acc(?:uracy)?|score|\w*stop|patience|labels?|batch)"
+    r"(?![a-z])"
+)
+_ALIKE = r"(?:args|config|cfg|opts?)\.[\w.]+|\w+_(?:size|idx|index|type|name|fn)\b|[\w.]+ is (?:not )?None|' in \w+"
+"""What a test may read, whatever its name, without reading a rank's own data."""
+_HOOK = r"on_\w+|validation_step|_save_checkpoint|_save|save_model|log|evaluate|_maybe_log_save_evaluate"
+_BRANCH = r"(?m)^([ \t]*)(?:(?:el)?if|while|with)\b[^\0]*?:(?![^\n]*[\])}],?\n)|^[^\n]*? if [^\n]* else [^\n]*"
+_INDEXING = r"(?!(?:gather|scatter)\((?:-?\d|dim))(?<!torch\.)"
+_ASSIGNED = r"(\w+) *[-+|]?= "
+_CHANGED = r"(?m)^\s*(?:self\.)?(?!self\b|model\b|torch\b|args\b)(\w+)(?:\.\w+)?\("
+_FORWARD = r"(?!(?:unwrap|save|load|get|init|build|create)_)(?:\w+_)?(?:model|net|engine|policy)|generate|self"
+_WRAPS = r"= *[\w.]*(?:DDP|FSDP|DataParallel|\.prepare|\.initialize)\("
+_SHARE = r"::|range\(|\.shard\(|% *[\w.]*(?:world|num_proc)|islice\(|split\w*\(|chunk\("
 _ANY = "*"
+
+Extent = tuple[int, int]
+
+
+class _Piece(NamedTuple):
+    """A function, or all of a file's top level."""
+
+    text: str
+    source: str
+    """With its strings, since `os.environ["RANK"]` names the rank in one."""
+    lines: tuple[str, ...]
+    """Those that name the rank."""
+    carriers: frozenset[str]
+    """The names through which other functions may learn the rank from this one."""
+
+
+def names_rank(text: str) -> bool:
+    text = text.lower()
+    return any(stem in text for stem in _RANK_STEMS) and re.search(_RANK_WORDS, text) is not None
 
 
 def may_part(state: RunState) -> set[str]:
     """Which of `RANK` and `DATA` may decide whether a collective is made."""
-    codes = list(modules_of(state))
-    pieces: list[tuple[PythonModule, tuple[int, int] | None]]
-    pieces = [(scope.code, _extent(scope.code, node)) for node, scope in state.ev.entered.items() if _may_guard(node)]
-    pieces += ((code, None) for code in codes)
-    if (driver := constant(state[keys.DRIVER])) in ("trainer", "lightning"):
-        pieces += ((code, extent) for code in codes for extent in _hooks(code))
-    guarded = {pair for piece in pieces for pair in _guarded(*piece) if pair[0] == RANK or driver != "trainer"}
+    codes, driver = list(modules_of(state)), constant(state[keys.DRIVER])
+    pieces = [_piece(code, None) for code in codes]
+    pieces += (_piece(scope.code, _extent(scope.code, node)) for node, scope in state.ev.entered.items())
+    if driver in ("trainer", "lightning"):
+        pieces += (_piece(code, extent) for code in codes for extent in _hooks(code))
+    carriers = {name for piece in pieces for name in piece.carriers}
+    guarded = {
+        pair
+        for piece in pieces
+        for pair in _guarded(piece, frozenset(filter(piece.text.__contains__, carriers)), driver != "trainer")
+    }
+    if not guarded:
+        return set()
     shardings = frozenset(map(constant, options(state[keys.SHARDING])))
-    names = _collective_names(shardings)
-    forwards = guarded and (shardings & {"zero3", "fsdp1", "fsdp2"} or any(map(has_buffers, _trained(state))))
+    names = _collective_names(shardings, driver)
+    names |= {alias for code in codes for name, alias in _aliases(code) if name in names}
+    forwards = shardings & {"zero3", "fsdp1", "fsdp2"} or any(map(has_buffers, _trained(state)))
+    if forwards:
+        names |= {name for cause, name in guarded if cause == MODEL}
 
     def reaches(name: str, seen: set[str]) -> bool:
-        if name in names or (forwards and _FORWARD.search(name)):
+        if name in names or (forwards and re.fullmatch(_FORWARD, name)):
             return True
         seen.add(name)
         inner = (
@@ -70,7 +100,11 @@ def may_part(state: RunState) -> set[str]:
         return any(called not in seen and reaches(called, seen) for called in inner)
 
     visited: dict[str, set[str]] = {RANK: set(), DATA: set()}
-    return {cause for cause, name in guarded if name not in visited[cause] and reaches(name, visited[cause])}
+    return {
+        cause
+        for cause, name in guarded
+        if cause != MODEL and name not in visited[cause] and reaches(name, visited[cause])
+    }
 
 
 def has_idle_layer(state: RunState) -> bool:
@@ -81,11 +115,15 @@ def has_idle_layer(state: RunState) -> bool:
 
 
 def is_idle(module: Module) -> bool:
-    """Whether it is made of torch's own layers, of which one should learn and none has run."""
-    parts = module.modules()
-    layers = [part for part in parts if isinstance(part, Layer)]
-    has_run = any(layer.has_run for layer in layers)
-    return not has_run and any(p.grad.truth() for layer in layers for p in layer.parameters())
+    """Whether one of the layers in it should learn, and none has run."""
+    layers = [part for part in module.modules() if isinstance(part, Layer)]
+    return not any(layer.has_run for layer in layers) and any(map(learns, layers))
+
+
+def learns(layer: Layer) -> bool:
+    """Our model gives a weight to every layer of torch that it does not know, so only the usual ones count."""
+    has_weight = re.search(r"\.(Linear|Embedding|Conv\w+|LSTM|GRU|MultiheadAttention|\w*Norm(\dd)?)$", layer.base)
+    return bool(has_weight) and "Instance" not in layer.base and any(p.grad.truth() for p in layer.parameters())
 
 
 def has_buffers(model: Module) -> bool:
@@ -97,20 +135,6 @@ def has_buffers(model: Module) -> bool:
     )
 
 
-def _trained(state: RunState) -> list[Module]:
-    return [model for model in options(state[TRAINED]) if isinstance(model, Module)]
-
-
-@cache
-def _collective_names(shardings: frozenset[str]) -> set[str]:
-    rows = (row for row in load("collectives") if not shardings.isdisjoint(row.get("under", shardings)))
-    # These names are too common, and so are found by their keyword or not at all.
-    return {name for row in rows for name in row["calls"]} - {"log", "log_dict", "save", "load"} | {
-        _ANY,
-        *ORDERS.split(),
-    }
-
-
 def modules_of(state: RunState) -> Iterator[PythonModule]:
     for path in state.ev.importer.files:
         try:
@@ -119,64 +143,122 @@ def modules_of(state: RunState) -> Iterator[PythonModule]:
             continue
 
 
-def _may_guard(node: ast.AST) -> bool:
-    return getattr(node, "name", "forward") != "forward"
+def _trained(state: RunState) -> list[Module]:
+    return [model for model in options(state[TRAINED]) if isinstance(model, Module)]
 
 
-def _extent(code: PythonModule, node: ast.AST) -> tuple[int, int]:
-    assert isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    first = node.decorator_list[0] if node.decorator_list else node
+@cache
+def _collective_names(shardings: frozenset[str], driver: str) -> frozenset[str]:
+    absent = {"trainer": "LightningTrainer", "lightning": "Trainer"}.get(driver, "Trainer LightningTrainer")
+    rows = (row for row in load("collectives") if not shardings.isdisjoint(row.get("under", shardings)))
+    names = {name for row in rows if row["on"] not in absent.split() for name in row["calls"]}
+    # These names are too common, and so are found by what stands around them.
+    return frozenset(names - {"log", "log_dict", "save", "load"} | {_ANY, *ORDERS})
+
+
+def _extent(code: PythonModule, node: ast.AST) -> Extent:
+    assert isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+    first = next(iter(getattr(node, "decorator_list", ())), node)
     return code.text.offset(first.lineno, 1), code.text.offset(node.end_lineno or 1, (node.end_col_offset or 0) + 1)
 
 
 @lru_cache(maxsize=512)
-def _definitions(code: PythonModule) -> dict[str, list[tuple[int, int]]]:
-    found: dict[str, list[tuple[int, int]]] = {}
+def _definitions(code: PythonModule) -> dict[str, list[Extent]]:
+    found: dict[str, list[Extent]] = {}
     for outer in code.cuts:
         for cut in code.members(outer) if outer.kind == "class" else [outer]:
             if cut.kind != "other":
-                found.setdefault(cut.name, []).append((cut.start, cut.end))
+                name = f".{cut.name}" if "@property" in code.masked[cut.start : cut.end] else cut.name
+                found.setdefault(outer.name if name == "__init__" else name, []).append((cut.start, cut.end))
     return found
 
 
 @lru_cache(maxsize=512)
-def _hooks(code: PythonModule) -> list[tuple[int, int]]:
-    return [extent for name, extents in _definitions(code).items() if HOOK.fullmatch(name) for extent in extents]
+def _hooks(code: PythonModule) -> list[Extent]:
+    """The methods that a trainer calls, and the first evaluation does not."""
+    if "Trainer" not in code.masked and "def on_" not in code.masked and "def validation_step" not in code.masked:
+        return []
+    return [extent for name, extents in _definitions(code).items() if re.fullmatch(_HOOK, name) for extent in extents]
+
+
+@lru_cache(maxsize=512)
+def _aliases(code: PythonModule) -> list[tuple[str, str]]:
+    text = _piece(code, None).text
+    renamed = re.findall(r"\b(\w+) as (\w+)", text) if " as " in text else []
+    return renamed + [(name, alias) for alias, name in re.findall(r"\n(\w+) = [\w.]+\.(\w+)\n", text)]
 
 
 @lru_cache(maxsize=4096)
-def _calls(code: PythonModule, extent: tuple[int, int]) -> frozenset[str]:
+def _calls(code: PythonModule, extent: Extent) -> frozenset[str]:
     return _called_in(code.masked[slice(*extent)].partition("(")[2])
 
 
 def _called_in(text: str) -> frozenset[str]:
-    is_collective = re.search(r"sync_dist|(?:fabric|dcp|cp|checkpoint)\.(?:save|load)\(", text)
-    return frozenset([*_CALLED.findall(text), *([_ANY] if is_collective else [])])
+    """An attribute that is only read, which may be a property, has a dot before it."""
+    is_collective = re.search(r"sync_dist|checkpoint_id|storage_writer|(?:fabric|cp|checkpoint)\.(?:save|load)\(", text)
+    called = re.findall(rf"\b{_INDEXING}(\w+)(?:\(|(?= = True))", text)
+    read = (f".{name}" for name in re.findall(r"\.(\w+)\b(?!\()", text))
+    return frozenset([*called, *read, *([_ANY] if is_collective else [])])
 
 
 @lru_cache(maxsize=4096)
-def _guarded(code: PythonModule, extent: tuple[int, int] | None) -> frozenset[tuple[str, str]]:
-    """The names that a function, or else the top level, calls on some ranks only, each with what may decide that."""
+def _piece(code: PythonModule, extent: Extent | None) -> _Piece:
     spans = [extent] if extent else [(cut.start, cut.end) for cut in code.cuts if cut.kind == "other"]
     text = "".join(code.masked[start:end] for start, end in spans) + "\n"
-    source = "".join(code.text.content[start:end] for start, end in spans) + "\n"  # `os.environ["RANK"]` is a string.
+    source = "".join(code.text.content[start:end] for start, end in spans) + "\n"
+    lines = tuple(filter(names_rank, source.splitlines())) if names_rank(source) else ()
+    carriers = set()
+    for line in filter(_gives_rank, lines):
+        carriers.update(re.findall(r"(?:\.|^)(\w+) = |(\w+)=[^=,]*(?:==| in |_process|_zero)", line))
+        if line.lstrip().startswith("return"):
+            carriers.update(re.findall(r"def (\w+)()", text)[:1])
+    if lines and "def " in text.partition("def ")[2]:  # It may be a decorator.
+        carriers.update((f"@{name}", "") for name in re.findall(r"def (\w+)", text)[:1])
+    for worker in re.findall(r"spawn\(\s*(?:fn=)?(\w+)", text) if "spawn(" in text else ():
+        carriers.update(re.findall(rf"def {worker}\(\s*(\w+)()", code.masked))
+    return _Piece(text, source, lines, frozenset(filter(lambda name: not names_rank(name), map("".join, carriers))))
+
+
+def _gives_rank(line: str) -> bool:
+    is_computed = re.search(
+        r"==|!=| in |get_rank\(\)$|environ|getenv|_(process|index|zero)\b|(= |not )[\w.]*rank$", line
+    )
+    return bool(is_computed) and not line.lstrip().startswith(("if ", "elif ", "#"))
+
+
+@lru_cache(maxsize=4096)
+def _guarded(piece: _Piece, carriers: frozenset[str], has_own_loop: bool) -> frozenset[tuple[str, str]]:
+    """The names that are called on some ranks only, each with what may decide that; and those of wrapped models."""
+    text = piece.text
+    header, _, definition = text.partition("def ")
+    is_decorated = header.lstrip().startswith("@") and (names_rank(header) or any(map(header.__contains__, carriers)))
     found: set[tuple[str, str]] = set()
-    header = text.partition("def ")[0] if extent else ""
-    if RANK_WORDS.search(header) or "def _save(" in text:
-        found.update((RANK, name) for name in _called_in(text.partition("def ")[2].partition("(")[2]))
-    derived: dict[str, set[str]] = {RANK: set(), DATA: set()}
-    for line in filter(RANK_WORDS.search, source.splitlines()) if RANK_WORDS.search(source) else ():
-        if _SHARD.search(line):
+    if is_decorated or definition.startswith("_save("):
+        found.update((RANK, name) for name in _called_in(definition.partition("(")[2]))
+    for wrapping in re.finditer(_WRAPS, text):
+        targets = text[text.rfind("\n", 0, wrapping.start()) + 1 : wrapping.start()]
+        found.update((MODEL, name) for name in re.findall(r"\w+", targets))
+    words = {RANK: bool(piece.lines or carriers), DATA: has_own_loop and not definition.startswith("forward(")}
+    if not any(words.values()):
+        return frozenset(found)
+    derived = {RANK: set(carriers), DATA: set[str]()}
+    for line in piece.lines:
+        if re.search(_SHARE, line):
             found.add((DATA, _ANY))
-        if re.search(r"==|!=| in |get_rank|environ|getenv|_(process|index|zero)\b|rank$", line):
-            derived[RANK].update(_ASSIGNED.findall(line)[:1])
-    for branch in _BRANCH.finditer(text):
-        test = source[branch.start() : branch.end()]
-        for cause, words in ((RANK, RANK_WORDS), (DATA, _DATA_WORDS)):
-            is_tested = words.search(test) or not derived[cause].isdisjoint(re.findall(r"\w+", test))
-            if is_tested and (not test.lstrip().startswith("with") or "_first" in test):
+        if _gives_rank(line):
+            derived[RANK].update(re.findall(_ASSIGNED, line)[:1])
+            if re.search(r"[(,] *[\w.()]+ == 0[,)]", line):  # A test's result is an argument.
+                found.update((RANK, name) for name in _called_in(line))
+    for branch in re.finditer(_BRANCH, text):
+        test = piece.source[branch.start() : branch.end()]
+        if test.lstrip().startswith("with") and "_first" not in test:
+            continue
+        for cause in filter(words.__getitem__, words):
+            read = test if cause == RANK else re.sub(_ALIKE, "", test.replace('"', "'"))
+            is_tested = names_rank(read) if cause == RANK else re.search(_DATA_WORDS, read)
+            if is_tested or not derived[cause].isdisjoint(re.findall(r"\w+", read)):
                 block = _block(text, branch)
-                derived[cause].update(_ASSIGNED.findall(block), _CHANGED.findall(block))
+                derived[cause].update(re.findall(_ASSIGNED, block), re.findall(_CHANGED, block))
                 found.update((cause, name) for name in _skippable(text, branch.start(), block))
     return frozenset(found)
 
@@ -190,9 +272,9 @@ def _block(text: str, branch: re.Match[str]) -> str:
 
 
 def _skippable(text: str, start: int, block: str) -> frozenset[str]:
-    if _EXIT.search(block):
+    if re.search(r"\b(?:_?exit|quit|SystemExit)\( *0? *\)", block):
         return frozenset([_ANY])
-    if not (jumps := _JUMP.findall(block)):
+    if not (jumps := set(re.findall(r"\b(?:return|break|continue)\b", block))):
         return _called_in(block)
-    is_in_loop = jumps != ["return"] or re.search(r"^\s+(?:for|while) ", text[:start], re.MULTILINE)
+    is_in_loop = jumps != {"return"} or re.search(r"(?m)^\s+(?:for|while) ", text[:start])
     return _called_in(text.partition("(")[2] if is_in_loop else text[start:])

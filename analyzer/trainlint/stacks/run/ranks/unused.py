@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainlint.model import RankFault, Reason, Span
 from trainlint.script.values import constant
 from trainlint.stacks.core import keys
-from trainlint.stacks.run.ranks.screening import is_idle
+from trainlint.stacks.run.ranks.screening import is_idle, learns
 from trainlint.stacks.run.ranks.watching import Watcher
 from trainlint.stacks.torch.layers import Layer
 from trainlint.stacks.torch.modules import Module, without_engine
@@ -16,7 +16,10 @@ from trainlint.stacks.torch.step import TRAINED
 
 def faults(ev: Watcher) -> Iterator[RankFault]:
     state, model = ev.state, ev.state[TRAINED]
-    is_wrapped = constant(state[keys.DRIVER]) == "lightning" or [*map(without_engine, ev.engines)] == [model]
+    repeats = any(made.place.loops for made in ev.made if made.operation == "reduction of gradients")
+    is_wrapped = constant(state[keys.DRIVER]) == "lightning" or (
+        repeats and [*map(without_engine, ev.engines)] == [model]
+    )
     is_static = state[keys.DDP_STATIC_GRAPH].truth() is not False
     if not (isinstance(model, Module) and is_wrapped and state.complete) or is_static:
         return
@@ -43,5 +46,5 @@ def faults(ev: Watcher) -> Iterator[RankFault]:
 
 
 def _built(module: Module) -> Span | None:
-    layer = next(part for part in module.modules() if isinstance(part, Layer) and part.parameters())
+    layer = next(part for part in module.modules() if isinstance(part, Layer) and learns(part))
     return layer.site.span if layer.site else None

@@ -47,7 +47,7 @@ from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers.trainer import Trainer
 
 UNSEEN = "a call that is not followed"
-_STARTS = re.compile(r"(accelerate|deepspeed)\.(.*\.)?(Accelerator|PartialState|initialize)$")
+_STARTS = r"(accelerate|deepspeed)\.(.*\.)?(Accelerator|PartialState|initialize)$"
 _SHARES = ("all_reduce", "all_gather", "broadcast", "reduce", "gather", "scatter", UNSEEN)
 
 
@@ -109,10 +109,8 @@ class Watcher(Branching):
         value = super().evaluate(node, frame)
         if isinstance(value, External) or isinstance(constant(value), str):
             self.seen.add(value.name.rpartition(".")[2] if isinstance(value, External) else constant(value))
-        elif self.state[keys.TRAINS] is MISSING and (
-            Step.FORWARD in self.latest.slots or constant(self.state[keys.DRIVER]) == "lightning"
-        ):
-            self._touch(node, value)
+        elif self._is_in_step:
+            self._touch(value)
         if isinstance(node, ast.Call) and node.args and len(self.made) > since and self.made[-1].shares:
             # `loss.data` and `loss.detach()` are the loss itself.
             whole = getattr(getattr(node.args[0], "func", node.args[0]), "value", None)
@@ -120,11 +118,22 @@ class Watcher(Branching):
                 self.locality.shared(super().evaluate(whole, frame))
         return value
 
-    def _touch(self, node: ast.expr, value: Value) -> None:
-        is_listing = isinstance(node, ast.Call) and isinstance(value, Items)
-        for item in self.elements(value).items if is_listing else (value,):
-            parts = item.items if isinstance(item, Items) else options(item)
-            self.touched.update(part for part in parts if isinstance(part, Module | Parameter))
+    @property
+    def _is_in_step(self) -> bool:
+        has_begun = Step.FORWARD in self.latest.slots or constant(self.state[keys.DRIVER]) == "lightning"
+        return has_begun and self.state[keys.TRAINS] is MISSING
+
+    def _touch(self, value: Value, depth: int = 2) -> None:
+        for option in options(value):
+            if isinstance(option, Module | Parameter):
+                self.touched.add(option)
+            elif depth and isinstance(option, Items | List | Dict):
+                for item in (option.view(keys=False) if isinstance(option, Dict) else self.elements(option)).items:
+                    self._touch(item, depth - 1)
+
+    def _use_all(self, *given: Value) -> None:
+        modules = (option for value in given for option in options(value) if isinstance(option, Module))
+        self.touched.update(parameter for module in modules for parameter in module.parameters())
 
     def call(self, callee: Value, call: Call) -> Value:
         self.seen.update(
@@ -136,10 +145,12 @@ class Watcher(Branching):
             package, _, name = callee.name.rpartition(".")
             if "lightning" in package and (wrapper := hooks.singling_out(self, name)):
                 return self.call(wrapper, call)
-            if _STARTS.match(callee.name) or callee.name.endswith("destroy_process_group"):
+            if re.match(_STARTS, callee.name) or callee.name.endswith("destroy_process_group"):
                 self.state.note(keys.PROCESS_GROUP, FALSE if "destroy" in name else TRUE)
             if callee.name == "torch.autograd.grad":
                 self._learner = None
+            if self._is_in_step and (name == "vars" or (name == "getattr" and constant(call.get(1)) is None)):
+                self._use_all(call.get(0))
             self.seen.add(name)
             self._use(External(package), name, call)
         if isinstance(callee, Module):
@@ -170,6 +181,8 @@ class Watcher(Branching):
         found = super().attribute(owner, name, site)
         is_super = isinstance(owner, Super)
         owner = owner.receiver if isinstance(owner, Super) else owner
+        if name in ("_modules", "_parameters", "__dict__", "get_submodule") and self._is_in_step:
+            self._use_all(owner)
         if name.startswith("join"):
             self.seen.add("Join")
         if isinstance(owner, Trainer) and name == "_save" and not site and not is_super:
@@ -198,15 +211,18 @@ class Watcher(Branching):
 
     def outside(self, call: Call, name: str = "", why: str = "") -> Value:
         called = name.rpartition(".")[2] or last_name(getattr(call.site and call.site.node, "func", ast.Pass()))
-        package = name.partition(".")[0]
+        # A method of what an outside call gave belongs to that call's package.
+        package = (name or why.partition("it comes from ")[2]).partition(".")[0]
         is_known = package in sys.stdlib_module_names or package in BYSTANDERS or name.startswith("torch.cuda")
         is_recorded = self.made and self.made[-1].place.site == call.site
-        if called and SYNCS.search(called) and not is_known and not is_recorded:
+        if called and re.search(SYNCS, called) and not is_known and not is_recorded:
             self.record(UNSEEN, called, call.site)
             self._share(call)
         elif package and not is_known and package not in self.process.libraries:
             for branch in self._open:
                 branch.is_opaque = True
+        if self._is_in_step:
+            self._use_all(*call.args, *call.keywords.values())
         return super().outside(call, name, why)
 
 
