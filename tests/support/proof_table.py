@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from support import rank_projects
 from support.projects import edited
 from support.recipes import (
     INPUT_GRADS,
@@ -346,5 +347,8 @@ PROOFS = [
         trainer(OVERRIDE.format(", count")),
         raises="takes 3 positional arguments but 4 were given",
     ),
+    *(Proof("TL601", about, *pair, has_fix=about == "all-reduce") for about, pair in rank_projects.SKIPPED.items()),
+    Proof("TL602", "sums", *rank_projects.CROSSED, raises="the total is 11.0"),
+    Proof("TL605", "spare", *rank_projects.UNUSED),
     Proof("TL405", "empty-group", zero(LORA, stage=2, config={"scheduler": None}), zero(LORA, stage=2)),
 ]

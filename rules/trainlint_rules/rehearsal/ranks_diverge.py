@@ -5,7 +5,8 @@ class RanksDiverge(Rule):
     """In `dry-run`, two ranks make different collectives, or one ends while another makes one.
 
     The real job would hang until its timeout, so this error cannot be ignored or suppressed. It is a warning where
-    the ranks' loaders only differ in length.
+    the ranks' loaders only differ in length. `check` puts the collectives that it foresees through the same comparison
+    (TL601); where both point at one line, only this finding is shown.
 
     ## Remedy
 
@@ -16,3 +17,4 @@ class RanksDiverge(Rule):
     code = "TL902"
     name = "ranks-diverge"
     evidence = "cpu"
+    supersedes = ("TL601", "TL603", "TL604")

@@ -190,7 +190,8 @@ class _Comparison:
         waits = seen.call if seen.call.rank == other else seen.other
         is_ordered = "_first" in made.name and waits
         what = str(seen) if is_ordered else f"rank {rank} calls {made.name}, and rank {other} does not"
-        entry = next((call for call in place.calls if _holds(branch.site, call) and call != branch.site), place.site)
+        under = (call for call in place.calls if _holds(branch.site, call) and call != branch.site)
+        entry = next((call for call in under if "(*" not in text_of(call)), place.site)  # Not a decorator's own call.
         reasons = [
             Reason(f"only rank {rank} gets here", entry.span),
             Reason(f"this keeps rank {other} away", _header(jump.site if jump else branch.test)),
@@ -211,7 +212,7 @@ class _Comparison:
         return RankFault("skipped", what, tuple(reasons), doubts, () if jump else _unguarded(branch, place.site))
 
     def _open_test(self, operation: str, rank: int, guard: Branch) -> Site | None:
-        """An undecided test around a like call of this rank. It may tell the ranks apart in a way that we cannot see."""
+        """An undecided test around a like call of this rank. It may tell the ranks apart unseen."""
         around = next((made.place.arms for made in self.calls[1 - rank] if guard in made.place.arms), {})
         shared = {branch.site for branch in around}
         tests = (branch for made in self.calls[rank] if made.operation == operation for branch in made.place.arms)

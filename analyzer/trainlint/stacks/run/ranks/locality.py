@@ -95,7 +95,8 @@ class Locality:
         node, source = site.node, site.module.source
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Mod):
             # Whoever divides a length by the number of ranks has thought of the remainder.
-            self._is_evened |= bool(re.search(r"world|num_proc|replicas", source(node.right), re.IGNORECASE))
+            is_length = isinstance(node.op, ast.FloorDiv) or re.search(r"len|size|shape|num|total", source(node.left))
+            self._is_evened |= bool(is_length and re.search(r"(?i)world|num_proc|replicas", source(node.right)))
         elif isinstance(node, ast.Subscript) and isinstance(cut := node.slice, ast.Slice):
             if cut.lower and cut.step and names_rank(source(cut.lower)):
                 return (
