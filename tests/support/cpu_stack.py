@@ -34,3 +34,7 @@ def environment(deepspeed=None):
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
+
+
+def with_lightning():
+    return environment() | {"PYTHONPATH": _installed("lightning")}

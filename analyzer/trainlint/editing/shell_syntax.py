@@ -22,7 +22,8 @@ _FURTHER_VALUE = re.compile(rf"""{_GAP}(?!{_NOT_A_VALUE}|"?\$)({_WORD})""", re.D
 _END_OF_FLAG = re.compile(rf"""{_GAP}(?:{_NOT_A_VALUE})|(?:{_GAP})?(?:[\r\n;|&)]|\d?[<>]|["']\s|["']?\Z|\\\Z)""")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _FLAG_BEFORE = re.compile(rf"""(?<![\w-]){_FLAG.pattern}(?:=|{_GAP})["']?\Z""")
-_OVERRIDE = re.compile(rf"(?<!\S)\+{{0,2}}\w[\w.]*=({_WORD})")
+_START_OF_KEY = r"""(?<!\S)(?:--|["']?\+{0,2})(?:\w+\.)*\Z"""
+_OVERRIDE = rf"""(?=["']?\+{{0,2}}\w[\w.]*=){_WORD}"""
 _COMMAND_PART = re.compile(rf"(?P<gap>{_GAP})?(?P<word>(?:{_QUOTED}|`[^`]*`|{_BARE})+)", re.DOTALL)
 _QUOTED_JSON = re.compile(r"""'\{[^']*\}'|"\{(?:[^"\\]|\\.)*\}\"""", re.DOTALL)
 _JSON_KEY = re.compile(r'(\\?)"[\w.-]+\\?"\s*:\s*')
@@ -77,10 +78,12 @@ def remove_key(content: str, start: int, end: int) -> list[Splice]:
             return mappings.remove_key(mappings.JSON, content, opening, start)
         if _YAML_KEY.match(line):
             return yaml_syntax.remove_key(_only_heredoc(content, start), start, end)
-    overrides = _OVERRIDE.finditer(content, line_start(content, start), line_end(content, start))
-    if override := next((one for one in overrides if one.start() <= start < one.start(1)), None):
-        return _remove_words(content, *override.span())
+    key = re.compile(_START_OF_KEY).search(content, max(start - 200, 0), start)
+    if key and key[0].startswith("--"):
+        start = key.start()
     before = _FLAG_BEFORE.search(content, max(start - 200, 0), start)
+    if key and (key[0] or not before) and (override := re.compile(_OVERRIDE).match(content, key.start())):
+        return _remove_words(content, *override.span())
     flag = _FLAG.match(content, start) or (before and _FLAG.match(content, before.start()))
     if not flag:
         raise Refused("no flag is there")

@@ -246,6 +246,7 @@ class Partial(Value):
             bound.more_keywords or call.more_keywords,
             {**bound.keyword_spans, **call.keyword_spans},
             call.written,
+            call.configured,
         )
         return ev.call(self.function, merged)
 

@@ -23,6 +23,8 @@ def may_catch(handled: Set[str], error: str) -> bool:
     """Only the built-in classes' bases are known, and a name such as `ERRORS` may hold any of them."""
     if not hasattr(builtins, error):
         return bool(handled)
+    if any(name.endswith((error, "BaseException")) for name in handled):  # As OmegaConf's `ConfigKeyError`.
+        return True
     return not handled.isdisjoint(lineage(error)) or any(name.isupper() or name.islower() for name in handled)
 
 

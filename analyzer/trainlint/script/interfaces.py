@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from trainlint.script.values import Call, Site, Value
 
 
@@ -16,6 +18,9 @@ class Interfaces:
 
     def calls(self, owner: Value, name: str, call: Call) -> None:
         """With no `name`, the owner itself is called."""
+
+    def configures(self, callee: Value, call: Call, may_be_short: Set[str] = frozenset()) -> None:
+        """A call that a config describes. Some keywords may be only the start of a parameter's name."""
 
     def unpacks(self, site: Site) -> None:
         """An assignment, whose value has been evaluated."""

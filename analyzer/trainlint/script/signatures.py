@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from trainlint.model import Crash, Reason, Span
@@ -55,7 +55,6 @@ class Parameters:
         if complaint:
             given = [Reason("given here", call.keyword_span(keyword))] if keyword else []
             reasons = (*given, Reason(f"{callee} is defined here", defined()))
-            ev.suspect(
-                Crash("call", "TypeError", f"{callee}() {complaint}", reasons, keyword, tuple(self.named)), call.site
-            )
+            crash = Crash("call", "TypeError", f"{callee}() {complaint}", reasons, keyword, tuple(self.named))
+            ev.suspect(replace(crash, span=call.keyword_span(keyword)) if call.configured else crash, call.site)
         return not complaint

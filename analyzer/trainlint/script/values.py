@@ -286,6 +286,8 @@ class Call(Value):
     keyword_spans: dict[str, Span | Site] = field(default_factory=dict)
     written: bool = False
     """The program makes it with just these arguments. A library's model may only sketch them."""
+    configured: bool = False
+    """A config describes it, so its faults are to be mended there."""
 
     @property
     def span(self) -> Span | None:

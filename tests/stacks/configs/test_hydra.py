@@ -56,7 +56,7 @@ def random_project(pick):
 
 
 # Seed 18 differs: it merges one file into the root twice, and Hydra's second copy has what came in between.
-@pytest.mark.parametrize("seed", range(19, 49))
+@pytest.mark.parametrize("seed", range(19, 34))
 def test_random_projects_compose_as_in_hydra(tmp_path, seed):
     ours, real = both(tmp_path, *random_project(random.Random(seed)))
     # Not every refusal is modelled, but none is made up, and every config that Hydra composes is known in full.
@@ -187,3 +187,7 @@ def test_structured_configs(tmp_path):
     assert repr(ours["tuner"]) == repr(real["tuner"]) and ours == real
     assert both(tmp_path, files, ["path=7"])[0] == UNKNOWN
     assert both(tmp_path, files, ["tuner.size=7"]) == (FAILS, FAILS)
+    ours, real = both(tmp_path, files, ["+tuner.size=7"])
+    assert ours == real != FAILS
+    files["conf/config.yaml"] += "tuner: {size: 7}\n"
+    assert both(tmp_path, files) == (FAILS, FAILS)

@@ -30,6 +30,7 @@ class Schema:
     size: float = 1.0
     twice: str = "x"
 """
+REGISTER = "OmegaConf.register_new_resolver('up', "
 
 
 def run(folder, source, words=()):
@@ -54,6 +55,11 @@ def run(folder, source, words=()):
         "OmegaConf.set_struct(cfg, True); with open_dict(cfg): cfg.block.new = 1; cfg.block.new",
         "cfg.update({'size': {'a': 1}}, flag='${key}'); [cfg.size.a, cfg.flag]",
         "dict(**cfg.block)",
+        "OmegaConf.set_struct(cfg, True); OmegaConf.merge({'new': 1}, cfg, {'new': 2}).new",
+        "OmegaConf.set_struct(cfg, True); OmegaConf.merge(cfg, Schema).twice",
+        "typed = OmegaConf.structured(Schema); OmegaConf.set_struct(typed, False); OmegaConf.merge(typed, cfg).flag",
+        f"{REGISTER}lambda a, b=1: (a + b - 1) // b, replace=True); cfg.a = '${{up:${{size}},2}}'; cfg.a",
+        f"{REGISTER}len, replace=True); cfg.a = 'n${{up:${{names}}}}'; cfg.a",
         "plain(OmegaConf.create('a: {b: 1}'))",
         "OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Schema), {'size': 2})).size",
     ],
@@ -71,7 +77,13 @@ def test_the_command_line(tmp_path):
 
 @pytest.mark.parametrize(
     "source",
-    ["cfg.late", "cfg['broken']", "cfg.absent", "plain(cfg)", "OmegaConf.set_struct(cfg, True); cfg.block.new = 1; 0"],
+    [
+        *("cfg.late", "cfg['broken']", "cfg.absent", "plain(cfg)", "OmegaConf.merge(Schema, cfg)"),
+        "OmegaConf.set_struct(cfg, True); cfg.block.new = 1; 0",
+        "OmegaConf.set_struct(cfg, True); OmegaConf.merge(cfg, {'block': {'new': 1}})",
+        "OmegaConf.set_struct(cfg, True); OmegaConf.merge(cfg.block, {'new': 1})",
+        "OmegaConf.structured(Schema).new = 1; 0",
+    ],
 )
 def test_what_it_refuses(tmp_path, source):
     assert run(tmp_path, source) == (FAILS, FAILS)

@@ -78,6 +78,7 @@ class Composition:
         for package, content in self.defaults.layers(primary, span):
             for key in reversed(package.split(".") if package else ()):
                 content = Dict([(key, self._opened(content) if isinstance(content, Unknown) else content)])
+            self._check_schemas(nodes.adopted(self.ev, content, None) if sources.stored else NONE)
             nodes.merge(self.config, content)
         if self.defaults.doubt:
             self.config.invalidate(self.ev, self.defaults.doubt)
@@ -93,6 +94,10 @@ class Composition:
             self.defaults.refuse(f"Ambiguous value for argument '{constant(one.word)}'", one.span, advice)
         if self.defaults.refusal or self._unread_word:
             self.config.invalidate(self.ev, self.defaults.doubt)
+
+    def _check_schemas(self, layer: Value) -> None:
+        for one in (one for one in self.config.refusals_of(layer) if one.name != "hydra"):
+            self.defaults.refuse(one.message, one.span, one.advice, one.name, one.candidates)
 
     def _opened(self, content: Unknown) -> Config:
         anything = Config(self.ev)

@@ -151,7 +151,10 @@ class _Signature:
                 taken.append(value := queue.pop(0))
             elif not value:
                 is_off = key not in self.defaults and key.startswith("no")
-                key, value = key[2:] if is_off else key, Const(not is_off, reasons_of(word))
+                key, value = (
+                    key[2:] if is_off else key,
+                    Const(not is_off, reasons_of(word), getattr(word, "literal", None)),
+                )
             if len(key) == 1 and key not in self.defaults and not takes_any:
                 key = next((name for name in self.defaults if name[0] == key), key)
             if key in self.defaults or takes_any:

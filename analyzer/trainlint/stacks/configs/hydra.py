@@ -48,6 +48,7 @@ from trainlint.stacks.configs.nodes import Config, Container
 
 _RUNNING = Hidden("Hydra's own config, in the job that is running")
 _INITIALIZED = Hidden("the folder that `compose` reads, and the `version_base`")
+_BEFORE_1_1 = "Hydra before 1.1 composes the config"
 _SHOWS = ("--help", "-h", "--hydra-help", "--version", "--cfg", "-c", "--info", "-i", "--shell-completion", "-sc")
 _OPTIONS = (
     *(Option((f"--config-{name}", f"-c{name[0]}"), name) for name in ("path", "name", "dir")),
@@ -80,7 +81,7 @@ def _folder(ev: Evaluator, path: Value, start: str) -> str | None:
 def _compose(ev: Evaluator, folders: list[str | None], legacy: bool, name: Value, words: Items, sweeps: bool) -> Value:
     """The config, with Hydra's own under `_RUNNING`. A sweep over a group gives one for each job."""
     if ev.process.versions["hydra-core"].below("1.1") is Truth.YES or not isinstance(name, Const):
-        return Unknown(doubt_of(name, Unknown("Hydra composes the config, in the way of 1.0")), exists=True)
+        return Unknown(doubt_of(name, Unknown(_BEFORE_1_1)), exists=True)
     sources, site = Sources(ev, folders, legacy), ev.site
     given = (one.value for one in map(composition.parse, words.items) if one and one.key == "hydra.searchpath")
     primary = sources.load(str(name.value))[0][-1:] if name.value else []
@@ -130,7 +131,7 @@ def _run(ev: Evaluator, function: Value, call: Call) -> Value:
     parsed = command_line.parse(_OPTIONS, Items(tuple(own)))
     if "shows" in parsed.values:
         ev.exit(NONE, call.site)
-    _refuse_flags(ev, parsed.rest, call)
+    is_refused = _refuses_flag(ev, parsed.rest, call)
     file = function.closure.code.path if isinstance(function, Function) else call.site and call.site.module.path
     path = parsed.values.get("path") or call.get(0, "config_path", Const("." if legacy else None))
     folders = [] if is_none(path) else [_folder(ev, path, os.path.dirname(file or ""))]
@@ -139,6 +140,9 @@ def _run(ev: Evaluator, function: Value, call: Call) -> Value:
     is_open = words.sampled and (ev.process.argv is not None or ev.cautious)
     rest = [*parsed.rest, *([Unknown(parsed.doubt)] if parsed.doubt and not words.sampled else [])]
     name = parsed.values.get("name") or call.get(1, "config_name")
+    if "strict" in call.keywords or str(constant(path)).endswith((".yaml", ".yml")):
+        name = Unknown(_BEFORE_1_1)
+    name = Unknown("Hydra refuses the command") if is_refused else name
     config = _compose(ev, folders, legacy, name, Items(tuple(rest), is_open), "multirun" in parsed.values)
 
     def job(config: Value) -> Value:
@@ -150,13 +154,15 @@ def _run(ev: Evaluator, function: Value, call: Call) -> Value:
     return NONE
 
 
-def _refuse_flags(ev: Evaluator, words: list[Value], call: Call) -> None:
+def _refuses_flag(ev: Evaluator, words: list[Value], call: Call) -> bool:
     for word in filter(command_line.is_flag, words):
         flag, span = command_line.split_assignment(word)[0], command_line.span_of(word)
         if re.fullmatch(r"--[A-Za-z][\w.]*", flag) and not "--config".startswith(flag):
             reasons = (Reason("Hydra reads the command here", call.span),)
             message, advice = f"error: unrecognized arguments: {flag}", f"write `{flag[2:]}=VALUE`"
             ev.suspect(Crash("refusal", "SystemExit", message, reasons, advice=advice, span=span), call.site)
+            return True
+    return False
 
 
 def _enter(ev: Evaluator, config: Config, legacy: bool, job: str, words: list[Value]) -> None:

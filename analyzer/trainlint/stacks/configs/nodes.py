@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TypeAlias
@@ -17,11 +18,12 @@ from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_plain
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.faults import names_in
+from trainlint.script.functions import Function
 from trainlint.script.objects import Class
 from trainlint.script.operators import arithmetic
+from trainlint.script.paths import PathEnded
 from trainlint.script.stdlib.methods import update_dict
 from trainlint.script.values import (
-    FALSE,
     MISSING,
     OPEN,
     SOMETHING,
@@ -41,6 +43,7 @@ from trainlint.script.values import (
     doubt_of,
     each,
     join,
+    may_be_missing,
     options,
     or_else,
     reasons_of,
@@ -49,6 +52,7 @@ from trainlint.stacks.configs import grammar
 
 MAX_DEPTH = 24
 STRUCT = Hidden("whether a config, and all below it, refuses new keys")
+REGISTERED = Hidden("with a name: the project's own resolver")
 _RESOLVER = re.compile(r"([\w.-]+)\s*:(.*)", re.DOTALL)
 _PATH = re.compile(r"(\.*)((?:[-\w/@]+|\[[-\w/@]+\])(?:\.[-\w/@]+|\[[-\w/@]+\])*)")
 _MAPPINGS = ("DictConfig", "Container", "Mapping", "MutableMapping", "object")
@@ -114,10 +118,10 @@ class Config(Dict):
 
     def attribute(self, ev: Evaluator, name: str) -> Value | None:
         if name == "merge_with":
-            return Native(lambda call: merge(self, *call.args, *[UNKNOWN] * call.more_args))
+            return Native(lambda call: merge_checked(self, *call.args, *[UNKNOWN] * call.more_args))
         if name in ("merge_with_cli", "merge_with_dotlist"):
             helper = External(f"omegaconf.OmegaConf.from_{name.rpartition('_')[2]}")
-            return Native(lambda call: merge(self, ev.call(helper, call)))
+            return Native(lambda call: merge_checked(self, ev.call(helper, call)))
         return Native(self._update) if name == "update" and name not in self.slots else None
 
     def _update(self, call: Call) -> None:
@@ -132,16 +136,31 @@ class Config(Dict):
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
         name = constant(key)
         if isinstance(name, str) and value is not MISSING and self.refuses(name) and ev.trusts(self):
-            message, advice = f"Key '{name}' is not in struct", f"add `{name}` to the config, or set it in `open_dict`"
-            reasons = (Reason(f"this has no `{name}`", self.span),) if self.span else ()
-            ev.suspect(Crash("key", "AttributeError", message, reasons, name, names_in(self), advice), None)
+            ev.suspect(self.refusal(name, "ConfigAttributeError"), None)
         super().set_item(ev, key, self._typed(name, adopted(ev, value, self)))
 
     def refuses(self, key: str) -> bool:
         """Whether it certainly lacks the key, and takes no new one."""
         flags = (one[STRUCT] for one in lineage(self) if STRUCT in one.slots)
         is_sure = not self.ev.cautious or not any(one.has_gaps for one in lineage(self))
-        return is_sure and Dict.lookup(self, key) is MISSING and bool(next(flags, FALSE).truth())
+        return is_sure and Dict.lookup(self, key) is MISSING and bool(next(flags, Const(bool(self.schema))).truth())
+
+    def refusal(self, key: str, error: str, span: Span | None = None) -> Crash:
+        message, advice = f"Key '{key}' is not in struct", f"add `{key}` to the config, or set it in `open_dict`"
+        if self.schema:
+            message, advice = f"Key '{key}' not in '{self.schema.name}'", f"give the dataclass a field `{key}`"
+        reasons = (Reason(f"this has no `{key}`", self.span),) if self.span and not self.schema else ()
+        return Crash("key", error, message, reasons, key, names_in(self), advice, span=span)
+
+    def refusals_of(self, source: Value) -> Iterator[Crash]:
+        """What a merge would stop at. A dataclass may bring new keys."""
+        if not isinstance(source, Config) or source.schema or (self.ev.cautious and source.has_gaps):
+            return
+        for key, raw in source.written():
+            if isinstance(key, str) and not may_be_missing(raw) and self.refuses(key):
+                yield self.refusal(key, "ConfigKeyError", source.key_span(key))
+            elif isinstance(inner := self[key], Config):
+                yield from inner.refusals_of(raw)
 
     def put(self, key: object, value: Value, place: Span | Site | None = None) -> None:
         self.ev.write(self, key, self._typed(key, adopted(self.ev, value, self)))
@@ -277,6 +296,17 @@ def merge(config: Config, *others: Value) -> None:
                 ev.for_each(raw, partial(merge_entry, config, key, source.key_spans.get(key)))
 
 
+def merge_checked(config: Config, *others: Value) -> None:
+    """As the program's own merge: the config refuses new keys or takes them, and then has the flag of the other."""
+    for other in others:
+        source = other if isinstance(other, Config) else adopted(config.ev, other, None)
+        if refusal := next(config.refusals_of(source), None):
+            config.ev.suspect(refusal, None)
+        merge(config, source)
+        flag = each(source, lambda one: one[STRUCT] if isinstance(one, Config) else UNKNOWN)
+        config.ev.write(config, STRUCT, or_else(flag, config[STRUCT]))
+
+
 def merge_entry(config: Config, key: object, place: Span | Site | None, new: Value) -> None:
     old = config[key]
     if new is MISSING or (is_mandatory(new) and old is not MISSING):
@@ -405,12 +435,21 @@ def interpolated(container: Container, text: Value) -> Value:
 
 def _body(container: Container, body: Const) -> Value:
     if called := _RESOLVER.fullmatch(body.value):
-        if not (resolver := RESOLVERS.get(called[1])):
+        own = container.ev.process.changes[REGISTERED, called[1]]
+        if not (resolver := RESOLVERS.get(called[1]) if own is MISSING else partial(_by_the_project, own)):
             return Unknown(f"the resolver `{called[1]}` computes it")
         given = (from_plain(grammar.element(one), body.reasons) for one in grammar.split(called[2]))
         return resolver(container, Call([interpolated(container, one) for one in given]))
     path = interpolated(container, body)
     return follow(container, path) if isinstance(path, Const) else Unknown(doubt_of(path))
+
+
+def _by_the_project(function: Value, container: Container, call: Call) -> Value:
+    """A value may be looked at before the program reads it, or without that, so a failure here says nothing."""
+    with container.ev.muted(), suppress(PathEnded):
+        found = container.ev.call(function, call) if isinstance(function, Function | External) else UNKNOWN
+        return each(found, lambda one: one if isinstance(one, Const) else Unknown(doubt_of(one)))
+    return UNKNOWN
 
 
 def follow(container: Container, path: Const) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from trainlint.script.containers import Dict, List
 from trainlint.script.convert import from_node, from_plain
 from trainlint.script.evaluator import Evaluator
 from trainlint.script.expressions import spread_keywords
+from trainlint.script.functions import Function
 from trainlint.script.library import Table
 from trainlint.script.objects import Class, Instance
 from trainlint.script.process import WRITTEN
@@ -28,6 +30,7 @@ from trainlint.script.values import (
     Call,
     Const,
     Either,
+    External,
     Unknown,
     Value,
     constant,
@@ -43,6 +46,8 @@ from trainlint.script.values import (
 from trainlint.sources.documents import parse_document
 from trainlint.stacks.configs import grammar, nodes
 from trainlint.stacks.configs.nodes import STRUCT, Config, ConfigList, Container, Deferred, Unresolved
+
+_PURE = frozenset({"abs", "bool", "float", "int", "len", "max", "min", "round", "str", "sum"})
 
 table: Table[Evaluator] = Table()
 
@@ -81,10 +86,12 @@ def guessed(word: Value) -> Value:
 
 
 def last_key_span(word: Value) -> Span | None:
-    """Of `c` in a word `a.b.c=1` or `--a.b.c`, unless quotes or variables shift it."""
+    """Of `c` in a word `a.b.c=1` or `--a.b.c`, unless a variable shifts it."""
     span, (name, assigned) = command_line.span_of(word), command_line.split_assignment(word)
-    value = command_line.span_of(assigned) if assigned else span and replace(span, column=span.end_column + 1)
-    if not span or not value or (value.line, value.column) != (span.line, span.column + len(name) + 1):
+    value = command_line.span_of(assigned) if assigned else None
+    if isinstance(word, Const) and word.literal:
+        span = word.literal
+    elif not span or not value or (value.line, value.column) != (span.line, span.column + len(name) + 1):
         return span
     end = span.column + len(name)
     return replace(span, column=end - len(name.lstrip("+-").rpartition(".")[2]), end_line=span.line, end_column=end)
@@ -155,7 +162,7 @@ def _create(ev: Evaluator, call: Call, name: str) -> Value:
         if isinstance(given, Const):
             given = Dict(place=call.site) if given.value == "" else guessed(given)
         made = given.copy(ev) if isinstance(given, Config) else structured(ev, given)
-        if isinstance(made, Config):
+        if isinstance(made, Config) and (isinstance(given, Config) or "flags" in call.keywords):
             made.slots[STRUCT] = FALSE
         return made if isinstance(made, Config | ConfigList) else Unknown(doubt_of(made), exists=True)
 
@@ -185,9 +192,10 @@ def _merge(ev: Evaluator, call: Call, name: str) -> Value:
     if isinstance(first, List):
         return SOMETHING
     merged = Config(ev, first.parent if isinstance(first, Config) else None)
-    merged.slots[STRUCT] = FALSE
     others = (one if isinstance(one, Config) else structured(ev, one) for one in call.args)
-    nodes.merge(merged, *others, *[UNKNOWN] * (call.more_args or bool(call.keywords)))
+    with ev.muted():  # The first is only copied.
+        nodes.merge_checked(merged, next(others, UNKNOWN))
+    nodes.merge_checked(merged, *others, *[UNKNOWN] * (call.more_args or bool(call.keywords)))
     return merged
 
 
@@ -271,14 +279,36 @@ class _Opened(Value):
         ev.for_each(join(self.configs, "the config is one of several"), lambda one: one.set_item(ev, key, value))
 
 
-@table.function("omegaconf:open_dict")
+@table.function("omegaconf:open_dict", "omegaconf:flag_override")
 def _open_dict(ev: Evaluator, call: Call, name: str) -> Value:
     return _Opened(call.get(0, "config"))
 
 
-@table.function(r"^omegaconf\..*(to_yaml|is_\w+|set_readonly|read_write|missing_keys|_resolver)$")
+@table.function(r"^omegaconf\..*(to_yaml|is_\w+|set_readonly|read_write|missing_keys|\.(register|has|clear)_resolver)$")
 def _only_reads(ev: Evaluator, call: Call, name: str) -> Value:
     return UNKNOWN
+
+
+@table.function("omegaconf:OmegaConf.register_new_resolver")
+def _register(ev: Evaluator, call: Call, name: str) -> None:
+    resolver = call.get(1, "resolver")
+    ev.write(
+        ev.process.changes,
+        (nodes.REGISTERED, constant(call.get(0, "name"))),
+        resolver if _only_computes(resolver) else UNKNOWN,
+    )
+
+
+def _only_computes(resolver: Value) -> bool:
+    """Whether it changes nothing and reads only its arguments, so that it makes no difference when it is called."""
+    if not isinstance(resolver, Function):
+        return resolver in [External(f"builtins.{name}") for name in _PURE]
+    spec = resolver.nodes() and resolver.node.args
+    if not spec or {"_parent_", "_node_", "_root_"} & resolver.parameters().keys():
+        return False
+    names = {node.id for node in resolver.nodes() if isinstance(node, ast.Name)}
+    own = {node.arg for node in ast.walk(spec) if isinstance(node, ast.arg)}
+    return names <= own | _PURE and not any(isinstance(node, ast.Attribute) for node in resolver.nodes())
 
 
 @table.function("omegaconf:OmegaConf.save")

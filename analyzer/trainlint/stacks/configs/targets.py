@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -59,9 +60,14 @@ def locate(ev: Evaluator, path: Value, site: Site | None) -> Value:
         else:
             import_faults.check_name(ev, found, ast.ImportFrom(module, [], 0), parts[count], at)
         ev.site = outer
-    for name in parts[count or 1 :]:
+    for name in parts[count or 1 : -1]:
         found = forced(ev.attribute(found, name))
-    return found
+    if site and isinstance(found, External) and (span := path.literal) and span.line == span.end_line:
+        is_quoted = span.end_column - span.column == len(path.value) + len('""')
+        outer, end = ev.site, span.end_column - is_quoted
+        ev.interfaces.reads(found, parts[-1], _Written.of(site, replace(span, end_column=end)))
+        ev.site = outer
+    return forced(ev.attribute(found, parts[-1]))
 
 
 class _Written(Site):
@@ -140,8 +146,11 @@ class _Builder:
         args = given.args or list(listed.items if listed.exact else ())
         is_exact = node.fully_known and not any(map(may_be_missing, made.slots.values()))
         call = Call(args, site=self.site, more_args=given.more_args or not listed.exact, written=is_exact)
+        call.configured = True
         spread_keywords(ev, call, made)
         callee, ev.site = locate(ev, present(target), self.site), self.site
+        if is_exact:
+            ev.for_each(callee, lambda one: ev.interfaces.configures(one, call))
         return ev.when(is_partial, lambda: Partial(callee, call), lambda: ev.call(callee, call))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import os
 import re
+from collections.abc import Set
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -100,11 +101,21 @@ class Releases(Interfaces):
             return
         self._callees[call.site.node] = use
         keywords = tuple([keyword for keyword, value in call.keywords.items() if not may_be_missing(value)])
-        verdict = self.surface.ask(questions.bad_call, use, _shape(call.site.node, keywords))
+        self._fit(use, name, call, _shape(call.site.node, keywords))
+
+    def configures(self, callee: Value, call: Call, may_be_short: Set[str] = frozenset()) -> None:
+        if isinstance(callee, _MAY_BE_TABLED) and (use := self._use(callee, "")):
+            keywords = tuple([keyword for keyword, value in call.keywords.items() if not may_be_missing(value)])
+            self._fit(use, "", call, Shape(0, keywords, complete=False), may_be_short)
+
+    def _fit(self, use: Use, name: str, call: Call, shape: Shape, may_be_short: Set[str] = frozenset()) -> None:
+        verdict = self.surface.ask(questions.bad_call, use, shape)
         if not verdict or self._has_argument_table(use, verdict):
             return
         subject = f"{use.bases[0]}.{name}".rstrip(".") if use.bases else use.name
         for misfit in verdict.fault.misfits:
+            if misfit.keyword in may_be_short and any(one.startswith(misfit.keyword) for one in misfit.accepted):
+                continue
             place = call.keyword_span(misfit.keyword)
             message = f"{verdict.fault.function}() {misfit.message}"
             crash = Crash(

@@ -5,12 +5,17 @@ from __future__ import annotations
 import re
 
 from trainlint.script.containers import Dict, List
+from trainlint.script.faults import bound_in
+from trainlint.script.functions import Function
 from trainlint.script.objects import Instance, Record, Slot
 from trainlint.script.paths import PathEnded
 from trainlint.script.stdlib.command_line import literal
+from trainlint.script.stdlib.commands import defaults_of
 from trainlint.script.values import (
     FALSE,
+    MISSING,
     NONE,
+    OPEN,
     SOMETHING,
     UNKNOWN,
     Call,
@@ -18,6 +23,7 @@ from trainlint.script.values import (
     Hidden,
     Items,
     Native,
+    Unknown,
     Value,
     constant,
     each,
@@ -62,6 +68,25 @@ class _Ranked(Modelled):
 
 
 class LightningModule(Module, _Ranked):
+    given = Slot(Call())
+
+    def construct(self, call: Call) -> Value:
+        self.given = call
+        return super().construct(call)
+
+    def call_save_hyperparameters(self, call: Call) -> None:
+        """It reads the constructor's variables, which hold the arguments unless they were assigned to."""
+        init = self.cls.member("__init__") if self.cls else None
+        if not isinstance(init, Function) or self.ev.stack[-1] is not init.definition or self["hparams"] is not MISSING:
+            return self.store({"hparams": SOMETHING})
+        assigned, given = bound_in([init.node]), self.given
+        defaults = list(defaults_of(self.ev, init).items())[1:]
+        values = {name: given.get(at, name, or_else(default, UNKNOWN)) for at, (name, default) in enumerate(defaults)}
+        kept = Dict((name, value) for name, value in values.items() if name not in assigned)
+        kept.attribute_access, kept.slots[OPEN] = True, Unknown("it is not among the constructor's arguments")
+        is_by_name = all(isinstance(constant(one), str) for one in call.args) and not call.more_args
+        return self.store({"hparams": kept if is_by_name else SOMETHING})
+
     def call_manual_backward(self, call: Call) -> Value:
         return backward(self.state, call.get(0, "loss"), call)
 

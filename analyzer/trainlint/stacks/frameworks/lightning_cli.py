@@ -1,6 +1,6 @@
 """`LightningCLI`: from config files and dotted flags to a model, a data module and a trainer.
 
-Read from `cli.py` of Lightning 2.5.5, and compared with jsonargparse in the tests.
+Read from `cli.py` of Lightning 2.5.5, and compared with it in the tests.
 """
 
 from __future__ import annotations
@@ -50,6 +50,7 @@ _PARAMETERS = (
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _SPEC = ("class_path", "init_args", "dict_kwargs")
 _FILES = (".yaml", ".yml", ".json")
+_DECIDING = ("accelerator", "devices", "num_nodes", "plugins", "precision", "strategy")
 _DEFAULTED = "it has the default of its class"
 
 
@@ -73,8 +74,8 @@ class Parser(Modelled):
 class Settings:
     """One subcommand's, as its sources are read in turn."""
 
-    def __init__(self, state: RunState, by_class: Sequence[str]) -> None:
-        self.ev, self.root, self.by_class = state.ev, Config(state.ev), by_class
+    def __init__(self, state: RunState, by_class: Sequence[str], interpolates: bool) -> None:
+        self.ev, self.root, self.by_class, self.interpolates = state.ev, Config(state.ev), by_class, interpolates
 
     def read(self, source: Value, subcommand: str = "") -> None:
         """A file or a mapping. One that is given before the subcommand has a part for each."""
@@ -90,7 +91,9 @@ class Settings:
         if not isinstance(source, Const) or is_none(source):
             return source
         is_text = str(source.value).lstrip().startswith("{")
-        return omegaconf.guessed(source) if is_text else with_exponents(read_settings(self.ev, source, "any-yaml"))
+        content = omegaconf.guessed(source) if is_text else with_exponents(read_settings(self.ev, source, "any-yaml"))
+        with self.ev.muted():  # A file's interpolations see that file alone.
+            return _plain(self.ev, nodes.adopted(self.ev, content, None), self.interpolates)
 
     def set(self, keys: Sequence[str], value: Value, place: Span | Site | None = None) -> None:
         owner = self.root
@@ -106,11 +109,13 @@ class Settings:
         if is_group and str(constant(value)).endswith(_FILES):
             is_there = self.ev.process.workspace.is_file(absolute(self.ev, value) or "")
             value = self._content(value) if is_there else Unknown(f"{constant(value)} was not found")
-        elif is_group and key in self.by_class and isinstance(constant(value), str):
+        elif (_is_spec(old) or (is_group and key in self.by_class)) and isinstance(constant(value), str):
             value = Dict([("class_path", value)])
         if key.endswith("+"):
             return owner.put(key[:-1], Unknown("items are appended to it"))
-        if key == "class_path" and constant(old) != constant(value) and isinstance(kept := owner["init_args"], Config):
+        if key == "class_path" and old is not MISSING and constant(old) != constant(value):
+            kept = _arguments_of(owner, "")
+            self.ev.write(kept, OPEN, Unknown("the defaults of the earlier class may be kept"))
             for name, raw in kept.written():
                 kept.put(name, perhaps(raw, "it is kept only if the new class takes it"))
         if not isinstance(value, Dict) or value.open:
@@ -188,11 +193,11 @@ class Cli(Modelled):
         given = NONE if "args" not in self.given.keywords and isinstance(given, Either) else given
         words = command_line.words(ev) if is_none(given) else Items() if isinstance(given, Dict) else ev.elements(given)
         subcommand, flags, doubt = _split(words, self._option("run", TRUE).truth() is not False)
-        settings = Settings(self.state, [*filter(self._takes_class, ("model", "data")), "optimizer"])
+        options, by_class = self._option("parser_kwargs"), [*filter(self._takes_class, ("model", "data")), "optimizer"]
+        settings = Settings(self.state, by_class, constant(get_or_none(options, "parser_mode")) == "omegaconf")
         settings.read(Dict([("trainer", self._trainer_defaults())]))
         for source in ev.elements(parser.defaults).items:
             settings.read(source)
-        options = self._option("parser_kwargs")
         for level, part in ((options, subcommand), (get_or_none(options, subcommand), "")):
             files = get_or_none(level, "default_config_files")
             for file in ev.elements(files).items or (UNKNOWN,) * (files.truth() is not False):
@@ -314,12 +319,15 @@ class _Builder:
         init = cls.member("__init__") if isinstance(cls, Class) else cls
         spec = init.node.args if isinstance(init, Function) and init.nodes() else None
         types = {one.arg: one.annotation for one in (*spec.args, *spec.kwonlyargs)} if spec else {}
-        call = Call(site=self.site, more_keywords=True)
+        call = Call(site=self.site, more_keywords=True, configured=True)
+        known = () if spec and spec.kwarg else types if spec else _DECIDING
+        flags = set()
         if isinstance(settings, Config) and not (self.ev.cautious and settings.has_gaps):
             call.more_keywords, call.written = _is_doubted(settings), not settings.has_gaps
             for key, value in settings.entries():
-                # A flag may be cut short.
-                name = min((name for name in types if name.startswith(str(key))), key=len, default=str(key))
+                name, span = str(key), settings.key_span(key)
+                if not span or not span.path.endswith(_FILES):  # A flag may be cut short.
+                    flags.add(name := min((one for one in known if one.startswith(name)), key=len, default=name))
                 call.keywords[name] = self.ev.for_each(value, partial(self._argument, types.get(name)))
                 call.keyword_spans.update({name: settings.key_spans[key]} if key in settings.key_spans else {})
         parameters = list(init.parameters().items()) if isinstance(init, Function) else []
@@ -328,6 +336,8 @@ class _Builder:
             if not default and (not annotation or "None" in nodes.names_of_types(annotation)):
                 call.keywords.setdefault(name, UNKNOWN)  # The parser does not require it.
         self.ev.site = self.site
+        if call.written and not call.more_keywords:
+            self.ev.interfaces.configures(cls, call, flags)
         return self.ev.call(cls, call) if is_called else Partial(cls, call)
 
     def _argument(self, annotation: ast.expr | None, value: Value) -> Value:
@@ -340,9 +350,11 @@ class _Builder:
         return _plain(self.ev, nodes.as_type(value, names))
 
 
-def _plain(ev: Evaluator, value: Value) -> Value:
+def _plain(ev: Evaluator, value: Value, interpolates: bool = False) -> Value:
     def entry(container: nodes.Container, key: object, raw: Value) -> Value:
-        return _plain(ev, or_else(nodes.select(container, str(key)), UNKNOWN) if isinstance(raw, Unknown) else raw)
+        if isinstance(raw, nodes.Deferred):
+            raw = or_else(nodes.select(container, str(key)), UNKNOWN) if interpolates else Unknown(raw.why)
+        return _plain(ev, raw, interpolates)
 
     ev.steps_left -= 1
     made = omegaconf.converted(value, entry) if ev.steps_left > 0 else UNKNOWN

@@ -20,6 +20,7 @@ BYSTANDERS = frozenset(
     | {"torchinfo", "torchsummary", "torchmetrics", "thop", "ptflops", "torchvision", "torchaudio", "safetensors"}
     | {"huggingface_hub", "modelscope", "tokenizers", "tiktoken", "sentencepiece", "omegaconf", "dotenv", "packaging"}
     | {"psutil", "requests", "termcolor", "jsonlines", "typing_extensions", "pydantic", "pytest"}
+    | {"fsspec", "rootutils", "pyrootutils"}
     | {"gradio", "streamlit", "fastapi", "flask", "uvicorn", "openai", "vllm", "triton"}
 )
 _UNSEEN_TRAINING = keys.Key[Span]("the first call of `train` or `fit` on an object that is not known")
