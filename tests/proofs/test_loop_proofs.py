@@ -101,7 +101,6 @@ EDITS = {
     "no-scale": ("TL705", CLASSIFIER, "scaler.scale(loss)", "loss", "but _scale is None"),
     "clipped": ("TL706", CLASSIFIER, "        scaler.unscale_(optimizer)\n", "", ""),
     "never-stepped": ("TL707", CLASSIFIER, "        scheduler.step()\n", "", ""),
-    "by-epoch": ("TL707", CLASSIFIER, "    scheduler.step()", "scheduler.step()", ""),
     "softmax": ("TL709", CLASSIFIER, "model(x)", "model(x).softmax(1)", ""),
     "logits": ("TL709", CLASSIFIER, "F.cross_entropy(model(x), y)", SOFT_TARGETS, "between 0 and 1"),
     "shifted": ("TL710", LANGUAGE_MODEL, "(input_ids=tokens, labels=tokens).loss.backward", SHIFTED, ""),

@@ -40,7 +40,9 @@ class LossInputMismatch(Rule):
     signatures = (Signature(OUT_OF_RANGE),)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        for lapse, conditions in lapses(run, "softmax-twice", "sigmoid-twice"):
+        twice = sorted(lapses(run, "softmax-twice", "sigmoid-twice"), key=lambda pair: pair[0].is_fatal)
+        # Several losses may read one activation, and that is one line to change.
+        for lapse, conditions in {pair[0].applies.reasons[1].span: pair for pair in twice}.values():
             function = lapse.kind.partition("-")[0]
             outcome = f"stall: it applies a {function} to what are probabilities already"
             advice = f"remove the {function}, and pass the logits"

@@ -10,7 +10,7 @@ class ScheduleOutOfStep(Rule):
     | Fault | Severity |
     |---|---|
     | Never stepped | An error if it warms up from 0, since building it sets the rate to 0. Else a warning |
-    | Sized in batches, stepped once an epoch | An error if the run ends within the warm-up. Else a warning |
+    | Sized in batches, stepped once an epoch | A warning: the rate hardly moves, and may never leave its warm-up |
     | Sized in epochs, stepped after every batch | A warning: a cosine then swings between its peak and 0 |
 
     ## Example
@@ -45,8 +45,7 @@ class ScheduleOutOfStep(Rule):
             if lapse.kind == "no-schedule":
                 outcome = f"stay at {'0' if lapse.is_fatal else 'its first value'}: the scheduler is never stepped"
             elif lapse.kind == "slow-schedule":
-                effect = "never leave its warm-up" if lapse.is_fatal else "hardly follow its schedule"
-                outcome = f"{effect}: that is sized in batches, and not stepped for each"
+                outcome = "hardly follow its schedule: that is sized in batches, and not stepped for each"
             else:
                 outcome = "run through its whole schedule in a few batches"
             unit = "epoch" if lapse.kind == "fast-schedule" else "optimizer step"

@@ -40,6 +40,7 @@ from trainlint.stacks.torch.distributed import Engine, is_distributed, is_first,
 from trainlint.stacks.torch.dtypes import AUTOCAST, HALF, DType, named
 from trainlint.stacks.torch.fsdp import Flattened
 from trainlint.stacks.torch.functions import Setting
+from trainlint.stacks.torch.gradients import CLIPPED
 from trainlint.stacks.torch.modules import Module, without_engine
 from trainlint.stacks.torch.optim import Optimizer, Scaler, note_optimizer, save_by_config, save_raw
 from trainlint.stacks.torch.step import backward, describe
@@ -358,7 +359,11 @@ class Accelerator(State):
         did(self.ev, "unscale")
         return UNKNOWN
 
-    call_clip_grad_norm_ = call_clip_grad_value_ = call_unscale_gradients
+    def call_clip_grad_norm_(self, call: Call) -> Value:
+        self.state.note(CLIPPED, TRUE)
+        return self.call_unscale_gradients(call)
+
+    call_clip_grad_value_ = call_clip_grad_norm_
 
     def call_accumulate(self, call: Call) -> Value:
         self.state.note(keys.feature("accumulate"), self.state.here(True, "gradients are accumulated", call.span))

@@ -17,6 +17,7 @@ from trainlint.script.values import (
     NONE,
     OPEN,
     SOMETHING,
+    TRUE,
     UNKNOWN,
     Call,
     Const,
@@ -37,9 +38,11 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.deepspeed import zero
 from trainlint.stacks.deepspeed.engine import start_engine
 from trainlint.stacks.frameworks import framework, releases
+from trainlint.stacks.torch.acts import MANAGED, did
 from trainlint.stacks.torch.distributed import Engine, is_first, rank, use_ddp
 from trainlint.stacks.torch.dtypes import AUTOCAST, COMPUTE, HALF, NEW_PARAMETERS, DType
 from trainlint.stacks.torch.functions import Setting
+from trainlint.stacks.torch.gradients import CLIPPED
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.torch.optim import note_optimizer
 from trainlint.stacks.torch.step import backward, describe, optimize
@@ -247,6 +250,7 @@ class LightningTrainer(Driver):
             loss = self.ev.call_method(model, "training_step", Call([SOMETHING, Const(0)]))
         except PathEnded:
             loss = UNKNOWN
+        self.state.note(MANAGED, TRUE)
         backward(self.state, loss["loss"] if isinstance(loss, Dict) else loss, Call(site=call.site))
         optimize(self.state)
 
@@ -281,7 +285,14 @@ class Fabric(Driver):
         return call.args[0] if len(call.args) == 1 else Items(tuple(call.args), call.more_args)
 
     def call_backward(self, call: Call) -> Value:
-        return backward(self.state, call.get(0, "tensor"), call)
+        # Under DeepSpeed the optimizer's step is the engine's, which also clears the gradients.
+        self.state.note(MANAGED, test(self.state[keys.SHARDING], lambda kind: kind.startswith("zero")))
+        return backward(self.state, call.get(0, "tensor"), call, self.state.get(keys.GRAD_SCALER))
+
+    def call_clip_gradients(self, call: Call) -> Value:
+        self.state.note(CLIPPED, TRUE)
+        did(self.ev, "unscale")
+        return UNKNOWN
 
 
 def _build_strategy(state: RunState, name: str, chosen: Value, options: dict[str, Value]) -> Record:

@@ -27,6 +27,8 @@ _BY_METHOD: dict[str, tuple[Verb, ...]] = {
 }
 _BY_HAND: tuple[Verb, ...] = ("backward", "step", "zero_grad", "unscale", "divide", "average")
 """What a script can do once it has the gradients themselves."""
+_RUNS_BACKWARD = ("torch.autograd.", "torch.distributed.")
+_AT_RANDOM = ("normal", "uniform", "orthogonal")
 _YIELDS = (ast.Yield, ast.YieldFrom)
 _HARMLESS = frozenset({"state_dict", "load_state_dict", "get_last_lr", "get_lr", "get_scale", "is_enabled"})
 
@@ -39,6 +41,8 @@ class Watchful(Cautious):
             super().other_turns(since, turn)
 
     def call(self, callee: Value, call: Call) -> Value:
+        if callee == External("torch.autograd.grad"):
+            self._may_do("step")
         if not isinstance(callee, Function) or not any(isinstance(one, _YIELDS) for one in callee.nodes()):
             return super().call(callee, call)
         # A generator is evaluated ahead of the loop that it feeds, so its acts are out of place.
@@ -65,7 +69,7 @@ class Watchful(Cautious):
         result = super()._call_method(receiver, name, call)
         if len(self.trace.slots) == events and not (name == "update" and call.args):
             self._may_do(*_BY_METHOD.get(name, ()))
-        if isinstance(receiver, Module | Parameter) and name.startswith(("load", "copy_")):
+        if isinstance(receiver, Module) and name.startswith("load"):
             did(self, "load", receiver)
         if isinstance(receiver, Subject) and name not in _HARMLESS and not receiver.defined(name):
             receiver.expose()
@@ -102,10 +106,11 @@ class Watchful(Cautious):
                 self._may_do("average")
 
     def outside(self, call: Call, name: str = "", why: str = "") -> Value:
-        if name.startswith("torch.nn.init."):
+        if name.startswith("torch.nn.init.") and any(word in name for word in _AT_RANDOM):
             return call.get(0, "tensor")
         result = super().outside(call, name, why)
-        self._hand_over(call)
+        if not name.startswith("torch.") or name.startswith(_RUNS_BACKWARD):
+            self._hand_over(call)
         return result
 
     def not_followed(self, call: Call, why: str) -> Value:

@@ -306,7 +306,7 @@ def _rotate(state: RunState, call: Call, name: str) -> Value:
     )
 
 
-@library.function(r"^torch\.(nn\.functional\.)?(?!save$|load$|is_|set_|get_|manual_seed$)[a-z_]+$")
+@library.function(r"^torch\.(nn\.functional\.)?(?!save$|load$|is_|set_|get_|manual_seed$)[a-z_]+(pool[123]d)?$")
 def _operation(state: RunState, call: Call, name: str) -> Value:
     short = name.rpartition(".")[2]
     return judged(state, short, call, apply_function(state, short, call))

@@ -28,6 +28,7 @@ from trainlint.script.values import (
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.keys import Key
+from trainlint.stacks.core.logic import doubted
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch import losses
 from trainlint.stacks.torch.acts import LAST_BACKWARD, Did, Need, Subject, did, expect, last_backwards, training_loops
@@ -36,7 +37,8 @@ from trainlint.stacks.torch.tensors import Parameter, Tensor, history_of, origin
 if TYPE_CHECKING:
     from trainlint.stacks.torch.modules import Module
 
-_BUILT = Key("the script has built this optimizer", bool)
+_BUILT = Key("the script has built this optimizer. It is in doubt where none of its weights is known", bool)
+CLIPPED = Key("the script clips the gradients", bool)
 _SCALED = Key("the latest backward pass left scaled gradients", bool)
 _LEAF = Key[object]("where the latest loss was made without a graph")
 _NOTHING: frozenset[Obj] = frozenset()
@@ -58,9 +60,10 @@ class Holder(Subject):
         before, parameters = constant(self.weights), list(_perhaps_in(self.ev, given))
         is_known = before is not None and parameters and all(isinstance(one, Parameter) for one in parameters)
         self.weights = Const(before.union(parameters)) if is_known else UNKNOWN
-        # A model that is not known may compute and clear its own gradients.
-        if self.base.startswith(_PLAIN) and any(isinstance(one, Parameter) for one in parameters):
-            self.state.note(_BUILT.of(self), TRUE)
+        if self.base.startswith(_PLAIN):
+            is_seen = any(isinstance(one, Parameter) for one in parameters)
+            unseen = doubted(TRUE, "what the model, which is not followed, does to its own gradients")
+            self.state.note(_BUILT.of(self), TRUE if is_seen else self.state.get(_BUILT.of(self), unseen))
 
 
 def _perhaps_in(ev: Evaluator, given: Value, depth: int = 3) -> Iterator[Value]:
@@ -103,12 +106,21 @@ def backward(state: RunState, loss: Value, call: Call, called: list[Module], sca
         return
     learning = frozenset(weight for module in called for weight in module.parameters() if weight.grad.truth())
     for optimizer in optimizers:
-        if learning and (not weights_of(optimizer) or weights_of(optimizer) & learning):
-            built = Reason("this optimizer never steps", optimizer.span)
-            expect(state, Need("no-step", TRUE, (here, built), ("step",), optimizer, [optimizer]), call)
+        if not weights_of(optimizer) or weights_of(optimizer) & learning:
+            reasons = (here, Reason("this optimizer never steps", optimizer.span))
+            expect(state, Need("no-step", _seen(optimizer), reasons, ("step",), optimizer, [optimizer]), call)
     if all(map(weights_of, optimizers)):
         for need in _left_out(optimizers, learning, history_of(loss)):
             expect(state, need, call)
+
+
+def _seen(optimizer: Holder) -> Value:
+    return present(optimizer.state[_BUILT.of(optimizer)])
+
+
+def _is_sgd(state: RunState) -> bool:
+    """Its step grows with the gradient. Adam and its kin divide by the gradient's own size."""
+    return {optimizer.class_name for optimizer in state.subjects(_BUILT)} == {"SGD"}
 
 
 def _left_out(optimizers: list[Holder], learning: frozenset[Parameter], graph: frozenset[object]) -> Iterator[Need]:
@@ -134,9 +146,14 @@ def step(optimizer: Holder, call: Call) -> None:
     here = Reason("the optimizer steps here", call.span)
     if state[_BUILT.of(optimizer)] is not MISSING and state.ev.loops:
         holders = [optimizer, *weights_of(optimizer)]
-        _expect_gradient(optimizer, Need("no-backward", TRUE, (here,), ("backward",), optimizer, holders), call)
+        if _seen(optimizer).truth() or last_backwards(state):
+            need = Need("no-backward", _seen(optimizer), (here,), ("backward",), optimizer, holders)
+            _expect_gradient(optimizer, need, call)
         if loops := training_loops(state, optimizer.loops):
-            expect(state, Need("no-zero-grad", TRUE, (here,), ("zero_grad",), optimizer, holders, loops), call)
+            # Clipping and unscaling shrink what is left over, so that it acts like momentum.
+            piles_up = state[CLIPPED] is MISSING and state.get(_SCALED).truth() is False
+            need = Need("no-zero-grad", _seen(optimizer), (here,), ("zero_grad",), optimizer, holders, loops)
+            expect(state, need._replace(is_fatal=piles_up and _is_sgd(state)), call)
     if training_loops(state):
         if constant(state[keys.DRIVER]) == "torch":  # An optimizer that accelerate has prepared unscales.
             expect_unscaled(state, "scaled-step", here, call)
@@ -161,9 +178,9 @@ def expect_unscaled(state: RunState, kind: LapseKind, here: Reason, call: Call) 
     if state.get(_SCALED).truth() is not False and (backwards := last_backwards(state)):
         times = (min(act.time for act in backwards), now())
         scalers = [act.subject for act in state.trace.of(Did) if act.verb == "scale" and act.subject]
-        need = Need(kind, state.get(_SCALED), (here,), ("unscale",), None, scalers, times=times)
-        kinds = {optimizer.class_name for optimizer in state.subjects(_BUILT)}
-        expect(state, need._replace(is_fatal=kinds == {"SGD"}), call)
+        holders = [*scalers, *state.subjects(_BUILT)]
+        need = Need(kind, state.get(_SCALED), (here,), ("unscale",), None, holders, times=times)
+        expect(state, need._replace(is_fatal=_is_sgd(state)), call)
 
 
 def is_stepped(model: Module) -> bool:

@@ -102,7 +102,8 @@ class Layer(Module):
         if output.grad.truth() is not False:
             output.depend_on(frozenset(self.parameters()))
             if isinstance(weight := self["weight"], Parameter) and weight.span:
-                self.ev.write(weight, OUTPUT, output)
+                uses = (one for one in (output, weight[OUTPUT]) if isinstance(one, Tensor))
+                self.ev.write(weight, OUTPUT, min(uses, key=lambda one: len(one.history)))
         return output
 
     def fallback(self, name: str) -> Value:

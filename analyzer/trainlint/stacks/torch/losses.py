@@ -13,7 +13,7 @@ from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.acts import SPENT, Need, certainty, expect, last_backwards
 from trainlint.stacks.torch.tensors import Origin, Tensor, history_of, origin_of
 
-OUTPUT = Hidden("what the layer of this weight last gave")
+OUTPUT = Hidden("of all that the layer of this weight has given, what depends on the least")
 FUNCTIONS = {
     "Linear": "linear",
     "Softmax": "softmax",

@@ -36,7 +36,7 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.acts import Need, Subject, did, expect, training_loops
 from trainlint.stacks.torch.functions import Setting
-from trainlint.stacks.torch.gradients import Holder, clear, expect_unscaled, step
+from trainlint.stacks.torch.gradients import CLIPPED, Holder, clear, expect_unscaled, step
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
 from trainlint.stacks.torch.step import TRAINED, Optimizes, backward, optimize
 from trainlint.stacks.torch.tensors import Tensor
@@ -193,6 +193,7 @@ def _scaler(state: RunState, name: str) -> Scaler:
 
 @library.function("torch:clip_grad_norm_", "torch:clip_grad_norm", "torch:clip_grad_value_")
 def _clip(state: RunState, call: Call, name: str) -> Value:
+    state.note(CLIPPED, TRUE)
     limit = constant(call.get(1, "clip_value" if "value" in name else "max_norm"))
     # A limit may be meant for scaled gradients, or be infinite to measure their norm.
     if (isinstance(limit, int | float) and limit <= USUAL_CLIP_LIMIT) or state.ev.cautious:

@@ -79,7 +79,7 @@ class Scheduler(Subject):
         need = Need("no-schedule", TRUE, reasons, ("schedule",), optimizer, [self, optimizer])
         expect(self.state, need._replace(is_fatal=bool(self.starts_at_zero.truth())), call)
         if by_batch or (loops and self.ev.cautious):
-            expect(self.state, need._replace(kind="slow-schedule", loops=loops, is_fatal=stays_cold), call)
+            expect(self.state, need._replace(kind="slow-schedule", loops=loops, is_fatal=False), call)
 
     def call_step(self, call: Call) -> None:
         optimizer, loops = self["optimizer"], through_loader(self.ev.loops)

@@ -33,7 +33,7 @@ from trainlint.stacks.core.keys import Key
 from trainlint.stacks.core.logic import all_of, any_of, by_default, doubted, negation, test
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.torch import checkpoint, gradients, losses, samplers
-from trainlint.stacks.torch.acts import MANAGED, did
+from trainlint.stacks.torch.acts import did
 from trainlint.stacks.torch.checkpoint import Block
 from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
@@ -78,8 +78,6 @@ def backward(state: RunState, loss: Value, call: Call, scaled: Value = FALSE, di
     state.ev.site = call.site or state.ev.site
     state.ev.step(Step.BACKWARD)
     called = list(state.subjects(CALLED))
-    if constant(state[keys.DRIVER]) == "lightning":
-        state.note(MANAGED, TRUE)
     gradients.backward(state, loss, call, called, scaled)
     losses.backward(state, loss, call, divisor)
     samplers.backward(state, call, called)

@@ -38,7 +38,7 @@ from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import any_of, citing, doubted, pick, truthy
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch import shards
-from trainlint.stacks.torch.acts import SPENT, note_total
+from trainlint.stacks.torch.acts import SPENT, did, note_total
 from trainlint.stacks.torch.dtypes import (
     AUTOCAST,
     BLOCK,
@@ -218,6 +218,7 @@ class Tensor(Obj):
         """An operation in place makes the tensor depend on its sources."""
         if origin_of(self).kind != "[1:]":  # Labels that are masked stay where they are.
             self.state.ev.write(self, _ORIGIN, MISSING)
+        self._note_change()
         if not self.state.ev.contexts[NO_GRAD].truth() and not isinstance(self, Parameter):
             self.depend_on(history_of(Items(sources)))
             self.state.ev.write(self, "requires_grad", any_of((self.grad, *map(grad_of, sources))))
@@ -247,7 +248,12 @@ class Tensor(Obj):
         return self._combined(operator, other, dtype)
 
     def operate_in_place(self, ev: Evaluator, operator: str, other: Value) -> Value:
+        self._note_change()
         return self._combined(operator, other, self.dtype)
+
+    def _note_change(self) -> None:
+        if self.state.ev.cautious and isinstance(self, Parameter):
+            did(self.state.ev, "load", self)
 
     def _combined(self, operator: str, other: Value, dtype: Value) -> Tensor:
         result = result_of(self.state, dtype, [self, other])
