@@ -38,7 +38,7 @@ def test_the_broken_project_fails_with_the_rules_signature(proof, tmp_path):
         assert outcome.errors, outcome.log
     if proof.raises:
         assert proof.raises in outcome.log, outcome.log
-    else:
+    elif RULES[proof.code].signatures or not proof.silent:
         assert shows(RULES[proof.code], outcome.log), outcome.log
     look_alikes = {"TL102", "TL104", "TL109"} - {proof.code}
     assert not [code for code in look_alikes if shows(RULES[code], outcome.log)]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from support import rank_projects
 from support.projects import edited
 from support.recipes import (
+    FSDP_START,
+    FULLY_SHARD,
     INPUT_GRADS,
     LORA,
     NON_REENTRANT,
@@ -13,6 +15,7 @@ from support.recipes import (
     REENTRANT,
     TORCHRUN,
     ddp,
+    ending_in,
     engine,
     flattened,
     fsdp,
@@ -151,6 +154,28 @@ TEACHERS_ENGINE = """\
 import deepspeed
 
 deepspeed.initialize(model=teacher, config={"train_batch_size": 2, "zero_optimization": {"stage": 3}})"""
+GENERATE = "trainer.model.generate(torch.tensor([[1, 2]]), max_new_tokens=2)"
+SUMMONED = f"with trainer.model.summon_full_params(trainer.model, recurse=False):\n    {GENERATE}"
+SAVE_AND_LOAD = """\
+if torch.distributed.get_rank() == 0:
+    torch.save(weights, "final.pt")
+    Net().load_state_dict(torch.load("final.pt", weights_only=False))"""
+SAVE_AND_COUNT = """\
+if torch.distributed.get_rank() == 0:
+    torch.save(weights, "final.pt")
+    stem = torch.load("final.pt", weights_only=False)["stem.weight"]
+    assert (count := getattr(stem, "_local_tensor", stem).numel()) == 64, f"{count} of 64"
+"""
+FULL_TENSORS = "weights = {name: weight.full_tensor() for name, weight in model.state_dict().items()}"
+SAVE_SECOND = """\
+import deepspeed
+from safetensors.torch import load_file
+
+second = AutoModelForCausalLM.from_pretrained("base")
+{}:
+    second.save_pretrained(folder := f"second-{{args.process_index}}")
+assert load_file(f"{{folder}}/model.safetensors")["lm_head.weight"].numel(), "the saved head is empty"
+"""
 ACCELERATE_YAML = """\
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
@@ -316,9 +341,33 @@ PROOFS = [
     ),
     Proof("TL312", "fsdp2-forward", sharded(step=PLAIN_STEP.replace("model(x)", "model.forward(x)")), sharded()),
     Proof("TL312", "teacher", zero(TEACHER.format("")), zero(TEACHER.format(TEACHERS_ENGINE))),
+    Proof("TL312", "trainer-generate", fsdp(after=GENERATE), fsdp(after=SUMMONED)),
+    Proof("TL313", "fsdp2", sharded("model.head.bfloat16()"), sharded()),
     Proof("TL313", "dtypes", flattened("model.head.bfloat16()", options=ORIGINALS), flattened(options=ORIGINALS)),
     Proof("TL313", "frozen", flattened(FROZEN_STEM), flattened(FROZEN_STEM, options=ORIGINALS), has_fix=True),
     Proof("TL313", "trainer", fsdp(FROZEN_EMBEDDING), fsdp(FROZEN_EMBEDDING, config={"use_orig_params": True})),
+    Proof("TL314", "fsdp2", loop(before=FSDP_START, wrap=FULLY_SHARD, launcher=TORCHRUN), sharded(), silent=True),
+    Proof("TL314", "fsdp1", flattened(is_late=True), flattened(is_late=True, options=ORIGINALS), silent=True),
+    Proof(
+        "TL316",
+        "fsdp1",
+        ending_in(flattened(), "weights = model.module.state_dict()", SAVE_AND_LOAD),
+        ending_in(flattened(), "weights = model.state_dict()", SAVE_AND_LOAD),
+    ),
+    Proof(
+        "TL316",
+        "fsdp2",
+        ending_in(sharded(), "weights = model.state_dict()", SAVE_AND_COUNT),
+        ending_in(sharded(), FULL_TENSORS, SAVE_AND_COUNT),
+        raises="AssertionError: 32 of 64",
+    ),
+    Proof(
+        "TL316",
+        "no-engine",
+        zero(after=SAVE_SECOND.format("with torch.no_grad()")),
+        zero(after=SAVE_SECOND.format("with deepspeed.zero.GatheredParameters(list(second.parameters()))")),
+        raises="AssertionError: the saved head is empty",
+    ),
     Proof("TL401", "no-launcher", ddp(before=PROCESS_GROUP, launcher="python"), ddp()),
     Proof(
         "TL402",

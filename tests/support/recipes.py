@@ -141,16 +141,21 @@ def ddp(*setup, options="", **slots):
     return loop(*setup, wrap=wrap, **{"before": PROCESS_GROUP, "launcher": TORCHRUN, **slots})
 
 
-def flattened(*setup, options="", **slots):
-    """`loop` under FSDP1, with the middle block as a unit."""
+def flattened(*setup, options="", is_late=False, **slots):
+    """`loop` under FSDP1, with the middle block as a unit. If it `is_late`, the optimizer is built first."""
     policy = "auto_wrap_policy=wrap.ModuleWrapPolicy({Block})"
     wrap = f'model = FullyShardedDataParallel(model, {policy}, device_id=torch.device("cpu"), {options})'
-    return loop(*setup, wrap, **{"before": FSDP_START, "launcher": TORCHRUN, **slots})
+    slots = {"before": FSDP_START, "launcher": TORCHRUN, **slots}
+    return loop(*setup, wrap=wrap, **slots) if is_late else loop(*setup, wrap, **slots)
 
 
 def sharded(*setup, **slots):
     """`loop` under FSDP2."""
     return loop(*setup, FULLY_SHARD, **{"before": FSDP_START, "launcher": TORCHRUN, **slots})
+
+
+def ending_in(project, *lines):
+    return {**project, "train.py": project["train.py"] + "\n".join([*lines, ""])}
 
 
 def engine(*setup, config=None, **slots):

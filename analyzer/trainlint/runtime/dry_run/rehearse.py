@@ -19,6 +19,7 @@ from trainlint.runtime.dry_run.attempt import Attempt, Setup, attempt, span_at
 from trainlint.runtime.dry_run.crash import MOST_ERROR_LENGTH, Crash
 from trainlint.runtime.dry_run.inside.job import Job
 from trainlint.runtime.dry_run.jobs import Unrehearsable, job_of
+from trainlint.runtime.dry_run.shard_faults import shard_faults
 from trainlint.runtime.dry_run.silent_faults import silent_faults
 from trainlint.settings import Settings
 from trainlint.sources.discovery import project_root
@@ -99,7 +100,7 @@ class _Rehearser:
             ending = tried.broke_off or f"the script ended without training{tried.after_printing}"
             return _Verdict(tried, doubt=ending)
         if not tried.failure:
-            found = self._wanted(silent_faults(tried, self._entry), tried)
+            found = self._wanted(self._silent_faults(tried), tried)
             is_noise = tried.told("noise") and tried.shrunk("weights")
             if is_noise and any(finding.code == findings.LOSS[0] for finding in found):
                 return _Verdict(tried, doubt="the model gives NaN before any step, which its random weights may cause")
@@ -116,6 +117,11 @@ class _Rehearser:
             return _Verdict(tried, needs_confirming=True)
         doubt = blame.of_the_shrinking(crash, earlier)
         return _Verdict(tried, () if doubt else found, doubt)
+
+    def _silent_faults(self, tried: Attempt) -> list[Finding]:
+        sharded = shard_faults(tried, self._entry, self._static)
+        explained = findings.WEIGHTS[0] if tried.told("stale-optimizer") else ""
+        return [*sharded, *(one for one in silent_faults(tried, self._entry) if one.code != explained)]
 
     def _wanted(self, found: Sequence[Finding], tried: Attempt) -> list[Finding]:
         """Only the faults of a job that ran to its end can be ignored or suppressed."""

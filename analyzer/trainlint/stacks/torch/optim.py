@@ -26,6 +26,7 @@ from trainlint.script.values import (
     constant,
     each,
     is_none,
+    now,
     options,
     present,
 )
@@ -68,9 +69,13 @@ class _Groups(Unknown):
         return Items((self,), sampled=True)
 
     def set_item(self, ev: Evaluator, key: Value, value: Value) -> None:
-        did(ev, "schedule", self.optimizer) if constant(key) == "lr" else self.expose()
+        did(ev, "schedule", self.optimizer) if constant(key) == "lr" else self.escape(ev)
 
     def attribute(self, ev: Evaluator, name: str) -> None:
+        self.escape(ev)
+
+    def escape(self, ev: Evaluator) -> None:
+        self.optimizer.escape(ev)
         self.expose()
 
     def expose(self) -> None:
@@ -80,9 +85,13 @@ class _Groups(Unknown):
 class Optimizer(Holder):
     kind = Slot[Value](UNKNOWN)
     fused = Slot[Value](FALSE)
+    given = Slot[Value](NONE)
+    """When it was built and with which parameters, unless the script may have changed its groups since."""
 
     def call___init__(self, call: Call) -> None:
-        self.state.trace.record(Optimizes(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))))
+        weights = tuple(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))
+        self.state.trace.record(Optimizes(weights))
+        self.given = Const((now(), weights))
         self.hold(call.get(0, "params", UNKNOWN))
         if self.base.startswith("torch."):
             check_numbers(self.ev, (call.get(1, "lr"), call.get(None, "eps"), call.get(None, "weight_decay")), call)
@@ -97,6 +106,14 @@ class Optimizer(Holder):
 
     def call_add_param_group(self, call: Call) -> None:
         self.hold(call.get(0, "param_group"))
+        self.escape(self.ev)
+
+    def escape(self, ev: Evaluator) -> None:
+        self.given = NONE
+
+    def invalidate(self, ev: Evaluator, why: str) -> None:
+        self.escape(ev)
+        super().invalidate(ev, why)
 
     def get_param_groups(self) -> Value:
         return _Groups(self)
@@ -106,6 +123,9 @@ class Optimizer(Holder):
         loss = NONE if is_none(closure) else self.ev.call(closure, Call(site=call.site))
         self.ev.site = call.site or self.ev.site
         self.ev.when(self.fused, lambda: self.ev.step(Step.FUSED_UNSCALE))
+        if self.state[shards.LATEST] is not MISSING and "param_groups" not in self.slots:
+            time, weights = constant(self.given) or (0, ())
+            shards.check_optimizer(self.state, weights, Reason("the optimizer is built here", self.span), time)
         step(self, call)
         optimize(self.state)
         return loss

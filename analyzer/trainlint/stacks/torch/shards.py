@@ -28,12 +28,11 @@ from trainlint.script.values import (
     now,
     options,
     or_else,
-    reasons_of,
 )
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.copies import code_has
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, doubted
+from trainlint.stacks.core.logic import all_of, doubted, truthy
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import DEPTH, NO_GRAD
 
@@ -199,11 +198,11 @@ def hand_over(weights: Iterable[Obj], why: str = "code that is not followed may 
                 unit.trust(why)
 
 
-def check_optimizer(state: RunState, optimizer: Obj, weights: Iterable[Value], built: Value) -> None:
+def check_optimizer(state: RunState, weights: Iterable[Value], built: Reason, time: int) -> None:
     """An optimizer that is older than FSDP's own parameters steps tensors that the model no longer has."""
-    for weight in (one for one in weights if isinstance(one, Obj) and one["requires_grad"].truth() is not False):
+    for weight in (one for one in weights if isinstance(one, Obj) and one["requires_grad"].truth()):
         replaced = or_else(weight[REPLACED], FALSE)
-        is_older = any((constant(time) or -1) > optimizer.born for time in options(replaced))
+        is_older = any((constant(when) or -1) > time for when in options(replaced))
         if is_older and isinstance(unit := weight[OWNER], Unit):
-            report(state, "stale-optimizer", unit, replaced, *reasons_of(built), identity=optimizer)
+            report(state, "stale-optimizer", unit, truthy(replaced), built, identity=built)
             return

@@ -31,7 +31,17 @@ _LIBRARIES = (
     "pytorch-lightning",
     "torch",
 )
-_PARTS = ("narrowing", "weights", "loaders", "loops", "trainers", "deepspeed_sizes", "learning", "collectives")
+_PARTS = (
+    "narrowing",
+    "weights",
+    "loaders",
+    "loops",
+    "trainers",
+    "deepspeed_sizes",
+    "learning",
+    "shards",
+    "collectives",
+)
 
 
 def main() -> NoReturn:
