@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from trainlint.model.launch import RANK_VARIABLES
 from trainlint.shell.arithmetic import calculate
 from trainlint.shell.chars import ABSENT, EMPTY, HOLE, UNKNOWN, Chars
+from trainlint.shell.mounts import HOME
 from trainlint.shell.patterns import glob_of, substitute, trim
 from trainlint.shell.programs import count_through, unescape
 from trainlint.sources.shell.lexer import Part, Parts, Token
@@ -100,7 +101,7 @@ class Expander:
             elif part.kind != "text":
                 yield _Stretch(self._computed(part), part.quoted, not part.quoted)
             elif part is parts[0] and not part.quoted and re.match(r"~(/|$)", self.raw(part).text):
-                yield _Stretch(UNKNOWN + self.raw(part).slice(1), True)
+                yield _Stretch((HOME if self.shell.mounts else UNKNOWN) + self.raw(part).slice(1), True)
             else:
                 yield _Stretch(self.raw(part), part.quoted, splits and not part.quoted)
 

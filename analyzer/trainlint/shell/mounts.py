@@ -6,11 +6,13 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from trainlint.shell.chars import Chars
+from trainlint.shell.chars import UNKNOWN, Chars
 
 if TYPE_CHECKING:
     from trainlint.shell.interpreter import Interpreter
 
+HOME = Chars.of("~")
+"""Stands for the home folder there, until a path is translated."""
 _PATH = re.compile(r"(?:[-\w.]+=)?([\w~./][\w./@+-]*)")
 
 
@@ -50,16 +52,19 @@ class Mounts:
             is_path = shell.state.cwd == self._folder[1] and ("/" in name or "." in name)
             path = self.find(os.path.join(self._folder[0], name)) if is_path else None
         if path is None or path == shell.state.path(Chars.of(name)):
-            return field
+            return field.replace("~", UNKNOWN)
         return field.slice(0, match.start(1)) + Chars.of(path).seen_at(field.slice(match.start(1)).place)
 
     def _guess(self, there: str) -> str | None:
         """Nothing says how the script got there, but its path ends like one of the project's."""
         shell, parts = self._shell, there.split("/")
-        for count in range(1, len(parts)) if there.endswith((".py", ".sh")) else ():
+        if not there.endswith((".py", ".sh")):
+            return None
+        for count in range(1, len(parts)):
             if shell.workspace.is_file(path := os.path.join(shell.start, *parts[count:])):
                 self.add("/".join(parts[:count]) or "/", shell.start)
                 shell.doubt = f"{there} is only presumed to be the project's {'/'.join(parts[count:])}"
                 shell.paths_found.append(True)
                 return path
+        shell.paths_found.append(False)
         return None

@@ -59,6 +59,8 @@ class Image:
         self.entrypoint: list[Chars] = []
         self.command: list[Chars] = []
         self.holds_project = False
+        self._own_command: list[Chars] = []
+        """An entry point drops the command that its stage inherited."""
         self._folder = "/"
         self._arguments: dict[str, Chars] = {}
         for name, text in _last_stage(source) if source else ():
@@ -76,10 +78,12 @@ class Image:
             case "RUN":
                 self.mounts.enter(self._folder)
                 prepare(self._shell, text)
+            case "FROM":
+                self._own_command = []
             case "CMD":
-                self.command = self._program(text)
+                self.command = self._own_command = self._program(text)
             case "ENTRYPOINT":
-                self.entrypoint = self._program(text)
+                self.entrypoint, self.command = self._program(text), self._own_command
 
     def _define(self, text: Chars, *, is_exported: bool) -> None:
         words = text.find_all(_WORD)
@@ -142,7 +146,7 @@ def _last_stage(source: Source) -> list[tuple[str, Chars]]:
         name, text = match[1].upper(), code.slice(*match.span(2))
         if name == "FROM":
             words = [word for word in text.text.lower().split() if not word.startswith("--")] or [""]
-            stage = stages[words[-1]] = list(stages.get(words[0], first))
+            stage = stages[words[-1]] = [*stages.get(words[0], first), (name, text)]
         elif not match[3]:
             stage.append((name, text.replace(_CONTINUATION, EMPTY).strip()))
     return stage

@@ -45,7 +45,7 @@ _NOT_A_COMMAND_AS_IT_STANDS = re.compile(
 )
 _NOT_TODAYS = re.compile(
     r"\b(?:deprecat|legacy|obsolete|outdated|out.of.date|no longer|previous|former|earlier|used to|originally|archiv"
-    r"|old(?:er)?\b|before\W*$|prior to|until|v\d+\.\d|versions? \d|releases?\b|migrat|upgrad|change ?log"
+    r"|old(?:er)?\b|before(?:\W*$| v?\d)|prior to|until|v\d+\.\d|versions? \d|releases?\b|migrat|upgrad|change ?log"
     r"|what.s new|news\b|updates\b|histor|renamed|removed|troubleshoot|faq|known (?:issue|problem)|\w*error|fail|crash"
     r"|wrong|incorrect|mistake|do(?:es)? ?n[o']t|won't|never|avoid|checkout|branch|commit\b"
     r"|planned|todo|roadmap|upcoming|coming soon|not yet)",
@@ -56,6 +56,7 @@ _ASKS_FOR_EDITS = re.compile(
     r"[^\n]*\.(?:json|ya?ml|py)\b)",
     re.IGNORECASE,
 )
+_ASIDE = re.compile(r"(?<!\S)#.*|\bgit (?:checkout|clone .*--branch)\b")
 _OTHER_SCRIPT = re.compile("[\u0400-\u04ff\u3040-\u9fff\uac00-\ud7af]")
 _LINK = re.compile(r"\]\([^)\n]*\)|https?://\S+|`[^`\n]*(?<!\.json)(?<!\.yaml)(?<!\.yml)(?<!\.py)`")
 
@@ -130,7 +131,7 @@ def _doubt(path: str, section: _Section) -> str:
     if os.path.basename(path).lower() != "readme.md":
         return "it stands in a document other than a README"
     headings = (text for level, text in section.headings.items() if level > 1 or not re.search(r"\d\.\d", text))
-    comments = (comment for _, block in section.blocks for comment in re.findall(r"(?<!\S)#.*", block.text))
+    comments = (comment for _, block in section.blocks for comment in _ASIDE.findall(block.text))
     prose = "\n".join((*headings, _LINK.sub("", "\n".join(section.prose)), *comments))
     if _NOT_TODAYS.search(prose) or _NOT_TODAYS.search(path.lower().rsplit(os.sep, 2)[-2].replace("_", " ")):
         return "the text around it suggests that it is not today's command"

@@ -11,7 +11,7 @@ from trainlint.model import Node
 from trainlint.shell.chars import UNKNOWN, Chars, Source
 from trainlint.shell.flags import number_of
 from trainlint.shell.interpreter import Interpreter
-from trainlint.shell.mounts import Mounts
+from trainlint.shell.mounts import HOME, Mounts
 
 _WORKDIR = "~/sky_workdir"
 _TASK_KEYS = frozenset({"resources", "workdir", "setup", "envs", "num_nodes", "file_mounts"})
@@ -34,7 +34,7 @@ def _follow(task: Node, source: Source, shell: Interpreter) -> None:
                 mounts.add(there if there.startswith(("/", "~")) else f"~/{there}", here)
                 shell.doubt = "" if shell.workspace.is_dir(here) else shell.doubt
     mounts.enter(_WORKDIR)
-    shell.state.set("HOME", Chars.of("~"))
+    shell.state.set("HOME", HOME)
     for name, node in (task.get("envs") or Node({})).entries.items():
         # A variable that is left empty is given with `--env`.
         export(shell, name, scalar(node, source) if node.value != "" else UNKNOWN)

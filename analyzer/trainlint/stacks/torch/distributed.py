@@ -49,7 +49,8 @@ def is_first(state: RunState, is_local: bool = False) -> Const:
 
 def world_size(state: RunState) -> Value:
     count = state.get(SPAWNED, _launched_count(state))
-    if state[SPAWNED] is not MISSING and str(constant(told := state.ev.environment["WORLD_SIZE"])).isdecimal():
+    is_unsettled = state[SPAWNED] is not MISSING and not isinstance(count, Const)
+    if is_unsettled and str(constant(told := state.ev.environment["WORLD_SIZE"])).isdecimal():
         count = convert(told, int)
     return Const(2) if state.ev.process.has_peer and not isinstance(count, Const) else count
 

@@ -22,12 +22,13 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import citing, convert, doubted, test
 from trainlint.stacks.core.state import Modelled, RunState, library
-from trainlint.stacks.torch.distributed import SPAWNED, forget_ranks, rank, world_size
+from trainlint.stacks.torch.distributed import SPAWNED, forget_ranks, is_distributed, rank, world_size
 
 
 def _start(state: RunState, count: Value, call: Call) -> None:
+    is_launched = is_distributed(state).truth() is not False
     state.note(SPAWNED, citing(count, Reason("the script starts its processes here", call.span)))
-    forget_ranks(state, also_known=True)
+    forget_ranks(state, also_known=is_launched)
 
 
 def _start_group(state: RunState, count: Value, call: Call, starter: str) -> None:
