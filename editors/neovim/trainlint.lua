@@ -2,7 +2,7 @@
 --   vim.lsp.enable("trainlint")
 return {
   cmd = { "trainlint", "server" },
-  filetypes = { "python", "yaml", "json", "sh", "bash", "make", "toml", "requirements" },
+  filetypes = { "python", "yaml", "json", "sh", "bash", "make", "dockerfile", "markdown", "toml", "requirements" },
   -- The repository comes first, since a run's files are often spread over its packages.
   root_markers = { "trainlint.toml", ".git", "pyproject.toml", "requirements.txt" },
 }

@@ -23,6 +23,7 @@ def pod(container):
         ("cmd python train.py \\\n  # the rate\n\n  --lr 1", ["--lr", "1"]),
         ('ENTRYPOINT ["python", "train.py"]\nCMD ["--lr", "1"]', ["--lr", "1"]),
         ('ENTRYPOINT ["python", "train.py"]', [None]),
+        ("CMD torchrun --nproc_per_node 2 train.py", [None]),
         ('ENTRYPOINT python train.py --lr 1\nCMD ["--lr", "2"]', ["--lr", "1"]),
         ("CMD python train.py --lr 2\nCMD python train.py --lr 1", ["--lr", "1"]),
         ("ARG RATE=1\nENV LR=${RATE}\nCMD python train.py --lr $LR", ["--lr", "1"]),
@@ -132,3 +133,17 @@ def test_words_keep_their_places_however_the_file_is_saved(tmp_path, name, conte
 @pytest.mark.parametrize("content", [POD + "      command: {{ .Values.command }}\n      args: [", "run: [", "run: 1"])
 def test_yaml_that_is_no_job_gives_nothing(tmp_path, content):
     assert find(tmp_path, content, name="job.yaml") == find(tmp_path, "", name="job.yaml")
+
+
+@pytest.mark.parametrize(
+    ("dockerfiles", "script"),
+    [
+        (["Dockerfile.train"], "train.py"),
+        (["a/Dockerfile"], "a/train.py"),
+        (["Dockerfile.a", "Dockerfile.b"], None),
+    ],
+)
+def test_job_runs_the_only_image_near_it(tmp_path, dockerfiles, script):
+    files = {"a/train.py": "", **dict.fromkeys(dockerfiles, "FROM x\nCOPY train.py /app/main.py\n")}
+    launch = launch_of(tmp_path, pod("command: [torchrun, --nproc_per_node=2, /app/main.py]"), files, "job.yaml")
+    assert (launch.script, launch.processes.value) == (script and str(tmp_path / script), 2)

@@ -68,6 +68,7 @@ def test_launch_brings_its_own_pins(tmp_path, command, version):
     [
         ("python -m verl.trainer.main_ppo trainer.nnodes=2 trainer.n_gpus_per_node=8", "verl", 16),
         ("python -m verl.trainer.main_ppo trainer.nnodes=2", "verl", None),
+        ("python -m fork.main actor_rollout_ref.actor.lr=1 trainer.nnodes=1 trainer.n_gpus_per_node=2", "verl", 2),
         ("torchrun --nproc_per_node 4 -m verl.trainer.fsdp_sft_trainer", "verl", 4),
         ("deepspeed --num_gpus 2 --module openrlhf.cli.train_sft --pretrain m", "OpenRLHF", 2),
         ("python -m openrlhf.cli.train_ppo_ray --actor_num_nodes 1 --actor_num_gpus_per_node 4", "OpenRLHF", 4),

@@ -139,7 +139,7 @@ def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_
             return replace(launch, tool=tool, subcommand=entry[3]) if entry[3] in _SUBCOMMANDS[tool] else None
     if _LLAMAFACTORY_ENTRY.search(target.text or target.suffix):
         return replace(launch, tool="llamafactory", subcommand="train")
-    if trainer := trainer_started_by(target.text or ""):
+    if trainer := trainer_started_by(target.text or "", [word.text or word.prefix for word in launch.arguments]):
         launch = replace(launch, trainer=trainer)
         if is_module:
             _has_module(context, target.text or "")
@@ -161,6 +161,8 @@ def _with_target(launch: Launch, context: Context, words: Sequence[Word], *, is_
         return None
     if not is_written and (obstacle := missing_script(context, target)):
         return replace(launch, obstacles=(*launch.obstacles, obstacle))
+    if context.is_elsewhere and not (is_plain or is_written):
+        return launch
     state = "written by an earlier command" if is_written else "not on disk"
     context.problems.append(Problem(target.span or launch.span, f"the script {target.text} is {state}"))
     return None

@@ -22,6 +22,8 @@ class Context:
     earlier: Earlier
     gpus: Fact[int] | None = None
     """How many a job's file asks for on each node."""
+    is_elsewhere: bool = False
+    """It runs among more files than the project's."""
     problems: list[Problem] = field(default_factory=list)
     paths_found: list[float] = field(default_factory=list)
     """For each relative path: 1 if it is there, a half if only its folder is, else 0."""

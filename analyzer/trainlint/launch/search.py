@@ -40,7 +40,7 @@ def _search(job: Job, path: str, workspace: Workspace, root: str, arguments: Seq
         return shell
 
     readings = []
-    for start in (*folders_up(os.path.dirname(path), root), *job.folders):
+    for start in dict.fromkeys((*job.folders, *folders_up(os.path.dirname(path), root))):
         shell = shell_in(start)
         result, found = read_job(shell, job)
         if not found and start != root and "OLDPWD" not in shell.state.variables:
@@ -86,7 +86,7 @@ def read_job(shell: Interpreter, job: Job) -> tuple[Found, list[float]]:
     for command in shell.commands:
         if strays and command.words[0].span in strays:
             continue
-        context = Context(command, shell.workspace, shell.root, earlier, shell.gpus)
+        context = Context(command, shell.workspace, shell.root, earlier, shell.gpus, job.is_elsewhere)
         siblings = by_command.setdefault(command.span, [])
         if len(siblings) > MAX_LAUNCHES_PER_COMMAND:
             continue

@@ -150,6 +150,8 @@ class Importer:
         changes, key = self.ev.process.changes, (IMPORTED, parts[0])
         if site and not self.ev.handlers and may_be_missing(changes[key]):
             self.ev.write(changes, key, Const(True, (Reason(f"{parts[0]} is imported", site.span),)))
+        elif site and parts[0] in self.ev.process.patchers and changes[key] is MISSING:
+            self.ev.write(changes, key, UNKNOWN)
         return [External(".".join(parts[:count])) for count in range(1, len(parts) + 1)]
 
     def run_import(self, node: ast.Import, scope: Scope) -> None:

@@ -36,6 +36,8 @@ class Process:
     """With no `argv`: the script is meant to be given flags, so its defaults are not known to hold."""
     vendored: Callable[[str, set[str]], str | None] = lambda name, members: None
     """The library class of which a project class with this name and these members is a copy."""
+    patchers: frozenset[str] = frozenset()
+    """Packages that rewrite other libraries, so that even an import which may fail has to be remembered."""
     rank: int = 0
     local_rank: int = 0
     has_peer: bool = False

@@ -47,7 +47,10 @@ class Mounts:
         if not match or shell.in_project(name := match[1]):
             return field
         if name.startswith(("/", "~")):
-            path = self.find(name) or self._guess(name)
+            path = self.find(name)
+            if name.endswith((".py", ".sh")):
+                path = path or self._guess(name)
+                shell.paths_found.append(path is not None)
         else:
             is_path = shell.state.cwd == self._folder[1] and ("/" in name or "." in name)
             path = self.find(os.path.join(self._folder[0], name)) if is_path else None
@@ -58,13 +61,9 @@ class Mounts:
     def _guess(self, there: str) -> str | None:
         """Nothing says how the script got there, but its path ends like one of the project's."""
         shell, parts = self._shell, there.split("/")
-        if not there.endswith((".py", ".sh")):
-            return None
         for count in range(1, len(parts)):
             if shell.workspace.is_file(path := os.path.join(shell.start, *parts[count:])):
                 self.add("/".join(parts[:count]) or "/", shell.start)
                 shell.doubt = f"{there} is only presumed to be the project's {'/'.join(parts[count:])}"
-                shell.paths_found.append(True)
                 return path
-        shell.paths_found.append(False)
         return None

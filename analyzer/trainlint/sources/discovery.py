@@ -108,6 +108,10 @@ def _is_common_ground(folder: str) -> bool:
     return folder in (os.path.dirname(folder), os.path.expanduser("~"), "/tmp", os.environ.get("TMPDIR"))
 
 
+def is_readme(path: str) -> bool:
+    return os.path.basename(path).lower() == "readme.md"
+
+
 def _kind_by_name(name: str) -> str | None:
     if name.startswith("._"):
         return None  # macOS keeps a file's metadata in such a twin.

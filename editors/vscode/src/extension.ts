@@ -5,7 +5,7 @@ import { LanguageClient } from "vscode-languageclient/node";
 
 import { findExecutable } from "./executable";
 
-const LANGUAGES = ["python", "yaml", "json", "jsonc", "shellscript", "makefile", "pip-requirements"];
+const LANGUAGES = ["python", "yaml", "json", "jsonc", "shellscript", "makefile", "dockerfile", "markdown", "pip-requirements"];
 const PATTERNS = ["**/*.{slurm,sbatch}", "**/{trainlint,pyproject}.toml"];
 
 /** The part of the Python extension's API that is used. */

@@ -14,6 +14,7 @@ from trainlint.engine.discovery.scope import File, Scope
 from trainlint.engine.pipeline import CheckedRun, Pipeline
 from trainlint.model import Span, Truth
 from trainlint.settings import DeclaredRun
+from trainlint.sources.discovery import is_readme
 from trainlint.sources.ignores import folders_up
 
 MAX_NEARBY_CONFIGS = 20
@@ -73,6 +74,7 @@ class RunFinder:
         followed = {path for run in scripts for path in run.source.starters}
         jobs = [file for file in files if file.kind not in (*_SCRIPTS, "markdown") and file.path not in followed]
         documents = [file for file in files if file.kind == "markdown"]
+        documents = [file for file in documents if self._wants_examples(file) or is_readme(file.path)]
         commands = {_command(run) for run in scripts}
         runs = [*scripts, *(run for run in self._carried(jobs, set()) if _command(run) not in commands)]
         targets = {target_of(launch) for run in runs if (launch := run.run.launch) and not launch.doubt}
@@ -103,9 +105,12 @@ class RunFinder:
         doubtful = [
             replace(source, inferred=True)
             for file, source, planned in zip(files, sources, self._pipeline.plans(sources), strict=True)
-            if planned.value.has_doubtful and (file.kind != "markdown" or file.named or self._scope.with_examples)
+            if planned.value.has_doubtful and self._wants_examples(file)
         ]
         return self._evaluate([*sources, *doubtful])
+
+    def _wants_examples(self, file: File) -> bool:
+        return file.kind != "markdown" or file.named or self._scope.with_examples
 
     def _through_python(self, sources: Sequence[RunSource]) -> list[RunSource]:
         """Tells each source which of the scripts that it runs with plain Python start a launcher."""

@@ -80,7 +80,9 @@ class Reporter:
                     shown.append(seen)
         shown = without_superseded(shown, shown, rules)
         if self._settings.report_unused_suppressions:
-            shown += map(Sighting, suppressions.unused(analysis.read, rules, self._selection.codes))
+            # A document that no run reads may only be showing how such a comment is written.
+            commented = analysis.read - {path for path in analysis.data if path.lower().endswith(".md")}
+            shown += map(Sighting, suppressions.unused(commented, rules, self._selection.codes))
         faults = sorted(by_fault(shown), key=lambda fault: _place(fault[0].finding))
         findings = with_fingerprints(list(map(merged, faults)), self._root, self._workspace)
         return findings, faults, len(silenced - set(map(finding_key, findings)))

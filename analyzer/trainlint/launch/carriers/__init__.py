@@ -28,7 +28,7 @@ class Job(NamedTuple):
     is_elsewhere: bool = False
     """They run among more files than the project's, as in an image, so none is certainly missing."""
     folders: tuple[str, ...] = ()
-    """Where they may be started, besides the file's folder and those above it."""
+    """Where they are more likely to be started than in the file's folder or one above it."""
     sift: Callable[[Found], Found] = lambda found: found
 
 

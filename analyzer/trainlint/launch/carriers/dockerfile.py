@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 from trainlint.launch.carriers import Job
 from trainlint.launch.carriers.embedded import export, extent, prepare, read_source, unquoted
 from trainlint.model import Span
 from trainlint.shell.chars import EMPTY, UNKNOWN, Chars, Source
+from trainlint.shell.command import Command
 from trainlint.shell.interpreter import Interpreter
 from trainlint.shell.mounts import Mounts
 from trainlint.shell.state import Variable
@@ -33,21 +35,21 @@ def jobs(path: str, workspace: Workspace, root: str) -> Iterator[Job]:
     def follow(shell: Interpreter) -> None:
         image = Image(shell, source)
         words = [*image.entrypoint, *image.command]
-        if image.entrypoint and not image.command:
-            # `docker run` adds to an entry point, and one that stops at its script is meant to be added to.
-            shell.forwards_arguments = True
-            words += [] if _has_flags(words) else [UNKNOWN]
+        # `docker run` adds to an entry point, and a command that stops at its script is left for a job to complete.
+        shell.forwards_arguments = bool(image.entrypoint and not image.command)
         if not image.holds_project:
             shell.doubt = "the image is not seen to hold the project's files"
+        first = len(shell.commands)
         shell.start_program(words, extent(words, Span(path)))
+        shell.commands[first:] = (_completed(one) if one.span.path == path else one for one in shell.commands[first:])
 
     yield Job(follow, is_elsewhere=True)
 
 
-def _has_flags(words: Sequence[Chars]) -> bool:
-    texts = [word.text for word in words]
-    script = next((index for index, text in enumerate(texts) if text.endswith((".py", ".sh"))), 0)
-    return any(text.startswith("-") or text.endswith((".json", ".yaml", ".yml")) for text in texts[script + 1 :])
+def _completed(command: Command) -> Command:
+    *before, last = (field.text for field in command.fields)
+    stops = last.endswith(".py") or before[-1:] == ["-m"] or last in ("train", "fit", "sft")
+    return replace(command, fields=(*command.fields, UNKNOWN)) if stops else command
 
 
 class Image:

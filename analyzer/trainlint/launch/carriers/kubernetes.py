@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from trainlint.launch.carriers import Job
@@ -14,8 +14,9 @@ from trainlint.model import Node, Span
 from trainlint.shell.chars import UNKNOWN, Chars, Source
 from trainlint.shell.flags import number_of
 from trainlint.shell.interpreter import Interpreter
+from trainlint.sources.discovery import kind_of
 from trainlint.sources.ignores import folders_up
-from trainlint.sources.workspace import Unreadable
+from trainlint.sources.workspace import Unreadable, Workspace
 
 _PLAIN_KINDS = ("Job", "CronJob", "Pod", "Deployment", "StatefulSet")
 """No operator adds variables to their containers."""
@@ -25,7 +26,7 @@ _REFERENCE = re.compile(r"\$\$|\$\((\w+)\)")
 _LEFT_FOR_ENVSUBST = r"\$\{?\w+\}?"
 
 
-def jobs(document: Node, source: Source) -> Iterator[Job]:
+def jobs(document: Node, source: Source, workspace: Workspace, root: str) -> Iterator[Job]:
     if not document.entries.keys() >= {"apiVersion", "kind"}:
         return
     seen = []
@@ -33,7 +34,9 @@ def jobs(document: Node, source: Source) -> Iterator[Job]:
         # The replicas of a distributed job start one run between them.
         if (command := [container.fact(key).value for key in ("command", "args", "entrypoint")]) not in seen:
             seen.append(command)
-            yield Job(partial(_follow, document, pod, container, source), is_elsewhere=True)
+            dockerfiles = _dockerfiles(source.text.path, workspace, root)
+            follow = partial(_follow, document, pod, container, source, dockerfiles)
+            yield Job(follow, is_elsewhere=True, folders=tuple(map(os.path.dirname, dockerfiles[:1])))
 
 
 def _containers(node: Node) -> Iterator[tuple[Node, Node]]:
@@ -48,8 +51,10 @@ def _containers(node: Node) -> Iterator[tuple[Node, Node]]:
                 yield from _containers(child)
 
 
-def _follow(document: Node, pod: Node, container: Node, source: Source, shell: Interpreter) -> None:
-    image = Image(shell, _dockerfile(shell, source.text.path))
+def _follow(
+    document: Node, pod: Node, container: Node, source: Source, dockerfiles: Sequence[str], shell: Interpreter
+) -> None:
+    image = Image(shell, _build_file(dockerfiles, shell.workspace))
     if folder := scalar(container.get("workingDir"), source).value:
         image.mounts.enter(folder)
     _mount_config_maps(pod, container, image, shell)
@@ -72,30 +77,29 @@ def _follow(document: Node, pod: Node, container: Node, source: Source, shell: I
     if not any(re.fullmatch(r"-[a-z]*c", word.text) for word in words):
         words = [word.replace(_LEFT_FOR_ENVSUBST, UNKNOWN) for word in words]
     if not command:
-        shell.doubt = shell.doubt or ("" if _is_only_image(shell, source) else "which image it runs is not known")
+        shell.doubt = shell.doubt or ("" if len(dockerfiles) <= 1 else "which image it runs is not known")
         words = [*image.entrypoint, *words]
     return shell.start_program(words, extent(words, container.span or Span(source.text.path)))
 
 
-def _dockerfiles(shell: Interpreter, path: str) -> list[str]:
-    folders = (
-        os.path.join(at, inner) for at in folders_up(os.path.dirname(path), shell.root) for inner in ("", "docker")
-    )
-    return [file for folder in folders if shell.workspace.is_file(file := os.path.join(folder, "Dockerfile"))]
+def _dockerfiles(path: str, workspace: Workspace, root: str) -> list[str]:
+    """The nearest that may build the job's image: beside it or above it, or else in a folder beside it."""
+    folder = os.path.dirname(path)
+    groups = [[os.path.join(at, inner)] for at in folders_up(folder, root) for inner in ("", "docker")]
+    groups.append([os.path.join(folder, name) for name in workspace.list_dir(folder) if "." not in name])
+    for group in groups:
+        files = (os.path.join(at, name) for at in group for name in workspace.list_dir(at) if "file" in name.lower())
+        if found := [file for file in files if kind_of(file) == "dockerfile"]:
+            return found
+    return []
 
 
-def _dockerfile(shell: Interpreter, path: str) -> Source | None:
-    """The nearest one is taken to build the image."""
+def _build_file(dockerfiles: Sequence[str], workspace: Workspace) -> Source | None:
+    usual = [file for file in dockerfiles if len(dockerfiles) == 1 or os.path.basename(file) == "Dockerfile"]
     try:
-        return next((read_source(shell.workspace, file) for file in _dockerfiles(shell, path)), None)
+        return read_source(workspace, usual[0]) if len(usual) == 1 else None
     except Unreadable:
         return None
-
-
-def _is_only_image(shell: Interpreter, source: Source) -> bool:
-    found = _dockerfiles(shell, source.text.path)
-    names = (name for file in found for name in shell.workspace.list_dir(os.path.dirname(file)))
-    return sum("dockerfile" in name.lower() for name in names) <= 1
 
 
 def _mount_config_maps(pod: Node, container: Node, image: Image, shell: Interpreter) -> None:

@@ -17,6 +17,7 @@ from trainlint.launch.targets import looks_like_training
 from trainlint.model import Launch
 from trainlint.shell.chars import EMPTY, UNKNOWN, Chars
 from trainlint.shell.interpreter import Interpreter
+from trainlint.sources.discovery import is_readme
 from trainlint.sources.workspace import Unreadable, Workspace
 
 _PART = re.compile(
@@ -128,7 +129,7 @@ def _with_blanks(block: Chars) -> Chars:
 
 
 def _doubt(path: str, section: _Section) -> str:
-    if os.path.basename(path).lower() != "readme.md":
+    if not is_readme(path):
         return "it stands in a document other than a README"
     headings = (text for level, text in section.headings.items() if level > 1 or not re.search(r"\d\.\d", text))
     comments = (comment for _, block in section.blocks for comment in _ASIDE.findall(block.text))

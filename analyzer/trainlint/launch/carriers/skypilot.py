@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from trainlint.launch import may_launch
 from trainlint.launch.carriers import Job
 from trainlint.launch.carriers.embedded import export, prepare, scalar
 from trainlint.model import Node
@@ -19,7 +20,8 @@ _AT_RUN_TIME = ("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_TASK_ID")
 
 
 def jobs(task: Node, source: Source) -> Iterator[Job]:
-    if (run := task.get("run")) and isinstance(run.value, str) and task.entries.keys() & _TASK_KEYS:
+    run = task.fact("run").value
+    if isinstance(run, str) and task.entries.keys() & _TASK_KEYS and may_launch(run.encode(errors="replace")):
         yield Job(partial(_follow, task, source), is_elsewhere=True)
 
 

@@ -22,8 +22,7 @@ def jobs(path: str, workspace: Workspace, root: str) -> Iterator[Job]:
     found = [
         job
         for document in documents
-        for scheduler in (kubernetes, skypilot)
-        for job in scheduler.jobs(document, source)
+        for job in (*kubernetes.jobs(document, source, workspace, root), *skypilot.jobs(document, source))
     ]
     if not found and holds_launch(source.text.content.encode()):
         reason = "a launch command in this kind of YAML is not followed; give it after `--`, or declare it under `runs`"

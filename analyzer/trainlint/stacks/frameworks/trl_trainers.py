@@ -37,7 +37,7 @@ from trainlint.stacks.core.logic import (
 )
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.deepspeed import zero
-from trainlint.stacks.frameworks import framework, releases
+from trainlint.stacks.frameworks import framework, releases, unsloth
 from trainlint.stacks.peft.adapters import adapter_config
 from trainlint.stacks.peft.wrapping import PeftModel, get_peft_model, prepare_for_kbit
 from trainlint.stacks.torch.checkpoint import refuse
@@ -235,7 +235,8 @@ def _trainer(state: RunState, name: str) -> Instance | None:
 
 @library.class_(rf"^trl\.(.*\.)?({_METHODS})Config$")
 def _config(state: RunState, name: str) -> Instance | None:
-    return None if _predates_trainer(state, name) else TrainingArguments(state, name)
+    kind = unsloth.Config if "unsloth" in state.ev.process.imported else TrainingArguments
+    return None if _predates_trainer(state, name) else kind(state, name)
 
 
 @library.class_("trl:ModelConfig", "trl:ScriptArguments")

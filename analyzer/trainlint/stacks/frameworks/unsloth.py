@@ -3,11 +3,31 @@
 from __future__ import annotations
 
 from trainlint.model import Cause, Doubt
+from trainlint.script.containers import Dict
 from trainlint.script.values import UNKNOWN, Call, External, Items, Unknown, Value, is_none
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.transformers.arguments import TrainingArguments
 
 _WHY = Doubt("trainlint has no model of how unsloth loads, adapts and checkpoints a model", Cause.LIBRARY)
+_OWN_DEFAULTS = frozenset(
+    {"per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "bf16", "fp16"}
+    | {"learning_rate", "weight_decay", "warmup_ratio", "optim", "output_dir", "max_seq_length"}
+)
+
+
+class Config(TrainingArguments):
+    """models/rl.py rewrites TRL's configs as it is imported, and its trainers then take the model's precision."""
+
+    def default(self, name: str) -> Value:
+        if name in _OWN_DEFAULTS:
+            return Unknown(Doubt(f"unsloth has a default of its own for {name}", Cause.LIBRARY))
+        return super().default(name)
+
+    def as_dict(self) -> Dict:
+        for name in sorted(_OWN_DEFAULTS.intersection(self.table.names if self.table else ())):
+            self.ev.write(self, name, self.value(name))
+        return super().as_dict()
 
 
 @library.function(r"^unsloth\.(.*\.)?Fast\w+\.from_pretrained$")

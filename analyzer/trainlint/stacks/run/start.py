@@ -22,11 +22,12 @@ from trainlint.sources.pins import with_framework_ranges
 from trainlint.sources.workspace import Workspace
 from trainlint.stacks import configs
 from trainlint.stacks.core import keys
+from trainlint.stacks.core.copies import PATCHERS
 from trainlint.stacks.core.logic import convert
 from trainlint.stacks.core.recognise import is_trainer_arguments, trainer_framework
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.core.surface import Releases
-from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl, unsloth  # noqa: F401
+from trainlint.stacks.frameworks import axolotl, diffusers, lightning, llamafactory, swift, trl  # noqa: F401
 from trainlint.stacks.torch import batches, flash, spawners  # noqa: F401
 from trainlint.stacks.transformers import lone_config
 from trainlint.stacks.transformers.trainer import vendored
@@ -37,6 +38,7 @@ RECURSION_LIMIT = 8000
 LIBRARIES = frozenset(
     {"torch", "transformers", "peft", "trl", "accelerate", "deepspeed", "flash_attn", "diffusers", "lightning"}
     | {"pytorch_lightning", "llamafactory", "llmtuner", "axolotl", "swift", "datasets", "bitsandbytes", "yaml"}
+    | {"unsloth", "unsloth_zoo"}
 )
 FRAMEWORKS: dict[str, Callable[[RunState], None]] = {
     "llamafactory": llamafactory.train,
@@ -136,6 +138,7 @@ def _process(plan: Plan, workspace: Workspace, rank: int | None) -> Process:
         LIBRARIES,
         flags_expected=bool(plan.deepspeed or plan.nearby_deepspeed),
         vendored=vendored,
+        patchers=PATCHERS,
         rank=rank or 0,
         local_rank=local_rank,
         has_peer=rank is not None,
