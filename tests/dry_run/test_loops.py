@@ -26,7 +26,7 @@ FIRST_OWN_LINE = START.count("\n") + 1
 def run(project, body, launcher="python", *options):
     (project / "train.py").write_text(START + textwrap.dedent(body))
     status, report = rehearse(project, *options, "--", *launcher.split(), "train.py")
-    found = [each for each in report["findings"] if each["code"].startswith("TL9")]
+    found = [each for each in report["findings"] if each["code"].startswith(("TL7", "TL9"))]
     return status, report["rehearsals"][0], found
 
 
@@ -71,13 +71,30 @@ def test_ranks_that_diverge_are_both_named(tmp_path):
 @pytest.mark.parametrize(
     ("step", "code"),
     [
-        ("model(rows).sum().backward(); optimizer.zero_grad(); optimizer.step()", "TL905"),
+        ("model(rows).sum().backward(); optimizer.zero_grad(); optimizer.step()", "TL701"),
+        ("model(rows).sum().backward(); eval('optimizer').state_dict()", "TL702"),
+        ("eval('torch.nn.Linear(4, 1)')(rows).sum().backward(); optimizer.step()", "TL905"),
         ("learn(rows / 0)", "TL903"),
     ],
 )
 def test_a_job_that_ends_and_learns_nothing_fails(tmp_path, step, code):
     status, rehearsal, (finding,) = run(tmp_path, f"for rows in loader:\n    {step}\n")
     assert (status, rehearsal["outcome"], finding["code"], finding["severity"]) == (1, "failed", code, "error")
+
+
+def test_the_rules_of_the_loop_judge_what_only_a_rehearsal_sees(tmp_path):
+    body = """\
+        scaler, critic = torch.amp.GradScaler("cpu"), torch.nn.Linear(1, 1)
+        for_critic = torch.optim.SGD(critic.parameters(), lr=0.1)
+        for rows in loader:
+            exec("critic.zero_grad(set_to_none=False); critic(rows[:, :1]).sum().backward(); for_critic.step()")
+            exec("loss = torch.binary_cross_entropy_with_logits(critic(model(rows)).sigmoid(), torch.ones(2, 1))")
+            exec("scaler.scale(loss.sum()).backward(); torch.nn.utils.clip_grad_norm_(model.parameters(), 1)")
+            exec("scaler.step(optimizer); scaler.update()")
+    """
+    status, _, found = run(tmp_path, body)
+    lines = {(each["code"], each["line"] - FIRST_OWN_LINE) for each in found}
+    assert (status, lines) == (0, {("TL704", 6), ("TL706", 5), ("TL709", 5)})
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ print("final loss", model(input_ids=tokens, labels=tokens).loss.item())
 """
 ADAPT, BUILD = LANGUAGE_MODEL.splitlines()[6:8]
 SHIFTED = "(input_ids=tokens[:, :-1], labels=tokens[:, 1:]).loss.backward"
+SIGMOID_TWICE = "F.binary_cross_entropy_with_logits(torch.sigmoid(model(x)), x)"
 SOFT_TARGETS = "F.binary_cross_entropy(model(x), x)"
 
 # The code, a healthy script, the edit that breaks it, and what it then raises.
@@ -102,6 +103,7 @@ EDITS = {
     "clipped": ("TL706", CLASSIFIER, "        scaler.unscale_(optimizer)\n", "", ""),
     "never-stepped": ("TL707", CLASSIFIER, "        scheduler.step()\n", "", ""),
     "softmax": ("TL709", CLASSIFIER, "model(x)", "model(x).softmax(1)", ""),
+    "sigmoid": ("TL709", CLASSIFIER, "F.cross_entropy(model(x), y)", SIGMOID_TWICE, ""),
     "logits": ("TL709", CLASSIFIER, "F.cross_entropy(model(x), y)", SOFT_TARGETS, "between 0 and 1"),
     "shifted": ("TL710", LANGUAGE_MODEL, "(input_ids=tokens, labels=tokens).loss.backward", SHIFTED, ""),
     "bypassed": ("TL715", REPLICATED, "(wrapped(", "(model(", ""),

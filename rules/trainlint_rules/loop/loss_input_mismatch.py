@@ -42,7 +42,7 @@ class LossInputMismatch(Rule):
     def check_run(self, run: Run) -> Iterator[Finding]:
         twice = sorted(lapses(run, "softmax-twice", "sigmoid-twice"), key=lambda pair: pair[0].is_fatal)
         # Several losses may read one activation, and that is one line to change.
-        for lapse, conditions in {pair[0].applies.reasons[1].span: pair for pair in twice}.values():
+        for lapse, conditions in {pair[0].applies.reasons[-1].span: pair for pair in twice}.values():
             function = lapse.kind.partition("-")[0]
             outcome = f"stall: it applies a {function} to what are probabilities already"
             advice = f"remove the {function}, and pass the logits"

@@ -34,6 +34,7 @@ class OptimizerNeverSteps(Rule):
     code = "TL702"
     name = "optimizer-never-steps"
     evidence = "cpu"
+    supersedes = ("TL905",)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for _, conditions in lapses(run, "no-step"):

@@ -38,6 +38,7 @@ class ScheduleOutOfStep(Rule):
     code = "TL707"
     name = "schedule-out-of-step"
     evidence = "cpu"
+    supersedes = ("TL905",)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         is_idle = any(lapses(run, "no-schedule"))

@@ -50,6 +50,7 @@ class StepWithoutGradient(Rule):
     code = "TL701"
     name = "step-without-gradient"
     evidence = "cpu"
+    supersedes = ("TL905",)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         for lapse, conditions in lapses(run, *CAUSES):

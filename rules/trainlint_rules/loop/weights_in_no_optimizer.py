@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from trainlint.model import Finding, Rule, Run
-from trainlint_rules.loop._lapses import lapses
+from trainlint.model import Finding, Reason, Rule, Run
+from trainlint_rules.loop._lapses import acts, lapses
 
 
 class WeightsInNoOptimizer(Rule):
@@ -35,16 +35,18 @@ class WeightsInNoOptimizer(Rule):
     code = "TL703"
     name = "weights-in-no-optimizer"
     evidence = "cpu"
+    supersedes = ("TL905",)
 
     def check_run(self, run: Run) -> Iterator[Finding]:
         found = sorted(lapses(run, "left-out"), key=lambda pair: not pair[0].is_fatal)
         for lapse, conditions in found[:1]:
+            backward = [Reason("the gradients are computed here", act.span) for act in acts(run, "backward")[:1]]
             is_layer = any(reason.span != lapse.applies.span for reason in lapse.applies.reasons)
             yield from self.report(
                 conditions,
                 "a new layer" if is_layer else "the adapters",
                 f"never train: no optimizer holds {'it' if is_layer else 'them'}",
-                also=[reason for other, _ in found[1:4] for reason in other.applies.reasons],
+                also=[*(reason for other, _ in found[1:4] for reason in other.applies.reasons), *backward],
                 help="build the optimizer after the model's last change, from all the weights that should train",
                 fatal=lapse.is_fatal,
             )

@@ -19,6 +19,7 @@ from trainlint.runtime.dry_run.attempt import Attempt, Setup, attempt, span_at
 from trainlint.runtime.dry_run.crash import MOST_ERROR_LENGTH, Crash
 from trainlint.runtime.dry_run.inside.job import Job
 from trainlint.runtime.dry_run.jobs import Unrehearsable, job_of
+from trainlint.runtime.dry_run.loop_faults import loop_faults
 from trainlint.runtime.dry_run.shard_faults import shard_faults
 from trainlint.runtime.dry_run.silent_faults import silent_faults
 from trainlint.settings import Settings
@@ -121,7 +122,8 @@ class _Rehearser:
     def _silent_faults(self, tried: Attempt) -> list[Finding]:
         sharded = shard_faults(tried, self._entry, self._static)
         explained = findings.WEIGHTS[0] if tried.told("stale-optimizer") else ""
-        return [*sharded, *(one for one in silent_faults(tried, self._entry) if one.code != explained)]
+        silent = [one for one in silent_faults(tried, self._entry) if one.code != explained]
+        return [*sharded, *loop_faults(tried, silent, self._static), *silent]
 
     def _wanted(self, found: Sequence[Finding], tried: Attempt) -> list[Finding]:
         """Only the faults of a job that ran to its end can be ignored or suppressed."""

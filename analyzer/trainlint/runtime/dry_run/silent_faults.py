@@ -15,7 +15,7 @@ from trainlint.runtime.dry_run.findings import COLLECTIVES, LABELS, LOSS, WEIGHT
 def silent_faults(attempt: Attempt, entry: Span) -> list[Finding]:
     ranks = attempt.trained
     losses = [float(loss) for rank in ranks for loss in rank["losses"]]
-    place = span_at(ranks[0]["backward_line"]) or entry
+    place = span_at(ranks[0]["backward_line"] or ranks[0]["step_line"]) or entry
     found = list(_labels(ranks, losses, place))
     if not found and not all(map(math.isfinite, losses)):
         stays = any(not math.isfinite(float(rank["losses"][-1])) for rank in ranks if rank["losses"])

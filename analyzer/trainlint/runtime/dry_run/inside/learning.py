@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from . import order
 from .patching import around
 from .progress import now, reached, tell, tell_once, users_line
 
+FIRST_BACKWARDS = 4
+"""A step may have several losses, as a GAN's has."""
 LOSS_SCALE = 16.0
 """A scaler starts far higher, and skips steps until it has come down."""
 
@@ -60,8 +63,10 @@ def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         return original(tensors, *args, **kwargs)
     if type(tensors) is torch.Tensor and tensors.numel() == 1:
         _seen.losses.append(tensors.item())
+        nodes = _graph(tensors) if now.backwards < FIRST_BACKWARDS else set()
+        order.check_graph(nodes)
         if not now.backwards:
-            _seen.backward_line, _seen.reached = users_line(), _leaves(tensors)
+            _seen.backward_line, _seen.reached = users_line(), _leaves(nodes)
             _seen.sums = _sums()
     _seen.in_backward = True
     try:
@@ -71,12 +76,16 @@ def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         now.backwards += 1
 
 
-def _leaves(loss: Any) -> dict[int, Any]:
+def _graph(loss: Any) -> set[Any]:
     nodes, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in nodes:
             nodes.add(node)
             waiting += (following for following, _ in node.next_functions)
+    return nodes
+
+
+def _leaves(nodes: set[Any]) -> dict[int, Any]:
     leaves = (getattr(node, "variable", None) for node in nodes)
     return {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
 
@@ -143,6 +152,8 @@ def _deepspeed_scaler(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> 
 
 def summary() -> dict[str, Any]:
     return {
+        **order.summary(),
+        "has_no_graph": bool(_seen.backward_line) and not _seen.reached,
         "steps": now.steps,
         "backwards": now.backwards,
         "losses": [loss if math.isfinite(loss) else str(loss) for loss in _seen.losses],
