@@ -22,10 +22,10 @@ def rank_faults(state: RunState) -> tuple[RankFault, ...]:
         return ()
     from trainlint.stacks.run.ranks import comparing, unused, watching
 
-    first = watching.watch(state, 0)
-    faults = list(unused.faults(first)) if may_idle else []
+    first = (unused.Seeker if may_idle else watching.Watcher).watch(state, 0)
+    faults = list(unused.faults(first)) if isinstance(first, unused.Seeker) else []
     if may_part and first.made:
-        second = watching.watch(state, 1) if screening.RANK in may_part else first
+        second = watching.Watcher.watch(state, 1) if screening.RANK in may_part else first
         faults += comparing.faults(first, second, several)
     return tuple(faults)
 

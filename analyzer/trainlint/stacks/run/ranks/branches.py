@@ -33,8 +33,9 @@ from trainlint.script.values import (
     Value,
     constant,
     now,
+    remembered,
 )
-from trainlint.sources.python import last_name
+from trainlint.sources.python import PythonModule, last_name
 from trainlint.stacks.run.ranks.locality import Locality, Mark
 from trainlint.stacks.run.ranks.screening import names_rank
 
@@ -153,13 +154,18 @@ class Branching(Evaluator):
         finally:
             self._open.pop()
 
+    def _is_plain(self, frame: Frame) -> bool:
+        """Most steps go to building and running layers, in files that know nothing of ranks. None of that is kept."""
+        return self.sampling_layers and not _knows_of_ranks(frame.scope.code)
+
     def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        if self._is_plain(frame):
+            return super().execute(body, frame)
         branch, since, is_arm = self._open[-1] if self._open else None, len(self.made), False
         if branch and isinstance(test := branch.site.node, ast.If) and (body is test.body or body is test.orelse):
             branch.arm, is_arm = body is test.body, branch.is_undecided
         numbers = self._numbers
-        if len(self.loops) > len(numbers):
-            self._numbers += (now(),)
+        self._numbers += (now(),) * (len(self.loops) - len(numbers))
         try:
             for node in body:
                 self._statement(Site(frame.scope.code, node), node, frame)
@@ -173,6 +179,7 @@ class Branching(Evaluator):
             block.jumps.append(jump)
         finally:
             self._numbers = numbers
+        return None
 
     def _statement(self, site: Site, node: ast.stmt, frame: Frame) -> None:
         self._operand = None
@@ -239,6 +246,9 @@ class Branching(Evaluator):
         super().exit(status, site)
 
     def evaluate(self, node: ast.expr, frame: Frame) -> Value:
+        return super().evaluate(node, frame) if self._is_plain(frame) else self.watched(node, frame)
+
+    def watched(self, node: ast.expr, frame: Frame) -> Value:
         site, outer, followed = Site(frame.scope.code, node), self._operand, self._followed
         self._operand, self._followed, since = None, False, len(self.made)
         if isinstance(node, ast.IfExp):
@@ -345,6 +355,12 @@ class Branching(Evaluator):
             self._followed = True
 
 
+@remembered
+def _knows_of_ranks(code: PythonModule) -> bool:
+    return any(word in code.masked for word in ("distributed", "deepspeed", "accelerat", "lightning", "fabric", "rank"))
+
+
+@remembered
 def _operands(test: ast.AST) -> list[ast.AST]:
     inner = test.values if isinstance(test, ast.BoolOp) else [test.operand] if isinstance(test, ast.UnaryOp) else []
     return [test, *(part for operand in inner for part in _operands(operand))]

@@ -38,14 +38,15 @@ _DATA_WORDS = (
 )
 _ALIKE = r"(?:args|config|cfg|opts?)\.[\w.]+|\w+_(?:size|idx|index|type|name|fn)\b|[\w.]+ is (?:not )?None|' in \w+"
 """What a test may read, whatever its name, without reading a rank's own data."""
+_IS_LAUNCHED = r"[\w.]+ (?:is (?:not )?None|[=!]= -1|>= 0)"
 _HOOK = r"on_\w+|validation_step|_save_checkpoint|_save|save_model|log|evaluate|_maybe_log_save_evaluate"
 _BRANCH = r"(?m)^([ \t]*)(?:(?:el)?if|while|with)\b[^\0]*?:(?![^\n]*[\])}],?\n)|^[^\n]*? if [^\n]* else [^\n]*"
 _INDEXING = r"(?!(?:gather|scatter)\((?:-?\d|dim))(?<!torch\.)"
 _ASSIGNED = r"(\w+) *[-+|]?= "
-_CHANGED = r"(?m)^\s*(?:self\.)?(?!self\b|model\b|torch\b|args\b)(\w+)(?:\.\w+)?\("
+_CHANGED = r"(?m)^\s*(?:self\.)?(?!(?:self|model|torch|args|accelerator|trainer|fabric|dist|os)\b)(\w+)(?:\.\w+)?\("
 _FORWARD = r"(?!(?:unwrap|save|load|get|init|build|create)_)(?:\w+_)?(?:model|net|engine|policy)|generate|self"
 _WRAPS = r"= *[\w.]*(?:DDP|FSDP|DataParallel|\.prepare|\.initialize)\("
-_SHARE = r"::|range\(|\.shard\(|% *[\w.]*(?:world|num_proc)|islice\(|split\w*\(|chunk\("
+_SHARE = r"::|range\([\w.]*(?:rank|index)|\.shard\(|% *[\w.]*(?:world|num_proc)|islice\(|_split\(|chunk\("
 _ANY = "*"
 
 Extent = tuple[int, int]
@@ -85,6 +86,9 @@ def may_part(state: RunState) -> set[str]:
         return set()
     shardings = frozenset(map(constant, options(state[keys.SHARDING])))
     names = _collective_names(shardings, driver)
+    # A function of the project's own may bear the name of a library's method.
+    own = {cut.name for code in codes for cut in code.cuts if cut.kind != "class"}
+    names -= {name for name in names & own if not any(f".{name}(" in piece.text for piece in pieces)}
     names |= {alias for code in codes for name, alias in _aliases(code) if name in names}
     forwards = shardings & {"zero3", "fsdp1", "fsdp2"} or any(map(has_buffers, _trained(state)))
     if forwards:
@@ -255,7 +259,7 @@ def _guarded(piece: _Piece, carriers: frozenset[str], has_own_loop: bool) -> fro
             continue
         for cause in filter(words.__getitem__, words):
             read = test if cause == RANK else re.sub(_ALIKE, "", test.replace('"', "'"))
-            is_tested = names_rank(read) if cause == RANK else re.search(_DATA_WORDS, read)
+            is_tested = names_rank(re.sub(_IS_LAUNCHED, "", read)) if cause == RANK else re.search(_DATA_WORDS, read)
             if is_tested or not derived[cause].isdisjoint(re.findall(r"\w+", read)):
                 block = _block(text, branch)
                 derived[cause].update(re.findall(_ASSIGNED, block), re.findall(_CHANGED, block))

@@ -2,19 +2,81 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
-from trainlint.model import RankFault, Reason, Span
-from trainlint.script.values import constant
+from trainlint.model import RankFault, Reason, Span, Step
+from trainlint.script.containers import Dict, List
+from trainlint.script.functions import Frame
+from trainlint.script.process import Process
+from trainlint.script.values import MISSING, Call, Const, External, Items, Site, Value, constant, options
 from trainlint.stacks.core import keys
 from trainlint.stacks.run.ranks.screening import is_idle, learns
 from trainlint.stacks.run.ranks.watching import Watcher
+from trainlint.stacks.torch.distributed import Engine
+from trainlint.stacks.torch.dtypes import NO_GRAD
 from trainlint.stacks.torch.layers import Layer
 from trainlint.stacks.torch.modules import Module, without_engine
 from trainlint.stacks.torch.step import TRAINED
+from trainlint.stacks.torch.tensors import Parameter
+
+_REFLECTS = ("builtins.getattr", "builtins.vars")
 
 
-def faults(ev: Watcher) -> Iterator[RankFault]:
+class Seeker(Watcher):
+    """Also keeps what the first step comes near."""
+
+    def __init__(self, process: Process) -> None:
+        super().__init__(process)
+        self.engines: set[Module] = set()
+        """The wrappers that a forward pass with gradients has gone through."""
+        self.touched: set[Value] = set()
+        """The modules and parameters that the program has named between its first forward and backward passes."""
+
+    def evaluate(self, node: ast.expr, frame: Frame) -> Value:
+        value = super().evaluate(node, frame)
+        if type(value) is not Const and self._is_in_step:
+            self._touch(value)
+        return value
+
+    def call(self, callee: Value, call: Call) -> Value:
+        if isinstance(callee, Module):
+            self.touched.add(callee)
+            if isinstance(callee, Engine) and not self.contexts[NO_GRAD].truth():
+                self.engines.add(callee)
+        elif isinstance(callee, External) and callee.name in _REFLECTS and constant(call.get(1)) is None:
+            self._use_all(call.get(0))
+        return super().call(callee, call)
+
+    def attribute(self, owner: Value, name: str, site: Site | None = None) -> Value:
+        if name in ("_modules", "_parameters", "__dict__", "get_submodule"):
+            self._use_all(owner)
+        return super().attribute(owner, name, site)
+
+    def outside(self, call: Call, name: str = "", why: str = "") -> Value:
+        self._use_all(*call.args, *call.keywords.values())
+        return super().outside(call, name, why)
+
+    @property
+    def _is_in_step(self) -> bool:
+        has_begun = Step.FORWARD in self.latest.slots or constant(self.state[keys.DRIVER]) == "lightning"
+        return has_begun and self.state[keys.TRAINS] is MISSING
+
+    def _touch(self, value: Value, depth: int = 2) -> None:
+        for option in options(value):
+            if isinstance(option, Module | Parameter):
+                self.touched.add(option)
+            elif depth and isinstance(option, Items | List | Dict):
+                for item in (option.view(keys=False) if isinstance(option, Dict) else self.elements(option)).items:
+                    self._touch(item, depth - 1)
+
+    def _use_all(self, *given: Value) -> None:
+        modules = (option for value in given for option in options(value) if isinstance(option, Module))
+        if self._is_in_step:
+            self.touched.update(parameter for module in modules for parameter in module.parameters())
+
+
+def faults(ev: Seeker) -> Iterator[RankFault]:
     state, model = ev.state, ev.state[TRAINED]
     repeats = any(made.place.loops for made in ev.made if made.operation == "reduction of gradients")
     is_wrapped = constant(state[keys.DRIVER]) == "lightning" or (

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Hashable
 from functools import cached_property, partial
+from typing import TypeVar
 
 from trainlint.model import Reason, Step
 from trainlint.script.containers import Dict, List
@@ -43,18 +44,13 @@ from trainlint.stacks.run.start import start
 from trainlint.stacks.torch.distributed import Engine
 from trainlint.stacks.torch.dtypes import DEPTH, NO_GRAD
 from trainlint.stacks.torch.modules import Module
-from trainlint.stacks.torch.tensors import Parameter
 from trainlint.stacks.transformers.trainer import Trainer
+
+_Kind = TypeVar("_Kind", bound="Watcher")
 
 UNSEEN = "a call that is not followed"
 _STARTS = r"(accelerate|deepspeed)\.(.*\.)?(Accelerator|PartialState|initialize)$"
 _SHARES = ("all_reduce", "all_gather", "broadcast", "reduce", "gather", "scatter", UNSEEN)
-
-
-def watch(first: RunState, rank: int) -> Watcher:
-    ev = start(first.first_plan, first.ev.process.workspace, Watcher, rank).ev
-    assert isinstance(ev, Watcher)
-    return ev
 
 
 class Watcher(Branching):
@@ -64,11 +60,13 @@ class Watcher(Branching):
         """See `Use.seen`. Like all that is kept here it is never undone, so it holds what any path did."""
         self.citing: dict[Hashable, tuple[Reason, ...]] = {}
         """For a collective, the lines that make it one."""
-        self.engines: list[Module] = []
-        """The wrappers that a forward pass with gradients has gone through."""
-        self.touched: set[Value] = set()
-        """The modules and parameters that the program has named between its first forward and backward passes."""
         self._learner: Module | None = None
+
+    @classmethod
+    def watch(cls: type[_Kind], first: RunState, rank: int) -> _Kind:
+        ev = start(first.first_plan, first.ev.process.workspace, cls, rank).ev
+        assert isinstance(ev, cls)
+        return ev
 
     @cached_property
     def state(self) -> RunState:
@@ -104,36 +102,17 @@ class Watcher(Branching):
                 elif isinstance(option, Dict) or type(option) in (Instance, Record):
                     option.invalidate(self, "another rank may fill it in")
 
-    def evaluate(self, node: ast.expr, frame: Frame) -> Value:
+    def watched(self, node: ast.expr, frame: Frame) -> Value:
         since = len(self.made)
-        value = super().evaluate(node, frame)
+        value = super().watched(node, frame)
         if isinstance(value, External) or isinstance(constant(value), str):
             self.seen.add(value.name.rpartition(".")[2] if isinstance(value, External) else constant(value))
-        elif self._is_in_step:
-            self._touch(value)
         if isinstance(node, ast.Call) and node.args and len(self.made) > since and self.made[-1].shares:
             # `loss.data` and `loss.detach()` are the loss itself.
             whole = getattr(getattr(node.args[0], "func", node.args[0]), "value", None)
             if isinstance(whole, ast.Name) and "clone" not in frame.scope.code.source(node.args[0]):
                 self.locality.shared(super().evaluate(whole, frame))
         return value
-
-    @property
-    def _is_in_step(self) -> bool:
-        has_begun = Step.FORWARD in self.latest.slots or constant(self.state[keys.DRIVER]) == "lightning"
-        return has_begun and self.state[keys.TRAINS] is MISSING
-
-    def _touch(self, value: Value, depth: int = 2) -> None:
-        for option in options(value):
-            if isinstance(option, Module | Parameter):
-                self.touched.add(option)
-            elif depth and isinstance(option, Items | List | Dict):
-                for item in (option.view(keys=False) if isinstance(option, Dict) else self.elements(option)).items:
-                    self._touch(item, depth - 1)
-
-    def _use_all(self, *given: Value) -> None:
-        modules = (option for value in given for option in options(value) if isinstance(option, Module))
-        self.touched.update(parameter for module in modules for parameter in module.parameters())
 
     def call(self, callee: Value, call: Call) -> Value:
         self.seen.update(
@@ -149,14 +128,10 @@ class Watcher(Branching):
                 self.state.note(keys.PROCESS_GROUP, FALSE if "destroy" in name else TRUE)
             if callee.name == "torch.autograd.grad":
                 self._learner = None
-            if self._is_in_step and (name == "vars" or (name == "getattr" and constant(call.get(1)) is None)):
-                self._use_all(call.get(0))
             self.seen.add(name)
             self._use(External(package), name, call)
-        if isinstance(callee, Module):
-            self.touched.add(callee)
-            if self.contexts[DEPTH] is MISSING:
-                return self._forward(callee, call)
+        if isinstance(callee, Module) and self.contexts[DEPTH] is MISSING:
+            return self._forward(callee, call)
         return super().call(callee, call)
 
     def _forward(self, model: Module, call: Call) -> Value:
@@ -164,7 +139,6 @@ class Watcher(Branching):
         learns, is_spread = not self.contexts[NO_GRAD].truth(), constant(calls.sharding_of(self.state, model)) != "none"
         if isinstance(model, Engine):
             (self.seen.add if learns else self.seen.discard)(calls.SYNCS_BUFFERS)
-            self.engines += [model] if learns and model not in self.engines else []
         if learns and (is_spread or any(parameter.grad.truth() for parameter in model.parameters())):
             self._learner = model
         marks = filter(None, map(self.locality.of, (*call.args, *call.keywords.values())))
@@ -181,8 +155,6 @@ class Watcher(Branching):
         found = super().attribute(owner, name, site)
         is_super = isinstance(owner, Super)
         owner = owner.receiver if isinstance(owner, Super) else owner
-        if name in ("_modules", "_parameters", "__dict__", "get_submodule") and self._is_in_step:
-            self._use_all(owner)
         if name.startswith("join"):
             self.seen.add("Join")
         if isinstance(owner, Trainer) and name == "_save" and not site and not is_super:
@@ -221,8 +193,6 @@ class Watcher(Branching):
         elif package and not is_known and package not in self.process.libraries:
             for branch in self._open:
                 branch.is_opaque = True
-        if self._is_in_step:
-            self._use_all(*call.args, *call.keywords.values())
         return super().outside(call, name, why)
 
 
