@@ -75,6 +75,7 @@ class Place(NamedTuple):
     loops: tuple[Site, ...]
     turns: tuple[int, ...]
     """A number for the present turn of each of those loops."""
+    comprehensions: tuple[Site, ...]
     arms: dict[Branch, bool | None]
     doubts: tuple[str, ...]
 
@@ -112,6 +113,7 @@ class Branching(Evaluator):
         self._visits: Counter[Hashable] = Counter()
         self._blocks: list[_Block] = []
         self._numbers: tuple[int, ...] = ()
+        self._comprehensions: tuple[Site, ...] = ()
         self._turns: dict[tuple[Scope, str], range] = {}
         """The values that each counter of the open loops certainly takes."""
         self._sources: dict[ast.expr, Site] = {}
@@ -130,9 +132,8 @@ class Branching(Evaluator):
         if self.paths.waiting or self.may_have_ended or (self._is_later_turn and not undecided):
             doubts.append("whether the run gets this far")
         arms = {branch: branch.arm for branch in self._open}
-        return Place(
-            self._key(site, variant), site, tuple(self._calls), tuple(self.loops), self._numbers, arms, tuple(doubts)
-        )
+        key, calls, loops = self._key(site, variant), tuple(self._calls), tuple(self.loops)
+        return Place(key, site, calls, loops, self._numbers, self._comprehensions, arms, tuple(doubts))
 
     def _key(self, site: Site, variant: Hashable = None) -> Hashable:
         self._visits[where := (*self._calls, site, variant)] += 1
@@ -169,6 +170,8 @@ class Branching(Evaluator):
         try:
             for node in body:
                 self._statement(Site(frame.scope.code, node), node, frame)
+            if self.loops and isinstance(loop := self.loops[-1].node, ast.While) and body is loop.body:
+                self._test_again(loop, frame)
         except Raised as raised:
             if is_arm and not raised.succeeds:
                 del self.made[since:]  # The launcher ends every rank.
@@ -200,6 +203,15 @@ class Branching(Evaluator):
         if isinstance(node, ast.AugAssign):
             self._accumulated(node.target, self._operand, frame)
         return None
+
+    def _test_again(self, loop: ast.While, frame: Frame) -> None:
+        """At the end of a turn, the loop's test is a branch that holds a `break`."""
+        if _is_pure(loop.test, but=("item", "time", "monotonic", "perf_counter", "float")):
+            with self.branching(self.loops[-1]) as branch, self.muted():
+                self.evaluate(loop.test, frame)
+                if branch.is_undecided:
+                    branch.arm = False
+                    self.jumps.append(self.place(branch.site))
 
     def _accumulated(self, target: ast.expr, mark: Mark | None, frame: Frame) -> None:
         if self.loops and not self.sampling_layers and _is_pure(target):
@@ -254,6 +266,12 @@ class Branching(Evaluator):
         if isinstance(node, ast.IfExp):
             with self.branching(site):
                 value = super().evaluate(node, frame)
+        elif isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+            around, self._comprehensions = self._comprehensions, (*self._comprehensions, site)
+            try:
+                value = super().evaluate(node, frame)
+            finally:
+                self._comprehensions = around
         else:
             value = super().evaluate(node, frame)
         if isinstance(node, ast.Call) and any(made.shares for made in self.made[since:]):
@@ -372,8 +390,9 @@ def _iterated(source: ast.expr, wrappers: tuple[str, ...] = ("tqdm", "enumerate"
     return source
 
 
-def _is_pure(node: ast.AST) -> bool:
-    return not any(isinstance(inner, ast.Call | ast.NamedExpr) for inner in ast.walk(node))
+def _is_pure(node: ast.AST, but: tuple[str, ...] = ()) -> bool:
+    effects = (inner for inner in ast.walk(node) if isinstance(inner, ast.Call | ast.NamedExpr))
+    return all(isinstance(inner, ast.Call) and last_name(inner.func) in but for inner in effects)
 
 
 def text_of(site: Site) -> str:

@@ -61,6 +61,8 @@ def operation_of(use: Use) -> tuple[str, Value] | None:
     for row in _rows().get(use.name, ()):
         if any(fnmatchcase(kind, pattern) for kind in _kinds(use.owner) for pattern in row["on"].split("|")):
             holds = _is_sharded(use, row["under"]) if "under" in row else TRUE
+            if "since" in row:
+                holds = all_of(holds, use.state.at_least(*row["since"]))
             if "if" in row and holds.truth() is not False:
                 holds = all_of(holds, _CONDITIONS[row["if"]](use))
             if any(option.truth() for option in options(holds)):

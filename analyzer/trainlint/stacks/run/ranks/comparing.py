@@ -44,18 +44,18 @@ def _opposed(branch: Branch, other: Watcher) -> bool:
 
 def _skipped(jump: Place, branch: Branch, ev: Watcher) -> list[Made]:
     """The collectives of `ev` that a rank misses if it makes this jump, out of that branch."""
-    kind, depth = type(jump.site.node), len(jump.calls)
-    if kind in (ast.Break, ast.Continue):
+    kind, depth = _word(jump), len(jump.calls)
+    if kind in ("break", "continue"):
         loops = jump.loops[-1:]
     else:
-        loops = tuple(loop for loop in jump.loops if kind is not ast.Return or _holds(loop, jump.site))
+        loops = tuple(loop for loop in jump.loops if kind != "return" or _holds(loop, jump.site))
 
     def is_missed(index: int, place: Place) -> bool:
         is_in_loop, is_later = any(loop in place.loops for loop in loops), index >= branch.since
-        if kind is ast.Continue:
+        if kind == "continue":
             return is_later and place.turns[: len(jump.loops)] == branch.turns[: len(jump.loops)]
-        is_inside = place.calls[:depth] == jump.calls or kind not in (ast.Return, ast.Break)
-        return is_inside and (is_in_loop or (is_later and kind is not ast.Break))
+        is_inside = place.calls[:depth] == jump.calls or kind == "exit"
+        return is_inside and (is_in_loop or (is_later and kind != "break"))
 
     return [
         made
@@ -75,11 +75,8 @@ def _holds(outer: Site, inner: Site) -> bool:
 
 
 def _word(jump: Place) -> str:
-    return (
-        type(jump.site.node).__name__.lower()
-        if isinstance(jump.site.node, ast.Return | ast.Break | ast.Continue)
-        else "exit"
-    )
+    words: dict[type, str] = {ast.Return: "return", ast.Break: "break", ast.While: "break", ast.Continue: "continue"}
+    return words.get(type(jump.site.node), "exit")
 
 
 class _Comparison:
@@ -118,7 +115,7 @@ class _Comparison:
         if operation == BUFFERS:  # One that a rank makes early, it leaves out of its next step.
             return any(explained)
         # Of two alternatives both are listed, and a loop's body is listed once.
-        turns = [[(made.place.loops, made.place.doubts) for made in calls] for calls in own]
+        turns = [[(made.place.loops + made.place.comprehensions, made.place.doubts) for made in calls] for calls in own]
         is_counted = not all(own) or turns[0] == turns[1] or not any(chain(*chain(*turns)))
         common = (made for ev in self.ranks for made in ev.made if made.operation == operation)
         guards = (branch for made in common if made.place.key not in self.causes for branch in made.place.arms)
@@ -180,7 +177,7 @@ class _Comparison:
         if any(one.operation == UNSEEN for one in self.own[other]):
             return None
         if any(one.is_opaque and _opposed(one, self.ranks[rank]) for one in self.ranks[other].branches.values()):
-            doubts += (f"whether a library that rank {other} calls instead makes the same collective",)
+            doubts += (f"whether what rank {other} calls instead makes the same collective",)
         if test := self._open_test(made.operation, other, branch):
             doubts += (f"whether `{text_of(test)}` gives rank {other} a call to match it",)
         if made.operation == BUFFERS and not seen.other:
@@ -284,8 +281,9 @@ def _unguarded(branch: Branch, call: Site) -> tuple[Change, ...]:
 
 
 def _parted(what: str, jump: Place | None, branch: Branch, missed: Made, *more: Reason) -> RankFault:
+    is_written = jump and jump.site != branch.site  # A `while` leaves by its test.
     reasons = (
-        *([Reason("one rank alone may leave here", jump.site.span)] if jump else []),
+        *([Reason("one rank alone may leave here", jump.site.span)] if jump and is_written else []),
         Reason("this test can differ between the ranks", branch.test.span),
         Reason("the others wait for it here" if jump else "every rank must make this call", missed.place.site.span),
     )
@@ -347,7 +345,7 @@ def _on_own_data(ev: Watcher) -> Iterator[RankFault]:
 
 def _leaves(jump: Place, branch: Branch) -> bool:
     """Whether it is a jump out of the branch, and not within a function or loop that the branch holds."""
-    if isinstance(jump.site.node, ast.Break | ast.Continue):
+    if _word(jump) in ("break", "continue"):
         return _holds(jump.loops[-1], branch.site) and _holds(branch.site, jump.site)
     return _holds(branch.site, jump.site) or not isinstance(jump.site.node, ast.Return)
 

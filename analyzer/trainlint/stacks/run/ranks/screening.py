@@ -33,7 +33,7 @@ _RANK_WORDS = (
     r"|should_(?:save|log)|\bgpu(?:_id)?\b"
 )
 _DATA_WORDS = (
-    r"(?<![a-z])(?:loss(?:es)?|(?:is)?(?:nan|inf|finite)|time|best|acc(?:uracy)?|score|\w*stop|patience|labels?|batch)"
+    r"(?<![a-z])(?:loss(?:es)?|(?:is)?(?:nan|inf|finite)|time|best|acc(?:uracy)?|score|\w*stop\w*|patience|labels?|batch)"
     r"(?![a-z])"
 )
 _ALIKE = r"(?:args|config|cfg|opts?)\.[\w.]+|\w+_(?:size|idx|index|type|name|fn)\b|[\w.]+ is (?:not )?None|' in \w+"
@@ -153,9 +153,10 @@ def _trained(state: RunState) -> list[Module]:
 
 @cache
 def _collective_names(shardings: frozenset[str], driver: str) -> frozenset[str]:
-    absent = {"trainer": "LightningTrainer", "lightning": "Trainer"}.get(driver, "Trainer LightningTrainer")
+    trainers = {"trainer": "Trainer", "lightning": "LightningTrainer"}
+    absent = {kind for name, kind in trainers.items() if name != driver}
     rows = (row for row in load("collectives") if not shardings.isdisjoint(row.get("under", shardings)))
-    names = {name for row in rows if row["on"] not in absent.split() for name in row["calls"]}
+    names = {name for row in rows if row["on"].partition("|")[0] not in absent for name in row["calls"]}
     # These names are too common, and so are found by what stands around them.
     return frozenset(names - {"log", "log_dict", "save", "load"} | {_ANY, *ORDERS})
 
@@ -253,7 +254,8 @@ def _guarded(piece: _Piece, carriers: frozenset[str], has_own_loop: bool) -> fro
             derived[RANK].update(re.findall(_ASSIGNED, line)[:1])
             if re.search(r"[(,] *[\w.()]+ == 0[,)]", line):  # A test's result is an argument.
                 found.update((RANK, name) for name in _called_in(line))
-    for branch in re.finditer(_BRANCH, text):
+    # A loop's test also reads what its body has assigned.
+    for branch in sorted(re.finditer(_BRANCH, text), key=lambda branch: branch[0].lstrip().startswith("while")):
         test = piece.source[branch.start() : branch.end()]
         if test.lstrip().startswith("with") and "_first" not in test:
             continue

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from trainlint.model import Reason, Step
 from trainlint.script.containers import Dict, List
-from trainlint.script.functions import Frame
+from trainlint.script.functions import Frame, Function, Partial
 from trainlint.script.objects import Instance, Record, Super
 from trainlint.script.process import Process
 from trainlint.script.values import (
@@ -36,12 +36,13 @@ from trainlint.sources.python import last_name
 from trainlint.stacks.accelerate.distribution import Accelerator
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import Modelled, RunState
+from trainlint.stacks.deepspeed.engine import DeepSpeedEngine
 from trainlint.stacks.run.ranks import calls, hooks
 from trainlint.stacks.run.ranks.branches import Branching, Made, text_of
 from trainlint.stacks.run.ranks.locality import SYNCS, Mark
 from trainlint.stacks.run.reach import BYSTANDERS
 from trainlint.stacks.run.start import start
-from trainlint.stacks.torch.distributed import Engine
+from trainlint.stacks.torch.distributed import Engine, is_first
 from trainlint.stacks.torch.dtypes import DEPTH, NO_GRAD
 from trainlint.stacks.torch.modules import Module
 from trainlint.stacks.transformers.trainer import Trainer
@@ -94,7 +95,7 @@ class Watcher(Branching):
 
     def _share(self, call: Call) -> None:
         """The arguments may be filled in place."""
-        for given in (*call.args, *call.keywords.values()):
+        for given in _given(call):
             self.locality.shared(given)
             for option in options(given):
                 if isinstance(option, List):
@@ -124,6 +125,8 @@ class Watcher(Branching):
             package, _, name = callee.name.rpartition(".")
             if "lightning" in package and (wrapper := hooks.singling_out(self, name)):
                 return self.call(wrapper, call)
+            if callee.name == "transformers.trainer_utils.is_main_process":
+                return is_first(self.state, is_local=True)
             if re.match(_STARTS, callee.name) or callee.name.endswith("destroy_process_group"):
                 self.state.note(keys.PROCESS_GROUP, FALSE if "destroy" in name else TRUE)
             if callee.name == "torch.autograd.grad":
@@ -141,7 +144,7 @@ class Watcher(Branching):
             (self.seen.add if learns else self.seen.discard)(calls.SYNCS_BUFFERS)
         if learns and (is_spread or any(parameter.grad.truth() for parameter in model.parameters())):
             self._learner = model
-        marks = filter(None, map(self.locality.of, (*call.args, *call.keywords.values())))
+        marks = filter(None, map(self.locality.of, _given(call)))
         own = Mark("value", Reason("each rank trains on its own batch", call.span)) if learns and is_spread else None
         mark, output = own or next(marks, None), super().call(model, call)
         return self.locality.marked(output, mark) if mark else output
@@ -157,6 +160,8 @@ class Watcher(Branching):
         owner = owner.receiver if isinstance(owner, Super) else owner
         if name.startswith("join"):
             self.seen.add("Join")
+        if isinstance(owner, Trainer) and name in ("deepspeed", "model_wrapped") and site and self._has_engine:
+            return DeepSpeedEngine(self.state, "deepspeed.DeepSpeedEngine").wrap(owner["model"])
         if isinstance(owner, Trainer) and name == "_save" and not site and not is_super:
             return Native(partial(hooks.save_on_first, self, owner, found))
         if not isinstance(owner, Modelled | Record) or name in owner.slots or not isinstance(found, Native | Unknown):
@@ -167,6 +172,10 @@ class Watcher(Branching):
             name.startswith("prepare") and isinstance(owner, Accelerator)
         )
         return Native(partial(self._method, owner, name, found)) if is_watched else found
+
+    @property
+    def _has_engine(self) -> bool:
+        return bool(self.state[keys.TRAINS].truth()) and str(constant(self.state[keys.SHARDING])).startswith("zero")
 
     def _method(self, owner: Instance, name: str, method: Value, call: Call) -> Value:
         self._use(owner, name, call)
@@ -190,10 +199,19 @@ class Watcher(Branching):
         if called and re.search(SYNCS, called) and not is_known and not is_recorded:
             self.record(UNSEEN, called, call.site)
             self._share(call)
-        elif package and not is_known and package not in self.process.libraries:
+        elif not (is_known or package in self.process.libraries) or any(map(_is_callback, _given(call))):
             for branch in self._open:
                 branch.is_opaque = True
         return super().outside(call, name, why)
+
+
+def _given(call: Call) -> tuple[Value, ...]:
+    return *call.args, *call.keywords.values()
+
+
+def _is_callback(value: Value) -> bool:
+    is_collective = isinstance(value, External) and calls.is_listed(value.name.rpartition(".")[2])
+    return is_collective or isinstance(value, Function | Partial)
 
 
 def _is_loader(value: Value) -> bool:
