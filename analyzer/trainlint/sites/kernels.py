@@ -6,12 +6,14 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from trainlint.knowledge.flash_kernels import UNPAD, inputs_of, short_name
 from trainlint.model import FlashSite, UnpadSite
 from trainlint.sites.keywords import keywords_of
 from trainlint.sites.resolve import External, Resolver, Value, is_nothing
-from trainlint.sites.scopes import Scope, last_names_in, names_in
+from trainlint.sites.scopes import MAX_REMEMBERED_EXPRESSIONS, Scope, end_of, last_names_in, start_of
 from trainlint.sites.targets import is_kernel
 
 # The public functions and the cores, without the in-place cache. Version 4 and some builds of 3 return a tuple.
@@ -21,6 +23,16 @@ _NOT_PLAIN = re.compile(r"^return_|_descale$|^qv$")
 _MODULE_BASE = re.compile(r"torch\.nn\..*|transformers\.(?:.*\.modeling_.*|.*PreTrainedModel)")
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.Return, ast.Expr)
 _ALWAYS_EVALUATES_ITS_PARTS = (ast.Call, ast.keyword, ast.Attribute, ast.Subscript, ast.BinOp, ast.Tuple, ast.List)
+
+
+class _Statement(NamedTuple):
+    node: ast.stmt
+    names: frozenset[str]
+    saves_tensors: bool
+    always_made: frozenset[ast.Call]
+    """The calls that a simple statement in it makes whenever it runs."""
+    caught: frozenset[ast.AST]
+    """What a `try` in it covers. The handler may be the fallback that serves float32."""
 
 
 def flash_site(
@@ -39,9 +51,9 @@ def flash_site(
         and sum(node in written for node in tensors) == len(inputs_of(function))
         and all(_is_plain_call(value, call, scope, resolver) for value in callees)
         and None not in resolver.values(call.func, scope)
-        and not any({"save_for_backward", "saved_tensors"} & last_names_in(node) for node in _values(body))
-        and any(_always_makes(node, call) for node in _values(body))
-        and not any(_catches(node, call) for node in ast.walk(body))
+        and not any(part.saves_tensors for part in body)
+        and any(call in part.always_made for part in body)
+        and not any(call in part.caught for part in body)
     )
     return FlashSite(
         module.span(call),
@@ -51,7 +63,7 @@ def flash_site(
         tuple(scope.reason(module.source(tensor), tensor) for tensor in tensors),
         replaceable,
         replaceable and _self_is_module(scope, resolver),
-        frozenset([*names_in(body), *scope.parameters] if replaceable else ()),
+        frozenset(scope.parameters).union(*(part.names for part in body)) if replaceable else frozenset(),
         module.span(scope.node) if scope.node else None,
         scope.reason(getattr(output, "id", ""), output) if output else None,
     )
@@ -59,11 +71,12 @@ def flash_site(
 
 def unpad_sites(call: ast.Call, scope: Scope, wary: Resolver) -> Iterator[UnpadSite]:
     """The call, if it is unpacked into a fixed number of names and nothing catches a mismatch."""
-    module, around = scope.file.module, [*ast.walk(_body(scope))]
+    module, body = scope.file.module, _body(scope)
     callees = [value for value in wary.values(call.func, scope) if not is_nothing(value)]
-    if any(_catches(node, call) for node in around) or any(getattr(v, "name", "") != UNPAD for v in callees):
+    if any(call in part.caught for part in body) or any(getattr(v, "name", "") != UNPAD for v in callees):
         return
-    blocks = [block for node in around for _, block in ast.iter_fields(node) if isinstance(block, list)]
+    blocks = [[part.node for part in body]]
+    blocks += (block for node in _around(body, call) for _, block in ast.iter_fields(node) if isinstance(block, list))
     for block, node in [(each, node) for each in blocks for node in each]:
         if isinstance(node, ast.Assign) and node.value is call and isinstance(row := node.targets[0], ast.Tuple):
             end = module.span(block[-1])
@@ -72,8 +85,29 @@ def unpad_sites(call: ast.Call, scope: Scope, wary: Resolver) -> Iterator[UnpadS
                 yield UnpadSite(module.span(call), tuple(map(module.span, row.elts)), onward)
 
 
-def _body(scope: Scope) -> ast.Module:
-    return ast.Module([*getattr(scope.node, "body", ())] if scope.name else scope.file.top_level, [])
+def _body(scope: Scope) -> list[_Statement]:
+    return [*map(_statement, getattr(scope.node, "body", ()) if scope.name else scope.file.top_level)]
+
+
+@lru_cache(maxsize=MAX_REMEMBERED_EXPRESSIONS)
+def _statement(node: ast.stmt) -> _Statement:
+    """Remembered, since a function may hold several calls, and an edit changes one of its statements."""
+    parts = [*ast.walk(node)]
+    values = [part.value for part in parts if isinstance(part, _SIMPLE_STATEMENTS) and part.value]
+    tried = (inner for part in parts if isinstance(part, ast.Try) and part.handlers for inner in part.body)
+    return _Statement(
+        node,
+        frozenset(part.id for part in parts if type(part) is ast.Name),
+        any({"save_for_backward", "saved_tensors"} & last_names_in(value) for value in values),
+        frozenset(call for value in values for call in _always_made(value)),
+        frozenset(part for inner in tried for part in ast.walk(inner)),
+    )
+
+
+def _around(body: Sequence[_Statement], call: ast.Call) -> Iterator[ast.AST]:
+    """All the nodes of the statement that holds the call."""
+    holders = (part.node for part in body if start_of(part.node) <= start_of(call) <= end_of(part.node))
+    return (node for holder in holders for node in ast.walk(holder))
 
 
 def _tensors(call: ast.Call, scope: Scope, function: str, resolver: Resolver) -> Iterator[ast.expr]:
@@ -87,9 +121,9 @@ def _tensors(call: ast.Call, scope: Scope, function: str, resolver: Resolver) ->
             yield value.node
 
 
-def _outputs(body: ast.Module, call: ast.Call) -> Iterator[ast.expr]:
+def _outputs(body: Sequence[_Statement], call: ast.Call) -> Iterator[ast.expr]:
     """Where the result of a call that may return a tuple can be got at: its item 0, or the name that takes it."""
-    for node in ast.walk(body):
+    for node in _around(body, call):
         if isinstance(node, ast.Subscript) and node.value is call and getattr(node.slice, "value", None) == 0:
             yield node
         elif isinstance(node, ast.Assign) and node.value is call and len(node.targets) == 1:
@@ -112,19 +146,11 @@ def _is_plain_call(callee: Value, call: ast.Call, scope: Scope, resolver: Resolv
     return not keywords.open and all(isinstance(node, ast.Constant) and not node.value for node in asked)
 
 
-def _values(body: ast.Module) -> Iterator[ast.expr]:
-    """What each simple statement computes."""
-    return (node.value for node in ast.walk(body) if isinstance(node, _SIMPLE_STATEMENTS) and node.value)
-
-
-def _always_makes(node: ast.AST, call: ast.Call) -> bool:
-    parts = ast.iter_child_nodes(node) if isinstance(node, _ALWAYS_EVALUATES_ITS_PARTS) else ()
-    return node is call or any(_always_makes(part, call) for part in parts)
-
-
-def _catches(node: ast.AST, call: ast.Call) -> bool:
-    """A handler may be the fallback that serves float32."""
-    return isinstance(node, ast.Try) and bool(node.handlers) and any(call in ast.walk(part) for part in node.body)
+def _always_made(node: ast.AST) -> Iterator[ast.Call]:
+    if isinstance(node, ast.Call):
+        yield node
+    for part in ast.iter_child_nodes(node) if isinstance(node, _ALWAYS_EVALUATES_ITS_PARTS) else ():
+        yield from _always_made(part)
 
 
 def _self_is_module(function: Scope, resolver: Resolver) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
@@ -137,10 +136,6 @@ def word(name: str) -> str:
     """A pattern for a whole name. It starts with the name itself, which makes the search many times faster."""
     escaped = re.escape(name)
     return rf"{escaped}(?<!\w{escaped})\b"
-
-
-def names_in(node: ast.AST) -> Iterator[str]:
-    return (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
 @lru_cache(maxsize=MAX_REMEMBERED_EXPRESSIONS)

@@ -91,7 +91,12 @@ class Memo:
     def _record(self, compute: Callable[[], T]) -> tuple[T, Reads]:
         stop_if_unwanted()
         with self.workspace.recording() as reads:
-            return compute(), reads
+            value = compute()
+            if reads.asked:
+                from trainlint.engine.caching.places import note_places
+
+                note_places(value, reads)
+            return value, reads
 
     def _add(self, key: str, value: T, reads: Reads) -> Entry[T]:
         self._entries[key] = entry = Entry(key, value, self.stamper.stamp(reads), self._check)

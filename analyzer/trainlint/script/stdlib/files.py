@@ -113,9 +113,7 @@ def _saved(ev: Evaluator, file: str, path: Value, reader: Reader, role: str, acc
 def _may_extend_yaml(ev: Evaluator) -> bool:
     """Whether the program's code may teach a loader more tags, even in a function that was not followed."""
     try:
-        return any(
-            read_module(ev.process.workspace, path).lines_with(_EXTENDS_YAML.pattern) for path in ev.importer.files
-        )
+        return any(read_module(ev.process.workspace, path).has(_EXTENDS_YAML.pattern) for path in ev.importer.files)
     except Unreadable:
         return True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import accumulate
 
 STRING = '"'
 BROKEN_STRING = "`"
@@ -29,6 +30,16 @@ def mask(code: str) -> str:
     """`code`, which has LF line ends, with spaces for comments and `"$$$` for strings. Offsets stay the same."""
     masked, unterminated = _mask(code, distrust=False)
     return _mask(code, distrust=True)[0] if unterminated else masked
+
+
+def without_comments(masked: str, code: str) -> tuple[str, str]:
+    """Both, less the comments and spaces that end lines. They stay at the same offsets as each other."""
+    if " \n" not in masked:
+        return masked, code
+    lines = masked.split("\n")
+    starts = accumulate((len(line) + 1 for line in lines), initial=0)
+    kept = [line.rstrip(" ") for line in lines]
+    return "\n".join(kept), "\n".join(code[at : at + len(line)] for at, line in zip(starts, kept, strict=False))
 
 
 def _mask(code: str, distrust: bool) -> tuple[str, bool]:

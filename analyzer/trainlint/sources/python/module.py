@@ -1,8 +1,8 @@
 """A Python file or notebook whose functions and classes are parsed only when they are asked for.
 
-A module tells its `on_read` of each question that is put to it. A result then outlives an edit that changes none of
-the answers, such as one inside a function that was never entered. Whoever takes `data`, `text`, `masked` or
-`cuts` has read it all.
+In the editor a module tells its `on_read` of each question that is put to it, and a result outlives an edit that
+changes none of the answers. Whoever takes `data`, `text`, `masked` or `cuts` has read it all. A cache that is keyed by
+a module would hide its reads from the second reader, so use `ask`, which remembers too.
 """
 
 from __future__ import annotations
@@ -13,16 +13,16 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from itertools import accumulate, groupby, pairwise
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, groupby
 from typing import Any, TypeAlias, TypeVar
 
 from trainlint.model import Problem, Span
 from trainlint.sources.notebook import MAX_NOTEBOOK_BYTES, parse_notebook
 from trainlint.sources.python.limits import Refused
 from trainlint.sources.python.magics import plain_python
-from trainlint.sources.python.mask import mask
-from trainlint.sources.python.outline import Cut, body_start, split_block
+from trainlint.sources.python.mask import mask, without_comments
+from trainlint.sources.python.outline import Cut, members_of, split_block
 from trainlint.sources.python.parsing import MAX_REMEMBERED_CHARACTERS, host_accepts, host_accepts_file, parse_piece
 from trainlint.sources.text import Text, decode
 from trainlint.sources.workspace import Unreadable, Workspace
@@ -31,6 +31,10 @@ T = TypeVar("T")
 Parsed: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 BATCH_CHARACTERS = 20_000
+MAX_REMEMBERED_FUNCTIONS = 512
+
+WHOLE = f"{__name__}._whole "
+"""The question that is put by reading all of a file."""
 
 _QUESTIONS: dict[str, Callable[[PythonModule, str], object]] = {}
 
@@ -46,7 +50,7 @@ class Definition(ast.stmt):
         self.decorators = cut.decorators
         self.cut = cut
         self.lineno, self.col_offset = module._text.position(cut.header)[0], len(cut.indent)
-        self.end_lineno, column = module._text.position(cut.start + len(module._masked[cut.start : cut.end].rstrip()))
+        self.end_lineno, column = module._text.position(module._end_of(cut))
         self.end_col_offset = column - 1
         self._module = module
         self._parsed: Parsed | None = None
@@ -65,7 +69,7 @@ class Definition(ast.stmt):
 
     @cached_property
     def _question(self) -> str:
-        return _named(_code, f"{self._module._text.position(self.cut.start)[0]} {self.end_lineno}")
+        return _named(_code, self._module._piece_at(self.lineno))
 
 
 class PythonModule:
@@ -83,6 +87,7 @@ class PythonModule:
         self._statements: list[ast.stmt] | None = None
         self._left_out: Problem | None = None
         self._spans: dict[ast.AST, Span] = {}
+        self._codes: dict[ast.AST, tuple[str, str]] = {}
 
     @property
     def text(self) -> Text:
@@ -124,8 +129,20 @@ class PythonModule:
                 self.on_read = on_read
         return self._answers[question]
 
+    def has(self, pattern: str) -> bool:
+        """Whether it matches in the code, without its strings and comments."""
+        return self.ask(_has, pattern)
+
+    def has_in(self, node: ast.AST, pattern: str) -> bool:
+        """The same within a class or function."""
+        placed: Any = node
+        if self.on_read:
+            self._reads(_matches, f"{self._piece_at(placed.lineno)} {pattern}")
+        return re.search(pattern, self._masked[self._extent(placed)]) is not None
+
     def lines_with(self, pattern: str) -> Sequence[int]:
-        """The line of each match in the code, without its strings and comments."""
+        """The line of each match in the code, to compare with those of nodes."""
+        self._reads(_layout)
         return self.ask(_lines_with, pattern)
 
     def spells(self, pattern: str) -> bool:
@@ -144,11 +161,25 @@ class PythonModule:
     def _cuts(self) -> list[Cut]:
         return [cut for start, end in self._regions for cut in split_block(self._masked, start, end)]
 
+    @cached_property
+    def _pieces(self) -> list[Cut]:
+        """The outline in order, classes' members included. A question names one by its index, not by its line."""
+        pieces, pending = [], self._cuts[::-1]
+        while pending:
+            pieces.append(cut := pending.pop())
+            pending += reversed(self.members(cut)) if cut.kind == "class" else ()
+        return pieces
+
+    def _piece_at(self, line: int) -> str:
+        return str(bisect_right(self._pieces, self._text.offset(line, 1), key=lambda cut: cut.start) - 1)
+
+    def _end_of(self, cut: Cut) -> int:
+        return cut.start + len(self._masked[cut.start : cut.end].rstrip())
+
     def members(self, cut: Cut) -> list[Cut]:
         """The outline of a definition's body; empty where that is on the header's line."""
         if cut not in self._members:
-            start = body_start(self._masked, cut)
-            self._members[cut] = split_block(self._masked, start, cut.end) if start else []
+            self._members[cut] = members_of(self._masked, cut)
         return self._members[cut]
 
     def statements(self) -> Sequence[ast.stmt]:
@@ -178,8 +209,10 @@ class PythonModule:
     def parse(self, cut: Cut, tail: str = "") -> Sequence[ast.stmt]:
         """All of a cut, with `tail` added to it. Raises Unreadable."""
         if self.on_read and cut.kind == "def" and not tail and cut.end - cut.start <= MAX_REMEMBERED_CHARACTERS:
+            slot = _function_at(self.path, self._text.position(cut.start)[0], self._text.content[cut.start : cut.end])
             with suppress(Unreadable):
-                return [self._by_statement(cut)]
+                slot[:] = slot or [self._by_statement(cut)]
+                return slot
         return self._in_one_piece(cut, tail)
 
     def _by_statement(self, cut: Cut) -> ast.stmt:
@@ -217,19 +250,29 @@ class PythonModule:
 
     def span(self, node: ast.AST) -> Span:
         placed: Any = node
-        if self.on_read and isinstance(node, Definition | ast.ClassDef):  # Its last column is no part of the outline.
-            self._reads(_code, f"{placed.end_lineno} {placed.end_lineno}")
         if (span := self._spans.get(node)) is None:
             span = self._span(placed.lineno, placed.col_offset, placed.end_lineno, placed.end_col_offset)
             self._spans[node] = span
         return span
 
     def source(self, node: ast.AST) -> str:
+        """Of a node that has been parsed, or of a Definition."""
         placed: Any = node
-        if self.on_read and (placed.lineno < placed.end_lineno or isinstance(node, Definition | ast.ClassDef)):
-            self._reads(_lines, f"{placed.lineno} {placed.end_lineno}")
-        start = self._text.offset(placed.lineno, placed.col_offset + 1)
-        return self._text.content[start : self._text.offset(placed.end_lineno, placed.end_col_offset + 1)]
+        if self.on_read and (placed.lineno < placed.end_lineno or isinstance(node, Definition)):
+            self._reads(_written, self._piece_at(placed.lineno))
+        return self._text.content[self._extent(placed)]
+
+    def code_of(self, function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> tuple[str, str]:
+        """Its lines from its first decorator on, less comments: masked, and as they are written."""
+        if function not in self._codes:
+            first = next(iter(getattr(function, "decorator_list", ())), function)
+            extent = slice(self._text.offset(first.lineno, 1), self._extent(function).stop)
+            self._codes[function] = without_comments(self._masked[extent], self._text.content[extent])
+        return self._codes[function]
+
+    def _extent(self, node: Any) -> slice:
+        offset = self._text.offset
+        return slice(offset(node.lineno, node.col_offset + 1), offset(node.end_lineno, node.end_col_offset + 1))
 
     def syntax_problem(self) -> Problem | None:
         """The first place in the whole file that does not parse."""
@@ -245,12 +288,9 @@ class PythonModule:
         if not self._cell_numbers and self._cuts and self._cuts[0].indent:
             line = self._text.position(self._cuts[0].start)[0]
             return Problem(self._span(line, 0, line, len(self._cuts[0].indent)), "unexpected indent")
-        pending = self._cuts[::-1]
         try:
-            while pending:
-                cut = pending.pop()
+            for cut in self._pieces:
                 members = self.members(cut) if cut.kind == "class" else []
-                pending += reversed(members)
                 code = self._text.content[cut.start : members[0].start if members else cut.end]
                 # What the host refuses may only be newer than it, so libcst has the last word.
                 if members and not host_accepts(f"{code}{members[0].indent}pass", bool(cut.indent)):
@@ -288,6 +328,11 @@ def answer(workspace: Workspace, path: str, question: str) -> object:
     return workspace.parsed(path, _from_source).answer(question)
 
 
+def place_of(line: int) -> str:
+    """The question of what stands on a line. No other tells where a piece is."""
+    return _named(_place, str(line))
+
+
 def _named(question: Callable[[PythonModule, str], object], argument: str) -> str:
     _QUESTIONS[name := f"{question.__module__}.{question.__name__}"] = question
     return f"{name} {argument}"
@@ -298,30 +343,50 @@ def _whole(module: PythonModule, _: str) -> bytes:
 
 
 def _outline(module: PythonModule, _: str) -> object:
-    """All that a module shows before a function of it is parsed, and on which lines."""
-    text, pending, parts = module.text, [*module.cuts], list[object]()
-    for cut in pending:
-        members = module.members(cut) if cut.kind == "class" else []
-        pending += members
+    """All that a module shows before a function of it is parsed."""
+    shown: list[object] = [module.syntax_problem()]
+    for cut in module._pieces:
         if cut.kind == "def":
-            shell = Definition(module, cut)
-            shown: object = cut.name, cut.indent, cut.decorators, shell.lineno, shell.end_lineno
+            shown.append((cut.indent, cut.name, cut.decorators))
         else:
-            shown = text.content[cut.start : members[0].start if members else cut.end]
-        parts.append((text.position(cut.start), shown))
-    return module.syntax_problem(), parts
+            members = module.members(cut) if cut.kind == "class" else []
+            shown.append(_uncommented(module, cut._replace(end=members[0].start) if members else cut))
+    return shown
 
 
-def _lines(module: PythonModule, extent: str) -> str:
-    first, last = map(int, extent.split())
-    return module.text.content[module.text.offset(first, 1) : module.text.offset(last + 1, 1)]
+def _layout(module: PythonModule, _: str) -> list[int]:
+    return [module._text.position(cut.start)[0] for cut in module._pieces]
 
 
-def _code(module: PythonModule, extent: str) -> list[str]:
-    """The lines, without their comments."""
-    text, (first, last) = module.text, map(int, extent.split())
-    spans = pairwise(text.offset(line, 1) for line in range(first, last + 2))
-    return [text.content[start : start + len(module.masked[start:end].rstrip())] for start, end in spans]
+def _place(module: PythonModule, line: str) -> object:
+    """Which piece holds a line, and where that begins and ends. A class ends where its last piece does."""
+    if (index := int(module._piece_at(int(line)))) < 0:
+        return None
+    cut = module._pieces[index]
+    end = None if cut.kind == "class" and module.members(cut) else module._text.position(module._end_of(cut))
+    return index, module._text.position(cut.start), module._text.position(cut.header), end
+
+
+def _code(module: PythonModule, index: str) -> str:
+    return "".join(_uncommented(module, cut) for cut in module._pieces[int(index) :][:1])
+
+
+def _uncommented(module: PythonModule, cut: Cut) -> str:
+    extent = slice(cut.start, module._end_of(cut))
+    return without_comments(module._masked[extent], module._text.content[extent])[1]
+
+
+def _written(module: PythonModule, index: str) -> list[str]:
+    return [module._text.content[cut.start : module._end_of(cut)] for cut in module._pieces[int(index) :][:1]]
+
+
+def _matches(module: PythonModule, argument: str) -> list[int]:
+    index, _, pattern = argument.partition(" ")
+    return [len(re.findall(pattern, module._masked[cut.start : cut.end])) for cut in module._pieces[int(index) :][:1]]
+
+
+def _has(module: PythonModule, pattern: str) -> bool:
+    return re.search(pattern, module.masked) is not None
 
 
 def _lines_with(module: PythonModule, pattern: str) -> list[int]:
@@ -334,6 +399,12 @@ def _spells(module: PythonModule, pattern: str) -> bool:
 
 def _is_valid_on_host(module: PythonModule, _: str) -> bool:
     return host_accepts_file(module.text.content)
+
+
+@lru_cache(maxsize=MAX_REMEMBERED_FUNCTIONS)
+def _function_at(path: str, line: int, code: str) -> list[ast.stmt]:
+    """A slot for its tree. What is remembered about a function then outlasts the edits of others."""
+    return []
 
 
 def _from_source(path: str, content: bytes) -> PythonModule:

@@ -53,10 +53,19 @@ def split_block(masked: str, start: int, end: int) -> list[Cut]:
     return cuts
 
 
-def body_start(masked: str, cut: Cut) -> int | None:
-    """Where the indented block of a definition starts; None if it is on the header's own line."""
-    position = next((line for line, _ in _logical_lines(masked, cut.header, cut.end, None)), None)
-    return position if position and masked[cut.header : position].rstrip().endswith(":") else None
+def members_of(masked: str, cut: Cut) -> list[Cut]:
+    """The statements in a definition's body; none where that is on the header's line."""
+    by, own = cut.start, _members_in(masked[cut.start : cut.end], cut.header - cut.start)
+    return [
+        Cut(start + by, end + by, indent, kind, header + by, *rest) for start, end, indent, kind, header, *rest in own
+    ]
+
+
+@lru_cache(maxsize=64)
+def _members_in(masked: str, header: int) -> list[Cut]:
+    """Remembered, since an edit leaves all of a file's classes but one as they were."""
+    start = next((line for line, _ in _logical_lines(masked, header, len(masked), None)), None)
+    return split_block(masked, start, len(masked)) if start and masked[header:start].rstrip().endswith(":") else []
 
 
 def open_brackets(masked: str, start: int, end: int) -> int:

@@ -15,7 +15,6 @@ from trainlint.script.process import Process
 from trainlint.script.values import Value
 from trainlint.sources.pins import packages_of
 from trainlint.sources.python import Definition, PythonModule, read_module
-from trainlint.sources.python.mask import mask
 from trainlint.sources.workspace import Unreadable, Workspace
 
 PATCHERS = frozenset(
@@ -55,10 +54,10 @@ def code_has(ev: Evaluator, pattern: str, lineage: Iterable[Value] | None = None
     for path in ev.importer.files:
         with suppress(Unreadable):
             module = read_module(ev.process.workspace, path)
-            if module.lines_with(pattern) if lineage is None else module.ask(_has_beyond_self, pattern):
+            if module.has(pattern) if lineage is None else module.ask(_has_beyond_self, pattern):
                 return True
     classes = (cls.site for cls in lineage or () if isinstance(cls, Class))
-    return any(re.search(pattern, mask(site.module.source(site.node))) for site in classes)
+    return any(site.module.has_in(site.node, pattern) for site in classes)
 
 
 def _has_beyond_self(module: PythonModule, pattern: str) -> bool:
@@ -88,7 +87,7 @@ def _declares(workspace: Workspace, copy: str, name: str) -> bool:
         with suppress(Unreadable):
             module = read_module(workspace, path)
             # Parsing is slow, and a file that never spells the name cannot declare it.
-            if name.removeprefix("no_") in module.masked and not names.isdisjoint(_declared(module.statements())):
+            if module.has(re.escape(name.removeprefix("no_"))) and not names.isdisjoint(_declared(module.statements())):
                 return True
     return False
 

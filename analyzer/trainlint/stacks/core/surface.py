@@ -277,7 +277,8 @@ def _imported(site: Site, index: int) -> ImportedName:
         removal = replace(own, end_line=beside.line, end_column=beside.column)
         if index:
             removal = replace(own, line=beside.end_line, column=beside.end_column)
-    text = site.module.text
-    erased = text.content[text.offset(removal.line, removal.column) : text.offset(removal.end_line, removal.end_column)]
-    is_clean = "#" not in erased and not removal.cell
+    lines = site.module.source(site.node).split("\n")[removal.line - site.span.line : removal.end_line - site.span.line]
+    is_clean = (
+        "#" not in "".join(lines) and not removal.cell
+    )  # A comment ends its line, so the last has none before it.
     return ImportedName(site.span, aliases[index].asname or aliases[index].name, removal if is_clean else None)

@@ -5,7 +5,6 @@ This reads the text of what the first evaluation entered, and errs towards yes: 
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from trainlint.knowledge.tables import load
 from trainlint.script.values import constant, options
 from trainlint.sources.python import PythonModule
+from trainlint.sources.python.mask import without_comments
 from trainlint.sources.python.module import read_module
 from trainlint.sources.workspace import Unreadable
 from trainlint.stacks.core import keys
@@ -49,8 +49,6 @@ _WRAPS = r"= *[\w.]*(?:DDP|FSDP|DataParallel|\.prepare|\.initialize)\("
 _SHARE = r"::|range\([\w.]*(?:rank|index)|\.shard\(|% *[\w.]*(?:world|num_proc)|islice\(|_split\(|chunk\("
 _ANY = "*"
 
-Extent = tuple[int, int]
-
 
 class _Piece(NamedTuple):
     """A function, or all of a file's top level."""
@@ -62,6 +60,8 @@ class _Piece(NamedTuple):
     """Those that name the rank."""
     carriers: frozenset[str]
     """The names through which other functions may learn the rank from this one."""
+    workers: tuple[str, ...]
+    """The functions that it spawns, which are given their rank."""
 
 
 def names_rank(text: str) -> bool:
@@ -72,11 +72,14 @@ def names_rank(text: str) -> bool:
 def may_part(state: RunState) -> set[str]:
     """Which of `RANK` and `DATA` may decide whether a collective is made."""
     codes, driver = list(modules_of(state)), constant(state[keys.DRIVER])
-    pieces = [_piece(code, None) for code in codes]
-    pieces += (_piece(scope.code, _extent(scope.code, node)) for node, scope in state.ev.entered.items())
+    pieces = [code.ask(_top_level) for code in codes]
+    pieces += (_piece(*scope.code.code_of(node)) for node, scope in state.ev.entered.items())
     if driver in ("trainer", "lightning"):
-        pieces += (_piece(code, extent) for code in codes for extent in _hooks(code))
+        pieces += (hook for code in codes for hook in code.ask(_hooks))
     carriers = {name for piece in pieces for name in piece.carriers}
+    workers = {worker for piece in pieces for worker in piece.workers}
+    ranks = (name for worker in workers for code in codes for name in code.ask(_first_parameters, worker))
+    carriers.update(name for name in ranks if not names_rank(name))
     guarded = {
         pair
         for piece in pieces
@@ -89,18 +92,18 @@ def may_part(state: RunState) -> set[str]:
     # A function of the project's own may bear the name of a library's method.
     own = {cut.name for code in codes for cut in code.cuts if cut.kind != "class"}
     names -= {name for name in names & own if not any(f".{name}(" in piece.text for piece in pieces)}
-    names |= {alias for code in codes for name, alias in _aliases(code) if name in names}
+    names |= {alias for code in codes for name, alias in code.ask(_aliases) if name in names}
     forwards = shardings & {"zero3", "fsdp1", "fsdp2"} or any(map(has_buffers, _trained(state)))
     if forwards:
         names |= {name for cause, name in guarded if cause == MODEL}
+
+    definers = [(code, code.ask(_defined)) for code in codes]
 
     def reaches(name: str, seen: set[str]) -> bool:
         if name in names or (forwards and re.fullmatch(_FORWARD, name)):
             return True
         seen.add(name)
-        inner = (
-            called for code in codes for extent in _definitions(code).get(name, ()) for called in _calls(code, extent)
-        )
+        inner = (called for code, defined in definers if name in defined for called in code.ask(_calls, name))
         return any(called not in seen and reaches(called, seen) for called in inner)
 
     visited: dict[str, set[str]] = {RANK: set(), DATA: set()}
@@ -161,41 +164,45 @@ def _collective_names(shardings: frozenset[str], driver: str) -> frozenset[str]:
     return frozenset(names - {"log", "log_dict", "save", "load"} | {_ANY, *ORDERS})
 
 
-def _extent(code: PythonModule, node: ast.AST) -> Extent:
-    assert isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
-    first = next(iter(getattr(node, "decorator_list", ())), node)
-    return code.text.offset(first.lineno, 1), code.text.offset(node.end_lineno or 1, (node.end_col_offset or 0) + 1)
-
-
-@lru_cache(maxsize=512)
-def _definitions(code: PythonModule) -> dict[str, list[Extent]]:
-    found: dict[str, list[Extent]] = {}
+def _definitions(code: PythonModule, _: str) -> dict[str, list[slice]]:
+    found: dict[str, list[slice]] = {}
     for outer in code.cuts:
         for cut in code.members(outer) if outer.kind == "class" else [outer]:
             if cut.kind != "other":
                 name = f".{cut.name}" if "@property" in code.masked[cut.start : cut.end] else cut.name
-                found.setdefault(outer.name if name == "__init__" else name, []).append((cut.start, cut.end))
+                found.setdefault(outer.name if name == "__init__" else name, []).append(slice(cut.start, cut.end))
     return found
 
 
-@lru_cache(maxsize=512)
-def _hooks(code: PythonModule) -> list[Extent]:
+def _defined(code: PythonModule, _: str) -> dict[str, None]:
+    return dict.fromkeys(code.ask(_definitions))
+
+
+def _hooks(code: PythonModule, _: str) -> list[_Piece]:
     """The methods that a trainer calls, and the first evaluation does not."""
     if "Trainer" not in code.masked and "def on_" not in code.masked and "def validation_step" not in code.masked:
         return []
-    return [extent for name, extents in _definitions(code).items() if re.fullmatch(_HOOK, name) for extent in extents]
+    hooks = (extents for name, extents in code.ask(_definitions).items() if re.fullmatch(_HOOK, name))
+    return [_piece_of(code, [extent]) for extents in hooks for extent in extents]
 
 
-@lru_cache(maxsize=512)
-def _aliases(code: PythonModule) -> list[tuple[str, str]]:
-    text = _piece(code, None).text
+def _top_level(code: PythonModule, _: str) -> _Piece:
+    return _piece_of(code, [slice(cut.start, cut.end) for cut in code.cuts if cut.kind == "other"])
+
+
+def _aliases(code: PythonModule, _: str) -> list[tuple[str, str]]:
+    text = code.ask(_top_level).text
     renamed = re.findall(r"\b(\w+) as (\w+)", text) if " as " in text else []
     return renamed + [(name, alias) for alias, name in re.findall(r"\n(\w+) = [\w.]+\.(\w+)\n", text)]
 
 
-@lru_cache(maxsize=4096)
-def _calls(code: PythonModule, extent: Extent) -> frozenset[str]:
-    return _called_in(code.masked[slice(*extent)].partition("(")[2])
+def _calls(code: PythonModule, name: str) -> list[str]:
+    bodies = (code.masked[extent].partition("(")[2] for extent in code.ask(_definitions).get(name, ()))
+    return sorted({called for body in bodies for called in _called_in(body)})
+
+
+def _first_parameters(code: PythonModule, function: str) -> list[str]:
+    return re.findall(rf"def {function}\(\s*(\w+)", code.masked)
 
 
 def _called_in(text: str) -> frozenset[str]:
@@ -206,11 +213,14 @@ def _called_in(text: str) -> frozenset[str]:
     return frozenset([*called, *read, *([_ANY] if is_collective else [])])
 
 
+def _piece_of(code: PythonModule, extents: list[slice]) -> _Piece:
+    text, source = ("".join(whole[extent] for extent in extents) for whole in (code.masked, code.text.content))
+    return _piece(*without_comments(text, source))
+
+
 @lru_cache(maxsize=4096)
-def _piece(code: PythonModule, extent: Extent | None) -> _Piece:
-    spans = [extent] if extent else [(cut.start, cut.end) for cut in code.cuts if cut.kind == "other"]
-    text = "".join(code.masked[start:end] for start, end in spans) + "\n"
-    source = "".join(code.text.content[start:end] for start, end in spans) + "\n"
+def _piece(text: str, source: str) -> _Piece:
+    text, source = f"{text}\n", f"{source}\n"
     lines = tuple(filter(names_rank, source.splitlines())) if names_rank(source) else ()
     carriers = set()
     for line in filter(_gives_rank, lines):
@@ -219,9 +229,9 @@ def _piece(code: PythonModule, extent: Extent | None) -> _Piece:
             carriers.update(re.findall(r"def (\w+)()", text)[:1])
     if lines and "def " in text.partition("def ")[2]:  # It may be a decorator.
         carriers.update((f"@{name}", "") for name in re.findall(r"def (\w+)", text)[:1])
-    for worker in re.findall(r"spawn\(\s*(?:fn=)?(\w+)", text) if "spawn(" in text else ():
-        carriers.update(re.findall(rf"def {worker}\(\s*(\w+)()", code.masked))
-    return _Piece(text, source, lines, frozenset(filter(lambda name: not names_rank(name), map("".join, carriers))))
+    workers = re.findall(r"spawn\(\s*(?:fn=)?(\w+)", text) if "spawn(" in text else ()
+    unnamed = frozenset(name for name in map("".join, carriers) if not names_rank(name))
+    return _Piece(text, source, lines, unnamed, tuple(workers))
 
 
 def _gives_rank(line: str) -> bool:
