@@ -219,7 +219,7 @@ class Pipeline:
     def _scan(self, file: File, is_in_run: bool) -> SourceFile:
         """A file in a run is checked again whenever the run changes, though its sites may not have."""
         scan = partial(examine_file, file.path, self.workspace, file.root)
-        if self.workspace.is_edited_live and file.path in self.workspace.overlay:
+        if self.workspace.is_edited_live:
             scan = partial(scan, lambda key, compute: self.memo.get(key, compute).value)
         return self.memo.get(f"scan {file.path} {digest(file.root)}", scan).value if is_in_run else scan()
 
