@@ -13,7 +13,8 @@ DEBOUNCE_SECONDS = 0.005
 MIN_POLL_SECONDS = 2.0
 MAX_POLL_SECONDS = 60.0
 IDLE_CPU_SHARE = 0.02
-CHECKS_BETWEEN_FULL_COLLECTIONS = 100
+CHECKS_BETWEEN_FULL_COLLECTIONS = 25
+MAX_CHECKS_BETWEEN_FULL_COLLECTIONS = 100
 
 
 class Scheduler:
@@ -56,7 +57,8 @@ class Scheduler:
 
     def _collect_garbage(self, is_idle: bool) -> None:
         """Between checks: left to itself, the collector stalls an edit for longer than a check takes."""
-        # A full collection walks every parse, so it waits for a pause in the typing.
-        is_due = is_idle and self._uncollected >= CHECKS_BETWEEN_FULL_COLLECTIONS
+        # A full collection walks every parse, so it waits a while for a pause in the typing.
+        limit = CHECKS_BETWEEN_FULL_COLLECTIONS if is_idle else MAX_CHECKS_BETWEEN_FULL_COLLECTIONS
+        is_due = self._uncollected >= limit
         gc.collect(2 if is_due else 1)
         self._uncollected = 0 if is_due else self._uncollected + (not is_idle)

@@ -34,13 +34,14 @@ class FileScopes:
         """Load each function or statement in whose code the pattern occurs."""
         if pattern not in self._searched:
             self._searched.add(pattern)
-            for match in re.finditer(pattern, self.module.masked):
-                self.load_at(match.start())
+            self.load_pieces(self.module.ask(_pieces_with, pattern))
 
-    def load_at(self, offset: int) -> None:
-        scope: Scope | None = self.root
-        while scope and (index := bisect_right(scope.cuts, offset, key=lambda cut: cut.start)):
-            scope = self._load(scope, scope.cuts[index - 1])
+    def load_pieces(self, indexes: Sequence[int]) -> None:
+        """Each with the classes around it."""
+        for offset in (self.module.pieces[index].start for index in indexes if index >= 0):
+            scope: Scope | None = self.root
+            while scope and (index := bisect_right(scope.cuts, offset, key=lambda cut: cut.start)):
+                scope = self._load(scope, scope.cuts[index - 1])
 
     def load_name(self, scope: Scope, name: str) -> None:
         if (scope, name) in self._searched:
@@ -59,7 +60,7 @@ class FileScopes:
         return [*self.assigned.get(name, ())]
 
     def _may_bind(self, cut: Cut, mention: re.Pattern[str], name: str) -> bool:
-        code = self.module.masked[cut.start : cut.end]
+        code = self.module.masked_statement(cut)
         return name in code and (mention.search(code) is not None or f"def {name}" in code or f"class {name}" in code)
 
     def _load(self, scope: Scope, cut: Cut) -> Scope | None:
@@ -83,3 +84,7 @@ class FileScopes:
                 self.inner[statements[0]].cuts = self.module.members(cut)
                 self._loaded[cut] = self.inner[statements[0]]
         return self._loaded[cut]
+
+
+def _pieces_with(module: PythonModule, pattern: str) -> list[int]:
+    return module.pieces_at(match.start() for match in re.finditer(pattern, module.masked))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import string
+from collections.abc import Iterator
 
 from trainlint.knowledge.flash_kernels import UNPAD
 from trainlint.model import CheckpointSite, EnableSite, FlashSite, Problem, SourceFile, Span, UnpadSite
@@ -14,7 +15,7 @@ from trainlint.sites.kernels import flash_site, unpad_sites
 from trainlint.sites.loading import FileScopes
 from trainlint.sites.resolve import Expression, External, Package, Resolver, TooComplex, Value, WaryResolver
 from trainlint.sites.scopes import Binding, Scope, last_names_in, word
-from trainlint.sources.python import last_name
+from trainlint.sources.python import PythonModule, last_name
 from trainlint.sources.workspace import Unreadable, Workspace
 
 _TARGET_NAME = re.compile(f"{targets.CHECKPOINT_NAME}|\\w*{targets.KERNEL_NAME}|unpad_input|(?:varlen_)?fwd")
@@ -66,7 +67,7 @@ class _Scan:
         self._wary = WaryResolver(resolver)
 
     def run(self) -> None:
-        self._load_first_mentions()
+        self.file.load_pieces(self.file.module.ask(_pieces_to_start_from))
         while found := self._new_aliases():
             self.aliases |= found
             for name in sorted(found):
@@ -76,26 +77,6 @@ class _Scan:
                 self.enable_calls.append(enable_site(call, scope, self._resolver))
             elif self._may_lead_to_target(call.func):
                 self._add_site(call, scope)
-
-    def _load_first_mentions(self) -> None:
-        file, masked = self.file, self.file.module.masked
-        starred = False
-        for names in re.finditer(targets.IMPORT, masked):
-            statement = masked[masked.rfind("\n", 0, names.start()) + 1 : names.end()]
-            starred |= "*" in statement
-            if targets.is_hinted_import(statement):
-                file.load_at(names.start())
-        file.load_matches(targets.ENABLE_NAME + r"(?<!def gradient_checkpointing_enable)\s*\(")
-        for name in re.finditer(targets.KERNEL_NAME + "[\"']", file.module.text.content):  # For `getattr`.
-            file.load_at(name.start())
-        for pattern in (targets.CHECKPOINT_NAME, targets.KERNEL_NAME, r"unpad_input\b", r"fwd\b"):
-            for name in re.finditer(pattern + r"(?![ \t]*[.[])", masked):
-                prefix = _PREFIX if pattern is targets.KERNEL_NAME else ""
-                before = masked[max(name.start() - 200, 0) : name.start()].rstrip(prefix).rstrip(" \t\n\\")
-                if starred or (
-                    before.endswith(".") and not before.endswith(("import torch.utils.", "from torch.utils."))
-                ):
-                    file.load_at(name.start())
 
     def _new_aliases(self) -> set[str]:
         for call, scope in [*self.file.calls]:
@@ -155,6 +136,28 @@ class _Scan:
             self.flash_calls.append(flash_site(call, scope, kernels[0], candidates, self._resolver))
         elif [callee.name for callee in callees] == [UNPAD]:
             self.unpads += unpad_sites(call, scope, self._wary)
+
+
+def _pieces_to_start_from(module: PythonModule, _: str) -> list[int]:
+    return module.pieces_at(_first_mentions(module.masked, module.text.content))
+
+
+def _first_mentions(masked: str, code: str) -> Iterator[int]:
+    starred = False
+    for names in re.finditer(targets.IMPORT, masked):
+        statement = masked[masked.rfind("\n", 0, names.start()) + 1 : names.end()]
+        starred |= "*" in statement
+        if targets.is_hinted_import(statement):
+            yield names.start()
+    enables = re.finditer(targets.ENABLE_NAME + r"(?<!def gradient_checkpointing_enable)\s*\(", masked)
+    quoted = re.finditer(targets.KERNEL_NAME + "[\"']", code)  # For `getattr`.
+    yield from (name.start() for name in (*enables, *quoted))
+    for pattern in (targets.CHECKPOINT_NAME, targets.KERNEL_NAME, r"unpad_input\b", r"fwd\b"):
+        for name in re.finditer(pattern + r"(?![ \t]*[.[])", masked):
+            prefix = _PREFIX if pattern is targets.KERNEL_NAME else ""
+            before = masked[max(name.start() - 200, 0) : name.start()].rstrip(prefix).rstrip(" \t\n\\")
+            if starred or (before.endswith(".") and not before.endswith(("import torch.utils.", "from torch.utils."))):
+                yield name.start()
 
 
 def _order(site: CheckpointSite | FlashSite | EnableSite) -> tuple[int, Span]:

@@ -53,7 +53,8 @@ class Stamper:
         return {key: self._current(key) for key in (*asked, *keys)}
 
     def holds(self, stamps: Mapping[str, str]) -> bool:
-        return all(
+        # The runs of a project read much the same files, so most stamps have been taken already.
+        return stamps.items() <= self._stamps.items() or all(
             stamp == (self._content(key[1:]) if stamp.startswith(_CONTENT) else self._current(key))
             for key, stamp in stamps.items()
         )

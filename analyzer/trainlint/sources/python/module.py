@@ -1,7 +1,7 @@
 """A Python file or notebook whose functions and classes are parsed only when they are asked for.
 
 In the editor a module tells its `on_read` of each question that is put to it, and a result outlives an edit that
-changes none of the answers. Whoever takes `data`, `text`, `masked` or `cuts` has read it all. A cache that is keyed by
+changes none of the answers. Whoever takes `data`, `text` or `masked` has read it all. A cache that is keyed by
 a module would hide its reads from the second reader, so use `ask`, which remembers too.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -106,12 +106,6 @@ class PythonModule:
         self._reads(_whole)
         return self._masked
 
-    @property
-    def cuts(self) -> list[Cut]:
-        """The outline of the top level."""
-        self._reads(_whole)
-        return self._cuts
-
     def ask(self, question: Callable[[PythonModule, str], T], argument: str = "") -> T:
         """`question(self, argument)`, for a function at the top level of its module that reads nothing else."""
         self._reads(question, argument)
@@ -158,20 +152,33 @@ class PythonModule:
         return "".join(mask(self._text.content[start:end]) for start, end in self._regions)
 
     @cached_property
-    def _cuts(self) -> list[Cut]:
+    def cuts(self) -> list[Cut]:
+        """The outline of the top level."""
         return [cut for start, end in self._regions for cut in split_block(self._masked, start, end)]
 
     @cached_property
-    def _pieces(self) -> list[Cut]:
+    def pieces(self) -> list[Cut]:
         """The outline in order, classes' members included. A question names one by its index, not by its line."""
-        pieces, pending = [], self._cuts[::-1]
+        pieces, pending = [], self.cuts[::-1]
         while pending:
             pieces.append(cut := pending.pop())
             pending += reversed(self.members(cut)) if cut.kind == "class" else ()
         return pieces
 
+    def pieces_at(self, offsets: Iterable[int]) -> list[int]:
+        """The index of each piece that holds one of them, or -1 above the first."""
+        return [*dict.fromkeys(bisect_right(self._piece_starts, offset) - 1 for offset in offsets)]
+
+    def masked_statement(self, cut: Cut) -> str:
+        """Of a piece that is no definition, and so is part of the outline."""
+        return self._masked[cut.start : cut.end]
+
+    @cached_property
+    def _piece_starts(self) -> list[int]:
+        return [cut.start for cut in self.pieces]
+
     def _piece_at(self, line: int) -> str:
-        return str(bisect_right(self._pieces, self._text.offset(line, 1), key=lambda cut: cut.start) - 1)
+        return str(*self.pieces_at([self._text.offset(line, 1)]))
 
     def _end_of(self, cut: Cut) -> int:
         return cut.start + len(self._masked[cut.start : cut.end].rstrip())
@@ -186,7 +193,7 @@ class PythonModule:
         """The top level. Raises Unreadable, except that a notebook leaves out the cells that do not parse."""
         if self._statements is None:
             statements: list[ast.stmt] = []
-            for _, cuts in groupby(self._cuts, lambda cut: bisect_right(self._cell_starts, cut.start)):
+            for _, cuts in groupby(self.cuts, lambda cut: bisect_right(self._cell_starts, cut.start)):
                 try:
                     statements += self.block([*cuts])
                 except Unreadable as error:
@@ -208,12 +215,16 @@ class PythonModule:
 
     def parse(self, cut: Cut, tail: str = "") -> Sequence[ast.stmt]:
         """All of a cut, with `tail` added to it. Raises Unreadable."""
-        if self.on_read and cut.kind == "def" and not tail and cut.end - cut.start <= MAX_REMEMBERED_CHARACTERS:
-            slot = _function_at(self.path, self._text.position(cut.start)[0], self._text.content[cut.start : cut.end])
+        if not self.on_read or cut.kind != "def" or tail:
+            return self._in_one_piece(cut, tail)
+        line = self._text.position(cut.start)[0]
+        self._reads(_code, self._piece_at(line))
+        if cut.end - cut.start <= MAX_REMEMBERED_CHARACTERS:
+            slot = _function_at(self.path, line, self._text.content[cut.start : cut.end])
             with suppress(Unreadable):
                 slot[:] = slot or [self._by_statement(cut)]
                 return slot
-        return self._in_one_piece(cut, tail)
+        return self._in_one_piece(cut)
 
     def _by_statement(self, cut: Cut) -> ast.stmt:
         """The same tree, for a function that is being edited: a key then costs only the statement that it falls in."""
@@ -285,11 +296,11 @@ class PythonModule:
 
     @cached_property
     def _syntax_problem(self) -> Problem | None:
-        if not self._cell_numbers and self._cuts and self._cuts[0].indent:
-            line = self._text.position(self._cuts[0].start)[0]
-            return Problem(self._span(line, 0, line, len(self._cuts[0].indent)), "unexpected indent")
+        if not self._cell_numbers and self.cuts and self.cuts[0].indent:
+            line = self._text.position(self.cuts[0].start)[0]
+            return Problem(self._span(line, 0, line, len(self.cuts[0].indent)), "unexpected indent")
         try:
-            for cut in self._pieces:
+            for cut in self.pieces:
                 members = self.members(cut) if cut.kind == "class" else []
                 code = self._text.content[cut.start : members[0].start if members else cut.end]
                 # What the host refuses may only be newer than it, so libcst has the last word.
@@ -345,7 +356,7 @@ def _whole(module: PythonModule, _: str) -> bytes:
 def _outline(module: PythonModule, _: str) -> object:
     """All that a module shows before a function of it is parsed."""
     shown: list[object] = [module.syntax_problem()]
-    for cut in module._pieces:
+    for cut in module.pieces:
         if cut.kind == "def":
             shown.append((cut.indent, cut.name, cut.decorators))
         else:
@@ -355,20 +366,20 @@ def _outline(module: PythonModule, _: str) -> object:
 
 
 def _layout(module: PythonModule, _: str) -> list[int]:
-    return [module._text.position(cut.start)[0] for cut in module._pieces]
+    return [module._text.position(cut.start)[0] for cut in module.pieces]
 
 
 def _place(module: PythonModule, line: str) -> object:
     """Which piece holds a line, and where that begins and ends. A class ends where its last piece does."""
     if (index := int(module._piece_at(int(line)))) < 0:
         return None
-    cut = module._pieces[index]
+    cut = module.pieces[index]
     end = None if cut.kind == "class" and module.members(cut) else module._text.position(module._end_of(cut))
     return index, module._text.position(cut.start), module._text.position(cut.header), end
 
 
 def _code(module: PythonModule, index: str) -> str:
-    return "".join(_uncommented(module, cut) for cut in module._pieces[int(index) :][:1])
+    return "".join(_uncommented(module, cut) for cut in module.pieces[int(index) :][:1])
 
 
 def _uncommented(module: PythonModule, cut: Cut) -> str:
@@ -377,12 +388,12 @@ def _uncommented(module: PythonModule, cut: Cut) -> str:
 
 
 def _written(module: PythonModule, index: str) -> list[str]:
-    return [module._text.content[cut.start : module._end_of(cut)] for cut in module._pieces[int(index) :][:1]]
+    return [module._text.content[cut.start : module._end_of(cut)] for cut in module.pieces[int(index) :][:1]]
 
 
 def _matches(module: PythonModule, argument: str) -> list[int]:
     index, _, pattern = argument.partition(" ")
-    return [len(re.findall(pattern, module._masked[cut.start : cut.end])) for cut in module._pieces[int(index) :][:1]]
+    return [len(re.findall(pattern, module._masked[cut.start : cut.end])) for cut in module.pieces[int(index) :][:1]]
 
 
 def _has(module: PythonModule, pattern: str) -> bool:

@@ -61,7 +61,7 @@ def members_of(masked: str, cut: Cut) -> list[Cut]:
     ]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _members_in(masked: str, header: int) -> list[Cut]:
     """Remembered, since an edit leaves all of a file's classes but one as they were."""
     start = next((line for line, _ in _logical_lines(masked, header, len(masked), None)), None)

@@ -61,7 +61,7 @@ def code_has(ev: Evaluator, pattern: str, lineage: Iterable[Value] | None = None
 
 
 def _has_beyond_self(module: PythonModule, pattern: str) -> bool:
-    return re.search(pattern, re.sub(r"\bself\.\w+(?![\w.])", "", module.masked)) is not None
+    return re.search(pattern, re.sub(r"self(?<!\wself)\.\w+(?![\w.])", "", module.masked)) is not None
 
 
 def copy_declares(process: Process, library: str, name: str) -> bool:
