@@ -273,10 +273,10 @@ class PythonModule:
             self._reads(_written, self._piece_at(placed.lineno))
         return self._text.content[self._extent(placed)]
 
-    def code_of(self, function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> tuple[str, str]:
-        """Its lines from its first decorator on, less comments: masked, and as they are written."""
+    def code_of(self, function: ast.AST) -> tuple[str, str]:
+        """A parsed function's lines from its first decorator on, less comments: masked, and as written."""
         if function not in self._codes:
-            first = next(iter(getattr(function, "decorator_list", ())), function)
+            first: Any = next(iter(getattr(function, "decorator_list", ())), function)
             extent = slice(self._text.offset(first.lineno, 1), self._extent(function).stop)
             self._codes[function] = without_comments(self._masked[extent], self._text.content[extent])
         return self._codes[function]

@@ -56,9 +56,7 @@ def split_block(masked: str, start: int, end: int) -> list[Cut]:
 def members_of(masked: str, cut: Cut) -> list[Cut]:
     """The statements in a definition's body; none where that is on the header's line."""
     by, own = cut.start, _members_in(masked[cut.start : cut.end], cut.header - cut.start)
-    return [
-        Cut(start + by, end + by, indent, kind, header + by, *rest) for start, end, indent, kind, header, *rest in own
-    ]
+    return [Cut(m.start + by, m.end + by, m.indent, m.kind, m.header + by, m.name, m.decorators) for m in own]
 
 
 @lru_cache(maxsize=256)
