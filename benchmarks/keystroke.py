@@ -1,16 +1,16 @@
-"""From an edit to fresh diagnostics in a 1,500-line modeling file, through the real server.
+"""From a keystroke to its diagnostics in a 1,500-line modeling file that a run trains, through the real server.
 
-The goal is a p95 under 100 ms, about a third of what libcst takes to parse and walk the whole file. About half of
-the edits leave a line that does not parse and are cheap, so the p95 is the figure to go by.
+Lines are typed key by key into functions from the top of the file to its end, each key as soon as the last one's
+diagnostics arrive. A key's cost is the server's CPU time, so this needs Linux. Half of the keys leave a line that does
+not parse and are cheap, so the p95 is the figure to go by. Exits with 1 if a target is missed.
 
-The text is typed twice, into two servers. In the first, each key follows as soon as diagnostics arrive. In the second
-it waits for the whole check, which shows how long the runs take, and whether they corrected what was published first.
-
-python benchmarks/keystroke.py [--rounds N] [--no-wait] [--file MODELING.py [--project FOLDER]]
+python benchmarks/keystroke.py [--lines N] [--file MODELING.py --project FOLDER]
 """
 
 import argparse
+import ast
 import json
+import random
 import re
 import shutil
 import statistics
@@ -19,17 +19,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import libcst
+from speed import Row
 
 CASE = Path(__file__).parents[1] / "tests/fixtures/cases/motivating/glm4-lora-zero3/broken"
 MODELING = "models/glm-4-9b-chat/modeling_chatglm.py"
 LINES = 1_500
-WALKS = 7
 TYPED = "scale = max(1.0, {number} / 2)"
 
 
@@ -40,7 +38,6 @@ class Editor:
         command = [sys.executable, "-m", "trainlint", "server"]
         self._server: Any = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._uri, self._version = file.as_uri(), 0
-        self.corrected = 0
         self._send("initialize", {"capabilities": {}, "rootUri": folder.as_uri()}, id=1)
         self._send("initialized", {})
         document = {"uri": self._uri, "languageId": "python", "version": 0, "text": file.read_text()}
@@ -48,19 +45,19 @@ class Editor:
         self.codes = sorted({diagnostic["code"] for diagnostic in self._diagnostics()})
 
     def edit(self, text: str) -> None:
-        """Returns when the first diagnostics for this very version arrive."""
+        """Returns when the diagnostics for this very version arrive."""
         self._version += 1
         document = {"uri": self._uri, "version": self._version}
         self._send("textDocument/didChange", {"textDocument": document, "contentChanges": [{"text": text}]})
         self._diagnostics()
 
-    def edit_and_settle(self, text: str) -> None:
-        """The server answers a request only once the whole check is published."""
-        self.edit(text)
-        nowhere = {"textDocument": {"uri": f"{self._uri}.none"}, "position": {"line": 0, "character": 0}}
-        self._send("textDocument/hover", nowhere, id=f"hover {self._version}")
-        until_answer = takewhile(lambda message: "id" not in message, self._messages())
-        self.corrected += self._uri in [message["params"].get("uri") for message in until_answer]
+    def cpu_time(self) -> float:
+        """Of all the server's threads. The clock's number is what `clock_getcpuclockid` gives."""
+        return time.clock_gettime(~self._server.pid << 3 | 2)
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self._server.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
     def close(self) -> None:
         self._server.communicate()
@@ -88,10 +85,10 @@ class Editor:
         sys.exit("the server stopped")
 
 
-def milliseconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return 1000 * (time.perf_counter() - started)
+def milliseconds(clock: Callable[[], float], work: Callable[..., object], *arguments: object) -> float:
+    started = clock()
+    work(*arguments)
+    return 1000 * (clock() - started)
 
 
 def padded(source: str) -> str:
@@ -105,53 +102,66 @@ def padded(source: str) -> str:
     return source
 
 
-def keystrokes(source: str, rounds: int) -> Iterator[str]:
-    """A new line, typed key by key, in each of several methods from the top of the file to its end."""
-    returns = list(re.finditer(r"^( {8,})return\b", source, re.MULTILINE))
-    for number in range(rounds):
-        at = returns[number * len(returns) // rounds]
-        line = TYPED.format(number=number)
-        for length in range(len(line) + 1):
-            yield f"{source[: at.start()]}{at[1]}{line[:length]}\n{source[at.start() :]}"
+def places(source: str, count: int) -> list[tuple[str, ast.stmt]]:
+    """Statements of functions, drawn by lot, each with its function's name."""
+    found = []
+    for outer in ast.parse(source).body:
+        owner, members = (f"{outer.name}.", outer.body) if isinstance(outer, ast.ClassDef) else ("", [outer])
+        for function in (member for member in members if isinstance(member, ast.FunctionDef)):
+            body = function.body[ast.get_docstring(function) is not None :]
+            found += ((owner + function.name, statement) for statement in body)
+    return sorted(random.Random(0).sample(found, count), key=lambda place: place[1].lineno)
 
 
-def measure(title: str, folder: Path, file: Path, rounds: int, wait: bool) -> None:
-    source = file.read_text()
-    texts = list(keystrokes(source, rounds))
-    print(f"{title}: {len(source.splitlines()):,} lines, {len(texts)} edits")
-    for name, edit in [("diagnostics", Editor.edit), ("whole check", Editor.edit_and_settle)][: 1 + wait]:
-        editor, times, walks = Editor(folder, file), [], []
-        for _ in range(WALKS):
-            walks.append(milliseconds(lambda: libcst.parse_module(source).visit(libcst.CSTVisitor())))
-        times += (milliseconds(partial(edit, editor, text)) for text in texts)
-        editor.close()
-        p95, walk = statistics.quantiles(times, n=20)[-1], statistics.median(walks)
-        ours = f"median {statistics.median(times):3.0f} ms   p95 {p95:3.0f} ms   slowest {max(times):3.0f} ms"
-        print(f"  {name}   {ours}   libcst {walk:3.0f} ms   p95 / libcst {p95 / walk:.2f}")
-    corrected = f"; the whole check corrected {editor.corrected} edits" if wait else ""
-    print(f"  showing {', '.join(editor.codes) or 'nothing'}{corrected}")
+def keystrokes(source: str, below: ast.stmt, line: str) -> Iterator[str]:
+    lines, at = source.splitlines(keepends=True), below.lineno - 1
+    for length in range(len(line) + 1):
+        yield "".join([*lines[:at], f"{' ' * below.col_offset}{line[:length]}\n", *lines[at:]])
+
+
+def measure(folder: Path, file: Path, lines: int) -> list[Row]:
+    source, editor = file.read_text(), Editor(folder, file)
+    print(f"{file.name}: {len(source.splitlines()):,} lines, showing {', '.join(editor.codes) or 'nothing'}")
+    keys: list[float] = []
+    parses, walks = [], []
+    for number, (name, below) in enumerate(places(source, lines)):
+        # The two sides take turns, so that a change in the machine's load touches both.
+        parses.append(milliseconds(time.process_time, libcst.parse_module, source))
+        walks.append(milliseconds(time.process_time, libcst.parse_module(source).visit, libcst.CSTVisitor()))
+        texts = keystrokes(source, below, TYPED.format(number=number))
+        own = [milliseconds(editor.cpu_time, editor.edit, text) for text in texts]
+        # The first key also takes back the line before, and the second to sixth spell a name.
+        new_line, letter = own[0], statistics.median(own[1:6])
+        print(f"  {name:<62}new line {new_line:5.0f} ms   letter {letter:5.0f} ms   {letter / parses[-1]:.2f} parses")
+        keys += own
+    peak = editor.peak_megabytes()
+    editor.close()
+    p95, parse = statistics.quantiles(keys, n=20)[-1], statistics.median(parses)
+    whole = parse + statistics.median(walks)
+    detail = f"{p95:.0f} ms / {parse:.0f} ms; median {statistics.median(keys):.0f} ms; {p95 / whole:.2f} with its walk"
+    return [
+        Row("a keystroke, p95 / libcst's parse of the file", p95 / parse, 0.25, detail),
+        Row(f"peak MB of the server over {len(keys)} edits with no pause", peak, 200),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=10, help="how many lines to type")
+    parser.add_argument("--lines", type=int, default=13, help="how many lines to type, of about 24 keys each")
     parser.add_argument("--file", type=Path, help="a modeling file to use instead of the bundled one")
     parser.add_argument("--project", type=Path, help="the folder that holds --file; nothing is written to it")
-    parser.add_argument("--no-wait", action="store_true", help="leave out the second pass, where the runs take long")
     arguments = parser.parse_args()
-    type_into = partial(measure, rounds=arguments.rounds, wait=not arguments.no_wait)
+    if bool(arguments.file) != bool(arguments.project):
+        parser.error("--file and --project go together")
 
     with tempfile.TemporaryDirectory() as scratch:
-        lone = Path(scratch, "lone", "modeling.py")
-        lone.parent.mkdir()
-        lone.write_text(arguments.file.read_text() if arguments.file else padded((CASE / MODELING).read_text()))
-        type_into("a lone file", lone.parent, lone)
         if not arguments.file:
-            project = shutil.copytree(CASE, Path(scratch, "run"))
-            shutil.copy(lone, project / MODELING)
-            type_into("a file that a run reaches", project, project / MODELING)
-        elif arguments.project:
-            type_into("in its project", arguments.project.resolve(), arguments.file.resolve())
+            arguments.project = shutil.copytree(CASE, Path(scratch, "run"))
+            arguments.file = arguments.project / MODELING
+            arguments.file.write_text(padded(arguments.file.read_text()))
+        rows = measure(arguments.project.resolve(), arguments.file.resolve(), arguments.lines)
+    print(*rows, sep="\n")
+    sys.exit(not all(row.holds for row in rows))
 
 
 if __name__ == "__main__":
