@@ -96,3 +96,8 @@ def test_example_is_shown_but_leaves_the_script_to_be_checked_alone(tmp_path):
     write(tmp_path, {"train.py": f"{LOOP}work()", "README.md": "```sh\npython train.py [--fast]\n```\n"})
     assert [entry.partition(":")[0] for entry in check(tmp_path).entries] == ["train.py"]
     assert "README.md:2" in run(tmp_path, "show").out
+
+
+def test_comment_that_a_document_only_shows_is_not_unused(tmp_path):
+    write(tmp_path, {"train.py": f"{LOOP}work()", "README.md": "```python\nf()  # trainlint: ignore[TL101]\n```\n"})
+    assert "TL000" not in check(tmp_path, "--report-unused-suppressions").codes

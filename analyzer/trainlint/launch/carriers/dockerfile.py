@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from trainlint.launch.carriers import Job
 from trainlint.launch.carriers.embedded import export, extent, prepare, read_source, unquoted
@@ -35,21 +34,18 @@ def jobs(path: str, workspace: Workspace, root: str) -> Iterator[Job]:
     def follow(shell: Interpreter) -> None:
         image = Image(shell, source)
         words = [*image.entrypoint, *image.command]
-        # `docker run` adds to an entry point, and a command that stops at its script is left for a job to complete.
-        shell.forwards_arguments = bool(image.entrypoint and not image.command)
         if not image.holds_project:
             shell.doubt = "the image is not seen to hold the project's files"
-        first = len(shell.commands)
         shell.start_program(words, extent(words, Span(path)))
-        shell.commands[first:] = (_completed(one) if one.span.path == path else one for one in shell.commands[first:])
+        # `docker run` adds to an entry point, and a command that stops at its script is left for a job to complete.
+        shell.forwards_arguments |= not image.command or any(map(_stops_at_script, shell.commands))
 
     yield Job(follow, is_elsewhere=True)
 
 
-def _completed(command: Command) -> Command:
+def _stops_at_script(command: Command) -> bool:
     *before, last = (field.text for field in command.fields)
-    stops = last.endswith(".py") or before[-1:] == ["-m"] or last in ("train", "fit", "sft")
-    return replace(command, fields=(*command.fields, UNKNOWN)) if stops else command
+    return last.endswith(".py") or before[-1:] == ["-m"]
 
 
 class Image:

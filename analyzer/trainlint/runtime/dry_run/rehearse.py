@@ -57,6 +57,7 @@ def rehearse_all(settings: Settings, paths: Sequence[str], command: Sequence[str
     if not (runs := [run for run in runs if run.trains.holds is not Truth.NO] or [run for run in runs if run.launch]):
         lost = Problem(Span(os.path.abspath(paths[0] if paths else "")), NO_RUN)
         return replace(report, failures=(*report.failures, lost))
+    runs = [run for run in runs if not (run.launch and run.launch.doubt)] or runs
     rehearsals: list[Rehearsal] = []
     found: list[Finding] = []
     for run in runs:
