@@ -116,7 +116,7 @@ def measured(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_the_estimate_is_near_torchs_own_count(measured, name):
     folder, real = measured[name]
-    (run,), _ = Checker().survey([folder], ())
+    (run,), _ = Checker(shows_memory=True).survey([folder], ())
     found = estimate(run)
     weights = Weights(found.setup)
     assert weights.count + weights.trainable * bool(found.setup.lora) == pytest.approx(real["weights"], rel=0.025)

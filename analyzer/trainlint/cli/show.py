@@ -29,7 +29,7 @@ def show(
 ) -> None:
     """Print each run's effective settings, and the line or default that decided each."""
     settings = options.settings_from(**context.params)
-    checker = Checker(settings, workers=Workers(available_cores(), ProgressLine()))
+    checker = Checker(settings, workers=Workers(available_cores(), ProgressLine()), shows_memory=True)
     runs, report = checker.survey(paths or (), context.obj, with_examples=True)
     emit(runs_json(runs) if output_format == "json" else runs_text(runs, Style(use_colour())))
     print_failures(report)

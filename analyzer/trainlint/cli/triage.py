@@ -12,12 +12,12 @@ import typer
 from trainlint.cli import options
 from trainlint.engine import Checker, Report
 from trainlint.engine.caching.cache import cache_folder
-from trainlint.model import Finding, Run
+from trainlint.model import Finding
 from trainlint.registry import load_errors, load_rules
 from trainlint.settings import UsageError
 
 if TYPE_CHECKING:
-    from trainlint.triage.diagnosis import Diagnosis, Triage
+    from trainlint.triage.diagnosis import Triage
 
 STDIN = "-"
 
@@ -61,17 +61,10 @@ def triage(
         # The crash has happened, so a finding that was accepted into a baseline counts again.
         report = Checker(replace(settings, baseline=None), cache=cache_folder()).check(paths or (), context.obj)
     result = _read(log, report.findings)
-    runs: list[Run] = []
-    if searched and (full := next(filter(_ran_out_in_training, result.diagnoses), None)):
-        runs = explain_memory(full, replace(settings, baseline=None), paths or (), context.obj)
+    runs = explain_memory(result, replace(settings, baseline=None), paths or (), context.obj) if searched else []
     report = replace(report, internal_errors=(*report.internal_errors, *result.internal_errors))
     print_triage(result, None if log == STDIN else log, report, searched, settings.output_format, runs)
     raise typer.Exit(2 if report.exit_status() == 2 else int(result.failed and not exit_zero))
-
-
-def _ran_out_in_training(diagnosis: Diagnosis) -> bool:
-    evaluates = any(frame.function in ("evaluation_loop", "prediction_loop") for frame in diagnosis.frames)
-    return diagnosis.explanation.name == "gpu-out-of-memory" and not evaluates
 
 
 def _read(log: str, findings: Sequence[Finding]) -> Triage:

@@ -52,7 +52,7 @@ def print_triage(
             else:
                 emit("\n".join(_lines(diagnosis, log, searched, advised, style)) + "\n\n")
         for run in runs if format == "full" else ():
-            emit("\n".join(run_lines(run, style)) + "\n\n")
+            emit("\n".join(run_lines(run, triage, style)) + "\n\n")
         emit(_summary(triage) + "\n")
         if report.findings:
             emit("\n" if format == "full" else "")

@@ -29,7 +29,8 @@ class Checker:
     """Each call sees the files as they are, `workspace.overlay` included, and redoes only what they have changed.
 
     `versions` and `gpu` are known for certain, and beat all that the files and the settings say. `cache` is a folder
-    in which to keep results for other processes. The methods raise UsageError for a bad setting.
+    in which to keep results for other processes. With `shows_memory`, even a run with no known card can be
+    estimated. The methods raise UsageError for a bad setting.
 
     `paths` default to the working directory, unless there is a launch `command`. With `affected`, all of `paths` is
     analysed, and only those files and the runs that read them are reported on.
@@ -45,10 +46,12 @@ class Checker:
         rules: Sequence[Rule] | None = None,
         cache: str | None = None,
         workers: Workers | None = None,
+        shows_memory: bool = False,
     ) -> None:
         self.settings = settings or Settings()
         self.workspace = workspace or Workspace()
         self._versions, self._gpu, self._rules, self._cache = versions or {}, gpu, rules, cache
+        self._shows_memory = shows_memory
         self._memo = Memo(self.workspace, workers)
 
     def check(
@@ -101,7 +104,7 @@ class Checker:
         from trainlint.engine.pipeline import Pipeline
 
         rules = require_rules(load_rules() if self._rules is None else self._rules)
-        return Pipeline(self._memo, Planner(self.settings, self._versions, self._gpu), rules)
+        return Pipeline(self._memo, Planner(self.settings, self._versions, self._gpu, self._shows_memory), rules)
 
     def _report(self, scope: Scope) -> Report:
         from trainlint.engine.analysis import analyse

@@ -15,7 +15,7 @@ SLURM_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "constraint")
 CAPABILITY = re.compile(r"(?:sm|cc|compute)[ _]?(\d{1,2})\.?(\d)a?|(\d{1,2})\.(\d)")
 MAKER = r"(?:nvidia|tesla|geforce|quadro|amd|instinct|gpu)"
 MEMORY_OR_FORM = r"(?:[ x]?\d+gb?|sxm\d?|pcie|nvl|ti|super)"
-STATED_SIZE = re.compile(r"(?<![a-z\d])(?:gpu|vram|mem)?(\d{1,3}) ?(?:gi?b|g)\b(?! \d+gb)|\bgpu(\d\d)\b")
+STATED_SIZE = r"(?<![a-z\d])(?:gpu|vram|mem)?(\d{1,3}) ?(?:gi?b|g)\b(?! \d+gb)|\bgpu(\d\d)\b"
 USABLE_SHARE = 0.985
 """Of a size that the table lacks, such as a MIG slice's."""
 
@@ -37,7 +37,7 @@ def _memory(words: str) -> tuple[int, ...]:
     sold: dict[str, float] = next(
         (sizes for card, sizes in rows if re.search(rf"\b{MAKER}?(?:{card}){MEMORY_OR_FORM}*\b", words)), {}
     )
-    stated = STATED_SIZE.search(re.sub(r"(?<=[a-z]\d00)x?(?=\d\dg)", " ", words))
+    stated = re.search(STATED_SIZE, re.sub(r"(?<=[a-z]\d00)x?(?=\d\dg)", " ", words))
     size = stated and (stated[1] or stated[2])
     return tuple(int(gib * 2**30) for gib in ([sold.get(size, int(size) * USABLE_SHARE)] if size else sold.values()))
 
@@ -50,7 +50,7 @@ def gpu_of(slurm: Slurm) -> Fact[Gpu]:
             continue
         # Clusters name the card in one option and its size in another.
         constraint = slurm.options.get("constraint")
-        size = STATED_SIZE.fullmatch(constraint.text.lower()) if constraint and constraint.text else None
+        size = re.fullmatch(STATED_SIZE, constraint.text.lower()) if constraint and constraint.text else None
         alternatives = [find_gpu(f"{part} {size[0]}" if size else part) for part in word.text.split("|")]
         cards = tuple(dict.fromkeys(filter(None, alternatives)))
         if cards:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from trainlint.memory import activations
 from trainlint.memory.activations import FP32
 from trainlint.memory.peak import Weights, peak, resident
@@ -56,6 +58,14 @@ class Estimate:
         return self.capacity is None or self.needed <= self.capacity
 
     @property
+    def costliest(self) -> int:
+        """What is needed if each setting with several possible values has the one that takes most."""
+        with suppress(NoEstimate):
+            reading = Reading(self.reading.run, costliest=True)
+            return max(Estimate(reading, reading.setup).needed, self.needed)
+        return self.needed
+
+    @property
     def floor(self) -> int:
         """A lower bound of `allocated`, from what the files make certain."""
         if (least := self.reading.least()) is None:
@@ -84,12 +94,17 @@ class Estimate:
         return [*(f"{gap}, so this is a lower bound" for gap in reading.gaps), *reading.assumed, *largest]
 
     @property
+    def doubts(self) -> list[str]:
+        """What else may make the run differ from the estimate."""
+        return [doubt for doubt in self.reading.doubts if not any(doubt in text for text in self.reading.assumed)]
+
+    @property
     def open_questions(self) -> list[str]:
         """Why an estimate above the card's size is no certainty."""
-        varies = [f"whether a batch reaches {self.setup.length:,} tokens a sample"] * (
-            self.setup.varies and self.setup.tokens > 0
-        )
-        return [*varies, *(f"the true peak ({doubt})" for doubt in self.reading.doubts[:1])]
+        questions = [f"the true peak ({doubt})" for doubt in self.reading.doubts[:1]]
+        if self.setup.varies and self.setup.tokens:
+            questions.insert(0, f"whether a batch reaches {self.setup.length:,} tokens a sample")
+        return questions or ["the true peak (`trainlint show` lists what the estimate assumes)"]
 
     @property
     def parameters(self) -> int:
@@ -102,6 +117,8 @@ def estimate(run: Run) -> Estimate:
     found = Estimate(reading, reading.setup)
     if reading.gaps and found.fits:
         raise NoEstimate(reading.gaps[0])
+    if reading.may_spread and not found.fits:
+        raise NoEstimate(f"a device map may spread the model over several GPUs; on one it needs {gib(found.needed)}")
     return found
 
 

@@ -17,21 +17,26 @@ COUNTLESS = 2**20
 
 
 class Facts:
-    def __init__(self, run: Run, workload: Workload) -> None:
+    """Of several possible values it takes the cheapest, or with `costliest` the one that needs most memory."""
+
+    def __init__(self, run: Run, workload: Workload, costliest: bool) -> None:
         self.run, self.given, self.arguments = run, workload, run.arguments
+        self._pick = max if costliest else min
+        self.unknown_ranks = 1 if costliest else COUNTLESS
+        self.taken_as_recent: set[str] = set()
         self.assumed: list[str] = []
         self.gaps: list[str] = []
         """What is unknown, and so counts as nothing."""
         self.doubts = list(workload.doubts)
         """Why even the floor is not certain."""
         self.accumulation = run.arguments["gradient_accumulation_steps"]
-        self.loads_on_one_rank = False
+        self.loads_on_one_rank = self.may_spread = False
 
     def choose(self, fact: Fact[T], what: str, cost: Callable[[T], Any] = lambda _: 0) -> T | None:
-        """Its value, or else the cheapest of those that there is evidence for."""
+        """Its value, or else one of those that there is evidence for."""
         if fact.known or not fact.values:
             return fact.value
-        chosen = min(fact.values, key=cost)
+        chosen = self._pick(fact.values, key=cost)
         self.assumed.append(f"{what} is {chosen}, though {fact.why_unknown or 'it may differ'}")
         return chosen
 
@@ -60,7 +65,10 @@ class Facts:
 
     def since(self, library: str, release: str | None) -> bool:
         """A release that is not pinned is taken to be a recent one."""
-        return release is not None and self.run.versions[library].at_least(release) is not Truth.NO
+        is_since = self.run.versions[library].at_least(release) if release else Truth.NO
+        if is_since not in (Truth.YES, Truth.NO):
+            self.taken_as_recent.add(library)
+        return is_since is not Truth.NO
 
 
 def whole(value: object) -> int:

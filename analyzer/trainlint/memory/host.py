@@ -12,7 +12,7 @@ from trainlint.memory.peak import Weights
 from trainlint.memory.reading import BYTES
 from trainlint.model import Fact, Reason, Run, Truth
 
-_SIZE = re.compile(r"(\d{1,12})([KMGT]?)B?", re.IGNORECASE)
+_SIZE = r"(?i)(\d{1,12})([KMGT]?)B?"
 
 
 class Host(NamedTuple):
@@ -25,13 +25,17 @@ class Host(NamedTuple):
     def needed(self) -> int:
         return max(self.loading, self.offloaded)
 
+    @property
+    def fits(self) -> bool:
+        return self.limit.value is None or self.needed <= self.limit.value
+
 
 def host_of(found: Estimate) -> Host | None:
-    """None where the job states no limit, or not how many ranks share a node."""
+    """None where the files do not say how many ranks share a node."""
     run, setup = found.reading.run, found.setup
     limit, launch = _limit(run), run.launch
     local = launch and (1 if launch.distributed.value is False else launch.local_processes.value)
-    if not limit.known or not local:
+    if not local:
         return None
     weights, sharding = Weights(setup), setup.sharding
     # DeepSpeed keeps float32 weights and gradients beside the optimizer's state. FSDP keeps all in the weights' dtype.
@@ -68,9 +72,8 @@ def _limit(run: Run) -> Fact[int]:
     }
     for option, count in counts.items():
         word = slurm.options.get(option)
-        size = _SIZE.fullmatch(word.text or "") if word else None
+        size = re.fullmatch(_SIZE, word.text or "") if word else None
         # `--mem=0` asks for all that the node has.
         if word and size and (total := count * int(size[1]) * 1024 ** ("KMGT".index(size[2].upper() or "M") + 1)):
-            literal = word.literal if option == "mem" else None
-            return Fact.of(total, Reason("the job's limit", word.span), literal=literal)
+            return Fact.of(total, Reason("the job's limit", word.span))
     return Fact()

@@ -18,16 +18,15 @@ QUANTIZED = {"4bit": 0.5, "8bit": 1.0, "gptq": 0.5, "awq": 0.5}
 NF4_SCALES = 4 / 64
 DOUBLY_QUANTIZED_SCALES = 1 / 64 + 4 / (64 * 256)
 PAIRED = ("dpo", "ipo", "orpo", "cpo", "simpo", "reward", "rm", "true")
+"""The methods that train on pairs of samples. "true" is the value of Axolotl's `reward_model`."""
 _SINGLE = ("", "seq2seq", "sft", "pt", "causal_lm", "seq_cls")
-_LENGTH_FLAGS = re.compile(
-    r"--(max_seq(uence)?_len(gth)?|seq_len(gth)?|model_max_length|max_len(gth)?|block_size|cutoff_len)"
-)
+_LENGTH_FLAGS = "--(max_seq(uence)?_len(gth)?|seq_len(gth)?|model_max_length|max_len(gth)?|block_size|cutoff_len)"
 
 
 class Reading(Facts):
     """Raises `NoEstimate` where not even the weights can be told."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, costliest: bool = False) -> None:
         if run.workload is None:
             is_seen = run.model.stock.value or run.model.name.values
             raise NoEstimate(
@@ -39,16 +38,18 @@ class Reading(Facts):
             raise NoEstimate("no training step was found")
         if run.workload.unmodelled:
             raise NoEstimate(f"the run uses {run.workload.unmodelled[0]}, which is not modelled")
-        super().__init__(run, run.workload)
-        if not run.trains.known or self._may_get_more():
-            self.doubts.append("the run may not train with just these settings")
+        super().__init__(run, run.workload, costliest)
+        if not run.trains.known:
+            self.doubts.append("the run may not get as far as training")
+        if self._may_get_more():
+            self.doubts.append("the command may get further arguments")
         self.shape = Shape(self.needed(run.model.model_type, "the model's architecture"), self.given.config)
         if self.given.config.open or (self.given.config.get("auto_map") and not self.shape.row.get("remote")):
             self.doubts.append("the model may differ from its config")
         self.method = self._method()
         self.takes_liger = (
             self.shape.row["norm"] != "layer" and not self.shape.row.get("remote") and self.method not in PAIRED
-        ) and self.since("transformers", "4.45")
+        ) and run.versions["transformers"].below("4.45") is not Truth.YES
         self.batch = (
             self.first("batch", "per_device_train_batch_size")
             if self.given["batch"].values != (None,)
@@ -56,6 +57,8 @@ class Reading(Facts):
         )
         self.length = self._length()
         self.setup = self._with_step(self._with_training(self._weights()))
+        if self.taken_as_recent:
+            self.assumed.append(f"recent releases, where no pin decides: {', '.join(sorted(self.taken_as_recent))}")
 
     def _may_get_more(self) -> bool:
         """Whether a word that is not known may stand for flags, such as one that shards the model."""
@@ -93,7 +96,7 @@ class Reading(Facts):
         words = self.run.launch.arguments if self.run.launch else ()
         for flag, after in zip(words, (*words[1:], None), strict=False):
             name, word = (flag.text or "").partition("=")[0], flag.assigned or after
-            if word and _LENGTH_FLAGS.fullmatch("--" + name[2:].replace("-", "_")) and whole(word.text):
+            if word and re.fullmatch(_LENGTH_FLAGS, "--" + name[2:].replace("-", "_")) and whole(word.text):
                 self.assumed.append(f"`{name}` bounds the length of a sample")
                 return Fact.of(word.text, Reason("", word.span), literal=word.literal)
         return length
@@ -228,9 +231,12 @@ class Reading(Facts):
         if varies and length:
             self.assumed.append(f"a batch reaches the cap of {length:,} tokens a sample")
         is_liger = self.on("", "use_liger_kernel", "use_liger")
-        is_chunked = "chunked" in str(self.arguments["loss_type"].value) or (
-            self.method == "sft" and run.framework in (None, "trl") and self.since("trl", "1.7")
-        )
+        # From TRL 1.7.0 (trainer/sft_config.py), the loss works in chunks unless another is named.
+        loss = self.arguments["loss_type"]
+        is_trls = self.method == "sft" and run.framework in (None, "trl") and not (loss.span and loss.value)
+        is_chunked = "chunked" in str(loss.value) or (is_trls and self.since("trl", "1.7"))
+        if is_chunked and "trl" in self.taken_as_recent:
+            self.assumed.append("the loss is computed in chunks, as from TRL 1.7")
         # Before 4.46 the model gave float32 logits, and accelerate's mixed precision always does.
         upcasts = self.since("transformers", row["fp32_logits"]) or row["fp32_logits"] == "4.34"
         is_late = self.since("transformers", "4.46")

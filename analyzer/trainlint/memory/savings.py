@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 
 from trainlint.memory.estimate import Estimate, gib
 from trainlint.memory.facts import whole
+from trainlint.memory.host import Host, host_of
 from trainlint.memory.reading import DOUBLY_QUANTIZED_SCALES
 from trainlint.memory.setup import Lora, Optimizer, Setup, Sharding
+from trainlint.model import Truth
 
 MAX_TOGETHER = 4
 Kind = Literal["batch", "checkpointing", "loss", "stage", "offload", "optimizer", "adapter", "weights", "gpus"]
@@ -29,7 +31,21 @@ class Way(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{' and '.join(saving.title for saving in self.savings)} (needs {gib(self.estimate.needed)})"
+        found = self.estimate
+        # A framework chooses the mode itself.
+        mode = found.setup.checkpointing if found.reading.run.framework in (None, "trl") else "gradient"
+        changes = " and ".join(saving.title.format(mode=mode) for saving in self.savings)
+        host = self.host
+        return f"{changes} (needs {gib(found.needed)}{f', and {gib(host.offloaded)} on each host' if host else ''})"
+
+    @property
+    def host(self) -> Host | None:
+        """Only where the way moves something there."""
+        return host_of(self.estimate) if any(saving.kind == "offload" for saving in self.savings) else None
+
+    @property
+    def fits(self) -> bool:
+        return self.estimate.fits and (not (host := self.host) or host._replace(loading=0).fits)
 
 
 def ways_to_fit(found: Estimate) -> Iterator[Way]:
@@ -41,7 +57,7 @@ def ways_to_fit(found: Estimate) -> Iterator[Way]:
             kinds = {saving.kind for saving in chosen}
             if len(kinds) == count and not any(earlier <= kinds for earlier in enough):
                 way = together(found, *chosen)
-                if way.estimate.fits:
+                if way.fits:
                     enough.append(kinds)
                     yield way
 
@@ -50,6 +66,11 @@ def together(found: Estimate, *savings: Saving) -> Way:
     setup = found.setup
     for saving in savings:
         setup = saving.apply(setup)
+    if setup.checkpointing and not found.setup.checkpointing:
+        # DDP needs the other mode, but frozen weights under ZeRO-3 need this one, and old releases have no other.
+        is_old = found.reading.run.versions["transformers"].below("4.35") is Truth.YES
+        if is_old or (setup.lora and (setup.sharding.engine, setup.sharding.stage) == ("zero", 3)):
+            setup = setup._replace(checkpointing="reentrant")
     return Way(savings, Estimate(found.reading, setup))
 
 
@@ -60,7 +81,7 @@ def savings_of(found: Estimate) -> Iterator[Saving]:
     for smaller in [size for size in range(min(batch, 1024) - 1, 0, -1) if batch % size == 0]:
         yield _smaller_batch(batch, smaller, reading.run.driver.value == "trainer")
     if not setup.checkpointing:
-        yield Saving("checkpointing", 1, "turn gradient checkpointing on", _checkpointed)
+        yield Saving("checkpointing", 1, "turn {mode} checkpointing on", _checkpointed)
     if setup.has_head and setup.tokens and not setup.fused_loss and reading.takes_liger:
         liger = "install and use Liger's kernels"
         yield Saving("loss", 1, liger, lambda old: old._replace(fused_loss=True, fused_norm=True, fused_mlp=True))

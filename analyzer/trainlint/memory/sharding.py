@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 
-from trainlint.memory.facts import COUNTLESS, Facts, is_on, names_in, whole
+from trainlint.memory.facts import Facts, is_on, names_in, whole
 from trainlint.memory.setup import Sharding
 from trainlint.memory.shape import NoEstimate
 from trainlint.model import Fact, Node
 
-_PARALLEL = re.compile(
-    r"tensor_parallel|sequence_parallel|pipeline|mics_shard_size|zero_quantized|autotp|compile|zenflow"
-)
+_PARALLEL = "tensor_parallel|sequence_parallel|pipeline|mics_shard_size|zero_quantized|autotp|compile|zenflow"
 
 
 def sharding_of(facts: Facts, hidden: int) -> Sharding:
@@ -56,9 +54,10 @@ def _check_placement(facts: Facts) -> None:
     )
     if is_on_cpu or launcher.fact("distributed_type").value in ("MEGATRON_LM", "XLA", "TPU", "MULTI_CPU"):
         raise NoEstimate("the run does not train on GPUs in a way that is modelled")
-    if spreads and not (has_own and (local == 1 or run.framework == "swift")):
-        raise NoEstimate("a device map may spread the model over several GPUs")
-    if "spread" in where.values or where.open:
+    if spreads and (facts.on("max_memory") or not (has_own and (local == 1 or run.framework == "swift"))):
+        facts.may_spread = True
+        facts.assumed.append("the whole model is on one GPU, though a device map may spread it")
+    elif "spread" in where.values or where.open:
         facts.doubts.append("a device map may put a part of the model elsewhere")
 
 
@@ -69,7 +68,7 @@ def _zero(facts: Facts, stage: int, hidden: int) -> Sharding:
     root = configs[0].root
     zero = root.get("zero_optimization") or Node({})
     for key, node in (*root.entries.items(), *zero.entries.items()):
-        if _PARALLEL.search(key) and str(node.plain()) not in ("None", "False", "1", "-1", "{}"):
+        if re.search(_PARALLEL, key) and str(node.plain()) not in ("None", "False", "1", "-1", "{}"):
             raise NoEstimate(f"the run uses DeepSpeed's `{key}`, which is not modelled")
     if re.search("master_weights|optimizer_states", f"{root.fact('fp16').value} {root.fact('bf16').value}"):
         facts.doubts.append("DeepSpeed may keep its state in half precision")
@@ -86,7 +85,7 @@ def _zero(facts: Facts, stage: int, hidden: int) -> Sharding:
     bucket = size("reduce_bucket_size", 5e8, hidden**2)
     return Sharding(
         "zero",
-        (facts.run.processes.value or COUNTLESS) if stage else 1,
+        (facts.run.processes.value or facts.unknown_ranks) if stage else 1,
         stage,
         bool(stage) and (optimizer or is_on(zero.fact("cpu_offload").value)),
         stage == 3 and (weights or is_on(zero.fact("cpu_offload_params").value)),
@@ -120,4 +119,6 @@ def _fsdp(facts: Facts) -> Sharding:
     syncs = "'sync_each_batch': True" in str(facts.arguments["accelerator_config"].value)
     accumulates = run.driver.value == "trainer" or run.uses("accumulate").value
     skips_sync = bool(accumulates and not syncs and whole(facts.accumulation.value) > 1)
-    return Sharding("fsdp", ranks.value or COUNTLESS, 2 if keeps else 3, offloads, offloads, skips_sync=skips_sync)
+    return Sharding(
+        "fsdp", ranks.value or facts.unknown_ranks, 2 if keeps else 3, offloads, offloads, skips_sync=skips_sync
+    )

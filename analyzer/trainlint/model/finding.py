@@ -88,7 +88,7 @@ class Remedy:
     relies_on: tuple[str, ...] = ()
     """Names of functions. It is not safe if a file of the project replaces one of them in a module."""
     promises: bool = False
-    """Its title says what will come of it, so it is tried before it is shown, even for a warning."""
+    """Its title says what will come of it, so it is tried even for a warning, while the budget lasts."""
 
 
 @dataclass(frozen=True)

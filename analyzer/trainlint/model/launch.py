@@ -200,3 +200,5 @@ class Plan:
     """The local folder that stands for a hub id or a path, for all under a path, or with `*` for any model."""
     versions: Versions = field(default_factory=Versions)
     gpu: Fact[Gpu] = field(default_factory=Fact)
+    estimates_memory: bool = False
+    """There is a limit to hold the run's memory against, or the command shows it."""

@@ -173,7 +173,7 @@ class Run:
     loss_has_grad: Fact[bool] = field(default_factory=Fact)
     model: Model = field(default_factory=Model)
     workload: Workload | None = None
-    """None where the sizes of the trained model are not in the files."""
+    """None where the sizes of the trained model are not in the files, or nothing calls for an estimate."""
     loads: tuple[ModelLoad, ...] = ()
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
     flash_calls: tuple[FlashUse, ...] = ()

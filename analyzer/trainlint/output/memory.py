@@ -20,10 +20,11 @@ def memory_json(run: Run) -> dict[str, object]:
     except NoEstimate as why:
         return {"memory": None, "memory_unknown": without_cwd(str(why))}
     host = host_of(found)
-    sizes = {name: getattr(found, name) for name in ("allocated", "process", "floor", "capacity", "parts")}
-    told = {"moment": found.moment.name, "assumed": [without_cwd(text) for text in found.assumed]}
+    names = ("allocated", "needed", "process", "costliest", "floor", "capacity", "parts")
+    sizes = {name: getattr(found, name) for name in names}
+    told = {name: [without_cwd(text) for text in getattr(found, name)] for name in ("assumed", "doubts")}
     on_host = host and {"loading": host.loading, "offloaded": host.offloaded, "limit": host.limit.value}
-    return {"memory": {**sizes, **told, "host": on_host}, "memory_unknown": ""}
+    return {"memory": {**sizes, "moment": found.moment.name, **told, "host": on_host}, "memory_unknown": ""}
 
 
 def memory_lines(run: Run, style: Style) -> Iterator[str]:
@@ -36,19 +37,31 @@ def memory_lines(run: Run, style: Style) -> Iterator[str]:
 def estimate_lines(found: Estimate, style: Style) -> Iterator[str]:
     parts, capacity = found.parts, found.capacity
     parts["overhead"] -= found.process - found.needed  # The allocator gives its cache back.
-    verdict = "; name the card with --gpu to see whether that fits"
+    amount, most = "at least" if found.reading.gaps else "about", found.costliest
+    verdict = "; name the card with --gpu, as in a100-80gb, to see whether that fits"
     if capacity:
-        fits = "it fits" if found.needed < TIGHT * capacity else style("it only just fits", "warning")
-        verdict = f" of the card's {gib(capacity)}: " + (fits if found.fits else style("it does not fit", "error"))
-    amount = "at least" if found.reading.gaps else "about"
+        verdict = f" of the card's {gib(capacity)}: {_verdict(found, capacity, most, style)}"
     yield f"  memory on each GPU: needs {amount} {gib(found.needed)}{verdict}"
     yield f"    {_bar(parts, capacity)}"
     yield "    " + ", ".join(f"{_MARKS[name]} {name} {size / 2**30:.1f}" for name, size in parts.items())
     shown = f"; with its cache, the process may take {gib(found.process)}" * found.fits
     yield style(f"    the tensors peak at {gib(found.allocated)}, in {found.moment.name}{shown}", "dim")
-    if (host := host_of(found)) and host.needed and host.limit.value:
-        yield f"  memory on each host: at least {gib(host.needed)} of the job's {gib(host.limit.value)}"
-    yield from (f"    {style('assumed:', 'dim')} {printable(without_cwd(text))}" for text in found.assumed)
+    for label, texts in (("assumed:", found.assumed), ("in doubt:", found.doubts)):
+        yield from (f"    {style(label, 'dim')} {printable(without_cwd(text))}" for text in texts)
+    if gib(most) != gib(found.needed):
+        yield f"    with the costliest values of the undecided settings, it needs {gib(most)}"
+    if (host := host_of(found)) and host.needed:
+        limit = f" of the job's {gib(host.limit.value)}" if host.limit.value else ""
+        cause = "for the ranks' copies of the model" if host.loading > host.offloaded else "for what is offloaded"
+        yield f"  memory on each host: needs at least {gib(host.needed)}{limit}, {cause}"
+
+
+def _verdict(found: Estimate, capacity: int, most: int, style: Style) -> str:
+    if not found.fits:
+        return style("it does not fit" if found.floor > capacity else "it probably does not fit", "error")
+    if most > capacity:
+        return style("it may not fit", "warning")
+    return "it should fit" if found.needed < TIGHT * capacity else style("it may only just fit", "warning")
 
 
 def _bar(parts: dict[str, int], capacity: int | None) -> str:

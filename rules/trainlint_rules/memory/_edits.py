@@ -29,14 +29,13 @@ def remedies(found: Estimate, way: Way) -> Iterator[Remedy]:
 
 
 def _mode(run: Run, way: Way) -> list[Changes]:
-    """Frozen weights under ZeRO-3 need the reentrant mode, and that needs input gradients. DDP needs the other."""
+    """With an adapter, the reentrant mode needs input gradients."""
     setup = way.estimate.setup
-    if not setup.lora or (setup.sharding.engine, setup.sharding.stage) != ("zero", 3):
-        has_choice = run.versions["transformers"].below("4.35") is not Truth.YES
-        return [_set(run, gradient_checkpointing_kwargs={"use_reentrant": False})] if has_choice else []
+    if setup.checkpointing != "reentrant":
+        return [_set(run, gradient_checkpointing_kwargs={"use_reentrant": False})]
     is_default = run.versions["transformers"].below("5.0") is Truth.YES and run.trainer.value == "Trainer"
     mode = [] if is_default else [_set(run, gradient_checkpointing_kwargs={"use_reentrant": True})]
-    return [*mode, *filter(None, [run.model.to_input_grads])]
+    return [*mode, *filter(None, [setup.lora and run.model.to_input_grads])]
 
 
 def _set(run: Run, **settings: object) -> Changes:

@@ -45,7 +45,7 @@ class HostOutOfMemory(Rule):
         except NoEstimate:
             return
         host = host_of(Estimate(reading, reading.setup))
-        if host and host.limit.value and host.needed > host.limit.value:
+        if host and host.limit.value and not host.fits:
             is_loading = host.loading > host.offloaded
             cause = "each rank loads the whole model" if is_loading else "what is offloaded lives there"
             other = (

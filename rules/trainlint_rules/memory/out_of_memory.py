@@ -83,6 +83,5 @@ class OutOfMemory(Rule):
             symptom="torch.OutOfMemoryError: CUDA out of memory.",
             unknowns=() if is_certain else found.open_questions,
             remedies=[remedy for edits in [*filter(None, offered)][:MAX_TRIED] for remedy in edits],
-            help=", or ".join((by_hand or [way.title for way in ways])[:MAX_ADVISED])
-            or "shard the model over more GPUs, or use larger ones",
+            help=", or ".join(by_hand[:MAX_ADVISED]) or "shard the model over more GPUs, or use larger ones",
         )

@@ -61,8 +61,10 @@ class Planned:
 class Planner:
     """`versions` and `gpu` are known for certain, and beat the files and the settings."""
 
-    def __init__(self, settings: Settings, versions: Mapping[str, Version], gpu: Fact[Gpu] | None) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, versions: Mapping[str, Version], gpu: Fact[Gpu] | None, shows_memory: bool
+    ) -> None:
+        self.settings, self._shows_memory = settings, shows_memory
         self._targets = {version.library: version for version in map(self._target, settings.target)} | dict(versions)
         self._gpu = gpu
         names = filter(None, (settings.gpu, *(run.gpu for run in settings.runs)))
@@ -120,6 +122,8 @@ class Planner:
             versions = resolve_versions(memo.workspace, folder, source.root, self._targets, python, notebook, launch)
         else:
             versions = self.versions(folder, source.root, memo, notebook)
+        gpu = self._gpu_fact(source, launch)
+        limits_host = bool(launch and launch.slurm and any(name.startswith("mem") for name in launch.slurm.options))
         return Plan(
             entry=launch.span if launch else Span(source.path),
             root=source.root,
@@ -132,7 +136,8 @@ class Planner:
             nearby_deepspeed=source.nearby_deepspeed,
             models=self.settings.model_folders,
             versions=versions,
-            gpu=self._gpu_fact(source, launch),
+            gpu=gpu,
+            estimates_memory=self._shows_memory or limits_host or any(card.memory for card in gpu.values),
         )
 
     def _gpu_fact(self, source: RunSource, launch: Launch | None) -> Fact[Gpu]:

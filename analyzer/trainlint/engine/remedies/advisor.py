@@ -48,8 +48,10 @@ class Advisor:
         advised = list(findings)
         for index, finding in sorted(enumerate(findings), key=lambda item: -SEVERITY_ORDER[item[1].severity]):
             can_wait = finding.help and (finding.severity != "error" or all(r.safe for r in finding.remedies))
-            remedies = () if can_wait and not any(r.promises for r in finding.remedies) else self.remedies(finding)
-            advice = ", or ".join(dict.fromkeys(remedy.title for remedy in remedies[:MAX_ADVICE]))
+            promised = [remedy for remedy in finding.remedies if remedy.promises]
+            untried = promised if promised and self.trials.budget <= 0 else ()
+            remedies = () if can_wait and not promised else self.remedies(finding)
+            advice = ", or ".join(dict.fromkeys(remedy.title for remedy in (remedies or untried)[:MAX_ADVICE]))
             advised[index] = replace(finding, remedies=remedies, help=advice or finding.help)
         return advised
 

@@ -5,7 +5,7 @@
 | `model_class` | Such as "AutoModelForCausalLM" |
 | `saved_dtype`, `loaded_dtype` | The checkpoint's, and the one that the model is built in |
 | `linear_dtype`, `norm_dtype` | Those of the weights in the step |
-| `device_map` | "one", "spread" or "cpu" |
+| `device_map`, `max_memory` | "one", "spread" or "cpu"; whether the script limits what the map may put on a GPU |
 | `trains_all`, `optimizes_all` | Whether each weight gets a gradient, and each trainable one is in the optimizer |
 | `optimizer`, `fused`, `foreach` | The class of the script's own, and its options |
 | `batch`, `length`, `pads`, `packs` | The micro-batch, the longest sample, and how samples reach that length |
@@ -72,10 +72,10 @@ _SURGERY = (
     r"\.(layers?|h|num_hidden_layers|n_layer)(\[[^\n=]*\])? *=[^=]|\bdel +\w+\.|\.(layers?|h)\.pop\b|set_submodule"
     r"|resize_token_embeddings\(\s*\d|register_post_accumulate_grad_hook|\.cpu_offload *="
 )
-_DEFAULT_COUNT = re.compile(rb"\$\{(\d|\w*(NODE|WORLD|GPU|PROC|DEVICES)\w*):?[-=]", re.IGNORECASE)
+_DEFAULT_COUNT = rb"(?i)\$\{(\d|\w*(NODE|WORLD|GPU|PROC|DEVICES)\w*):?[-=]"
 _OWN_STEP = ("train", "_inner_training_loop", "training_step", "_wrap_model", "create_accelerator_and_postprocess")
-_ONLY_READS = re.compile(r"^(builtins|logging|wandb|liger_kernel)\.|DataCollator|Callback|\.pipeline$|state_dict|save")
-_LIBRARY_CODE = re.compile(r"(transformers|peft|trl|accelerate|deepspeed|bitsandbytes|torch\.(nn|optim|distributed))\.")
+_ONLY_READS = r"^(builtins|logging|wandb|liger_kernel)\.|DataCollator|Callback|\.pipeline$|state_dict|save"
+_LIBRARY_CODE = r"(transformers|peft|trl|accelerate|deepspeed|bitsandbytes|torch\.(nn|optim|distributed))\."
 
 
 def workload_of(state: RunState) -> Workload:
@@ -134,6 +134,7 @@ def _of_model(state: RunState, loaded: Load, model: Module) -> Settings:
             for kind in ("linear", "norm")
         },
         "device_map": each(call.get(None, "device_map"), _placement),
+        "max_memory": truthy(call.get(None, "max_memory")),
         "double_quant": doubled,
         "trains_all": all_of(*(parameter.grad for parameter in parameters)),
         "optimizes_all": Const(all(one in stepped or one.twin in stepped for one in parameters)),
@@ -173,7 +174,7 @@ def _of_loop(state: RunState) -> Settings:
 
 def _counts_by_default(state: RunState) -> bool:
     with suppress(Unreadable):
-        return bool(_DEFAULT_COUNT.search(state.ev.process.workspace.read_bytes(state.plan.entry.path)))
+        return bool(re.search(_DEFAULT_COUNT, state.ev.process.workspace.read_bytes(state.plan.entry.path)))
     return False
 
 
@@ -233,11 +234,12 @@ def _of_framework(given: FrameworkSettings) -> Settings:
 def _unmodelled(state: RunState, loaded: Load, given: object) -> Iterator[str]:
     table = load("memory")["unmodelled"]
     entries = [*loaded.call.keywords.items(), *(given.values.entries() if isinstance(given, FrameworkSettings) else ())]
-    for args in map(constant, options(state[keys.ARGUMENTS])):
+    adapters = [added.args[0] for added in _calls(state, "adapter")]
+    for args in (*map(constant, options(state[keys.ARGUMENTS])), *adapters):
         entries += args.as_dict().entries() if isinstance(args, Instance) else ()
     for name, value in entries:
         is_on = any(one.truth() and constant(one) not in ("False", "false", "1") for one in options(value))
-        is_single = type(constant(value)) is int and constant(value) == 1
+        is_single = type(constant(value)) is int and constant(value) == 1 and not str(name).startswith("layers")
         if is_on and not is_single and re.search(table["settings"], str(name)):
             yield f"`{name}`"
         elif name == "plugins" and isinstance(plugins := to_fact(or_else(value, NONE)).value, list):
@@ -261,7 +263,7 @@ def _doubts(state: RunState, loaded: Load, model: Module) -> Iterator[str]:
     trainers = (call.args[0] for call in _calls(state, "trainer"))
     if any(isinstance(one, Instance) and any(map(one.overrides, _OWN_STEP)) for one in trainers):
         yield "the trainer has a step of its own"
-    if any(_LIBRARY_CODE.match(name) for name in ev.patches.slots):
+    if any(re.match(_LIBRARY_CODE, name) for name in ev.patches.slots):
         yield "the script patches a library"
     harmless = load("memory")["harmless packages"]
     used = dict.fromkeys((*ev.process.imported, *(name.partition(".")[0] for name in ev.outside_calls)))
@@ -282,6 +284,6 @@ def _doubts(state: RunState, loaded: Load, model: Module) -> Iterator[str]:
 
 def _takes(name: str, call: Call, modules: set[Module]) -> bool:
     given = (option for argument in (*call.args, *call.keywords.values()) for option in options(argument))
-    return not _ONLY_READS.search(name) and any(
+    return not re.search(_ONLY_READS, name) and any(
         isinstance(one, Module) and not modules.isdisjoint(one.modules()) for one in given
     )

@@ -278,7 +278,7 @@ class _Load:
                 "_attn_implementation", by_default("default", "transformers chooses it")
             ),
         }
-        if self.config.folder or OPEN not in self.config.slots:
+        if self.state.plan.estimates_memory and (self.config.folder or OPEN not in self.config.slots):
             origin.slots[keys.MODEL_LOAD] = Const(
                 Load(model, model.modules(), dict(self.config.slots), self.call, self.saved, dtype)
             )
