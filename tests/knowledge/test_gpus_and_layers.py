@@ -36,6 +36,9 @@ def test_finds_a_card(text, capability):
         ("a100_40g", [40]),
         ("a10080gb", [79]),
         ("gpu:a100_3g.20gb:1", [20]),
+        ("nvidia_h100_80gb_hbm3_1g.10gb", [10]),
+        ("a100_3g", [40, 79]),
+        ("a100&mem256g", [40, 79]),
         ("gpu:a100:8", [40, 79]),
         ("Tesla V100-PCIE-16GB", [16]),
         ("a10g", [22]),
@@ -50,9 +53,18 @@ def test_the_sizes_that_a_name_can_mean(text, sizes):
     assert [round(size / 2**30) for size in find_gpu(text).memory] == sizes
 
 
-def test_a_constraint_may_give_the_size():
-    card = gpu_of(Slurm({"gres": Word("gpu:a100:4"), "constraint": Word("gpu40")}))
-    assert [round(size / 2**30) for size in card.value.memory] == [40]
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"gres": "gpu:a100:4", "constraint": "gpu40"}, [40]),
+        ({"gres": "gpu:a100:4,gpumem:80g"}, [79]),
+        ({"gres": "gpu:a100:4", "constraint": "64gb"}, [40, 79]),
+        ({"gres": "gpu:a100:4,scratch:10G"}, [40, 79]),
+    ],
+)
+def test_an_allocation_may_give_the_size_apart(options, sizes):
+    card = gpu_of(Slurm({name: Word(text) for name, text in options.items()}))
+    assert [round(size / 2**30) for size in card.value.memory] == sizes
 
 
 @pytest.mark.parametrize("text", ["", "gpu", "gpu:4", "bigmem", "fast4", "rtx6000", "v1000"])

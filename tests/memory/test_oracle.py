@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from tests.support import cpu_stack
-from tests.support.projects import write
 
+from support import cpu_stack
+from support.projects import write
 from trainlint.engine import Checker
 from trainlint.memory import estimate
 from trainlint.memory.peak import Weights

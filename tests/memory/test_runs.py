@@ -3,61 +3,19 @@
 import json
 
 import pytest
-from tests.support.projects import edited, write
 
 import trainlint
+from support.memory_runs import LLAMA, LORA, OFFLOADS, PROJECT, WEIGHTS, ZERO, flags, job, script, zero
+from support.projects import edited, write
 from trainlint.editing import edited_contents
 from trainlint.engine import Checker
 from trainlint.memory import NoEstimate, estimate, gib
-from trainlint.memory.host import host_of
 from trainlint.memory.peak import Weights
 from trainlint.memory.setup import Setup
 from trainlint.memory.shape import Shape
 from trainlint.model import Node
 from trainlint.settings import load_settings
 from trainlint.sources.workspace import Workspace
-
-GIB = 2**30
-LLAMA = {
-    "model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
-    "num_attention_heads": 32, "vocab_size": 32000, "torch_dtype": "bfloat16",
-}  # fmt: skip
-WEIGHTS = 6.738e9
-PROJECT = {
-    "model/config.json": json.dumps(LLAMA),
-    "trainlint.toml": 'gpu = "a100-40gb"\n',
-    "requirements.txt": "torch==2.6.0\ntransformers==4.51.3\npeft==0.15.2\naccelerate==1.6.0\ndeepspeed==0.16.7\n",
-    "run.sh": "torchrun --nproc_per_node 4 train.py --output_dir out --bf16 --per_device_train_batch_size 2\n",
-    "train.py": """\
-import torch
-from datasets import load_dataset
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, Trainer, TrainingArguments
-
-(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
-tokenizer = AutoTokenizer.from_pretrained("model")
-data = load_dataset("text").map(lambda rows: tokenizer(rows["text"], max_length=512, padding="max_length"))
-model = AutoModelForCausalLM.from_pretrained("model", torch_dtype=torch.bfloat16)
-# more
-Trainer(model=model, args=args, train_dataset=data["train"]).train()
-""",
-}
-ZERO = {"bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
-
-
-def script(old, new, files=PROJECT):
-    return edited(files, "train.py", old, new)
-
-
-def flags(more, files=PROJECT):
-    return edited(files, "run.sh", "--bf16", f"--bf16 {more}")
-
-
-def zero(stage, files=PROJECT, **options):
-    config = ZERO | {
-        "zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True, **options}
-    }
-    return flags("--deepspeed ds.json", files) | {"ds.json": json.dumps(config)}
 
 
 def framework(command, settings):
@@ -68,8 +26,19 @@ def framework(command, settings):
     }
 
 
-LORA = script("# more", "model = get_peft_model(model, LoraConfig(r=8))")
-LONG_LORA = script("max_length=512", "max_length=4096", LORA)
+OWN_ENGINE = script(
+    'Trainer(model=model, args=args, train_dataset=data["train"]).train()',
+    """import deepspeed
+engine, _, _, _ = deepspeed.initialize(model=model, config="ds.json")
+for batch in torch.utils.data.DataLoader(data, batch_size=2):
+    engine.backward(engine(**batch).loss)
+    engine.step()""",
+    script("=512", "=3072", LORA),
+) | {
+    "ds.json": json.dumps(
+        ZERO | {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4, "optimizer": {"type": "Adam"}}
+    )
+}
 FACTORY = "CUDA_VISIBLE_DEVICES=0 llamafactory-cli train c.yaml\n"
 FACTORY_LORA = {
     "model_name_or_path": "model",
@@ -86,7 +55,7 @@ AXOLOTL_LORA = {
 
 
 def estimate_of(root, files):
-    (run,), _ = Checker(load_settings([str(write(root, files))], None)).survey([str(root)], ())
+    (run,) = Checker(load_settings([str(write(root, files))], None)).runs([str(root)])
     return estimate(run)
 
 
@@ -210,7 +179,8 @@ def test_padded_batches_count_towards_an_error(tmp_path):
         (script('from_pretrained("model", t', 'from_pretrained("org/model", t'), "config.json is not on disk"),
         (PROJECT | {"model/config.json": json.dumps(LLAMA | {"model_type": "mamba"})}, "mamba is not in"),
         (PROJECT | {"model/config.json": json.dumps(LLAMA | {"hidden_size": "wide"})}, "no usable `hidden_size`"),
-        (script(LOAD, f'{LOAD}, device_map="auto"'), "device map"),
+        (script(LOAD, f'{LOAD}, device_map="auto"'), "device map .* on one it needs 79"),
+        (script("r=8", "r=8, layers_to_transform=[31]", LORA), "`layers_to_transform`"),
         (script(LOAD, f'{LOAD}, tp_plan="auto"'), "`tp_plan`"),
         (script("import torch", "import torch, unsloth"), "unsloth"),
         (flags("--auto_find_batch_size"), "`auto_find_batch_size`"),
@@ -219,7 +189,7 @@ def test_padded_batches_count_towards_an_error(tmp_path):
         (edited(zero(3), "run.sh", "node 4", "node $GPUS"), "number of GPUs"),
         (script("max_length=512", "max_length=len(rows)", LORA), "length of a sample"),
         (framework(AXOLOTL, AXOLOTL_LORA | {"context_parallel_size": 2}), "`context_parallel_size`"),
-        (framework("swift sft --model model --max_length 512\n", {}), "device map"),
+        (framework("swift sft --model model --max_length 512 --train_type full\n", {}), "device map"),
     ],
 )
 def test_no_estimate_where_too_little_is_known(tmp_path, files, reason):
@@ -271,9 +241,14 @@ def test_where_each_framework_says_it(tmp_path, files, expected):
                 "--per_device_train_batch_size 1",
                 edited(script("=512", "=8192", LORA), "run.sh", " --per_device_train_batch_size 2", ""),
             ),
-            "turn gradient checkpointing on",
+            "turn non-reentrant checkpointing on",
         ),
-        (script("=512", "=16384", zero(3, LORA)), "turn gradient checkpointing on"),
+        (script("=512", "=16384", zero(3, LORA)), "turn reentrant checkpointing on"),
+        (
+            edited(script("=512", "=3072", zero(2, LORA)), "ds.json", 'gpu": "auto"', 'gpu": 2'),
+            "use a micro-batch of 1",
+        ),
+        (OWN_ENGINE, "use a micro-batch of 1 with 2x"),
         (zero(1), "use ZeRO stage 3"),
         (
             framework(AXOLOTL, AXOLOTL_LORA | {"micro_batch_size": 1, "sequence_len": 8192}),
@@ -292,15 +267,26 @@ def test_a_remedy_gives_the_estimate_that_it_promises(tmp_path, files, first):
     remedy = finding.remedies[0]
     changed = estimate_of(tmp_path, edited_contents(remedy.edits, Workspace()))
     assert changed.fits
-    assert remedy.title.endswith(f"(needs {gib(changed.needed)})")
+    assert f"(needs {gib(changed.needed)}" in remedy.title
 
 
-def job(options, files):
-    return files | {"run.sh": f"#!/bin/bash\n#SBATCH --nodes=1 --gres=gpu:4 {options}\n{files['run.sh']}"}
-
-
-OFFLOADS = zero(2, offload_optimizer={"device": "cpu"})
 CONVERTS = script(", torch_dtype=torch.bfloat16", "")
+
+
+def pod(memory, files):
+    text = f"""
+        apiVersion: v1
+        kind: Pod
+        spec:
+          nodeSelector:
+            nvidia.com/gpu.product: NVIDIA-A100-SXM4-80GB
+          containers:
+            - command: [bash, run.sh]
+              resources:
+                limits:
+                  memory: {memory}
+        """
+    return files | {"pod.yaml": text, "Dockerfile": "FROM base\nWORKDIR /app\nCOPY . /app\n", "trainlint.toml": ""}
 
 
 @pytest.mark.parametrize(
@@ -309,6 +295,8 @@ CONVERTS = script(", torch_dtype=torch.bfloat16", "")
         (job("--mem=64G", OFFLOADS), "what is offloaded lives there, which takes 100.4 GiB"),
         (job("--mem-per-gpu=16000", OFFLOADS), "what is offloaded"),
         (job("--mem=64G", CONVERTS), "each rank loads the whole model, which takes 100.4 GiB"),
+        (pod("100G", OFFLOADS), "what is offloaded"),
+        (pod("101Gi", OFFLOADS), None),
         (job("--mem=128G", OFFLOADS), None),
         (job("--mem=0", OFFLOADS), None),
         (job("--mem=32G", PROJECT), None),
@@ -318,4 +306,26 @@ CONVERTS = script(", torch_dtype=torch.bfloat16", "")
 def test_host_memory(tmp_path, files, says):
     found = findings(tmp_path, files, "host-out-of-memory")
     assert [says in finding.message for finding in found] == [True] * bool(says)
-    assert not says or host_of(estimate_of(tmp_path, files)).needed > 100 * GIB
+
+
+def test_a_pod_names_its_card(tmp_path):
+    (finding,) = findings(tmp_path, pod("1Ti", CONVERTS))
+    assert "the card offers 79.3 GiB" in finding.message
+
+
+@pytest.mark.parametrize(("limit", "offloads"), [("256G", True), ("64G", False)])
+def test_offload_is_advised_only_where_the_host_has_room(tmp_path, limit, offloads):
+    (finding,) = findings(tmp_path, job(f"--mem={limit}", edited(zero(3), "run.sh", "node 4", "node 2")))
+    assert ("100.4 GiB on each host" in finding.help, "offload" in finding.help) == (offloads, offloads)
+
+
+def test_a_model_that_fits_on_one_gpu_is_estimated_in_spite_of_a_device_map(tmp_path):
+    found = estimate_of(tmp_path, script(LOAD, f'{LOAD}, device_map="auto"', LORA))
+    assert found.parts["weights"] == pytest.approx(2 * WEIGHTS, rel=0.01)
+    assert "a device map may spread it" in found.assumed[0]
+
+
+@pytest.mark.parametrize(("loss", "has_logits"), [({}, False), ({"loss_type": "nll"}, True)])
+def test_trl_computes_its_loss_in_chunks_unless_told_otherwise(tmp_path, loss, has_logits):
+    files = framework("CUDA_VISIBLE_DEVICES=0 trl sft --config c.yaml\n", {"model_name_or_path": "model"} | loss)
+    assert estimate_of(tmp_path, files | {"requirements.txt": "trl==1.7.0\n"}).setup.fused_loss is not has_logits

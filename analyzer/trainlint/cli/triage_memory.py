@@ -1,4 +1,4 @@
-"""What `triage` adds to a log in which a GPU or a host ran out of memory: the project's estimate, and the ways to fit."""
+"""What `triage` adds to a log that ends out of memory: the project's estimate, and the ways to fit."""
 
 from __future__ import annotations
 

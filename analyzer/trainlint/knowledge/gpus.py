@@ -8,14 +8,15 @@ from functools import cache
 
 from trainlint.knowledge.tables import load
 from trainlint.model.fact import Fact
-from trainlint.model.launch import Gpu, Slurm
+from trainlint.model.launch import Gpu, Slurm, Word
 from trainlint.model.span import Reason
 
 SLURM_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "constraint")
 CAPABILITY = re.compile(r"(?:sm|cc|compute)[ _]?(\d{1,2})\.?(\d)a?|(\d{1,2})\.(\d)")
 MAKER = r"(?:nvidia|tesla|geforce|quadro|amd|instinct|gpu)"
 MEMORY_OR_FORM = r"(?:[ x]?\d+gb?|sxm\d?|pcie|nvl|ti|super)"
-STATED_SIZE = r"(?<![a-z\d])(?:gpu|vram|mem)?(\d{1,3}) ?(?:gi?b|g)\b(?! \d+gb)|\bgpu(\d\d)\b"
+STATED_SIZE = r"\b(?:gpu|vram)?(\d{2,3} ?g|\d{1,3} ?gi?b)\b|\bgpu(\d\d)\b"
+"""The `3g` of a MIG slice counts its cores."""
 USABLE_SHARE = 0.985
 """Of a size that the table lacks, such as a MIG slice's."""
 
@@ -37,9 +38,17 @@ def _memory(words: str) -> tuple[int, ...]:
     sold: dict[str, float] = next(
         (sizes for card, sizes in rows if re.search(rf"\b{MAKER}?(?:{card}){MEMORY_OR_FORM}*\b", words)), {}
     )
-    stated = re.search(STATED_SIZE, re.sub(r"(?<=[a-z]\d00)x?(?=\d\dg)", " ", words))
-    size = stated and (stated[1] or stated[2])
-    return tuple(int(gib * 2**30) for gib in ([sold.get(size, int(size) * USABLE_SHARE)] if size else sold.values()))
+    stated = re.findall(STATED_SIZE, re.sub(r"(?<=[a-z]\d00)x?(?=\d\dg)", " ", words))
+    # A slice is named after its whole card.
+    size = min((int("".join(groups).rstrip(" gib")) for groups in stated), default=0)
+    return tuple(int(gib * 2**30) for gib in ([sold.get(str(size), size * USABLE_SHARE)] if size else sold.values()))
+
+
+def _sized(name: str, constraint: Word | None) -> Gpu | None:
+    """Clusters name the card in one option and its size in another, where a size may also be the host's."""
+    card, size = find_gpu(name), (constraint and constraint.text) or ""
+    sized = card and re.fullmatch(STATED_SIZE, size.lower()) and find_gpu(f"{name} {size}")
+    return sized if card and sized and set(sized.memory) <= set(card.memory) else card
 
 
 def gpu_of(slurm: Slurm) -> Fact[Gpu]:
@@ -48,10 +57,9 @@ def gpu_of(slurm: Slurm) -> Fact[Gpu]:
         word = slurm.options.get(option)
         if word is None or word.text is None:
             continue
-        # Clusters name the card in one option and its size in another.
-        constraint = slurm.options.get("constraint")
-        size = re.fullmatch(STATED_SIZE, constraint.text.lower()) if constraint and constraint.text else None
-        alternatives = [find_gpu(f"{part} {size[0]}" if size else part) for part in word.text.split("|")]
+        # Other resources, such as scratch space, have sizes of their own.
+        text = re.sub(r"(^|,)(?!gpu)\w+:\d+[GMT]B?(?=,|$)", "", word.text, flags=re.IGNORECASE)
+        alternatives = [_sized(name, slurm.options.get("constraint")) for name in text.split("|")]
         cards = tuple(dict.fromkeys(filter(None, alternatives)))
         if cards:
             reason = Reason(f"the job asks for {' or '.join(dict.fromkeys(card.name for card in cards))}", word.span)

@@ -128,6 +128,7 @@ def _completed(launch: Launch, context: Context, shell: Interpreter) -> Launch:
         unchecked=(*launch.unchecked, *cut),
         may_inherit_ranks=shell.may_inherit_ranks or shell.sources_unseen,
         card=shell.card,
+        host_limit=shell.host_limit,
         doubt=command.doubt or shell.doubt,
         may_get_more=shell.forwards_arguments,
         before_blanks=tuple(word.span for word in command.words if word.span and word.span in shell.before_blanks),

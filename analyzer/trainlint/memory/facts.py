@@ -29,7 +29,9 @@ class Facts:
         """What is unknown, and so counts as nothing."""
         self.doubts = list(workload.doubts)
         """Why even the floor is not certain."""
-        self.accumulation = run.arguments["gradient_accumulation_steps"]
+        config = run.deepspeed.config if run.driver.value == "deepspeed" else None
+        name = "gradient_accumulation_steps"
+        self.accumulation = config.root.fact(name) if config else run.arguments[name]
         self.loads_on_one_rank = self.may_spread = False
 
     def choose(self, fact: Fact[T], what: str, cost: Callable[[T], Any] = lambda _: 0) -> T | None:

@@ -13,6 +13,7 @@ from trainlint.memory.reading import BYTES
 from trainlint.model import Fact, Reason, Run, Truth
 
 _SIZE = r"(?i)(\d{1,12})([KMGT]?)B?"
+_QUANTITY = r"(\d{1,12}(?:\.\d+)?)([kKMGT])(i?)"
 
 
 class Host(NamedTuple):
@@ -59,7 +60,10 @@ def _loaded_bytes(found: Estimate) -> int:
 
 
 def _limit(run: Run) -> Fact[int]:
-    slurm = run.launch and run.launch.slurm
+    slurm, stated = run.launch and run.launch.slurm, run.launch and run.launch.host_limit
+    if stated and (quantity := re.fullmatch(_QUANTITY, stated.text or "")):
+        unit = (1024 if quantity[3] else 1000) ** ("KMGT".index(quantity[2].upper()) + 1)
+        return Fact.of(int(float(quantity[1]) * unit), Reason("the job's limit", stated.span))
     if not slurm:
         return Fact()
     per_task = slurm.options.get("cpus-per-task")

@@ -14,6 +14,8 @@ from trainlint.memory.setup import Lora, Optimizer, Setup, Sharding
 from trainlint.model import Truth
 
 MAX_TOGETHER = 4
+MAX_FULLNESS = 0.95
+"""A way must leave room for the estimate's own error."""
 Kind = Literal["batch", "checkpointing", "loss", "stage", "offload", "optimizer", "adapter", "weights", "gpus"]
 
 
@@ -45,7 +47,9 @@ class Way(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        return self.estimate.fits and (not (host := self.host) or host._replace(loading=0).fits)
+        found, host = self.estimate, self.host
+        has_room = found.capacity is None or found.needed <= found.capacity * MAX_FULLNESS
+        return has_room and (not host or host._replace(loading=0).fits)
 
 
 def ways_to_fit(found: Estimate) -> Iterator[Way]:

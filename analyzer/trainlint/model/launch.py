@@ -150,8 +150,14 @@ class Launch:
     """A trainer of which only the launch is modelled, such as verl."""
     card: Word | None = None
     """The GPU that a job's file asks for."""
+    host_limit: Word | None = None
+    """The memory to which it limits its container, as Kubernetes writes it."""
     doubt: str = ""
     """Why the command may not be run as it stands, or not on the project's files. Such a launch gives no error."""
+
+    @property
+    def limits_host(self) -> bool:
+        return bool(self.host_limit or (self.slurm and any(name.startswith("mem") for name in self.slurm.options)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,6 +98,7 @@ class Interpreter:
         self.doubt = ""
         self.gpus: Fact[int] | None = None
         self.card: Word | None = None
+        self.host_limit: Word | None = None
         """With `gpus`: what a job's file asks for on each node."""
         self._scripts: list[str] = []
         self._steps = 0

@@ -31,11 +31,12 @@ def remedies(found: Estimate, way: Way) -> Iterator[Remedy]:
 def _mode(run: Run, way: Way) -> list[Changes]:
     """With an adapter, the reentrant mode needs input gradients."""
     setup = way.estimate.setup
-    if setup.checkpointing != "reentrant":
-        return [_set(run, gradient_checkpointing_kwargs={"use_reentrant": False})]
+    place, is_reentrant = run.arguments.place, setup.checkpointing == "reentrant"
+    mode: Changes = (SetKey(place, ("gradient_checkpointing_kwargs", "use_reentrant"), is_reentrant),) if place else ()
+    if not is_reentrant:
+        return [mode]
     is_default = run.versions["transformers"].below("5.0") is Truth.YES and run.trainer.value == "Trainer"
-    mode = [] if is_default else [_set(run, gradient_checkpointing_kwargs={"use_reentrant": True})]
-    return [*mode, *filter(None, [setup.lora and run.model.to_input_grads])]
+    return [*[mode] * (not is_default), *filter(None, [setup.lora and run.model.to_input_grads])]
 
 
 def _set(run: Run, **settings: object) -> Changes:
@@ -76,7 +77,12 @@ def _batch(found: Estimate, smaller: int) -> Changes:
     """Only where the accumulation can make up for it."""
     run, reading = found.reading.run, found.reading
     steps = whole(reading.accumulation.value) * whole(reading.batch.value) // smaller
-    if not steps or not (run.driver.value == "trainer" or run.uses("accumulate").value):
+    if not steps or not (run.driver.value in ("trainer", "deepspeed") or run.uses("accumulate").value):
         return ()
     batch = rewrite(reading.batch, smaller) or set_argument(run, "per_device_train_batch_size", smaller)
-    return together("", batch, set_argument(run, "gradient_accumulation_steps", steps)).changes
+    accumulation = rewrite(reading.accumulation, steps) or set_argument(run, "gradient_accumulation_steps", steps)
+    parts = [batch, accumulation]
+    if config := run.deepspeed.config:  # Where it spells the numbers out, they must agree.
+        for key, value in {"train_micro_batch_size_per_gpu": smaller, "gradient_accumulation_steps": steps}.items():
+            parts += [rewrite(stated, value)] if whole((stated := config.root.fact(key)).value) else []
+    return tuple(dict.fromkeys(together("", *parts).changes))

@@ -12,7 +12,8 @@ class HostOutOfMemory(Rule):
     Each rank loads its own copy of the model before it goes to the GPU, unless a device map, ZeRO-3 or FSDP's
     `cpu_ram_efficient_loading` prevents that, or the weights are mapped from the checkpoint in their saved dtype.
     Offload moves 16 bytes for each trainable weight to the host. The limit is SLURM's `--mem`, `--mem-per-gpu` or
-    `--mem-per-cpu`. It is a warning, since a cluster may not enforce its limits, and ranks may not load at one time.
+    `--mem-per-cpu`, or a Kubernetes container's `limits.memory`. It is a warning, since a cluster may not enforce its
+    limits, and ranks may not load at one time.
 
     ## Example
 
@@ -34,7 +35,7 @@ class HostOutOfMemory(Rule):
     name = "host-out-of-memory"
 
     def check_run(self, run: Run) -> Iterator[Finding]:
-        if run.workload is None or not (run.launch and run.launch.slurm):
+        if run.workload is None or not (run.launch and run.launch.limits_host):
             return
         from trainlint.memory import Estimate, NoEstimate, gib
         from trainlint.memory.host import host_of
@@ -51,6 +52,8 @@ class HostOutOfMemory(Rule):
             other = (
                 "load the model in the dtype that it was saved in" if is_loading else "offload less, or use more nodes"
             )
+            size = f"{host.needed * HEADROOM / 2**30:.0f}G"
+            more = f"`memory: {size}i`" if run.launch.host_limit else f"`--mem={size}`"
             yield self.finding(
                 "warning",
                 f"the job may be killed for host memory: {cause}, which takes {gib(host.needed)} on each node",
@@ -59,5 +62,5 @@ class HostOutOfMemory(Rule):
                     *run.model.name.labelled("the model")[:1],
                 ],
                 symptom="slurmstepd: error: Detected 1 oom_kill event",
-                help=f"ask for `--mem={host.needed * HEADROOM / 2**30:.0f}G`, or {other}",
+                help=f"ask for {more}, or {other}",
             )

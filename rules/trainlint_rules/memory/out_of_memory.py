@@ -13,7 +13,7 @@ class OutOfMemory(Rule):
 
     trainlint [estimates](memory.md) the peak from the model's `config.json` and the run's settings. The finding is an
     error where what the files make certain exceeds the card, and a warning where only the estimate does. It needs the
-    card's size, from `--gpu`, the `gpu` setting, a SLURM script or `doctor`. `trainlint show` draws the estimate.
+    card's size, from `--gpu`, the `gpu` setting, the job's file or `doctor`. `trainlint show` draws the estimate.
 
     ## Example
 
@@ -58,7 +58,8 @@ class OutOfMemory(Rule):
         need = f"{'at least' if found.reading.gaps else 'about'} {gib(found.process)}"
         ways = list(islice(ways_to_fit(found), MAX_WAYS))
         offered = [[remedy for remedy in remedies(found, way) if remedy.changes] for way in ways]
-        by_hand = [way.title for way, edits in zip(ways, offered, strict=True) if not edits]
+        by_hand = [way for way, edits in zip(ways, offered, strict=True) if not edits]
+        as_small = [way.title for way in by_hand if len(way.savings) == len(ways[0].savings)]
         parts = ", ".join(f"{name} {gib(size)}" for name, size in found.parts.items() if size > 2**26)
         reading, moment = found.reading, found.moment
         lines = [
@@ -78,10 +79,11 @@ class OutOfMemory(Rule):
                 *run.gpu.reasons[:1],
                 Reason(f"at its peak, in {moment.name}: {parts}"),
                 *[Reason(f"of that, the files make {gib(found.floor)} certain")] * is_certain,
-                *(Reason(f"it also fits if you {title}") for title in by_hand[:1] if any(offered)),
+                *(Reason(f"it also fits if you {title}") for title in as_small[:1] if any(offered)),
             ],
             symptom="torch.OutOfMemoryError: CUDA out of memory.",
             unknowns=() if is_certain else found.open_questions,
             remedies=[remedy for edits in [*filter(None, offered)][:MAX_TRIED] for remedy in edits],
-            help=", or ".join(by_hand[:MAX_ADVISED]) or "shard the model over more GPUs, or use larger ones",
+            help=", or ".join(way.title for way in by_hand[:MAX_ADVISED])
+            or "shard the model over more GPUs, or use larger ones",
         )

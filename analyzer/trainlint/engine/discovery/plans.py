@@ -123,7 +123,7 @@ class Planner:
         else:
             versions = self.versions(folder, source.root, memo, notebook)
         gpu = self._gpu_fact(source, launch)
-        limits_host = bool(launch and launch.slurm and any(name.startswith("mem") for name in launch.slurm.options))
+        limits_host = bool(launch and launch.limits_host)
         return Plan(
             entry=launch.span if launch else Span(source.path),
             root=source.root,

@@ -21,6 +21,7 @@ from trainlint.sources.workspace import Unreadable, Workspace
 _PLAIN_KINDS = ("Job", "CronJob", "Pod", "Deployment", "StatefulSet")
 """No operator adds variables to their containers."""
 _OPERATORS_SET = ("PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_RDZV_BACKEND", "RANK", "WORLD_SIZE")
+_CARD_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator")
 # Kubernetes fills in the first form. The others are left for `envsubst`, unless a shell gets them.
 _REFERENCE = re.compile(r"\$\$|\$\((\w+)\)")
 _LEFT_FOR_ENVSUBST = r"\$\{?\w+\}?"
@@ -70,6 +71,10 @@ def _follow(
     resources = container.get("resources") or container.get("resourcesPerNode") or Node({})
     if gpus := resources.get("limits", "nvidia.com/gpu") or resources.get("requests", "nvidia.com/gpu"):
         shell.gpus = number_of(scalar(gpus, source).word(), "the number of GPUs")
+    if limit := resources.get("limits", "memory"):
+        shell.host_limit = scalar(limit, source).word()
+    if card := next(filter(None, (pod.get("nodeSelector", label) for label in _CARD_LABELS)), None):
+        shell.card = scalar(card, source).word()
     if entrypoint := container.get("entrypoint"):
         return shell.run_code(scalar(entrypoint, source))
     command, arguments = ([scalar(word, source) for word in items(container.get(key))] for key in ("command", "args"))
