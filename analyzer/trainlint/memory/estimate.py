@@ -20,7 +20,7 @@ FRAGMENTATION = 0.04
 """The share above its tensors that the allocator cannot give back."""
 CACHE = 0.1
 """What it keeps while there is room: this share of all tensors, and again of those that come and go."""
-VARYING_CACHE = 1.25
+VARYING_CACHE = 0.5
 """Where batches vary in length, the largest blocks are seldom reused. It then also keeps this share of the logits."""
 ECC = 1.08
 """A card offers at most this much more with error correction off, or under another driver."""

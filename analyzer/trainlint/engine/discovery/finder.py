@@ -76,7 +76,8 @@ class RunFinder:
         documents = [file for file in files if file.kind == "markdown"]
         documents = [file for file in documents if self._wants_examples(file) or is_readme(file.path)]
         commands = {_command(run) for run in scripts}
-        runs = [*scripts, *(run for run in self._carried(jobs, set()) if _command(run) not in commands)]
+        carried = self._carried(jobs, set())
+        runs = [*scripts, *(run for run in carried if _command(run) not in commands or _names_hardware(run))]
         targets = {target_of(launch) for run in runs if (launch := run.run.launch) and not launch.doubt}
         return [*runs, *self._carried(documents, targets)]
 
@@ -235,6 +236,11 @@ def _declared_source(run: DeclaredRun, root: str) -> RunSource:
     if entry := run.script or run.config:
         return replace(source, kind="file", path=entry, trainer_config=run.config if run.script else None)
     return source
+
+
+def _names_hardware(checked: CheckedRun) -> bool:
+    launch = checked.run.launch
+    return bool(launch and (launch.host_limit or (launch.card and checked.run.gpu.values)))
 
 
 def _command(run: CheckedRun) -> object:
