@@ -118,7 +118,31 @@ def test_weights_and_optimizer_beyond_the_card_are_an_error(tmp_path):
 
 
 LOAD = "torch_dtype=torch.bfloat16"
+TRAINER = 'Trainer(model=model, args=args, train_dataset=data["train"]).train()'
+LOOP = script(
+    TRAINER,
+    """model.to(torch.device("cuda"))
+optimizer = torch.optim.AdamW(model.parameters())
+for batch in torch.utils.data.DataLoader(data, batch_size=2):
+    model(**batch).loss.backward()
+    optimizer.step()""",
+)
+RESIZED = (
+    "import transformers\nconfig = transformers.AutoConfig.from_pretrained('model')\nconfig.update_from_string({})\n"
+)
 IN_DOUBT = {
+    "hidden GPUs": script("import torch", "import os, torch\nos.environ['CUDA_VISIBLE_DEVICES'] = ''"),
+    "a loop on the CPU": script('"cuda"', '"cpu"', LOOP),
+    "one on a Mac": script('torch.device("cuda")', '"mps"', LOOP),
+    "a loaded adapter": script("# more", "model.load_adapter('saved')"),
+    "a model that quantizes itself": script("# more", "model.quantize(4)"),
+    "an optimizer's class": script("args=args", "args=args, optimizer_cls_and_kwargs=(torch.optim.SGD, {})"),
+    "the old flag for Adafactor": flags("--adafactor"),
+    "an edited config": edited(PROJECT, "run.sh", "torchrun", "sed -i 's/32,/2,/' model/config.json\ntorchrun"),
+    **{
+        f"overrides from {text}": script("model = ", f"{RESIZED.format(text)}model = ", script(LOAD, "config=config"))
+        for text in ("'num_hidden_layers=2'", "input()")
+    },
     "layers cut off": script("# more", "model.model.layers = model.model.layers[:4]"),
     "layers deleted": script("# more", "del model.model.layers[4:]"),
     "fewer layers run": script("# more", "model.config.num_hidden_layers = 4"),
@@ -169,8 +193,15 @@ def test_no_error_where_the_run_may_be_smaller_than_it_looks(tmp_path, name):
     assert "error" not in [finding.severity for finding in findings(tmp_path, IN_DOUBT[name])]
 
 
-def test_padded_batches_count_towards_an_error(tmp_path):
-    assert [finding.severity for finding in findings(tmp_path, script("=512", "=65536", LORA))] == ["error"]
+ONE_GPU = script("import torch", "import os, torch\nos.environ['CUDA_VISIBLE_DEVICES'] = '1'")
+MAPPED = edited(script(LOAD, f'{LOAD}, device_map="auto"', ONE_GPU), "run.sh", "torchrun --nproc_per_node 4", "python")
+
+
+@pytest.mark.parametrize(
+    ("files", "severity"), [(script("=512", "=65536", LORA), "error"), (LOOP, "error"), (MAPPED, "warning")]
+)
+def test_padded_batches_plain_loops_and_a_map_onto_one_gpu_count(tmp_path, files, severity):
+    assert [finding.severity for finding in findings(tmp_path, files)] == [severity]
 
 
 @pytest.mark.parametrize(

@@ -199,10 +199,15 @@ class Reading(Facts):
         run, config = self.run, self.run.deepspeed.config
         by_config = config.root.fact("optimizer", "type") if config else Fact.of(None)
         own, optim = self.given["optimizer"], self.arguments["optim"]
-        is_trainers = run.optimizer.value == "none" or (run.driver.value == "trainer" and own.values == (None,))
+        is_built = own.open or own.values != (None,)
+        is_trainers = (run.optimizer.value == "none" and not own.open) or (
+            run.driver.value == "trainer" and not is_built
+        )
         named = optim if is_trainers and run.framework != "axolotl" else own
         if isinstance(by_config.value, str):
             named = Fact.of(f"deepspeed.{by_config.value}")
+        elif named is optim and self.on("", "adafactor"):
+            named = Fact.of("adafactor")
         elif named is optim and not optim.values and optim.reasons and not optim.span:
             # The default is computed, so no table holds it. From 4.55 it is fused where torch is 2.8 or later.
             is_fused = self.since("torch", "2.8") and self.since("transformers", "4.55")

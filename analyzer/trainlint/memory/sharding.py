@@ -42,16 +42,14 @@ def sharding_of(facts: Facts, hidden: int) -> Sharding:
 
 def _check_placement(facts: Facts) -> None:
     run, where = facts.run, facts.given["device_map"]
-    visible = run.launch.visible_gpus.value if run.launch else None
-    local = run.launch and (1 if run.launch.distributed.value is False else run.launch.local_processes.value)
+    devices = facts.given["visible_gpus"].value
+    visible = len(names_in(devices)) or (run.launch and run.launch.visible_gpus.value)
+    local = 1 if not run.launch or run.launch.distributed.value is False else run.launch.local_processes.value
     has_own = visible is not None and visible == local
     # ms-swift spreads the model over all the GPUs that a process sees.
     spreads = "spread" in where.values or (run.framework == "swift" and not run.deepspeed.configs)
     launcher = run.accelerate or Node({})
-    devices = run.launch.env.get("CUDA_VISIBLE_DEVICES") if run.launch else None
-    is_on_cpu = (
-        "cpu" in where.values or is_on(launcher.fact("use_cpu").value) or (devices and devices.text in ("", "-1"))
-    )
+    is_on_cpu = "cpu" in where.values or is_on(launcher.fact("use_cpu").value) or devices in ("", "-1")
     if is_on_cpu or launcher.fact("distributed_type").value in ("MEGATRON_LM", "XLA", "TPU", "MULTI_CPU"):
         raise NoEstimate("the run does not train on GPUs in a way that is modelled")
     if spreads and (facts.on("max_memory") or not (has_own and (local == 1 or run.framework == "swift"))):

@@ -51,7 +51,7 @@ def feature(name: Feature) -> Key[bool]:
 
 
 CALL = Key[object]("a call that bears on memory, by its kind and its place")
-MOVED = Key("the script moves this module to a device", bool)
+MOVED = Key[object]("the device to which the script moves this module")
 FRAMEWORK_SETTINGS = Key[object]("the settings of a config-driven framework")
 STOP = Key[Problem]("where the program was left short of its end")
 STEP_HAS_GAPS = Key("a call inside a forward pass was not followed", bool)

@@ -15,6 +15,7 @@
 | `method` | What a framework trains by, such as "sft" or "dpo" |
 | `prepared` | TRL prepares the model for k-bit training |
 | `keeps_outputs` | The script's own loop holds the model's outputs through the backward pass |
+| `visible_gpus` | The value of `CUDA_VISIBLE_DEVICES`, which the script may set itself |
 | `count_is_default` | The launch script takes the number of GPUs or nodes from a variable, if that is set |
 | `other_models` | How many more models are loaded |
 """
@@ -64,13 +65,14 @@ from trainlint.stacks.torch.modules import Module, unwrapped
 from trainlint.stacks.torch.step import TRAINED, Optimizes
 from trainlint.stacks.transformers.config import Quantization
 from trainlint.stacks.transformers.loading import Load
+from trainlint.stacks.transformers.pretrained import OWN_ADAPTER
 
 Settings = dict[str, Value]
 
 _DTYPES = ("saved_dtype", "loaded_dtype", "linear_dtype", "norm_dtype")
 _SURGERY = (
     r"\.(layers?|h|num_hidden_layers|n_layer)(\[[^\n=]*\])? *=[^=]|\bdel +\w+\.|\.(layers?|h)\.pop\b|set_submodule"
-    r"|resize_token_embeddings\(\s*\d|register_post_accumulate_grad_hook|\.cpu_offload *="
+    r"|\.quantize\(|resize_token_embeddings\(\s*\d|register_post_accumulate_grad_hook|\.cpu_offload *="
 )
 _DEFAULT_COUNT = rb"(?i)\$\{(\d|\w*(NODE|WORLD|GPU|PROC|DEVICES)\w*):?[-=]"
 _OWN_STEP = ("train", "_inner_training_loop", "training_step", "_wrap_model", "create_accelerator_and_postprocess")
@@ -163,11 +165,14 @@ def _of_loop(state: RunState) -> Settings:
         "optimizer": _one_of(state, [call.args[0] for call in optimizers]),
         **{name: _one_of(state, [call.get(None, name) for call in optimizers]) for name in ("fused", "foreach")},
         "batch": _one_of(state, sizes),
+        "visible_gpus": or_else(state.ev.environment["CUDA_VISIBLE_DEVICES"], NONE),
         "count_is_default": Const(_counts_by_default(state)),
     }
     if not (trainers := _calls(state, "trainer")):
         return settings | {"keeps_outputs": Const(not code_has(state.ev, r"\)(\.loss\b|\[0\])"))}
     trainer = trainers[0].args[0]
+    if not is_none(trainers[0].get(None, "optimizer_cls_and_kwargs")):
+        settings["optimizer"] = UNKNOWN
     prepares = trainer.does("prepares for k-bit training") if isinstance(trainer, TrlTrainer) else FALSE
     return settings | {"batch": NONE, "prepared": all_of(prepares, truthy(trainers[0].get(None, "peft_config")))}
 
@@ -244,6 +249,8 @@ def _unmodelled(state: RunState, loaded: Load, given: object) -> Iterator[str]:
             yield f"`{name}`"
         elif name == "plugins" and isinstance(plugins := to_fact(or_else(value, NONE)).value, list):
             yield from (f"the plugin {one}" for one in plugins if not re.search(table["except plugins"], str(one)))
+    if loaded.model[OWN_ADAPTER] is not MISSING and not adapters:
+        yield "`load_adapter`"
     yield from (name for name in state.ev.outside_calls if re.search(table["calls"], name))
     yield from (package for package in table["packages"] if package in state.ev.process.imported)
 
@@ -270,9 +277,9 @@ def _doubts(state: RunState, loaded: Load, model: Module) -> Iterator[str]:
     imported = [package for package in used if package not in sys.stdlib_module_names]
     if unknown := [package for package in imported if package not in harmless and not ev.importer.locate(package)]:
         yield f"{unknown[0]} is used, and may change the model"
-    moved = [
-        module for module in state.subjects(keys.MOVED) if module in modules and state[keys.MOVED.of(module)].truth()
-    ]
+    if state.plan.launch and any(path.endswith("/config.json") for path in state.plan.launch.written):
+        yield "the launch script edits a config.json"
+    moved = [module for module in state.subjects(keys.MOVED) if module in modules and _goes_to_gpu(state, module)]
     if any(unwrapped(module) is not loaded.model for module in moved):
         yield "the script places parts of the model itself"
     is_placed = (
@@ -280,6 +287,13 @@ def _doubts(state: RunState, loaded: Load, model: Module) -> Iterator[str]:
     )
     if not is_placed and constant(state[keys.DRIVER]) == "torch" and state[keys.FSDP_PARAM_DTYPE] is MISSING:
         yield "nothing is seen to put the model on the GPU"
+
+
+def _goes_to_gpu(state: RunState, module: object) -> bool:
+    """A device that is not known is one of those that the script builds, or else a GPU."""
+    device = state[keys.MOVED.of(module)]
+    built = [call.get(0) for call in _calls(state, "device")] if isinstance(device, Unknown) else []
+    return device is not MISSING and any(constant(one) not in ("cpu", "mps", "meta") for one in built or [device])
 
 
 def _takes(name: str, call: Call, modules: set[Module]) -> bool:

@@ -237,6 +237,8 @@ def _capability(state: RunState, call: Call, name: str) -> Value:
 
 @library.function("torch.device", "torch.cuda.current_device", "torch.finfo")
 def _device(state: RunState, call: Call, name: str) -> Value:
+    if name != "torch.finfo":
+        state.note(keys.CALL.of(("device", call.site)), call)
     return NUMBER
 
 

@@ -264,7 +264,7 @@ class Module(Modelled):
     call_set_reshard_after_forward = call_set_reshard_after_backward
 
     def call_cuda(self, call: Call) -> Value:
-        self.state.note(keys.MOVED.of(self), TRUE)
+        self.state.note(keys.MOVED.of(self), Const("cuda"))
         return self
 
     def call_cpu(self, call: Call) -> Value:
@@ -284,7 +284,7 @@ class Module(Modelled):
     def _cast(self, method: str, call: Call) -> Value:
         dtype = cast_target(self.state, method, call) or MISSING
         if method == "to" and constant(device := call.get(0, "device")) not in FLOAT and not is_none(device):
-            self.state.note(keys.MOVED.of(self), Const(constant(device) != "cpu"))
+            self.state.note(keys.MOVED.of(self), device)
         if dtype is MISSING:
             return self
         parameters = self.parameters()

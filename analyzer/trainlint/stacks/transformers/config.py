@@ -107,6 +107,14 @@ class ModelConfig(Modelled):
     def call_update(self, call: Call) -> None:
         self.as_dict().update(self.ev, call.get(0))
 
+    def call_update_from_string(self, call: Call) -> None:
+        text = constant(call.get(0, "update_str"))
+        if not isinstance(text, str):
+            self.ev.write(self, OPEN, UNKNOWN)
+            return
+        for name, _, value in (pair.partition("=") for pair in text.split(",")):
+            self.assign(self.ev, name, Const(int(value)) if value.isdecimal() and len(value) < 20 else UNKNOWN)
+
     def class_attribute(self, name: str) -> Value | None:
         return Native(partial(load_config, self.state, cls=self.cls)) if name == "from_pretrained" else None
 
