@@ -11,6 +11,7 @@ from trainlint.editing import edited_contents
 from trainlint.engine import Checker
 from trainlint.memory import NoEstimate, estimate, gib
 from trainlint.memory.peak import Weights
+from trainlint.memory.savings import ways_to_fit
 from trainlint.memory.setup import Setup
 from trainlint.memory.shape import Shape
 from trainlint.model import Node
@@ -337,6 +338,22 @@ def pod(memory, files):
 def test_host_memory(tmp_path, files, says):
     found = findings(tmp_path, files, "host-out-of-memory")
     assert [says in finding.message for finding in found] == [True] * bool(says)
+
+
+def test_a_run_on_one_gpu_is_told_what_more_would_do(tmp_path):
+    found = estimate_of(tmp_path, edited(PROJECT, "run.sh", "torchrun --nproc_per_node 4", "python"))
+    titles = [way.title.partition(" (")[0] for way in ways_to_fit(found)]
+    assert "shard with ZeRO stage 2 and use 8 GPUs" in titles
+    assert "shard with ZeRO stage 2 and offload the optimizer to the CPU" in titles
+
+
+def test_patched_attention_is_not_taken_for_eager(tmp_path):
+    eager = script(LOAD, f"{LOAD}, attn_implementation='eager'", LORA)
+    patch = "import transformers\ntransformers.models.llama.modeling_llama.LlamaAttention.forward = print"
+    setups = [
+        estimate_of(tmp_path, files).setup for files in (eager, script("\nTrainer", f"\n{patch}\nTrainer", eager))
+    ]
+    assert [setup.attention for setup in setups] == ["eager", "flash"]
 
 
 def test_a_pod_names_its_card(tmp_path):

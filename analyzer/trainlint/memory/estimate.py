@@ -58,6 +58,11 @@ class Estimate:
         return self.capacity is None or self.needed <= self.capacity
 
     @property
+    def overflows_by_batch(self) -> bool:
+        """What grows with the batch is more than the excess."""
+        return self.moment.activations + self.moment.logits > self.needed - (self.capacity or 0)
+
+    @property
     def costliest(self) -> int:
         """What is needed if each setting with several possible values has the one that takes most."""
         with suppress(NoEstimate):
@@ -102,7 +107,7 @@ class Estimate:
     def open_questions(self) -> list[str]:
         """Why an estimate above the card's size is no certainty."""
         questions = [f"the true peak ({doubt})" for doubt in self.reading.doubts[:1]]
-        if self.setup.varies and self.setup.tokens:
+        if self.setup.varies and self.overflows_by_batch:
             questions.insert(0, f"whether a batch reaches {self.setup.length:,} tokens a sample")
         return questions or ["the true peak (`trainlint show` lists what the estimate assumes)"]
 

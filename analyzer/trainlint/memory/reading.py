@@ -275,7 +275,10 @@ class Reading(Facts):
 
     def _attention(self) -> Literal["eager", "sdpa", "flash"]:
         named = self.choose(self.run.model.attention, "attention", lambda name: name == "eager")
-        if self.shape.row.get("remote") and self.shape.setting("use_flash_attn"):
+        if self.run.flash_calls or (self.shape.row.get("remote") and self.shape.setting("use_flash_attn")):
+            return "flash"
+        if self.on("own_attention"):
+            self.assumed.append("the script's own attention needs as little as flash attention")
             return "flash"
         if named == "default":
             has_sdpa = self.since("transformers", self.shape.row["sdpa"]) and self.since("torch", "2.0")

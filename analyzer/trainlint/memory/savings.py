@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from itertools import combinations, product
 from typing import Literal, NamedTuple
 
 from trainlint.memory.estimate import Estimate, gib
@@ -47,22 +47,27 @@ class Way(NamedTuple):
 
     @property
     def fits(self) -> bool:
-        found, host = self.estimate, self.host
+        found = self.estimate
         has_room = found.capacity is None or found.needed <= found.capacity * MAX_FULLNESS
-        return has_room and (not host or host._replace(loading=0).fits)
+        setup, before = found.setup, found.reading.setup
+        # Quantized weights need a setup of their own to be partitioned.
+        is_awkward = _partitions_quantized(setup) and not _partitions_quantized(before)
+        is_idle = setup.sharding.stage > before.sharding.stage and setup.sharding.ranks == 1 and not self.host
+        return has_room and not (is_awkward or is_idle) and (not (host := self.host) or host._replace(loading=0).fits)
 
 
 def ways_to_fit(found: Estimate) -> Iterator[Way]:
     """Fewest changes first, and among as many, those that alter the training least. No way contains another."""
-    savings = list(savings_of(found))
+    by_kind: dict[Kind, list[Saving]] = {}
+    for saving in savings_of(found):
+        by_kind.setdefault(saving.kind, []).append(saving)
     enough: list[set[Kind]] = []
     for count in range(1, MAX_TOGETHER + 1):
-        for chosen in combinations(savings, count):
-            kinds = {saving.kind for saving in chosen}
-            if len(kinds) == count and not any(earlier <= kinds for earlier in enough):
-                way = together(found, *chosen)
-                if way.fits:
-                    enough.append(kinds)
+        for kinds in combinations(by_kind, count):
+            if not any(earlier <= set(kinds) for earlier in enough):
+                ways = (together(found, *chosen) for chosen in product(*(by_kind[kind] for kind in kinds)))
+                if way := next((way for way in ways if way.fits), None):
+                    enough.append(set(kinds))
                     yield way
 
 
@@ -90,7 +95,7 @@ def savings_of(found: Estimate) -> Iterator[Saving]:
         liger = "install and use Liger's kernels"
         yield Saving("loss", 1, liger, lambda old: old._replace(fused_loss=True, fused_norm=True, fused_mlp=True))
     yield from _by_sharding(found)
-    if setup.trains_all and setup.optimizer.copies == 2 and setup.sharding.engine in ("none", "ddp"):
+    if setup.optimizer.copies == 2 and setup.sharding.engine in ("none", "ddp"):
         yield Saving("optimizer", 8, "use 8-bit AdamW", lambda old: old._replace(optimizer=Optimizer(bytes=2)))
     if setup.lora and not setup.quantized:
         if setup.linears > 2:
@@ -125,18 +130,26 @@ def _by_sharding(found: Estimate) -> Iterator[Saving]:
     def to_gpus(count: int) -> Saving:
         return changed("gpus", count, f"use {count} GPUs", lambda old: old._replace(ranks=count if old.stage else 1))
 
-    if processes > 1 and sharding.engine != "fsdp":
-        yield from (
-            to_stage(stage) for stage in (2, 3) if stage > sharding.stage and (stage < 3 or not found.setup.quantized)
-        )
-    if processes and sharding.stage and sharding.ranks == processes:
-        yield from (to_gpus(processes * factor) for factor in (2, 4))
-    if sharding.engine == "zero" and sharding.stage and not sharding.offloads_optimizer:
-        title = "offload the optimizer to the CPU"
-        yield changed("offload", 1, title, lambda old: old._replace(offloads_optimizer=True))
-    if (sharding.stage == 3 or sharding.engine == "fsdp") and not sharding.offloads_weights:
-        title = "offload the weights and the optimizer to the CPU"
-        yield changed("offload", 2, title, lambda old: old._replace(offloads_optimizer=True, offloads_weights=True))
+    def offloading(value: int, title: str, weights: bool) -> Saving:
+        def change(old: Sharding) -> Sharding:
+            is_able = old.stage == 3 or old.engine == "fsdp" if weights else old.engine == "zero" and old.stage
+            return old._replace(offloads_optimizer=True, offloads_weights=weights) if is_able else old
+
+        return changed("offload", value, title, change)
+
+    # More GPUs and offload change nothing unless something shards, which a higher stage may bring.
+    if processes and sharding.engine != "fsdp":
+        yield from (to_stage(stage) for stage in (2, 3) if stage > sharding.stage)
+    if processes and (sharding.ranks == processes or not sharding.stage):
+        yield from (to_gpus(processes * factor) for factor in (2, 4, 8) if factor < 8 or processes == 1)
+    if not sharding.offloads_optimizer:
+        yield offloading(1, "offload the optimizer to the CPU", weights=False)
+    if not sharding.offloads_weights:
+        yield offloading(2, "offload the weights and the optimizer to the CPU", weights=True)
+
+
+def _partitions_quantized(setup: Setup) -> bool:
+    return bool(setup.quantized) and (setup.sharding.stage == 3 or setup.sharding.engine == "fsdp")
 
 
 def _under_zero(old: Setup, stage: int, ranks: int) -> Setup:

@@ -61,14 +61,13 @@ class OutOfMemory(Rule):
         by_hand = [way for way, edits in zip(ways, offered, strict=True) if not edits]
         as_small = [way.title for way in by_hand if len(way.savings) == len(ways[0].savings)]
         parts = ", ".join(f"{name} {gib(size)}" for name, size in found.parts.items() if size > 2**26)
-        reading, moment = found.reading, found.moment
+        reading = found.reading
         lines = [
             run.model.name.labelled(f"the model has {found.parameters / 1e9:.1f} billion weights")[:1],
             reading.batch.labelled(f"the micro-batch is {reading.batch.value}")[: reading.batch.known],
             reading.length.labelled(f"a sample has up to {found.setup.length:,} tokens")[: reading.length.known],
         ]
-        # The line to change is the batch size's only where the batch is what fills the card.
-        if moment.activations + moment.logits > found.needed - found.capacity:
+        if found.overflows_by_batch:  # Then its size is the line to change.
             lines.append(lines.pop(0))
         yield self.finding(
             "error" if is_certain else "warning",
@@ -77,7 +76,7 @@ class OutOfMemory(Rule):
                 *(reason for cited in lines for reason in cited if reason.span),
                 Reason("the run starts here", run.entry),
                 *run.gpu.reasons[:1],
-                Reason(f"at its peak, in {moment.name}: {parts}"),
+                Reason(f"at its peak, in {found.moment.name}: {parts}"),
                 *[Reason(f"of that, the files make {gib(found.floor)} certain")] * is_certain,
                 *(Reason(f"it also fits if you {title}") for title in as_small[:1] if any(offered)),
             ],

@@ -12,6 +12,7 @@
 | `padded_data` | The trainer's data comes straight from a map that pads it, and nothing of the project's comes after |
 | `lora_targets`, `lora_dropout`, `lora_saved`, `double_quant` | As in peft and bitsandbytes |
 | `fused_loss`, `fused_norm`, `fused_mlp` | Whether such kernels as Liger's are in use |
+| `own_attention` | The script replaces a library's attention |
 | `method` | What a framework trains by, such as "sft" or "dpo" |
 | `prepared` | TRL prepares the model for k-bit training |
 | `keeps_outputs` | The script's own loop holds the model's outputs through the backward pass |
@@ -86,6 +87,7 @@ def workload_of(state: RunState) -> Workload:
         return Workload(Node({}), unmodelled=("one of several models",))
     given = constant(present(state[keys.FRAMEWORK_SETTINGS]))
     settings = _of_model(state, loaded, model) | _of_loop(state) | _of_data(state) | _of_kernels(state)
+    settings["own_attention"] = Const(any("attention" in name.lower() for name in state.ev.patches.slots))
     if isinstance(given, FrameworkSettings):
         settings |= _of_framework(given)
     facts = {name: to_fact(value, keys.float_name if name in _DTYPES else _frozen) for name, value in settings.items()}
