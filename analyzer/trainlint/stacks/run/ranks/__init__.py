@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from trainlint.model import RankFault
+from trainlint.script.evaluator import MAX_STEPS
 from trainlint.script.values import FALSE, MISSING, Value
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import test
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.distributed import world_size
 
+MAX_STEPS_WITHOUT_TRAINING = 20_000
+"""A harness that only evaluates can go through hundreds of models and data sets, each with its barriers."""
+
 
 def rank_faults(state: RunState) -> tuple[RankFault, ...]:
     several = _has_peers(state)
-    if not state.ev.importer.files or several.truth() is False:
+    most_steps = MAX_STEPS if state[keys.TRAINS] is not MISSING else MAX_STEPS_WITHOUT_TRAINING
+    if not state.ev.importer.files or several.truth() is False or MAX_STEPS - state.ev.steps_left > most_steps:
         return ()
     # Each part is imported when a run first gets as far as needing it.
     from trainlint.stacks.run.ranks import screening
