@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,8 +14,9 @@ DEBOUNCE_SECONDS = 0.005
 MIN_POLL_SECONDS = 2.0
 MAX_POLL_SECONDS = 60.0
 IDLE_CPU_SHARE = 0.02
-CHECKS_BETWEEN_FULL_COLLECTIONS = 25
-MAX_CHECKS_BETWEEN_FULL_COLLECTIONS = 100
+MAX_GROWTH = 1.4
+"""A full collection is due when there are this many times as many objects as the last one left."""
+MAX_IDLE_GROWTH = 1.1
 
 
 class Scheduler:
@@ -26,7 +28,7 @@ class Scheduler:
         self._wanted, self._fresh = asyncio.Event(), asyncio.Event()
         self._rescan = True
         self._poll_costs = [0.0, 0.0]
-        self._uncollected = 0
+        self._blocks_kept = 0
 
     def request(self, rescan: bool = True) -> None:
         self._rescan |= rescan
@@ -57,8 +59,9 @@ class Scheduler:
 
     def _collect_garbage(self, is_idle: bool) -> None:
         """Between checks: left to itself, the collector stalls an edit for longer than a check takes."""
-        # A full collection walks every parse, so it waits a while for a pause in the typing.
-        limit = CHECKS_BETWEEN_FULL_COLLECTIONS if is_idle else MAX_CHECKS_BETWEEN_FULL_COLLECTIONS
-        is_due = self._uncollected >= limit
-        gc.collect(2 if is_due else 1)
-        self._uncollected = 0 if is_due else self._uncollected + (not is_idle)
+        # A full collection walks every parse, so it is best done in a pause of the typing.
+        if sys.getallocatedblocks() >= self._blocks_kept * (MAX_IDLE_GROWTH if is_idle else MAX_GROWTH):
+            gc.collect()
+            self._blocks_kept = sys.getallocatedblocks()
+        else:
+            gc.collect(1)

@@ -13,7 +13,7 @@ from trainlint.knowledge.flash_kernels import UNPAD, inputs_of, short_name
 from trainlint.model import FlashSite, UnpadSite
 from trainlint.sites.keywords import keywords_of
 from trainlint.sites.resolve import External, Resolver, Value, is_nothing
-from trainlint.sites.scopes import MAX_REMEMBERED_EXPRESSIONS, Scope, end_of, last_names_in, start_of
+from trainlint.sites.scopes import Scope, end_of, last_names_in, start_of
 from trainlint.sites.targets import is_kernel
 
 # The public functions and the cores, without the in-place cache. Version 4 and some builds of 3 return a tuple.
@@ -89,7 +89,7 @@ def _body(scope: Scope) -> list[_Statement]:
     return [*map(_statement, getattr(scope.node, "body", ()) if scope.name else scope.file.top_level)]
 
 
-@lru_cache(maxsize=MAX_REMEMBERED_EXPRESSIONS)
+@lru_cache(maxsize=512)
 def _statement(node: ast.stmt) -> _Statement:
     """Remembered, since a function may hold several calls, and an edit changes one of its statements."""
     parts = [*ast.walk(node)]

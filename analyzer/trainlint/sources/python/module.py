@@ -31,7 +31,7 @@ T = TypeVar("T")
 Parsed: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 BATCH_CHARACTERS = 20_000
-MAX_REMEMBERED_FUNCTIONS = 512
+MAX_REMEMBERED_FUNCTIONS = 256
 
 WHOLE = f"{__name__}._whole "
 """The question that is put by reading all of a file."""
