@@ -2,9 +2,10 @@
 
 Lines are typed key by key into functions from the top of the file to its end, each key as soon as the last one's
 diagnostics arrive. A key's cost is the server's CPU time, so this needs Linux. Half of the keys leave a line that does
-not parse and are cheap, so the p95 is the figure to go by. Exits with 1 if a target is missed.
+not parse and are cheap, so the p95 is the figure to go by. For its memory, a second server gets edits that all parse
+and move most of the file. Exits with 1 if a target is missed.
 
-python benchmarks/keystroke.py [--lines N] [--file MODELING.py --project FOLDER]
+python benchmarks/keystroke.py [--only time|memory] [--lines N] [--file MODELING.py --project FOLDER]
 """
 
 import argparse
@@ -28,6 +29,8 @@ from speed import Row
 CASE = Path(__file__).parents[1] / "tests/fixtures/cases/motivating/glm4-lora-zero3/broken"
 MODELING = "models/glm-4-9b-chat/modeling_chatglm.py"
 LINES = 1_500
+EDITS = 300
+TYPED_LINES = 13
 TYPED = "scale = max(1.0, {number} / 2)"
 
 
@@ -119,7 +122,7 @@ def keystrokes(source: str, below: ast.stmt, line: str) -> Iterator[str]:
         yield "".join([*lines[:at], f"{' ' * below.col_offset}{line[:length]}\n", *lines[at:]])
 
 
-def measure(folder: Path, file: Path, lines: int) -> list[Row]:
+def time_keys(folder: Path, file: Path, lines: int) -> Row:
     source, editor = file.read_text(), Editor(folder, file)
     print(f"{file.name}: {len(source.splitlines()):,} lines, showing {', '.join(editor.codes) or 'nothing'}")
     keys: list[float] = []
@@ -131,23 +134,31 @@ def measure(folder: Path, file: Path, lines: int) -> list[Row]:
         texts = keystrokes(source, below, TYPED.format(number=number))
         own = [milliseconds(editor.cpu_time, editor.edit, text) for text in texts]
         # The first key also takes back the line before, and the second to sixth spell a name.
-        new_line, letter = own[0], statistics.median(own[1:6])
-        print(f"  {name:<62}new line {new_line:5.0f} ms   letter {letter:5.0f} ms   {letter / parses[-1]:.2f} parses")
+        print(f"  new line {own[0]:5.0f} ms   letter {statistics.median(own[1:6]):5.0f} ms   in {name}")
         keys += own
-    peak = editor.peak_megabytes()
     editor.close()
     p95, parse = statistics.quantiles(keys, n=20)[-1], statistics.median(parses)
     whole = parse + statistics.median(walks)
     detail = f"{p95:.0f} ms / {parse:.0f} ms; median {statistics.median(keys):.0f} ms; {p95 / whole:.2f} with its walk"
-    return [
-        Row("a keystroke, p95 / libcst's parse of the file", p95 / parse, 0.25, detail),
-        Row(f"peak MB of the server over {len(keys)} edits with no pause", peak, 200),
-    ]
+    return Row("a keystroke, p95 / libcst's parse of the file", p95 / parse, 0.25, detail)
+
+
+def weigh_server(folder: Path, file: Path) -> Row:
+    source, editor = file.read_text(), Editor(folder, file)
+    _, below = places(source, TYPED_LINES)[0]
+    lines, at = source.splitlines(keepends=True), below.lineno - 1
+    for number in range(EDITS):
+        line = f"{' ' * below.col_offset}{TYPED.format(number=number)}\n"
+        editor.edit("".join([*lines[:at], line, "\n" * number, *lines[at:]]))
+    peak = editor.peak_megabytes()
+    editor.close()
+    return Row(f"peak MB of the server over {EDITS} edits with no pause", peak, 200)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--lines", type=int, default=13, help="how many lines to type, of about 24 keys each")
+    parser.add_argument("--only", choices=("time", "memory"))
+    parser.add_argument("--lines", type=int, default=TYPED_LINES, help="how many lines to type, of about 24 keys each")
     parser.add_argument("--file", type=Path, help="a modeling file to use instead of the bundled one")
     parser.add_argument("--project", type=Path, help="the folder that holds --file; nothing is written to it")
     arguments = parser.parse_args()
@@ -159,7 +170,9 @@ def main() -> None:
             arguments.project = shutil.copytree(CASE, Path(scratch, "run"))
             arguments.file = arguments.project / MODELING
             arguments.file.write_text(padded(arguments.file.read_text()))
-        rows = measure(arguments.project.resolve(), arguments.file.resolve(), arguments.lines)
+        folder, file = arguments.project.resolve(), arguments.file.resolve()
+        rows = [time_keys(folder, file, arguments.lines)] if arguments.only != "memory" else []
+        rows += [weigh_server(folder, file)] if arguments.only != "time" else []
     print(*rows, sep="\n")
     sys.exit(not all(row.holds for row in rows))
 
