@@ -21,6 +21,8 @@ MAX_HELPERS = 10
 _FETCHES = re.compile(r"wget|curl|gdown|git|svn|download|unzip|7z|tar|rsync|s?cp|mv|ln|sync|nbconvert|jupytext")
 _MAKING_CALL = re.compile(r"download|retrieve|clone|extract|copy|move|system|subprocess|[pP]open|link|rename")
 _WRITING_CALL = re.compile(r"dump|write|save")
+_OF_AN_EARLIER_RUN = r"version_\d+|lightning_logs|logs|\.hydra|outputs|multirun|hparams\.yaml"
+"""Where Lightning and Hydra save a run's config."""
 _CREDENTIAL = re.compile(r"-.*(?:token|password|key|header|user).*|-[Hu]")
 
 
@@ -59,6 +61,8 @@ def has_maker(workspace: Workspace, path: str, root: str, launch: Launch | None,
     places = (path, *folders_up(os.path.dirname(path), root))
     absent = [os.path.basename(place) for place in places if not workspace.exists(place)]
     if launch and not set(absent).isdisjoint(launch.fetched):
+        return True
+    if any(re.fullmatch(_OF_AN_EARLIER_RUN, name) for name in absent):
         return True
     named = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, absent))})(?![\w-])")
     for file in code:

@@ -115,7 +115,7 @@ class Cautious(Evaluator):
                 frame.scope.expose()
                 frame.scope.globals.expose()
             value = Evaluator.evaluate(self, node, frame)
-            if node.id in self.volatile or frame.scope.globals.exposed:
+            if node.id != "__name__" and (node.id in self.volatile or frame.scope.globals.exposed):
                 value = _doubted(value)
         else:
             if type(node) in _TESTING:

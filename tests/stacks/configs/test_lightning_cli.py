@@ -22,6 +22,8 @@ class Head:
     def __init__(self, size: int = 1, bias: bool = True): self.seen = [size, bias]
 class Wide(Head):
     def __init__(self, size: int = 9): self.seen = [size]
+class Deep(Head):
+    def __init__(self, depth: int): self.seen = [depth]
 class Model(L.LightningModule):
     def __init__(
         self, path: str, rate: float = 0.5, flash: bool = False, names: Optional[List[str]] = None,
@@ -56,6 +58,7 @@ FILES = {
 }
 PLAIN, BY_CLASS = ("", "Model, Data"), ("", "datamodule_class=Data")
 LINKED = ("parser.link_arguments('data.length', 'model.width')", "Model, Data")
+LINKED_INSIDE = ("parser.link_arguments('data.length', 'model.head.init_args.depth')", "Model, Data")
 DEFAULTED = ("parser.set_defaults({'model.path': 'd', 'trainer.devices': 3})", "Model, Data")
 FROM_FILE = ("", "Model, Data, parser_kwargs={'fit': {'default_config_files': ['a.yaml']}}")
 INTERPOLATED = ("", "Model, Data, parser_kwargs={'parser_mode': 'omegaconf'}")
@@ -71,6 +74,9 @@ BUILT = [
     (BY_CLASS, "fit -c class.yaml --model.init_args.rate 0.25 --model.flash true"),
     (BY_CLASS, "fit --model Model --model.path m"),
     (LINKED, "fit --model.path p --data.length 6"),
+    (LINKED_INSIDE, "fit -c a.yaml --data.length 6"),
+    (LINKED_INSIDE, "fit --model.path p --model.head main.Deep --data.length 6"),
+    (LINKED_INSIDE, "fit --model.path p --data.length 6"),
     (DEFAULTED, "fit"),
     (FROM_FILE, "fit --model.path later"),
     (INTERPOLATED, "fit -c refers.yaml --data.length 7"),

@@ -67,7 +67,8 @@ def _fire(ev: Evaluator, call: Call, name: str) -> Value:
             component, rest = _member(ev, component, key), rest[1:]
         else:
             return UNKNOWN
-    if is_none(component) and rest and all(map(command_line.span_of, rest)) and isinstance(rest[0], Const):
+    rest = [word for word in rest if not re.match("--local.rank", str(constant(word)))]
+    if is_none(component) and rest and all(isinstance(word, Const) for word in rest):
         _refuse_leftover(ev, rest[0], signature, call)
     return component
 
@@ -78,9 +79,9 @@ def _member(ev: Evaluator, owner: Value, key: str) -> Value:
     return or_else(or_else(owner.lookup(key), owner.lookup(key.replace("-", "_"))), UNKNOWN)
 
 
-def _refuse_leftover(ev: Evaluator, word: Const, signature: _Signature, call: Call) -> None:
+def _refuse_leftover(ev: Evaluator, word: Value, signature: _Signature, call: Call) -> None:
     """Fire looks at a word that the function did not take only when that has returned."""
-    flag, reasons = word.value.partition("=")[0], (Reason("Fire runs the function without it", call.span),)
+    flag, reasons = constant(word).partition("=")[0], (Reason("Fire runs the function without it", call.span),)
     there = tuple(f"--{name}" for name in signature.defaults)
     crash = Crash("refusal", "FireError", f"Could not consume arg: {flag}", reasons, flag, there, "leave it out")
     ev.suspect(replace(crash, span=command_line.span_of(word)), call.site)

@@ -29,6 +29,7 @@ from trainlint.script.values import (
     Const,
     Either,
     External,
+    Hidden,
     Items,
     Native,
     Site,
@@ -51,6 +52,7 @@ _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _SPEC = ("class_path", "init_args", "dict_kwargs")
 _FILES = (".yaml", ".yml", ".json")
 _DECIDING = ("accelerator", "devices", "num_nodes", "plugins", "precision", "strategy")
+_LINKED = Hidden("the names among `init_args` that a link has set")
 _DEFAULTED = "it has the default of its class"
 
 
@@ -241,7 +243,18 @@ class Cli(Modelled):
             source, when = constant(link.get(0, "source")), constant(link.get(3, "apply_on", Const("parse")))
             is_copied = isinstance(source, str) and is_none(link.get(2, "compute_fn")) and when == "parse"
             value = settings.get(source) if is_copied else MISSING
-            settings.set(target.split("."), or_else(value, Unknown("it is linked to another argument")))
+            value = or_else(value, Unknown("it is linked to another argument"))
+            owner, _, name = target.rpartition(".init_args.")
+            if not owner or "." in name:
+                settings.set(target.split("."), value)
+                continue
+            if isinstance(constant(path := settings.get(owner)), str):
+                settings.set(owner.split("."), Dict([("class_path", path)]))
+            if isinstance(spec := settings.get(owner), Config) and _is_spec(spec):
+                arguments = _arguments_of(spec, name)
+                linked = or_else(arguments[_LINKED], Items())
+                self.ev.write(arguments, _LINKED, Items((*self.ev.elements(linked).items, Const(name))))
+                arguments.put(name, value)
 
     def _group(self, name: str) -> Value:
         config, subcommand = self["config"], constant(self["subcommand"])
@@ -302,7 +315,7 @@ class _Builder:
         assert isinstance(spec, Config)
         arguments = or_else(spec["init_args"], spec[OPEN] if _is_doubted(spec) else Config(self.ev))
         if isinstance(arguments, Config) and "dict_kwargs" in spec.slots:
-            nodes.merge(arguments := arguments.copy(self.ev), spec["dict_kwargs"])
+            nodes.merge(arguments, spec["dict_kwargs"])
         return self.construct(self.ev.for_each(spec.lookup("class_path"), self._class), arguments, is_called)
 
     def _class(self, path: Value) -> Value:
@@ -324,8 +337,12 @@ class _Builder:
         flags = set()
         if isinstance(settings, Config) and not (self.ev.cautious and settings.has_gaps):
             call.more_keywords, call.written = _is_doubted(settings), not settings.has_gaps
+            linked = [constant(one) for one in self.ev.elements(or_else(settings[_LINKED], Items())).items]
             for key, value in settings.entries():
                 name, span = str(key), settings.key_span(key)
+                if name not in types and name in linked:
+                    call.keywords[name] = perhaps(value, "a link is passed over if the class does not take it")
+                    continue
                 if not span or not span.path.endswith(_FILES):  # A flag may be cut short.
                     flags.add(name := min((one for one in known if one.startswith(name)), key=len, default=name))
                 call.keywords[name] = self.ev.for_each(value, partial(self._argument, types.get(name)))
