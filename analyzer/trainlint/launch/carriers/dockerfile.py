@@ -19,11 +19,11 @@ from trainlint.sources.workspace import Workspace
 
 _CONTINUATION = r"\\[ \t]*\n(?:[ \t]*(?:#[^\n]*)?\n)*"
 _INSTRUCTION = re.compile(
-    r"""^[ \t]*([A-Za-z]+)[ \t]+([^\n]*?<<-?["']?(\w+)(?s:.*?)\n\3$|"""
+    r"""^[ \t]*([A-Za-z]+)[ \t]+([^\n]*?(?<=[ \t])<<-?["']?([A-Za-z_]\w*)(?s:.*?)(?:\n\3$|\Z)|"""
     rf"(?:{_CONTINUATION}|[^\n])*)",
     re.MULTILINE,
 )
-_WORD = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*'|[^\s"'])+"""
+_WORD = r"""(?:"(?:[^"\\]|\\.)*"?|'[^']*'?|[^\s"'])+"""
 _STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)([^}]*)\})")
 

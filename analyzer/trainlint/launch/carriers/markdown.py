@@ -21,7 +21,7 @@ from trainlint.sources.discovery import is_readme
 from trainlint.sources.workspace import Unreadable, Workspace
 
 _PART = re.compile(
-    r"(?P<hidden><!--.*?-->)"
+    r"(?P<hidden><!--.*?(?:-->|\Z))"
     r"|^[ \t]*(?:[-*] |\d+\. )?(?P<fence>```+|~~~+)(?P<language>[^`\n]*)\n(?P<fenced>.*?)(?:^[ \t]*(?P=fence)|\Z)"
     r"|^(?P<level>#{1,6}) (?P<heading>[^\n]*)"
     r"|(?<=\n\n)(?P<indented>(?:(?: {4}|\t)[ \t]*(?![\s`~])[^\n]+\n?)+)",
@@ -34,7 +34,7 @@ _CD = re.compile(r"^[ \t]*(?:\$ )?cd +([\w./-]+)", re.MULTILINE)
 
 # A blank for the reader to fill in is a value that is not known.
 _BLANK = (
-    r"<[^\s<>][^<>\n]{0,80}>|(?<![$\w])\{[A-Za-z_][\w -]*\}|\[[^\]\n]*\](?<!\[@\])(?=\s|\Z)(?<=[^\d\]]\])|\.{3,}|…"
+    r"<[^\s<>][^<>\n]{0,80}>|(?<![$\w])\{[A-Za-z_][\w -]*\}|\[[^\[\]\n]*\](?<!\[@\])(?=\s|\Z)(?<=[^\d\]]\])|\.{3,}|…"
     r"""|(?<![^\s="'])(?!-)[^\s="']*(?:(?i:path[/_-]to|your|xxx|(?<![a-z])my[/_-])|PATH/|\*\*)[^\s"']*(?![^\s"'])"""
 )
 _NAMED_VALUE = re.compile(r"""(?<!\S)--?([\w.-]+)(?:=| +)["']?([A-Za-z][A-Za-z_-]*)["']?(?!\S)""")
@@ -59,7 +59,7 @@ _ASKS_FOR_EDITS = re.compile(
 )
 _ASIDE = re.compile(r"(?<!\S)#.*|\bgit (?:checkout|clone .*--branch)\b")
 _OTHER_SCRIPT = re.compile("[\u0400-\u04ff\u3040-\u9fff\uac00-\ud7af]")
-_LINK = re.compile(r"\]\([^)\n]*\)|https?://\S+|`[^`\n]*(?<!\.json)(?<!\.yaml)(?<!\.yml)(?<!\.py)`")
+_LINK = re.compile(r"\]\([^()\n]*\)|https?://\S+|`[^`\n]*(?<!\.json)(?<!\.yaml)(?<!\.yml)(?<!\.py)`")
 
 
 class _Section(NamedTuple):
@@ -116,7 +116,8 @@ def _follow(section: _Section, shell: Interpreter) -> None:
 
 
 def _with_blanks(block: Chars) -> Chars:
-    for match in reversed(list(_NAMED_VALUE.finditer(block.text))):
+    parts, position = [], 0
+    for match in _NAMED_VALUE.finditer(block.text):
         flag, value = (set(re.split(r"[._-]", text.lower())) for text in match.groups())
         if (
             match[2].isupper()
@@ -124,8 +125,9 @@ def _with_blanks(block: Chars) -> Chars:
             or flag & value
             or value & {"num", "number", "value", "int", "float"}
         ):
-            block = block.slice(0, match.start(2)) + UNKNOWN + block.slice(match.end(2))
-    return block.replace(_BLANK, UNKNOWN)
+            parts += [block.slice(position, match.start(2)), UNKNOWN]
+            position = match.end(2)
+    return Chars.join([*parts, block.slice(position)]).replace(_BLANK, UNKNOWN)
 
 
 def _doubt(path: str, section: _Section) -> str:

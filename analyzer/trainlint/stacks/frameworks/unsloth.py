@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trainlint.model import Cause, Doubt
 from trainlint.script.containers import Dict
-from trainlint.script.values import UNKNOWN, Call, External, Items, Unknown, Value, is_none
+from trainlint.script.values import UNKNOWN, Call, External, Items, Unknown, Value, constant, is_none
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import RunState, library
 from trainlint.stacks.transformers.arguments import TrainingArguments
@@ -23,6 +23,14 @@ class Config(TrainingArguments):
         if name in _OWN_DEFAULTS:
             return Unknown(Doubt(f"unsloth has a default of its own for {name}", Cause.LIBRARY))
         return super().default(name)
+
+    def call___post_init__(self, call: Call) -> None:
+        batch = "per_device_train_batch_size"
+        if self.table and "num_generations" in self.table.names:
+            size, group = constant(self.value(batch)), constant(self.value("num_generations"))
+            if not (isinstance(size, int) and isinstance(group, int) and group and size % group == 0):
+                self.ev.write(self, batch, Unknown(Doubt("unsloth fits the batch to the generations", Cause.LIBRARY)))
+        super().call___post_init__(call)
 
     def as_dict(self) -> Dict:
         for name in sorted(_OWN_DEFAULTS.intersection(self.table.names if self.table else ())):
