@@ -237,7 +237,8 @@ class Evaluator:
         if not _only_reads(name) and _method_name(call) not in _LOGS:
             call.expose()
         for argument in (*call.args, *call.keywords.values()):
-            argument.escape(self)
+            for one in (argument, *_directly_in(argument)):
+                one.escape(self)
             if (isinstance(argument, Dict) or type(argument) in (Instance, Record)) and _MUTATES.search(name):
                 argument.invalidate(self, f"{name}() may change it")
         if not name:
@@ -452,6 +453,11 @@ class _Holding:
 
     def __exit__(self, *exception: object) -> None:
         setattr(self._owner, self._name, self._before)
+
+
+def _directly_in(value: Value) -> Sequence[Value]:
+    contents = value.contents if isinstance(value, List) else value
+    return contents.items if isinstance(contents, Items) else [*value.slots.values()] if type(value) is Dict else ()
 
 
 @remembered

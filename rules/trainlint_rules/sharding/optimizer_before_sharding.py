@@ -11,7 +11,8 @@ class OptimizerBeforeSharding(Rule):
     keeps the old ones, which get no gradient. Nothing raises, and the sharded weights never change.
 
     Under FSDP2, `Accelerator.prepare` points the optimizer at the new parameters. Under FSDP1 it does so only before
-    accelerate 0.25. An optimizer whose groups the script edits is not reported.
+    accelerate 0.25. An optimizer whose groups the script edits is not reported, and one that also holds whole
+    weights is a warning.
 
     ## Example
 

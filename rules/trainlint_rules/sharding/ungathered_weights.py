@@ -42,6 +42,7 @@ class UngatheredWeights(Rule):
 
     Once `TrainingArguments` or `Accelerator` has a ZeRO-3 config, every transformers model is loaded under `zero.Init`.
     FSDP leaves its root gathered from a forward pass until the next backward pass, so such a use is not reported.
+    The script's own product with a weight is a warning, since two shards may fit each other.
 
     ## Example
 

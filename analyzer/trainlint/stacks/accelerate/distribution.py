@@ -327,7 +327,7 @@ class Accelerator(State):
         state = self.state
         is_model = any(isinstance(option, Module) for option in options(item))
         unknown_model = item is call.args[0] and isinstance(item, Unknown) and len(call.args) > 1
-        if is_model and state[keys.DRIVER].truth():
+        if is_model and (state[keys.DRIVER].truth() or call.get(None, "evaluation_mode").truth()):
             item.escape(self.ev)
             engine = Engine(state, "accelerate.Prepared")
             is_plain = is_none(self.strategy.deepspeed) and is_none(self.strategy.fsdp)

@@ -118,10 +118,10 @@ def shard(state: RunState, model: Value, settings: FsdpSettings, strategy: Strat
 
 
 def _wrapping(settings: FsdpSettings, sharding: Const, classes: Sequence[str]) -> units.Wrapping | None:
-    """None where some of the weights may be left out. Read in accelerate 0.19 to 1.16."""
+    """None where some weights may be left out, or XLA shards them. Read in accelerate 0.19 to 1.16."""
     state = settings.state
     changed = set(state.subjects(_PLUGIN_FIELD))
-    if not is_none(settings.get("ignored_modules")) or "ignored_modules" in changed:
+    if not is_none(settings.get("ignored_modules")) or "ignored_modules" in changed or settings.get("xla").truth():
         return None
     reasons = tuple(Reason("FSDP shards the model", reason.span) for reason in sharding.reasons if reason.span)
     blocks = named_classes(classes if all(isinstance(name, str) for name in classes) else None)
@@ -144,9 +144,9 @@ def _wrapping(settings: FsdpSettings, sharding: Const, classes: Sequence[str]) -
         *settings.modes,
         *(str(constant(settings.get(key))) for key in ("sharding_strategy", "reshard_after_forward")),
     ]
-    is_sharded = {"no_shard", "3"}.isdisjoint(map(str.lower, strategies)) and "sharding_strategy" not in changed
     # Before 0.22, `unwrap_model` leaves FSDP's wrapper on.
-    shards = Const(is_sharded and (bool(settings.modes) or state.since("accelerate", "0.22").truth() is not False))
+    unwraps = settings.modes or state.since("accelerate", "0.22").truth() is not False
+    shards = units.leaves_shards(state, strategies) if unwraps and "sharding_strategy" not in changed else FALSE
     keeps = state.get(_PLUGIN_FIELD.of("use_orig_params"), _keeps_parameters(settings))
     edit = (SetValue(keeps.literal, True),) if isinstance(keeps, Const) and keeps.literal else ()
     repoints = negation(state.since("accelerate", "0.25"))

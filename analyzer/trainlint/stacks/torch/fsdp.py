@@ -61,6 +61,8 @@ class Flattened(Engine):
     """FSDP1's root. It gathers its own unit when it is called, and hands other methods on to the bare model."""
 
     def call_state_dict(self, call: Call) -> Value:
+        if isinstance(unit := self[shards.GATHERS], shards.Unit):
+            unit.leave()
         kind = or_else(self.ev.contexts[_STATE_DICT_TYPE], self.state[_SET_STATE_DICT_TYPE])
         is_partial = isinstance(kind, External) and kind.name.endswith((".LOCAL_STATE_DICT", ".SHARDED_STATE_DICT"))
         return self.ev.call_method(self.inner, "state_dict", call) if is_partial else super().call_state_dict(call)
@@ -97,12 +99,13 @@ def _fsdp1(state: RunState, call: Call, name: str) -> Value:
         keeps = call.get(None, "use_orig_params", by_default(False, "`use_orig_params` is off by default"))
         literal = keeps.literal if isinstance(keeps, Const) else None
         by_size = isinstance(policy, Partial) and policy.function == _BY_SIZE
+        strategy = each(call.get(2, "sharding_strategy"), lambda given: _shards(state, given))
         wrapping = units.Wrapping(
             "fsdp1",
             (Reason("FSDP shards the model here", call.span),),
             (lambda _: FALSE) if is_none(policy) else (lambda _: UNKNOWN) if by_size else chosen_by(state, policy),
             isinstance(policy, Partial) and by_size and units.is_large(policy.bound.get(None, "min_num_params")),
-            each(call.get(2, "sharding_strategy"), _shards),
+            all_of(strategy, _splits(call, "process_group", "device_mesh")),
             truthy(keeps),
             (SetValue(literal, True),)
             if literal
@@ -115,10 +118,15 @@ def _fsdp1(state: RunState, call: Call, name: str) -> Value:
     return engine.wrap(call.get(0, "module"))
 
 
-def _shards(strategy: Value) -> Value:
+def _shards(state: RunState, strategy: Value) -> Value:
     if isinstance(strategy, External):
-        return Const(not strategy.name.endswith("NO_SHARD"))
+        return units.leaves_shards(state, [strategy.name])
     return TRUE if is_none(strategy) else doubted(TRUE, "the sharding strategy is not known")
+
+
+def _splits(call: Call, *keywords: str) -> Value:
+    is_sure = all(is_none(given := call.get(None, name)) or given is _SPLITTING for name in keywords)
+    return TRUE if is_sure else doubted(TRUE, "the group that it is sharded over may have one rank")
 
 
 def _ignored(state: RunState, call: Call, *keywords: str) -> list[Parameter] | None:
@@ -179,9 +187,8 @@ def _fsdp2(state: RunState, call: Call, name: str) -> Value:
     state.note(keys.SHARDING, Const("fsdp2", (reason,)))
     state.note(keys.FSDP_PARAM_DTYPE, compute)
     state.note(keys.FSDP_WRAPS_ADAPTERS, FALSE)
-    given, mesh = call.get(0, "module"), call.get(None, "mesh")
+    given, is_split = call.get(0, "module"), _splits(call, "mesh")
     reshards = constant(call.get(None, "reshard_after_forward", TRUE)) is True and isinstance(given, Module)
-    is_split = TRUE if is_none(mesh) or mesh is _SPLITTING else doubted(TRUE, "the mesh may only replicate")
     for module in state.ev.elements(given).items if isinstance(given, List) else options(given):
         if isinstance(module, Module):
             around = _Unit(state, compute, _policy_field(state, policy, "output_dtype"), reshards)

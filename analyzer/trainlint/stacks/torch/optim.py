@@ -37,7 +37,7 @@ from trainlint.stacks.core.state import Modelled, RunState, library
 from trainlint.stacks.torch import shards
 from trainlint.stacks.torch.acts import Need, Subject, did, expect, training_loops
 from trainlint.stacks.torch.functions import Setting
-from trainlint.stacks.torch.gradients import CLIPPED, Holder, clear, expect_unscaled, step
+from trainlint.stacks.torch.gradients import CLIPPED, Holder, clear, expect_unscaled, step, weights_of
 from trainlint.stacks.torch.modules import Module, RawWeights, parameters_in, without_engine
 from trainlint.stacks.torch.step import TRAINED, Optimizes, backward, optimize
 from trainlint.stacks.torch.tensors import Tensor
@@ -75,7 +75,7 @@ class _Groups(Unknown):
         self.escape(ev)
 
     def escape(self, ev: Evaluator) -> None:
-        self.optimizer.escape(ev)
+        self.optimizer.filled = NONE
         self.expose()
 
     def expose(self) -> None:
@@ -85,13 +85,12 @@ class _Groups(Unknown):
 class Optimizer(Holder):
     kind = Slot[Value](UNKNOWN)
     fused = Slot[Value](FALSE)
-    given = Slot[Value](NONE)
-    """When it was built and with which parameters, unless the script may have changed its groups since."""
+    filled = Slot[Value](NONE)
+    """When it got its parameters, unless the script may have changed its groups since."""
 
     def call___init__(self, call: Call) -> None:
-        weights = tuple(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))
-        self.state.trace.record(Optimizes(weights))
-        self.given = Const((now(), weights))
+        self.state.trace.record(Optimizes(list(parameters_in(self.ev, call.get(0, "params", UNKNOWN)))))
+        self.filled = Const(now())
         self.hold(call.get(0, "params", UNKNOWN))
         if self.base.startswith("torch."):
             check_numbers(self.ev, (call.get(1, "lr"), call.get(None, "eps"), call.get(None, "weight_decay")), call)
@@ -106,13 +105,10 @@ class Optimizer(Holder):
 
     def call_add_param_group(self, call: Call) -> None:
         self.hold(call.get(0, "param_group"))
-        self.escape(self.ev)
-
-    def escape(self, ev: Evaluator) -> None:
-        self.given = NONE
+        self.filled = NONE
 
     def invalidate(self, ev: Evaluator, why: str) -> None:
-        self.escape(ev)
+        self.filled = NONE
         super().invalidate(ev, why)
 
     def get_param_groups(self) -> Value:
@@ -123,9 +119,9 @@ class Optimizer(Holder):
         loss = NONE if is_none(closure) else self.ev.call(closure, Call(site=call.site))
         self.ev.site = call.site or self.ev.site
         self.ev.when(self.fused, lambda: self.ev.step(Step.FUSED_UNSCALE))
-        if self.state[shards.LATEST] is not MISSING and "param_groups" not in self.slots:
-            time, weights = constant(self.given) or (0, ())
-            shards.check_optimizer(self.state, weights, Reason("the optimizer is built here", self.span), time)
+        is_sharded = self.state[shards.LATEST] is not MISSING
+        if is_sharded and "param_groups" not in self.slots and (time := constant(self.filled)):
+            shards.check_optimizer(self.state, weights_of(self), Reason("the optimizer is built here", self.span), time)
         step(self, call)
         optimize(self.state)
         return loss

@@ -32,7 +32,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.copies import code_has
 from trainlint.stacks.core.keys import Key
-from trainlint.stacks.core.logic import all_of, doubted, truthy
+from trainlint.stacks.core.logic import all_of, convert, doubted
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import DEPTH, NO_GRAD
 
@@ -46,7 +46,7 @@ INIT = Key[object]("the `Unit` of the parameters that are made under `zero.Init`
 _CALLER = Hidden("the `Caller`")
 _BARE = Hidden("whether its weights are certainly unusable between two calls")
 _ENTERED = Hidden("when it was last gathered; infinite where no backward pass will shard it again")
-_SWITCHES_INIT = r"init_context|_hf_deepspeed_config_weak_ref|set_zero3_state|\.__exit__\(|ExitStack"
+_SWITCHES_INIT = r"init_context|_hf_deepspeed_config_weak_ref|set_zero3_state|\._stage\b|\.__exit__\(|ExitStack"
 """The ways to end `zero.Init`, or to lift it for one load, that are not followed."""
 _FOR_GOOD = float("inf")
 
@@ -88,10 +88,14 @@ class Unit(Obj):
 
     @property
     def is_bare(self) -> Value:
+        resharded = min(constant(time) or 0 for time in options(self.state.ev.latest[Step.BACKWARD]))
+        is_entered = any((constant(time) or -1) > resharded for time in options(self[_ENTERED]))
+        return FALSE if is_entered else self.is_in_pieces
+
+    @property
+    def is_in_pieces(self) -> Value:
+        """As `state_dict()` sees it, which is sharded even while a forward pass has left it fit for use."""
         state, ev = self.state, self.state.ev
-        resharded = min(constant(time) or 0 for time in options(ev.latest[Step.BACKWARD]))
-        if any((constant(time) or -1) > resharded for time in options(self[_ENTERED])):
-            return FALSE
         if any(option.truth() is not False for option in options(ev.contexts[GATHERED])):
             return FALSE
         if self.sharder == "zero.Init":
@@ -155,7 +159,7 @@ def pieces_of(weights: Iterable[Obj], modules: Iterable[Obj]) -> Pieces | None:
         if isinstance(unit, Unit) and unit.sharder == "fsdp2":
             found.append(Pieces(unit, unit.is_split))
         elif isinstance(unit, Unit) and unit.sharder != "zero3" and unit not in gathered:
-            found.append(Pieces(unit, unit.is_bare))
+            found.append(Pieces(unit, unit.is_in_pieces))
     return max((one for one in found if _is_likely(one.when)), key=lambda one: bool(one.when.truth()), default=None)
 
 
@@ -198,11 +202,16 @@ def hand_over(weights: Iterable[Obj], why: str = "code that is not followed may 
                 unit.trust(why)
 
 
-def check_optimizer(state: RunState, weights: Iterable[Value], built: Reason, time: int) -> None:
+def check_optimizer(state: RunState, weights: Iterable[Obj], built: Reason, time: int) -> None:
     """An optimizer that is older than FSDP's own parameters steps tensors that the model no longer has."""
-    for weight in (one for one in weights if isinstance(one, Obj) and one["requires_grad"].truth()):
-        replaced = or_else(weight[REPLACED], FALSE)
-        is_older = any((constant(when) or -1) > time for when in options(replaced))
-        if is_older and isinstance(unit := weight[OWNER], Unit):
-            report(state, "stale-optimizer", unit, truthy(replaced), built, identity=built)
-            return
+
+    def is_replaced(weight: Obj) -> Value:
+        return convert(or_else(weight[REPLACED], FALSE), lambda when: when > time)
+
+    # These are the weights that it may hold.
+    learning = sorted((one for one in weights if one["requires_grad"].truth() is not False), key=lambda one: one.born)
+    stale = [one for one in learning if _is_likely(is_replaced(one))]
+    first = next((one for one in stale if one["requires_grad"].truth()), None)
+    if first and isinstance(unit := first[OWNER], Unit):
+        holds_one = TRUE if len(stale) == len(learning) else doubted(TRUE, "it may hold only weights that are whole")
+        report(state, "stale-optimizer", unit, all_of(is_replaced(first), holds_one), built, identity=built)

@@ -6,7 +6,7 @@ Read in distributed/fsdp of torch 1.12.0 to 2.16.0.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from trainlint.model import Change, Reason, Sharder
@@ -26,6 +26,7 @@ from trainlint.script.values import (
     reasons_of,
 )
 from trainlint.stacks.core import keys
+from trainlint.stacks.core.copies import code_has
 from trainlint.stacks.core.logic import all_of, any_of, convert, doubted, negation
 from trainlint.stacks.core.state import RunState
 from trainlint.stacks.torch.dtypes import DType, named
@@ -68,6 +69,16 @@ def is_large(min_num_params: Value) -> bool:
     return is_none(min_num_params) or (
         isinstance(size := constant(min_num_params), int | float) and size >= _LARGE_UNIT
     )
+
+
+def leaves_shards(state: RunState, strategies: Iterable[str]) -> Value:
+    """Whether FSDP1 holds only shards after a backward pass. A strategy is given by name, or by accelerate's number."""
+    names = {name.rpartition(".")[2].upper() for name in strategies}
+    if names & {"NO_SHARD", "3"}:
+        return FALSE
+    keeps_whole = names & {"SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2", "HYBRID_SHARD_ZERO2", "2", "5"}
+    is_unsynced = keeps_whole and code_has(state.ev, r"no_sync|accumulate\(")
+    return doubted(TRUE, "a step without synchronisation leaves them whole") if is_unsynced else TRUE
 
 
 def split(root: Module, wrapping: Wrapping) -> list[tuple[Module, Value, list[Parameter]]]:
