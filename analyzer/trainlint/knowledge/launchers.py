@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from trainlint.knowledge.tables import Coverage, coverage, load
@@ -57,6 +58,7 @@ def releases_of(launcher: str, versions: Versions) -> Coverage:
     return coverage(_table(launcher), versions[LIBRARIES[launcher]])
 
 
+@lru_cache(maxsize=32)
 def parsers(launcher: str, releases: Coverage) -> list[Parser]:
     """One for each of the releases, oldest first."""
     table = load(_table(launcher))

@@ -73,7 +73,8 @@ class Memo:
         """The same for independent steps, which may run in worker processes. `failure` gives a result's error."""
         found = {key: self._valid(key) for key, _ in steps}
         missing = [(key, compute) for key, compute in dict(steps).items() if found[key] is None]
-        results = self._workers.map(self._record, [compute for _, compute in missing], title)
+        with self.workspace.steady():
+            results = self._workers.map(self._record, [compute for _, compute in missing], title)
         for (key, _), (value, reads) in zip(missing, results, strict=True):
             found[key] = added = self._add(key, value, reads)
             added.failed = bool(failure(value))
