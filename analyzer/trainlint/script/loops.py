@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,6 +19,8 @@ from trainlint.script.values import (
     SOMETHING,
     UNKNOWN,
     Const,
+    Display,
+    Either,
     Items,
     Site,
     Unknown,
@@ -134,7 +136,20 @@ def _turn(
 
 
 def _samples(sequence: Items, source: Value) -> tuple[Value, ...]:
-    return sequence.items or ((Unknown(doubt_of(source)),) if sequence.sampled else ())
+    """Samples stand for any number of items, so one that cannot be told from another adds nothing."""
+    if not sequence.sampled or sequence.length or len(sequence.items) == 1:
+        return sequence.items or ((Unknown(doubt_of(source)),) if sequence.sampled else ())
+    return tuple({_likeness(item): item for item in sequence.items}.values()) or (Unknown(doubt_of(source)),)
+
+
+def _likeness(value: Value) -> Hashable:
+    if type(value) is Unknown:
+        return value.why, value.exists
+    if type(value) is Either:
+        return value.why, *map(_likeness, value.options)
+    if type(value) is Items or type(value) is Display:
+        return type(value), value.sampled, value.length, *map(_likeness, value.items)
+    return id(value)
 
 
 @contextmanager
