@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -142,7 +142,7 @@ def _samples(sequence: Items, source: Value) -> tuple[Value, ...]:
     return tuple({_likeness(item): item for item in sequence.items}.values()) or (Unknown(doubt_of(source)),)
 
 
-def _likeness(value: Value) -> Hashable:
+def _likeness(value: Value) -> object:
     if type(value) is Unknown:
         return value.why, value.exists
     if type(value) is Either:

@@ -38,8 +38,9 @@ def decode(data: bytes) -> Any:
 class _Encoder(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickle shows it all but the built-in containers and scalars, classes and functions included."""
-        if arguments := _arguments_of(type(value)):
-            return type(value), arguments(value)
+        kind: type = type(value)
+        if arguments := _arguments_of(kind):
+            return kind, arguments(value)
         if callable(value):
             _our_class(value.__module__, value.__qualname__)
         return NotImplemented
