@@ -40,13 +40,12 @@ from trainlint.script.values import (
     options,
 )
 
-_FROM_THE_LAUNCH = re.compile(
-    r"\b(get_|global_)?rank$|main_process|process_(zero|index)|world_size|num_processes|available$"
-)
+_FROM_THE_LAUNCH = r"\b(get_|global_)?rank$|main_process|process_(zero|index)|world_size|num_processes|available$"
 """Of the libraries' answers, those that their models know and do not just suppose."""
-_APPROXIMATED = re.compile(r"builtins\.(next|set|frozenset)$|os\.path\.(exists|isfile|isdir)$|addict\.|box\.")
-_IMPORTS_UNSEEN = re.compile(r"import_module$|__import__$|spec_from_|^(runpy|pkgutil|imp)\.")
-_REFLECTS = re.compile(r"sys\.(modules|meta_path|path_hooks)|builtins\.__dict__|gettext\.install")
+_APPROXIMATED = r"^(builtins\.(next|set|frozenset)$|os\.path\.(exists|isfile|isdir)$|addict\.|box\.)"
+_IMPORTS_UNSEEN = r"import_module$|__import__$|spec_from_|^(runpy|pkgutil|imp)\."
+_REFLECTS = r"^(sys\.(modules|meta_path|path_hooks)|builtins\.__dict__|gettext\.install)"
+_CHANGES_PATH = r"^(sys\.path\.(?!append|insert)|site\.)"
 _TO_FILL_IN = re.compile(
     r"^\s*$|^[^-]*(path[/_ -](to|of)\b|path_to_|your|xxx|todo|<.*>|\.\.\.)|^\?+$|^path$", re.IGNORECASE
 )
@@ -55,6 +54,7 @@ _MAY_BE_SKIPPED = "it may not be evaluated"
 _WITH_A_TEST = (ast.If, ast.While, ast.Assert)
 _TESTING = frozenset({ast.BoolOp, ast.UnaryOp, ast.IfExp, ast.Compare})
 _UNSETTLED = (External, Dict, List)
+_SETTLED = frozenset({Const, Unknown, Items})
 
 
 class Cautious(Evaluator):
@@ -121,6 +121,8 @@ class Cautious(Evaluator):
             if type(node) in _TESTING:
                 self._tests.update(_tested_in(node))
             value = Evaluator.evaluate(self, node, frame)
+        if type(value) in _SETTLED:
+            return value
         for one in options(value):
             if isinstance(one, _UNSETTLED):
                 return each(value, partial(self._settled, node))
@@ -154,7 +156,7 @@ class Cautious(Evaluator):
             return True
         if isinstance(owner, Class | Dict) or (isinstance(owner, Instance) and owner.is_plain):
             return owner.fully_known or (isinstance(owner, Dict) and found is not MISSING)
-        if _FROM_THE_LAUNCH.search(name) and name not in getattr(owner, "slots", ()):
+        if _is_in(_FROM_THE_LAUNCH, name) and name not in getattr(owner, "slots", ()):
             return True
         if not isinstance(owner, Instance) or owner.exposed or name not in owner.slots:
             return False
@@ -164,12 +166,12 @@ class Cautious(Evaluator):
         return is_kept and not (owner.cls and name in _set_by_methods(owner.cls))
 
     def outside_name(self, name: str) -> Value:
-        self.reflects |= bool(_REFLECTS.match(name))
-        self.importer.path_is_known &= not re.match(r"sys\.path\.(?!append|insert)|site\.", name)
+        self.reflects |= _is_in(_REFLECTS, name)
+        self.importer.path_is_known &= not _is_in(_CHANGES_PATH, name)
         return super().outside_name(name)
 
     def assign(self, owner: Value, name: str, value: Value) -> None:
-        self.importer.path_is_known &= (owner, name) != (External("sys"), "path")
+        self.importer.path_is_known &= name != "path" or owner != External("sys")
         if name in ("__dict__", "__class__", "__path__"):
             owner.expose()
         if isinstance(owner, Unknown | External):
@@ -185,14 +187,14 @@ class Cautious(Evaluator):
             result = super().call(callee, call)
             return _doubted(result) if isinstance(callee, Instance) and not callee.cls else result
         name, result = callee.name, super().call(callee, call)
-        if _IMPORTS_UNSEEN.search(name) and not isinstance(result, ProjectModule):
+        if _is_in(_IMPORTS_UNSEEN, name) and not isinstance(result, ProjectModule):
             self.importer.expose_registries()
         if name == "builtins.getattr" and not isinstance(call.get(1), Const):
             call.get(0).expose()
         if name == "builtins.isinstance":
             is_plain = isinstance(call.get(0), Const | Dict | List) and _are_builtins(call.get(1))
             return result if is_plain or result.truth() else UNKNOWN
-        if _APPROXIMATED.match(name) or (name == "copy.deepcopy" and not isinstance(call.get(0), Dict | Const)):
+        if _is_in(_APPROXIMATED, name) or (name == "copy.deepcopy" and not isinstance(call.get(0), Dict | Const)):
             result.expose()
             call.expose()
             return _doubted(result)
@@ -220,7 +222,12 @@ class Cautious(Evaluator):
             for one in given.items if isinstance(given, Items) else options(given):
                 if isinstance(one, Function | Partial | Dict | List) or type(one) in (Instance, Record):
                     one.expose()
-        return result if _FROM_THE_LAUNCH.search(name) else _doubted(result)
+        return result if _is_in(_FROM_THE_LAUNCH, name) else _doubted(result)
+
+
+@lru_cache(maxsize=4096)
+def _is_in(pattern: str, name: str) -> bool:
+    return re.search(pattern, name) is not None
 
 
 def _unless_placeholder(value: Value) -> Value:

@@ -115,6 +115,13 @@ class Function(Obj):
             return []
 
     @property
+    def is_generator(self) -> bool:
+        try:
+            return _yields(self.node)
+        except Unreadable:
+            return False
+
+    @property
     def name(self) -> str:
         return getattr(self.definition, "name", "<lambda>")
 
@@ -165,7 +172,7 @@ class Function(Obj):
         is_checked = call.written and not self.has_gaps
         if is_checked and not _signature(node.args).check(ev, call, self.name, lambda: self.span) and ev.cautious:
             return ev.not_followed(call, "the call does not fit")  # What it would do with the wrong arguments is moot.
-        if ev.cautious and not on_yield and _yields(node):
+        if ev.cautious and not on_yield and self.is_generator:
             ev.perhaps(partial(self._run, ev, node, call, None))
             return SOMETHING
         return self._run(ev, node, call, on_yield)
@@ -212,7 +219,7 @@ def nodes_of(function: FunctionNode) -> Sequence[ast.AST]:
     return tuple(ast.walk(function))
 
 
-@lru_cache(maxsize=256)
+@remembered
 def _yields(function: FunctionNode) -> bool:
     return not {ast.Yield, ast.YieldFrom}.isdisjoint(map(type, nodes_of(function)))
 

@@ -31,6 +31,7 @@ from trainlint.script.values import (
     may_be_missing,
     now,
     present,
+    remembered,
 )
 
 if TYPE_CHECKING:
@@ -74,12 +75,12 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
 
     def unroll(breaks: Exit) -> None:
         start = ev.paths.moment()
-        with _sampling(ev, sequence.sampled, node.body, frame):
+        with _sampling(ev, sequence.sampled, node, frame):
             for item in _samples(sequence, source):
                 # Under accumulation, it is a later turn that steps the optimizer.
                 accumulates = ev.latest[Step.BACKWARD] is not backward
                 if accumulates or (len(breaks.outcomes) >= _MAX_DOUBTFUL_BREAKS and type(constant(item)) is int):
-                    with _sampling(ev, True, node.body, frame):
+                    with _sampling(ev, True, node, frame):
                         turn(_any_turn(item), breaks)
                     break
                 if may_be_missing(item):
@@ -107,7 +108,7 @@ def _any_turn(item: Value) -> Value:
 def run_while(ev: Evaluator, node: ast.While, frame: Frame) -> None:
     def once(breaks: Exit) -> None:
         start = ev.paths.moment()
-        with _sampling(ev, True, node.body, frame):
+        with _sampling(ev, True, node, frame):
             _turn(ev, node, frame, breaks)
             ev.other_turns(start, partial(_turn, ev, node, frame, breaks))
         ev.perhaps(lambda: ev.execute(node.orelse, frame))
@@ -153,18 +154,23 @@ def _likeness(value: Value) -> object:
 
 
 @contextmanager
-def _sampling(ev: Evaluator, sampled: bool, body: Sequence[ast.stmt], frame: Frame) -> Iterator[None]:
+def _sampling(ev: Evaluator, sampled: bool, loop: ast.For | ast.AsyncFor | ast.While, frame: Frame) -> Iterator[None]:
     """One turn stands for many, so the loop's counters are not known."""
     outer = ev.sampling_since
     if sampled:
         ev.sampling_since = now()
-        for name in _counters(body):
+        for name in _counted(loop):
             if isinstance(frame.scope[name], Const):
                 ev.write(frame.scope, name, SOMETHING)
     try:
         yield
     finally:
         ev.sampling_since = outer
+
+
+@remembered
+def _counted(loop: ast.For | ast.AsyncFor | ast.While) -> list[str]:
+    return list(_counters(loop.body))
 
 
 def _counters(body: Sequence[ast.AST]) -> Iterator[str]:

@@ -29,7 +29,6 @@ _BY_HAND: tuple[Verb, ...] = ("backward", "step", "zero_grad", "unscale", "divid
 """What a script can do once it has the gradients themselves."""
 _RUNS_BACKWARD = ("torch.autograd.", "torch.distributed.")
 _AT_RANDOM = ("normal", "uniform", "orthogonal")
-_YIELDS = (ast.Yield, ast.YieldFrom)
 _HARMLESS = frozenset({"state_dict", "load_state_dict", "get_last_lr", "get_lr", "get_scale", "is_enabled"})
 
 
@@ -41,9 +40,9 @@ class Watchful(Cautious):
             super().other_turns(since, turn)
 
     def call(self, callee: Value, call: Call) -> Value:
-        if callee == External("torch.autograd.grad"):
+        if type(callee) is External and callee.name == "torch.autograd.grad":
             self._may_do("step")
-        if not isinstance(callee, Function) or not any(isinstance(one, _YIELDS) for one in callee.nodes()):
+        if not isinstance(callee, Function) or not callee.is_generator:
             return super().call(callee, call)
         # A generator is evaluated ahead of the loop that it feeds, so its acts are out of place.
         start, result = now(), super().call(callee, call)
@@ -81,7 +80,7 @@ class Watchful(Cautious):
 
     def evaluate(self, node: ast.expr, frame: Frame) -> Value:
         value = super().evaluate(node, frame)
-        if isinstance(node, ast.Attribute) and isinstance(value, Native):
+        if type(node) is ast.Attribute and type(value) is Native:
             self._may_do(*_BY_METHOD.get(node.attr, ()))  # The method is handed on.
         return value
 

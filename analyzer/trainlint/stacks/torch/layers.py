@@ -207,7 +207,7 @@ class Container(Module):
 
     @property
     def layers(self) -> List:
-        layers = self.slots.setdefault(_LAYERS, List(Items()))
+        layers = self.slots.get(_LAYERS) or self.slots.setdefault(_LAYERS, List(Items()))
         assert isinstance(layers, List)
         return layers
 
@@ -216,6 +216,9 @@ class Container(Module):
         # The last sample of a sampled stack stands for its real last layer.
         numbers = [*range(len(contents.items) - 1), (contents.length or len(contents.items)) - 1]
         return [*zip(map(str, numbers), contents.items, strict=False), *super().children()]
+
+    def parts(self) -> list[Value]:
+        return [*self.layers.contents.items, *super().parts()]
 
     def truth(self) -> bool | None:
         return self.layers.truth()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -116,22 +117,40 @@ class Module(Modelled):
 
     def each_module(self) -> Iterator[Module]:
         """For a search that stops at the first match."""
+        return self._descend([])
+
+    def _descend(self, weights: list[Parameter]) -> Iterator[Module]:
+        """Also adds each module's own parameters to `weights`. A loop over a model may call it in every turn."""
         found: set[Module] = set()
         pending: list[Value] = [self]
         while pending:
             value = pending.pop()
-            if isinstance(value, Module) and value not in found:
+            if type(value) is Either:
+                pending += value.options
+            elif isinstance(value, Module) and value not in found:
                 found.add(value)
                 yield value
-                pending += [child for _, child in value.children() if not isinstance(child, Parameter)][::-1]
-            elif isinstance(value, Either):
-                pending += value.options
+                below = []
+                for child in value.parts():
+                    if type(child) is Parameter:
+                        weights.append(child)
+                        continue
+                    below.append(child)
+                    if type(child) is Either:
+                        weights += [option for option in child.options if type(option) is Parameter]
+                pending += reversed(below)
+
+    def parts(self) -> list[Value]:
+        """The children without their names, among its other attributes."""
+        return [value for name, value in self.slots.items() if type(name) is str and type(value) is not Const]
 
     def own_parameters(self) -> list[tuple[str, Parameter]]:
         return [(name, p) for name, value in self.children() for p in options(value) if isinstance(p, Parameter)]
 
     def parameters(self) -> list[Parameter]:
-        return [parameter for module in self.modules() for _, parameter in module.own_parameters()]
+        weights: list[Parameter] = []
+        deque(self._descend(weights), maxlen=0)
+        return weights
 
     def find(self, slot: object) -> Value:
         """The value of a hidden slot in the first module that has it."""
