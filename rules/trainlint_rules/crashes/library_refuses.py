@@ -15,6 +15,8 @@ class LibraryRefuses(ReportsCrashes, Rule):
     - torch: the options of `DataLoader`, Adam and SGD;
     - LLaMA-Factory: a template that the release lacks, or a text template for a dataset with images.
 
+    Hydra's refusal of an override or a defaults list, and Fire's of a flag, are reported under this rule too.
+
     A row is reported only where the files decide every value that it reads, and is a warning where the release is
     not known. Nothing is judged in a library of which the project has its own copy, in TRL under Unsloth, or in a
     model that brings its own code.
