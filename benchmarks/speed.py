@@ -1,9 +1,9 @@
 """How fast `trainlint check` is, as ratios of CPU time to its peers, measured in one run.
 
 It installs this checkout, TorchFix, ruff and two transformers wheels into a folder of their own, and exits with 1 if
-a ratio misses its target. It takes about six minutes.
+a ratio misses its target. It takes about six minutes. The row `large` takes longer, and runs only when it is named.
 
-python benchmarks/speed.py [--rounds N] [--folder FOLDER] [ROW...]
+python benchmarks/speed.py [--rounds N] [--folder FOLDER] [--checkouts FOLDER] [ROW...]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,22 @@ MOTIVATING = sorted((REPOSITORY / "tests/fixtures/cases/motivating").glob("*/bro
 EXAMPLE = REPOSITORY / "examples/zero3-lora"
 # The user's own environment, model caches and bytecode settings would change what is measured.
 ENVIRONMENT = {"PATH": os.defpath, "HF_HOME": os.devnull, "MODELSCOPE_CACHE": os.devnull}
+EARLIER = "f2d5a5084678d1aa68abd53bb3af0cfbef239f1c"
+"""The revision of trainlint that large repositories are measured against."""
+LARGE = {
+    "OpenGVLab/InternVL": (
+        "2410d1dbf208f0e799459aff9376e5747dbf41a2",
+        "internvl_chat/shell/internvl2.5/2nd_finetune/internvl2_5_8b_dynamic_res_2nd_finetune_full.sh",
+        "internvl_chat/zero_stage3_config_34b.json",
+    ),
+    "microsoft/DeepSpeedExamples": (
+        "83757d9c937daabd1089a08051061706cb73900d",
+        "training/bing_bert/ds_train_bert_bsz64k_seq128.sh",
+        "training/bing_bert/deepspeed_bsz64k_lamb_config_seq128.json",
+    ),
+    "kohya-ss/sd-scripts": ("48d368fa557731ad0488c07304dfeba8c07910eb", "train_db.py", "configs/qwen3_06b/config.json"),
+}
+"""The commit of each, and the files that are edited."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +74,9 @@ class Row:
 
 
 class Bench:
-    def __init__(self, folder: Path, scratch: Path, rounds: int) -> None:
+    def __init__(self, folder: Path, scratch: Path, rounds: int, checkouts: Path | None) -> None:
         self.folder, self.scratch, self.rounds = folder, scratch, rounds
+        self.checkouts = checkouts or folder
         self.bin = self.install("trainlint", "ruff", str(REPOSITORY))
 
     def install(self, name: str, *requirements: str) -> Path:
@@ -94,8 +112,8 @@ class Bench:
         """Medians. The commands take turns, so that a change in the machine's load touches them all."""
         for command in commands:
             if command.warm:
-                self._cost(command)
-        samples = [[self._cost(command) for command in commands] for _ in range(rounds or self.rounds)]
+                self.cost(command)
+        samples = [[self.cost(command) for command in commands] for _ in range(rounds or self.rounds)]
         return [
             Cost(statistics.median(cost.seconds for cost in own), max(cost.megabytes for cost in own))
             for own in zip(*samples, strict=True)
@@ -104,14 +122,14 @@ class Bench:
     def alongside(self, long: Command, short: Command) -> tuple[Cost, Cost]:
         """Means. `short` is repeated while `long` runs once, so that a change in the machine's speed touches both."""
         with ThreadPoolExecutor(1) as pool:
-            running = pool.submit(self._cost, long)
-            samples = [self._cost(short)]
+            running = pool.submit(self.cost, long)
+            samples = [self.cost(short)]
             while not running.done():
-                samples.append(self._cost(short))
+                samples.append(self.cost(short))
         mean = statistics.mean(cost.seconds for cost in samples)
         return running.result(), Cost(mean, max(cost.megabytes for cost in samples))
 
-    def _cost(self, command: Command) -> Cost:
+    def cost(self, command: Command) -> Cost:
         """User and system time, worker processes included. A cold check starts with no cache, and writes one."""
         cache = self.scratch / "warm" if command.warm else tempfile.mkdtemp(dir=self.scratch)
         environment = {**ENVIRONMENT, "TRAINLINT_CACHE_DIR": str(cache)}
@@ -196,30 +214,58 @@ def beside_data(bench: Bench) -> Iterator[Row]:
     yield ratio("a project beside a 5 GB JSON / alone", beside[1], alone, 1.2)
 
 
+def checked_out(source: str, commit: str, folder: Path) -> Path:
+    if not folder.exists():
+        unfinished = f"{folder}.part"
+        subprocess.run(["git", "init", "--quiet", unfinished], check=True)
+        subprocess.run(["git", "fetch", "--quiet", "--depth=1", source, commit], cwd=unfinished, check=True)
+        subprocess.run(["git", "checkout", "--quiet", "FETCH_HEAD"], cwd=unfinished, check=True)
+        os.rename(unfinished, folder)
+    return folder
+
+
+def large_repositories(bench: Bench) -> Iterator[Row]:
+    """Each check runs once, since it takes minutes. The cold one fills the cache for those after an edit."""
+    source = checked_out(str(REPOSITORY), EARLIER, bench.folder / "earlier-source")
+    earlier = bench.install("earlier", str(source)) / "trainlint"
+    for name, (commit, *edited) in LARGE.items():
+        checkout = checked_out(f"https://github.com/{name}", commit, bench.checkouts / name.replace("/", "+"))
+        project = bench.copy(checkout, checkout.name)
+        before = bench.cost(Command([earlier, "check", "--exit-zero"], project))
+        cold = bench.cost(check := bench.check(project, warm=True))
+        yield ratio(f"{checkout.name}, cold: {EARLIER[:7]} / now", before, cold, 5, at_least=True)
+        for path in (project / file for file in edited):
+            path.write_bytes(path.read_bytes().replace(b"\n", b"\n\n", 1))  # Every position below it moves.
+            time.sleep(2)  # As between saving a file and committing it.
+            yield ratio(f"  after an edit of {path.name[-35:]} / cold", bench.cost(check), cold, 0.1)
+
+
 ROWS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "torchfix": against_torchfix,
     "ruff": against_ruff,
     "start-up": against_libcst,
     "scaling": scaling,
     "data": beside_data,
+    "large": large_repositories,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all but the last by default")
     parser.add_argument("--rounds", type=int, default=5, help="how many runs each median is taken from")
     default = Path.home() / ".cache" / "trainlint-benchmark"
     parser.add_argument("--folder", type=Path, default=default, help="where the tools and wheels are kept")
+    parser.add_argument("--checkouts", type=Path, help="a folder that has the large repositories, as OWNER+NAME")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"unknown row: {', '.join(sorted(unknown))}")
 
     held = True
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments.folder.resolve(), Path(scratch), arguments.rounds)
+        bench = Bench(arguments.folder.resolve(), Path(scratch), arguments.rounds, arguments.checkouts)
         print(bench.versions(), flush=True)
-        for name in arguments.rows or ROWS:
+        for name in arguments.rows or [*ROWS][:-1]:
             for row in ROWS[name](bench):
                 print(row, flush=True)
                 held &= row.holds
