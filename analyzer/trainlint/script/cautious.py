@@ -9,12 +9,12 @@ from __future__ import annotations
 import ast
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from trainlint.script.containers import Dict, List
-from trainlint.script.evaluator import PERHAPS_ANYTHING, Evaluator, usable
+from trainlint.script.evaluator import PERHAPS_ANYTHING, Evaluator, OutOfSteps, usable
 from trainlint.script.functions import Frame, Function, Partial, Scope
 from trainlint.script.imports import ProjectModule
 from trainlint.script.objects import Class, Instance, Record, Super
@@ -60,7 +60,8 @@ _SETTLED = frozenset({Const, Unknown, Items})
 class Cautious(Evaluator):
     cautious = True
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, later: Collection[ast.AST] = ()) -> None:
+        """`later` are the functions that the run first calls behind all that is in question."""
         argv = process.argv and [*process.argv[:1], *map(_unless_placeholder, process.argv[1:])]
         env = {name: _unless_placeholder(value) for name, value in process.env.items()}
         super().__init__(replace(process, argv=argv, env=env, flags_expected=True))
@@ -70,6 +71,7 @@ class Cautious(Evaluator):
         self._tests: set[ast.AST] = set()
         """Expressions of which only the truth counts."""
         self._repeating = False
+        self._later = later
 
     def trusts(self, owner: Value, name: str = "") -> bool:
         if isinstance(owner, Scope | ProjectModule) and (self.reflects or f"builtins.{name}" in self.patches.slots):
@@ -104,6 +106,9 @@ class Cautious(Evaluator):
                 self.write(owner, key, each(value, lambda one: UNKNOWN if isinstance(one, Const | Items) else one))
 
     def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
+        is_past = frame.function is not None and frame.function.node in self._later
+        if is_past and not (self.paths.conditions or self.loops) and self.is_decided:
+            raise OutOfSteps  # The first evaluation came this way too, so nothing is left to confirm.
         for node in body:
             if isinstance(node, _WITH_A_TEST):
                 self._tests.add(node.test)

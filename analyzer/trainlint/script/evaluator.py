@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -83,6 +83,8 @@ class Suspicion:
     is_decided: bool
     """No other path leads past it."""
     is_periodic: bool
+    entered: int = field(compare=False)
+    """How many of `Evaluator.entered` came before it."""
 
 
 class Evaluator:
@@ -393,9 +395,8 @@ class Evaluator:
             return False
         self.site = site or self.site
         crash = replace(crash, phase=constant(self.contexts[PHASE]) or crash.phase)
-        self.trace.record(
-            Suspicion(crash, self.is_decided, self.periodic > 0), (crash.kind, self.site, self.is_decided)
-        )
+        suspicion = Suspicion(crash, self.is_decided, self.periodic > 0, len(self.entered))
+        self.trace.record(suspicion, (crash.kind, self.site, self.is_decided))
         return True
 
     def refuse(self, crash: Crash, site: Site | None) -> NoReturn:

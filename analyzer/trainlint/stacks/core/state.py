@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Final, TypeVar
 
@@ -60,7 +60,7 @@ class Loaded:
 class RunState:
     __slots__ = ("_facts", "ev", "first_plan", "trace")
 
-    def __init__(self, plan: Plan, process: Process, evaluator: type[Evaluator] = Evaluator) -> None:
+    def __init__(self, plan: Plan, process: Process, evaluator: Callable[[Process], Evaluator] = Evaluator) -> None:
         self.ev: Final = evaluator(process)
         self.first_plan: Final = plan
         self.trace: Final = self.ev.trace

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from trainlint.model import Crash, Event, Fact, Phase, Span, Step, Word
 from trainlint.script.cautious import Cautious
@@ -20,7 +21,7 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
     training = next((event for event in events if event.what is Step.BACKWARD), None)
     loops = training.loops if training else ()
     suspects = _suspects(state, loops)
-    confirmed = _suspects(_second_opinion(state), loops) if suspects else {}
+    confirmed = _suspects(_second_opinion(state, suspects), loops) if suspects else {}
     seen: set[object] = set()
     steps: set[Step] = set()
     is_refused = False
@@ -46,13 +47,16 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
             yield replace(crash, span=crash.span or event.span, reached=reached, phase=phase)
 
 
-def _second_opinion(state: RunState) -> RunState:
+def _second_opinion(state: RunState, suspects: Collection[object]) -> RunState:
+    asked = (event.what for event in state.trace.events(Suspicion) if (event.what.crash.kind, event.span) in suspects)
+    later = frozenset([*state.ev.entered][max(suspicion.entered for suspicion in asked) :])
     launch = state.first_plan.launch
     if launch and (launch.may_get_more or launch.before_blanks):
         words = (Word(None) if word.text == "" else word for word in launch.arguments)
         launch = replace(launch, arguments=(*words, Word(None)))
     # That a script is given the config beside it is only likely.
-    return start(replace(state.first_plan, launch=launch, trainer_config=None), state.ev.process.workspace, Cautious)
+    plan = replace(state.first_plan, launch=launch, trainer_config=None)
+    return start(plan, state.ev.process.workspace, partial(Cautious, later=later))
 
 
 def _suspects(state: RunState, training: Sequence[Span]) -> dict[tuple[str, Span | None], Fact[bool]]:

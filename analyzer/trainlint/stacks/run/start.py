@@ -49,7 +49,7 @@ FRAMEWORKS: dict[str, Callable[[RunState], None]] = {
 
 
 def start(
-    plan: Plan, workspace: Workspace, evaluator: type[Evaluator] = Evaluator, rank: int | None = None
+    plan: Plan, workspace: Workspace, evaluator: Callable[[Process], Evaluator] = Evaluator, rank: int | None = None
 ) -> RunState:
     """A `rank` is given where ranks are compared. Otherwise the process is rank 0, and perhaps alone."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
