@@ -41,12 +41,14 @@ def missing_script(context: Context, target: Word) -> Obstacle | None:
     if not name.endswith(".py") or os.pardir in spelt.split("/") or not _is_in_plain_view(context, path):
         return None
     beside = [other for other in workspace.list_dir(folder) if other.endswith(".py") and other not in _NOT_ENTRY_POINTS]
+    if not beside:
+        return None
     searched = list(
         dict.fromkeys((folder, *folders_up(os.path.dirname(context.command.span.path) or root, root), root))
     )
     files = list(files_near(workspace, searched))
     # The path may be right from a folder that the script does not name.
-    if not beside or any(file.endswith(os.sep + os.path.normpath(spelt)) for file in files):
+    if any(file.endswith(os.sep + os.path.normpath(spelt)) for file in files):
         return None
     if Ignores().with_file(workspace, folder).inherited_by(workspace, folder, root).covers(path):
         return None
