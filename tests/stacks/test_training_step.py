@@ -247,7 +247,7 @@ HEALTHY = {
     "two steps": net(REENTRANT, "model(batch).sum().backward()\nmodel(batch).sum().backward()", "model = DDP(model)"),
     "layers by index": net(
         "h = self.embed(x)\nfor i in range(0, 12, 2):\n    h = checkpoint(self.blocks[i], h)\n"
-        "    h = checkpoint(self.blocks[i + 1], h)\nreturn h",
+        "    h = checkpoint(self.blocks[i + 1], h)\nreturn self.head(h)",
         setup="model = DDP(model)",
     ),
     "gradient of the head alone": net(
