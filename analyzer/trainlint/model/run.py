@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from trainlint.model.checkpointing import Checkpointing
 from trainlint.model.config import Node
@@ -21,7 +21,9 @@ from trainlint.model.sharding import Ddp, DeepSpeed, Dtype, Fsdp, Sharding
 from trainlint.model.span import Problem, Reason, Span
 from trainlint.model.trace import Event
 from trainlint.model.versions import Versions
-from trainlint.model.workload import Workload
+
+if TYPE_CHECKING:
+    from trainlint.model.workload import Workload
 
 Driver: TypeAlias = Literal["trainer", "accelerate", "deepspeed", "lightning", "torch"]
 Adapter: TypeAlias = Literal["none", "lora", "dora", "other"]
