@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from trainlint.model import Reason
 from trainlint.script.containers import Dict, List
 from trainlint.script.objects import Instance
-from trainlint.script.values import Const, Either, Items, Obj, Site, Unknown, Value, options
+from trainlint.script.values import UNKNOWN, Const, Either, Items, Obj, Site, Unknown, Value, options
 from trainlint.sources.python import last_name
 from trainlint.stacks.run.ranks.screening import names_rank
 from trainlint.stacks.torch.modules import Module
@@ -43,7 +43,11 @@ class Mark(NamedTuple):
 class Locality:
     def __init__(self) -> None:
         self._marks: dict[int, tuple[Value, Mark]] = {}
+        self._shared: dict[int, Value] = {}
         self._is_evened = False
+
+    def knows(self, value: Value) -> bool:
+        return id(value) in self._marks or id(value) in self._shared
 
     def of(self, value: Value) -> Mark | None:
         if found := self._marks.get(id(value)):
@@ -67,6 +71,8 @@ class Locality:
         """A collective has made it the same on every rank."""
         for part in (value, *options(value), *(value.contents.items if isinstance(value, List) else ())):
             self._marks.pop(id(part), None)
+            if part is not UNKNOWN:
+                self._shared[id(part)] = part
 
     def sampled(self, source: Value, sequence: Items) -> Items:
         """The items of what is marked."""

@@ -31,8 +31,9 @@ from trainlint.script.values import (
     now,
     options,
     reasons_of,
+    remembered,
 )
-from trainlint.sources.python import last_name
+from trainlint.sources.python import PythonModule, last_name
 from trainlint.stacks.accelerate.distribution import Accelerator
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.state import Modelled, RunState
@@ -62,6 +63,8 @@ class Watcher(Branching):
         self.citing: dict[Hashable, tuple[Reason, ...]] = {}
         """For a collective, the lines that make it one."""
         self._learner: Module | None = None
+        self._pending: Mark | None = None
+        """Between a forward pass on this rank's own batch and its backward pass, unless something is shared."""
 
     @classmethod
     def watch(cls: type[_Kind], first: RunState, rank: int) -> _Kind:
@@ -90,11 +93,13 @@ class Watcher(Branching):
             written = getattr(site and site.node, "func", None)
             called = f"`{text_of(Site(site.module, written))}`" if site and written else f"`{name}`"
             self.record(found[0], f"{called} (a {found[0]})" if name == "__call__" else called, site, found[1])
-            if found[0] in _SHARES:
+            is_primitive = isinstance(owner, External) and not owner.name.startswith("accelerate")
+            if found[0] in _SHARES and (is_primitive or found[0] == "broadcast"):
                 self._share(call)
 
     def _share(self, call: Call) -> None:
         """The arguments may be filled in place."""
+        self._pending = None
         for given in _given(call):
             self.locality.shared(given)
             for option in options(given):
@@ -104,14 +109,20 @@ class Watcher(Branching):
                     option.invalidate(self, "another rank may fill it in")
 
     def watched(self, node: ast.expr, frame: Frame) -> Value:
+        if self._pending and isinstance(node, ast.Name) and node.id in _losses(frame.scope.code):
+            # However a loss was computed, it is the rank's own.
+            loss = frame.scope[node.id]
+            if loss is not MISSING and not self.locality.knows(loss):
+                self.write(frame.scope, node.id, self.locality.marked(loss, self._pending))
         since = len(self.made)
         value = super().watched(node, frame)
         if isinstance(value, External) or isinstance(constant(value), str):
             self.seen.add(value.name.rpartition(".")[2] if isinstance(value, External) else constant(value))
         if isinstance(node, ast.Call) and node.args and len(self.made) > since and self.made[-1].shares:
             # `loss.data` and `loss.detach()` are the loss itself.
-            whole = getattr(getattr(node.args[0], "func", node.args[0]), "value", None)
-            if isinstance(whole, ast.Name) and "clone" not in frame.scope.code.source(node.args[0]):
+            view = getattr(node.args[0], "func", node.args[0])
+            whole = view.value if isinstance(view, ast.Attribute) and view.attr in ("data", "detach", "view") else None
+            if isinstance(whole, ast.Name) and not self._pending:
                 self.locality.shared(super().evaluate(whole, frame))
         return value
 
@@ -146,19 +157,22 @@ class Watcher(Branching):
             self._learner = model
         marks = filter(None, map(self.locality.of, _given(call)))
         own = Mark("value", Reason("each rank trains on its own batch", call.span)) if learns and is_spread else None
+        self._pending = own or self._pending
         mark, output = own or next(marks, None), super().call(model, call)
         return self.locality.marked(output, mark) if mark else output
 
     def step(self, step: Step) -> None:
         if step is Step.BACKWARD and self._learner:
             self._use(self._learner, "backward", Call(site=self.site))
+        if step is Step.BACKWARD:
+            self._pending = None
         super().step(step)
 
     def attribute(self, owner: Value, name: str, site: Site | None = None) -> Value:
         found = super().attribute(owner, name, site)
         is_super = isinstance(owner, Super)
         owner = owner.receiver if isinstance(owner, Super) else owner
-        if name.startswith("join"):
+        if name == "join_uneven_inputs" or (name == "join" and isinstance(owner, Module)):
             self.seen.add("Join")
         if isinstance(owner, Trainer) and name in ("deepspeed", "model_wrapped") and site and self._has_engine:
             return DeepSpeedEngine(self.state, "deepspeed.DeepSpeedEngine").wrap(owner["model"])
@@ -203,6 +217,12 @@ class Watcher(Branching):
             for branch in self._open:
                 branch.is_opaque = True
         return super().outside(call, name, why)
+
+
+@remembered
+def _losses(code: PythonModule) -> set[str]:
+    """The variables that a file takes gradients of."""
+    return set(map("".join, re.findall(r"backward\((\w+)[,)]|(\w+)\)?\.backward\(", code.masked)))
 
 
 def _given(call: Call) -> tuple[Value, ...]:
