@@ -13,9 +13,10 @@ class RankSkipsCollective(Rule):
 
     | Call | Collective under |
     |---|---|
-    | `Trainer.evaluate`, `accelerator.gather`, Lightning's `save_checkpoint` and `log(sync_dist=True)` | Any |
+    | `Trainer.evaluate`, `accelerator.gather`, Lightning's `log(sync_dist=True)` | Any |
+    | Lightning's `save_checkpoint`, from 2.1 | Any |
     | A forward pass, even without gradients | ZeRO-3 and FSDP; DDP if the model has buffers, as BatchNorm does |
-    | `Trainer.save_model`, `accelerator.get_state_dict` | ZeRO-3 and FSDP |
+    | `Trainer.save_model` and `push_to_hub`, `accelerator.get_state_dict` | ZeRO-3 and FSDP |
     | `accelerator.save_state`, `engine.save_checkpoint` | DeepSpeed at any stage, and FSDP |
     | `engine.save_16bit_model`, `GatheredParameters` | ZeRO-3 |
     | `model.state_dict()` | FSDP1 |

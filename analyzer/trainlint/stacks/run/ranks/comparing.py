@@ -46,6 +46,8 @@ def _skipped(jump: Place, branch: Branch, ev: Watcher) -> list[Made]:
     """The collectives of `ev` that a rank misses if it makes this jump, out of that branch."""
     kind, depth = _word(jump), len(jump.calls)
     if kind in ("break", "continue"):
+        if len(jump.loops) > len(branch.turns):  # The loop lies inside the branch.
+            return []
         loops = jump.loops[-1:]
     else:
         loops = tuple(loop for loop in jump.loops if kind != "return" or _holds(loop, jump.site))
