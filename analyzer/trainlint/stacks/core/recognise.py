@@ -13,6 +13,8 @@ _CONFIG_WORDS = re.compile(
 _TRAINING_CALL = re.compile(
     rb"Trainer\w*(?:\(| as )|\.backward\(|deepspeed\.initialize\(|_checkpointing_enable\(|[tT]rainer\.(?:train|fit)\("
     rb"|optimizer\.step\(|Trainer\):|\b(?:(?:sft|rlhf|pt|pretrain)_main|run_exp)\((?!\))|@hydra\.main\(|LightningCLI[()]"
+    # The loop may lie in another file, but the script that owns it makes the optimizer.
+    rb"|optimizer = [\w.]+\(|optim\.[A-Z]\w+\("
 )
 # A call or an assignment from a call at the left margin, a main guard, or a notebook.
 _RUNS_ON_START = re.compile(rb"^if +__name__|^(?:for|while|with) |^[\w.]+\(|^\)?\.?train\(|\"cells\"", re.MULTILINE)
@@ -27,6 +29,8 @@ _TRAINING_WORDS = (
     b"@hydra.main(",
     b"LightningCLI",
     b"optimizer.step(",
+    b"optimizer = ",
+    b"optim.",
 )
 # Trainer has its own names for these, so a config with one is read by a script with a loop of its own.
 _OWN_LOOP_KEYS = frozenset(
