@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -171,9 +172,11 @@ def main() -> None:
             arguments.file = arguments.project / MODELING
             arguments.file.write_text(padded(arguments.file.read_text()))
         folder, file = arguments.project.resolve(), arguments.file.resolve()
-        rows = [time_keys(folder, file, arguments.lines)] if arguments.only != "memory" else []
-        rows += [weigh_server(folder, file)] if arguments.only != "time" else []
-    print(*rows, sep="\n")
+        rows = []
+        for name, measure in {"time": partial(time_keys, lines=arguments.lines), "memory": weigh_server}.items():
+            if arguments.only in (None, name):
+                rows.append(measure(folder, file))
+                print(rows[-1], flush=True)
     sys.exit(not all(row.holds for row in rows))
 
 
