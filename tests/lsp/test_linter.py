@@ -51,34 +51,34 @@ def evaluations(monkeypatch):
     return ended
 
 
-def _with_comment(root, number):
+def _with_statement(root, number):
     script = root / "train.py"
-    text = Text(str(script), f"{EXAMPLE['train.py']}# {number}\n")
+    text = Text(str(script), f"{EXAMPLE['train.py']}print({number})\n")
     return Snapshot({str(script): Buffer(script.as_uri(), number, text)}, (str(root),))
 
 
 def test_an_edit_stops_a_run_halfway(tmp_path, evaluations):
     root, linter = write(tmp_path, EXAMPLE), Linter(PositionCodec(), True)
-    linter.check(_with_comment(root, 0), rescan=True)
+    linter.check(_with_statement(root, 0), rescan=True)
     evaluations.clear()
-    assert linter.check(_with_comment(root, 1), rescan=False, is_stale=lambda: bool(evaluations)) is None
+    assert linter.check(_with_statement(root, 1), rescan=False, is_stale=lambda: bool(evaluations)) is None
     assert evaluations == [False]
 
 
 def test_a_long_burst_of_typing_does_not_make_it_forget_the_other_runs(tmp_path, evaluations):
     root = write(tmp_path, {**EXAMPLE, **{f"z/{name}": text for name, text in EXAMPLE.items()}})
     linter = Linter(PositionCodec(), True)
-    linter.check(_with_comment(root, 0), rescan=True)
+    linter.check(_with_statement(root, 0), rescan=True)
     for number in range(1, 2 * CHECKS_KEPT):
-        assert linter.check(_with_comment(root, number), rescan=False, is_stale=lambda: True) is None
+        assert linter.check(_with_statement(root, number), rescan=False, is_stale=lambda: True) is None
     evaluations.clear()
-    linter.check(_with_comment(root, 99), rescan=False)
+    linter.check(_with_statement(root, 99), rescan=False)
     assert evaluations == [True]
 
 
 def test_a_rescan_that_is_cut_short_is_still_owed(tmp_path):
     root, linter = write(tmp_path, EXAMPLE), Linter(PositionCodec(), True)
-    snapshot = _with_comment(root, 0)
+    snapshot = _with_statement(root, 0)
     linter.check(snapshot, rescan=True)
     write(root, {"model.py": MODEL})
     assert linter.check(snapshot, rescan=True, is_stale=lambda: True) is None
@@ -87,5 +87,5 @@ def test_a_rescan_that_is_cut_short_is_still_owed(tmp_path):
 
 def test_typing_does_not_stop_the_first_check(tmp_path):
     root, linter = write(tmp_path, EXAMPLE), Linter(PositionCodec(), True)
-    outcome = linter.check(_with_comment(root, 0), rescan=True, is_stale=lambda: True)
+    outcome = linter.check(_with_statement(root, 0), rescan=True, is_stale=lambda: True)
     assert [found.code for found in outcome.diagnostics[str(root / "train.py")].diagnostics] == ["TL102"]
