@@ -157,7 +157,7 @@ class Branching(Evaluator):
 
     def _is_plain(self, frame: Frame) -> bool:
         """Most steps go to building and running layers, in files that know nothing of ranks. None of that is kept."""
-        return self.sampling_layers and not _knows_of_ranks(frame.scope.code)
+        return self.sampling_layers and not frame.scope.code.ask(_knows_of_ranks)
 
     def execute(self, body: Sequence[ast.stmt], frame: Frame) -> None:
         if self._is_plain(frame):
@@ -373,8 +373,7 @@ class Branching(Evaluator):
             self._followed = True
 
 
-@remembered
-def _knows_of_ranks(code: PythonModule) -> bool:
+def _knows_of_ranks(code: PythonModule, _: str) -> bool:
     return any(word in code.masked for word in ("distributed", "deepspeed", "accelerat", "lightning", "fabric", "rank"))
 
 

@@ -31,7 +31,6 @@ from trainlint.script.values import (
     now,
     options,
     reasons_of,
-    remembered,
 )
 from trainlint.sources.python import PythonModule, last_name
 from trainlint.stacks.accelerate.distribution import Accelerator
@@ -109,7 +108,7 @@ class Watcher(Branching):
                     option.invalidate(self, "another rank may fill it in")
 
     def watched(self, node: ast.expr, frame: Frame) -> Value:
-        if self._pending and isinstance(node, ast.Name) and node.id in _losses(frame.scope.code):
+        if self._pending and isinstance(node, ast.Name) and node.id in frame.scope.code.ask(_losses):
             # However a loss was computed, it is the rank's own.
             loss = frame.scope[node.id]
             if loss is not MISSING and not self.locality.knows(loss):
@@ -219,8 +218,7 @@ class Watcher(Branching):
         return super().outside(call, name, why)
 
 
-@remembered
-def _losses(code: PythonModule) -> set[str]:
+def _losses(code: PythonModule, _: str) -> set[str]:
     """The variables that a file takes gradients of."""
     return set(map("".join, re.findall(r"backward\((\w+)[,)]|(\w+)\)?\.backward\(", code.masked)))
 
