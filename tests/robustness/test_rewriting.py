@@ -71,14 +71,21 @@ def rewritten(name, text, python_changes, indent):
         tree = ast.parse(text)
         for change in python_changes:
             change(tree)
-        return re.sub(r"(?m)^(?: {4})+", lambda run: " " * (len(run[0]) // 4 * indent), ast.unparse(tree)) + "\n"
+        code = re.sub(r"(?m)^(?: {4})+", lambda run: " " * (len(run[0]) // 4 * indent), ast.unparse(tree))
+        return f"{directives(text)}{code}\n"
     if name.endswith(".json"):
         return json.dumps(json.loads(text, object_pairs_hook=without_duplicates), indent=indent - 1, sort_keys=True)
     if name.endswith((".yaml", ".yml")):
         if isinstance(root := yaml.compose(text), yaml.MappingNode):
             without_duplicates([(key.value, value) for key, value in root.value])
-        return yaml.safe_dump(yaml.safe_load(text), indent=indent, default_flow_style=indent % 2 == 1)
+        dumped = yaml.safe_dump(yaml.safe_load(text), indent=indent, default_flow_style=indent % 2 == 1)
+        return directives(text) + dumped
     return text
+
+
+def directives(text):
+    """The comments that a tool reads: Hydra's package header, and a script's inline pins."""
+    return "".join(re.findall(r"(?m)^# @package .*\n|^# /// script\n(?:#.*\n)*?# ///\n", text))
 
 
 def without_duplicates(pairs):
@@ -141,7 +148,7 @@ def swapped_python(text):
     choices = [node for node in choices if "__name__" not in ast.unparse(node.test)]
     for node in choices:
         node.test, node.body, node.orelse = ast.UnaryOp(ast.Not(), node.test), node.orelse or [ast.Pass()], node.body
-    return f"{ast.unparse(tree)}\n" if choices else text
+    return f"{directives(text)}{ast.unparse(tree)}\n" if choices else text
 
 
 def swapped_shell(text):
@@ -182,7 +189,8 @@ def commented(name, text, files):
 
 def without_comments(name, text, files):
     if name.endswith(".py"):
-        return f"{ast.unparse(ast.parse(text))}\n" if "#" in text and "trainlint:" not in text else text
+        bare = f"{directives(text)}{ast.unparse(ast.parse(text))}\n"
+        return bare if "#" in text and "trainlint:" not in text else text
     for node in shell_nodes(text, "comment") if name.endswith(SHELL) else ():
         if not re.match(rb"#(!|SBATCH|PBS|BSUB|\$| *trainlint:)", node.text):
             text = (text.encode()[: node.start_byte] + b"#" + text.encode()[node.end_byte :]).decode()

@@ -13,7 +13,7 @@ FILES = {"a.py": MODEL, "vendor/b.py": MODEL}
         ('select = "TL1"', "4:1: `select` must be a list"),
         ("ignore = [1]", "4:1: each item of `ignore` must be a string"),
         ('fail-on = "warnings"', "4:1: `fail-on` must be one of error, warning, note; did you mean `warning`?"),
-        ('ignore = [\n  "TL1",\n  "TL8",\n]', "6:3: unknown rule `TL8`"),
+        ('ignore = [\n  "TL1",\n  "TL99",\n]', "6:3: unknown rule `TL99`"),
         ('gpu = "abacus"', "4:7: unknown GPU `abacus`"),
         ("select = [", "not valid TOML"),
         ('gpu =\xa0"t4"', "4:6: not valid TOML: replace the no-break space"),
@@ -24,7 +24,7 @@ FILES = {"a.py": MODEL, "vendor/b.py": MODEL}
     ],
 )
 def test_fault_is_named_with_its_place(tmp_path, text, message):
-    write(tmp_path, {"pyproject.toml": f'[tool.ruff.lint]\nselect = ["TL8"]\n[tool.trainlint]\n{text}\n'})
+    write(tmp_path, {"pyproject.toml": f'[tool.ruff.lint]\nselect = ["TL99"]\n[tool.trainlint]\n{text}\n'})
     result = check(tmp_path)
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
     assert result.err.startswith("error: pyproject.toml:")

@@ -38,8 +38,10 @@ class LibraryCallMismatch(Rule):
     evidence = "cpu"
 
     def check_run(self, run: Run) -> Iterator[Finding]:
+        left_to_tl404 = [argument.span for argument in run.rejected if argument.rejected.holds is Truth.YES]
         for crash, mismatch in mismatches(run, "library-call"):
-            yield from report_mismatch(self, run, crash, *_way_out(run, crash, mismatch))
+            if crash.span not in left_to_tl404:
+                yield from report_mismatch(self, run, crash, *_way_out(run, crash, mismatch))
 
 
 def _way_out(run: Run, crash: Crash, mismatch: Mismatch) -> tuple[str, list[Remedy]]:
