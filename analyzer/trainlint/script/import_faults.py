@@ -5,17 +5,23 @@ from __future__ import annotations
 import ast
 import os
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainlint.model import Crash, Reason, Span
 from trainlint.script.faults import bound_in, names_in
 from trainlint.script.values import Site
+from trainlint.sources.workspace import Unreadable
 
 if TYPE_CHECKING:
     from trainlint.script.evaluator import Evaluator
     from trainlint.script.imports import ProjectModule
 
 _GENERATED = re.compile(r"^_|version|_pb2|cuda|_ext$|_cpp$|_ops?$|^(lib|git_)")
+_BUILT = re.compile(r"\.(pyx|c|cc|cpp|cu|rs|proto|f90|py\.in)$|^(setup\.py|CMakeLists\.txt|Makefile)$")
+_RECIPES = ("setup.py", "pyproject.toml", "CMakeLists.txt")
+_COMPILES = re.compile(r"(?i)ext[-_]modules|cythonize|maturin|bind\w*_add_module")
 
 
 def home_of(ev: Evaluator, top: str) -> str | None:
@@ -76,4 +82,16 @@ def _sure_home(ev: Evaluator, parts: list[str]) -> str | None:
 def _may_hold(ev: Evaluator, package: str, name: str) -> bool:
     """A build may also add a compiled or generated module."""
     listed = ev.process.workspace.list_dir(package)
-    return bool(_GENERATED.search(name)) or any(entry.partition(".")[0] == name for entry in listed)
+    if _GENERATED.search(name) or any(entry.partition(".")[0] == name or _BUILT.search(entry) for entry in listed):
+        return True
+    root = Path(ev.process.root)
+    folders = [folder for folder in Path(package).parents if folder.is_relative_to(root)]
+    return any(name in _extensions(ev, str(folder / recipe)) for folder in folders for recipe in _RECIPES)
+
+
+def _extensions(ev: Evaluator, recipe: str) -> list[str]:
+    """The words of a file that compiles something."""
+    with suppress(Unreadable):
+        text = ev.process.workspace.read_bytes(recipe).decode(errors="replace")
+        return re.findall(r"\w+", text) if _COMPILES.search(text) else []
+    return []

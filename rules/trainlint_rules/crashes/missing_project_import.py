@@ -6,7 +6,7 @@ class MissingProjectImport(ReportsCrashes, Rule):
     """An import names something that the project's own package or module lacks.
 
     It is reported only where one folder certainly provides the package. Names that a build tends to add, such as
-    `_C` and `version`, are left alone.
+    `_C` and `version`, are left alone. So are a package with sources to compile, and an extension that a build names.
 
     ## Example
 

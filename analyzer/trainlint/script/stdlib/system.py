@@ -15,6 +15,7 @@ from trainlint.script.process import ON_PATH, UnsetVariable
 from trainlint.script.stdlib.methods import update_dict
 from trainlint.script.values import (
     ANY_ITEMS,
+    FALSE,
     MISSING,
     NONE,
     SOMETHING,
@@ -142,7 +143,10 @@ def _import_module(ev: Evaluator, call: Call, name: str) -> Value:
 def _available(ev: Evaluator, call: Call, name: str) -> Value:
     package = constant(call.get(0)) if name.endswith("find_spec") else name.rpartition("is_")[2][: -len("_available")]
     package = str(package).removesuffix("_2")
-    return TRUE if ev.importer.installed(package) else Unknown(whether_installed(package))
+    if ev.importer.installed(package):
+        return TRUE
+    is_for_a_tpu = package in ("torch_tpu", "torch_xla", "tpu")  # A job is taken to run on GPUs.
+    return FALSE if is_for_a_tpu and not ev.cautious else Unknown(whether_installed(package))
 
 
 @table.value(r"^\w+\.__version__$")
