@@ -45,6 +45,9 @@ if TYPE_CHECKING:
 table: Table[Evaluator] = Table()
 
 _SWITCHES = {"store_true": (TRUE, FALSE), "store_false": (FALSE, TRUE)}
+_RESHAPES = frozenset({"fromfile_prefix_chars", "prefix_chars", "argument_default", "exit_on_error"})
+_HOOKS = ("error", "exit", "parse_known_args", "_parse_known_args", "_parse_optional", "_get_option_tuples")
+"""The methods through which a subclass may change what is refused."""
 _DEMANDS: dict[Value, Demand] = {External("builtins.int"): "int", External("builtins.float"): "float"}
 
 
@@ -74,7 +77,7 @@ class Parser(Instance):
     def call___init__(self, call: Call) -> None:
         self.span = call.span
         self.abbreviations = call.get(None, "allow_abbrev", TRUE).truth() is not False
-        if not {"fromfile_prefix_chars", "prefix_chars", "argument_default"}.isdisjoint(call.keywords):
+        if call.more_keywords or not _RESHAPES.isdisjoint(call.keywords):
             self.escape(self.ev)
         for parent in self.ev.elements(call.get(None, "parents", Items())).items:
             self.slots.update(parent.slots if isinstance(parent, Parser) else {OPEN: UNKNOWN})
@@ -242,7 +245,7 @@ class Parser(Instance):
     @property
     def is_strict(self) -> bool:
         """Whether all of its options are known, and it stops at what they do not take."""
-        return OPEN not in self.slots and not self.overrides("error")
+        return OPEN not in self.slots and not any(map(self.overrides, _HOOKS))
 
     def rejection(self, spelt: str, span: Span | None, accepted: tuple[str, ...]) -> Rejection:
         # argparse exits, which `except Exception` does not catch.

@@ -41,6 +41,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core.copies import own_copy
 from trainlint.stacks.core.keywords import check_names, check_value
 from trainlint.stacks.core.state import RunState, library
+from trainlint.stacks.transformers.args_files import with_args_files
 from trainlint.stacks.transformers.arguments import ArgumentsObject
 
 _BUILDERS = ("_parse_dataclass_field", "_add_dataclass_arguments", "parse_known_args")
@@ -140,7 +141,7 @@ class HfArgumentParser(Parser):
         self.fields: dict[str, Flag] = {}
 
     def call___init__(self, call: Call) -> None:
-        self.span = call.span
+        super().call___init__(call)
         given = call.get(0, "dataclass_types")
         classes = (
             self.ev.elements(given).items if isinstance(given, Items | List) else () if is_none(given) else (given,)
@@ -164,7 +165,9 @@ class HfArgumentParser(Parser):
         return True
 
     def call_parse_args_into_dataclasses(self, call: Call) -> Value:
-        return self._from_command_line(call.get(0, "args"), call.get(1, "return_remaining_strings", FALSE), Dict())
+        launch = self.state.plan.launch
+        words = with_args_files(self.ev, call, launch.script if launch else None)
+        return self._from_command_line(words, call.get(1, "return_remaining_strings", FALSE), Dict())
 
     def call_parse_args(self, call: Call) -> Value:
         namespace = super().call_parse_args(call)
@@ -204,8 +207,7 @@ class HfArgumentParser(Parser):
             for name, value in namespace.as_dict().entries()
             if name in parsed.values or name in self.defaults.slots
         )
-        doubt = parsed.doubt or ("more arguments are in the script's .args file" if self._has_args_file() else "")
-        launch = self.state.plan.launch
+        doubt, launch = parsed.doubt, self.state.plan.launch
         place = values.span or (launch.span if launch else None)
         if not doubt and not values.open and self.is_strict and not any(map(self.overrides, _BUILDERS)):
             self.lack(parsed, {f"--{name}": site for name, site in self._required() if name not in values.slots})
@@ -223,10 +225,6 @@ class HfArgumentParser(Parser):
                 is_inherited = not cls.wholly_own or self.fields[name].kind in ("bool", "other")
                 if spec.init and spec.default is MISSING and not spec.factory and spec.annotation and not is_inherited:
                     yield name, cls.site
-
-    def _has_args_file(self) -> bool:
-        script = self.state.plan.launch.script if self.state.plan.launch else None
-        return script is not None and self.ev.process.workspace.is_file(script.removesuffix(".py") + ".args")
 
     def call_parse_yaml_file(self, call: Call) -> Value:
         return self._from_mapping(read_settings(self.ev, call.get(0, "yaml_file"), "yaml"), call)
@@ -280,7 +278,7 @@ class HfArgumentParser(Parser):
             name = spelt.lstrip("-").replace("-", "_")
             if name not in self.fields:
                 self._check(name, spelt, span, value)
-            elif OPEN not in self.slots and len(name) > 1:  # The tables keep an alias without its dashes.
+            elif self.is_strict and len(name) > 1:  # The tables keep an alias without its dashes.
                 is_dashed = spelt.startswith("--") and "-" in spelt[3:] and self._takes_dashes.truth() is False
                 release = self.ev.process.versions["transformers"].cited("takes no dashes within a flag's name")
                 check_names(self.state, (), name, self._unused(spelt, span, value), *[release] * is_dashed)
@@ -288,7 +286,7 @@ class HfArgumentParser(Parser):
     def _check(self, name: str, spelt: str, span: Span | None, value: Value) -> None:
         """A library's field may be there in only some of the releases that the run may use."""
         field = self.fields.get(name)
-        if OPEN not in self.slots and name not in ("h", "help", "") and (field is None or field.table):
+        if self.is_strict and name not in ("h", "help", "") and (field is None or field.table):
             tables = tuple(shape.table for shape in self.shapes if shape.table)
             check_names(self.state, tables, name, self._unused(spelt, span, value))
 

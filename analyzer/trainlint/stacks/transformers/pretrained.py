@@ -58,7 +58,7 @@ _BODY_RAN = Key("this decoder's forward pass has run", bool)
 OWN_ADAPTER = Hidden("an adapter was added through transformers' own peft integration")
 
 _TASK = re.compile(r"(For[A-Z]\w+|LMHeadModel|Model)$")
-MODEL_CLASS = r"(transformers|modelscope)\.(.*\.)?[A-Z]\w*(For[A-Z]\w+|Model)"
+MODEL_CLASS = r"(transformers|modelscope)\.(.*\.)?(?!TF[A-Z]|Flax)[A-Z]\w*(For[A-Z]\w+|Model)"
 _SEQ2SEQ = ("ForConditionalGeneration", "ForSpeechSeq2Seq")
 _NOT_MODELS = ("DataCollator", "PeftModel")
 
