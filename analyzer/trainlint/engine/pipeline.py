@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -38,6 +39,8 @@ from trainlint.sources.documents import read_document
 from trainlint.sources.workspace import Unreadable, Workspace
 from trainlint.stacks import evaluate_run, examine_file
 from trainlint.stacks.core.recognise import may_train
+
+_WORTH_COLLECTING = 10_000
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class Pipeline:
         self.planner, self.settings = planner, planner.settings
         self.rules = rules
         self._versions = tuple(versions)
+        self._has_evaluated = False
 
     def trial(self, contents: Mapping[str, bytes], versions: Sequence[Version] = ()) -> Pipeline:
         """The same steps, as they would go with other file contents and library versions."""
@@ -201,6 +205,7 @@ class Pipeline:
             return Planned(error=_failure(source.path, error))
 
     def _evaluate(self, plan: Plan) -> Evaluated:
+        self._free_last_evaluation()
         for version in self._versions:
             plan = replace(plan, versions=plan.versions.replacing(version))
         try:
@@ -215,6 +220,12 @@ class Pipeline:
         unread = {problem.span for problem in as_read.unreadable}
         past_limits = tuple(p for p in run.unchecked if p.cause is Cause.LIMIT and p.span in unread)
         return Evaluated(run, verdict, _meant_to_train(plan, run, self.workspace), past_limits)
+
+    def _free_last_evaluation(self) -> None:
+        """Its objects form cycles. A collection in the middle of the next one would take four times as long."""
+        if self._has_evaluated and gc.get_count()[0] > _WORTH_COLLECTING and not self.workspace.is_edited_live:
+            gc.collect(1)
+        self._has_evaluated = True
 
     def _scan(self, file: File, is_in_run: bool) -> SourceFile:
         """A file in a run is checked again whenever the run changes, though its sites may not have."""
