@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -39,10 +37,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         emit("error: the working directory no longer exists\n", sys.stderr)
         sys.exit(2)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    # Parsing makes many objects and few cycles, so the default rate of collection is wasted time.
-    gc.set_threshold(400_000)
-    # The collections at exit would take a tenth of a small check's time, to free memory that the system takes back.
-    atexit.register(gc.freeze)
     # What follows `--` is a launch command; commands find it in `context.obj`.
     split = words.index("--") if "--" in words else len(words)
     try:
