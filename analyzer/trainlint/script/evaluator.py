@@ -241,7 +241,8 @@ class Evaluator:
         for argument in (*call.args, *call.keywords.values()):
             for one in (argument, *_directly_in(argument)):
                 one.escape(self)
-            if (isinstance(argument, Dict) or type(argument) in (Instance, Record)) and _MUTATES.search(name):
+            is_settings = isinstance(argument, Dict) or type(argument) in (Instance, Record)
+            if is_settings and _MUTATES.search(name) and not _only_reads(name):
                 argument.invalidate(self, f"{name}() may change it")
         if not name:
             return Unknown(why) if Cause.of(why) is Cause.LIBRARY else UNKNOWN

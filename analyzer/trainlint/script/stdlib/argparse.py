@@ -132,6 +132,8 @@ class Parser(Instance):
         return Declared((option,), default, convert, required, call.get(None, "choices"), call.site)
 
     def call_add_argument_group(self, call: Call) -> Value:
+        if not _RESHAPES.isdisjoint(call.keywords):
+            self.escape(self.ev)
         return self
 
     call_add_mutually_exclusive_group = call_add_argument_group

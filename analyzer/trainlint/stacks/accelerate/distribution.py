@@ -258,7 +258,8 @@ class Accelerator(State):
         state, asked = self.state, call.get(None, "mixed_precision")
         check_keywords(state, "accelerate.Accelerator", call)
         precision = each(asked, lambda name: _default_precision(state) if is_none(name) else as_precision(name))
-        plugin = call.get(None, "deepspeed_plugin")
+        others = (call.get(None, name) for name in ("deepspeed_plugins", "megatron_lm_plugin"))
+        plugin = call.get(None, "deepspeed_plugin") if all(map(is_none, others)) else UNKNOWN
         config = each(
             plugin,
             lambda p: deepspeed_of_launch(state) if is_none(p) else p["config"] if isinstance(p, Record) else UNKNOWN,
