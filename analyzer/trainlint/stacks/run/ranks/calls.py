@@ -173,6 +173,13 @@ def _saves_whole(use: Use) -> Value:
     return doubted(TRUE, "Trainer gathers only for FSDP's FULL_STATE_DICT")
 
 
+def _wraps_model(use: Use) -> Value:
+    """A frozen model is left unwrapped."""
+    models = (given for given in use.call.args if isinstance(given, Module))
+    learns = any(weight.grad.truth() for model in models for weight in model.parameters())
+    return Const(learns and use.call.get(None, "evaluation_mode").truth() is False)
+
+
 def _has_stock_loop(use: Use) -> Value:
     assert isinstance(use.owner, Trainer)
     is_own = any(map(use.owner.overrides, ("evaluation_loop", "prediction_loop", "_nested_gather")))
@@ -194,6 +201,6 @@ _CONDITIONS: dict[str, Callable[[Use], Value]] = {
     condition.__name__[1:]: condition
     for condition in (
         *(_whole_group, _asks_for_all, _is_partitioned, _syncs_buffers, _reads_shards),
-        *(_gathers_on_save, _saves_whole, _has_stock_loop, _spans_ranks, _syncs_log),
+        *(_gathers_on_save, _saves_whole, _wraps_model, _has_stock_loop, _spans_ranks, _syncs_log),
     )
 }

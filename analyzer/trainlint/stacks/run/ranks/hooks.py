@@ -29,7 +29,7 @@ from trainlint.script.values import (
 from trainlint.stacks.core import keys
 from trainlint.stacks.core.logic import doubted
 from trainlint.stacks.frameworks.lightning import LightningTrainer
-from trainlint.stacks.run.ranks.screening import ORDERS
+from trainlint.stacks.run.ranks.screening import GOES_FIRST, ORDERS
 from trainlint.stacks.torch.distributed import is_first
 from trainlint.stacks.transformers.trainer import Trainer
 
@@ -45,7 +45,6 @@ _LIGHTNING = dict.fromkeys(("on_train_batch_end", "on_train_epoch_end", "on_trai
     dict.fromkeys(("validation_step", "on_validation_epoch_end", "on_validation_end", "on_save_checkpoint"), False)
 )
 _ONLY_FIRST = ("on_main_process", "on_local_main_process", "rank_zero_only")
-_GOES_FIRST = ("main_process_first", "local_main_process_first", "rank_zero_first")
 
 
 def singling_out(ev: Watcher, name: str) -> Native | None:
@@ -53,7 +52,7 @@ def singling_out(ev: Watcher, name: str) -> Native | None:
     first = is_first(ev.state, is_local="local" in name)
     if name in _ONLY_FIRST:
         return Native(lambda call: _OnlyFirst(call.get(0, "function", UNKNOWN), first, call.site))
-    return Native(lambda call: _GoesFirst(ev, name, call.site)) if name in _GOES_FIRST else None
+    return Native(lambda call: _GoesFirst(ev, name, call.site)) if name in GOES_FIRST else None
 
 
 @dataclass(slots=True, eq=False)

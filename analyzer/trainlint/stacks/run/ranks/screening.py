@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import NamedTuple
 
 from trainlint.knowledge.tables import load
@@ -26,6 +26,7 @@ from trainlint.stacks.torch.tensors import Buffer
 RANK, DATA, MODEL = "rank", "data", "model"
 ORDERS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 """What a callback can tell a Trainer to do, on its own rank."""
+GOES_FIRST = ("main_process_first", "local_main_process_first", "rank_zero_first")
 
 _RANK_STEMS = ("rank", "main", "master", "chief", "primary", "leader", "proc", "global_zero", "should_", "gpu")
 _RANK_WORDS = (
@@ -40,7 +41,9 @@ _ALIKE = r"(?:args|config|cfg|opts?)\.[\w.]+|\w+_(?:size|idx|index|type|name|fn)
 """What a test may read, whatever its name, without reading a rank's own data."""
 _IS_LAUNCHED = r"[\w.]+ (?:is (?:not )?None|[=!]= -1|>= 0)"
 _HOOK = r"on_\w+|validation_step|_save_checkpoint|_save|save_model|log|evaluate|_maybe_log_save_evaluate"
-_BRANCH = r"(?m)^([ \t]*)(?:(?:el)?if|while|with)\b[^\0]*?:(?![^\n]*[\])}],?\n)|^[^\n]*? if [^\n]* else [^\n]*"
+_BRACKETS = reduce(lambda inner, _: rf"[(\[{{](?:[^()\[\]{{}}]|{inner})*[)\]}}]", range(6), "(?!)")
+_HEADER = rf"(?:(?:el)?if|while|with)\b(?:[^()\[\]{{}}:\n\\]|\\\n|:=|{_BRACKETS})*:"
+_BRANCH = rf"(?m)^([ \t]*){_HEADER}|^[^\n]*? if [^\n]* else [^\n]*"
 _INDEXING = r"(?!(?:gather|scatter)\((?:-?\d|dim))(?<!torch\.)"
 _ASSIGNED = r"(\w+) *[-+|]?= "
 _CHANGED = r"(?m)^\s*(?:self\.)?(?!(?:self|model|torch|args|accelerator|trainer|fabric|dist|os)\b)(\w+)(?:\.\w+)?\("
@@ -161,7 +164,7 @@ def _collective_names(shardings: frozenset[str], driver: str) -> frozenset[str]:
     rows = (row for row in load("collectives") if not shardings.isdisjoint(row.get("under", shardings)))
     names = {name for row in rows if row["on"].partition("|")[0] not in absent for name in row["calls"]}
     # These names are too common, and so are found by what stands around them.
-    return frozenset(names - {"log", "log_dict", "save", "load"} | {_ANY, *ORDERS})
+    return frozenset(names - {"log", "log_dict", "save", "load"} | {_ANY, *ORDERS, *GOES_FIRST})
 
 
 def _definitions(code: PythonModule, _: str) -> dict[str, list[slice]]:

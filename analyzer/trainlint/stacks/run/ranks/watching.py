@@ -208,6 +208,8 @@ class Watcher(Branching):
         # A method of what an outside call gave belongs to that call's package.
         package = (name or why.partition("it comes from ")[2]).partition(".")[0]
         is_known = package in sys.stdlib_module_names or package in BYSTANDERS or name.startswith("torch.cuda")
+        if not name:
+            self._use(UNKNOWN, called, call)
         is_recorded = self.made and self.made[-1].place.site == call.site
         if called and re.search(SYNCS, called) and not is_known and not is_recorded:
             self.record(UNSEEN, called, call.site)
