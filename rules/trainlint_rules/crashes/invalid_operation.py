@@ -6,7 +6,8 @@ class InvalidOperation(ReportsCrashes, Rule):
     """An operation cannot work on the value that this run gives it.
 
     The usual ones are a None from a flag that was left out, a `1e-4` that PyYAML reads as text, a tuple unpacked into
-    the wrong number of names, and a backward pass through a model whose every weight is frozen.
+    the wrong number of names, and a backward pass without a graph: every weight is frozen, or `detach` or `no_grad`
+    has cut the loss off.
 
     ## Example
 

@@ -5,11 +5,11 @@ from trainlint_rules.loop._lapses import lapses
 
 
 class AccumulationMisscaled(Rule):
-    """An accumulated loss is not divided by the number of batches, or is divided twice.
+    """An accumulated loss is not divided by the number of batches, is divided twice, or is cleared too early.
 
     Plain `backward()` sums the gradients. `accelerator.backward` and DeepSpeed's `engine.backward` divide by their own
-    accumulation steps. The wrong scale changes SGD's rate and what clipping does, and Adam hardly notices it. It is a
-    warning.
+    accumulation steps. The wrong scale changes SGD's rate and what clipping does, and Adam hardly notices it. A
+    `zero_grad()` in every turn leaves a step only its last batch. Each is a warning.
 
     ## Example
 
@@ -20,7 +20,7 @@ class AccumulationMisscaled(Rule):
 
     ## Remedy
 
-    Divide once: in the script for plain torch, and never where a library accumulates.
+    Divide once: in the script for plain torch, and never where a library accumulates. Clear right after the step.
 
     ## Fix safety
 
@@ -42,6 +42,9 @@ class AccumulationMisscaled(Rule):
                 "divide the loss by the steps",
             )
             yield from self.report(conditions, "the gradient", outcome, help=advice, fatal=False)
+        for _, conditions in lapses(run, "cleared-early"):
+            outcome = "hold only the last batch: it is cleared in every turn, and applied only in some"
+            yield from self.report(conditions, "the gradient", outcome, help="clear it only after a step", fatal=False)
         for _, conditions in lapses(run, "divided-twice"):
             outcome = "be too small: the loss is divided by the accumulation steps twice"
             yield from self.report(

@@ -11,7 +11,8 @@ class LossInputMismatch(Rule):
 
     Cross-entropy applies a softmax itself, and `BCEWithLogitsLoss` a sigmoid. After a second one no prediction can be
     confident, and the loss stalls: for four classes it cannot fall below 0.74. `BCELoss` raises on a value outside 0 to
-    1. `log_softmax` before cross-entropy is harmless.
+    1. `log_softmax` before cross-entropy is harmless. `NLLLoss` and `KLDivLoss` need one, and its absence is a
+    warning.
 
     A loss that stalls is a warning where it is one term of several, since the others still train the model.
 
@@ -47,6 +48,9 @@ class LossInputMismatch(Rule):
             outcome = f"stall: it applies a {function} to what are probabilities already"
             advice = f"remove the {function}, and pass the logits"
             yield from self.report(conditions, "this loss", outcome, help=advice, fatal=lapse.is_fatal)
+        for _, conditions in lapses(run, "no-log"):
+            outcome = "measure something else: it takes its input for log-probabilities"
+            yield from self.report(conditions, "this loss", outcome, help="pass it a `log_softmax`", fatal=False)
         for _, conditions in lapses(run, "no-sigmoid"):
             yield from self.report(
                 conditions,

@@ -182,7 +182,9 @@ def _autocast_dtype(state: RunState, call: Call, name: str) -> Value:
 @library.function("torch.no_grad", "torch.inference_mode", "torch.enable_grad", "torch.set_grad_enabled")
 def _gradients(state: RunState, call: Call, name: str) -> Value:
     off = negation(call.get(0, "mode")) if name.endswith("enabled") else Const(not name.endswith("enable_grad"))
-    setting = Setting(NO_GRAD, off)
+    if name.endswith("inference_mode") and not isinstance(call.get(0), Function):
+        off = truthy(call.get(0, "mode", TRUE))
+    setting = Setting(NO_GRAD, citing(off, Reason("this turns autograd off", call.span), first=True))
     if name.endswith("enabled"):
         state.note(GRADIENTS_SWITCHED, TRUE)  # It needs no `with`.
     return setting.invoke(state.ev, call) if isinstance(call.get(0), Function) else setting

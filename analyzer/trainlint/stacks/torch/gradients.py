@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,10 @@ class Holder(Subject):
     """The set of parameters that it may hold, where all of them are known."""
     cleared = Slot[Value](NONE)
     """The `Did` that last cleared all of its gradients."""
+    cleared_each_turn = Slot[Value](NONE)
+    """The `Did` of a clearing that no test guards."""
+    stepped_in_some_turns = Slot[Value](NONE)
+    """The `Did` of a step that follows only some of a loop's backward passes."""
     on_step = Slot[Value](NONE)
     """Its scheduler's `Native`."""
 
@@ -88,6 +93,22 @@ def clear(subject: Holder | Module, call: Call) -> None:
     for optimizer in subject.state.subjects(_BUILT):
         if optimizer is subject or _NOTHING < weights_of(optimizer) <= weights_of(subject):
             optimizer.cleared = Const(act, (Reason("this clears the gradients", call.span),))
+            if act.loops and call.site and _is_unguarded(call.site.node, act.loops[-1].node):
+                optimizer.cleared_each_turn = optimizer.cleared
+                _check_accumulation(optimizer)
+
+
+def _is_unguarded(call: ast.AST, loop: ast.AST) -> bool:
+    return any(isinstance(statement, ast.Expr) and statement.value is call for statement in getattr(loop, "body", ()))
+
+
+def _check_accumulation(optimizer: Holder) -> None:
+    """Either of the two acts may come first in the loop."""
+    state, cleared = optimizer.state, constant(optimizer.cleared_each_turn)
+    for stepped in map(constant, options(optimizer.stepped_in_some_turns)):
+        if cleared and stepped and cleared.loops == stepped.loops and constant(state[keys.DRIVER]) == "torch":
+            reasons = (*reasons_of(optimizer.cleared_each_turn), Reason("only some turns step", stepped.span))
+            expect(state, Need("cleared-early", TRUE, reasons, is_fatal=False), Call(site=state.ev.site))
 
 
 def backward(state: RunState, loss: Value, call: Call, called: list[Module], scaled: Value) -> None:
@@ -159,7 +180,11 @@ def step(optimizer: Holder, call: Call) -> None:
             expect_unscaled(state, "scaled-step", here, call)
         losses.expect_divided(state, here, call)
         state.ev.for_each(optimizer.on_step, lambda hook: hook.invoke(state.ev, call))
-    did(state.ev, "step", optimizer, call)
+    act, backwards = did(state.ev, "step", optimizer, call), last_backwards(state)
+    is_each_turn = backwards and all(one.loops == act.loops and not one.is_periodic for one in backwards)
+    if act.is_periodic and is_each_turn and constant(act.loops[-1].modulus) not in (None, 1):
+        optimizer.stepped_in_some_turns = Const(act)
+        _check_accumulation(optimizer)
 
 
 def _expect_gradient(optimizer: Holder, need: Need, call: Call) -> None:

@@ -23,6 +23,7 @@ FUNCTIONS = {
     "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
     "MSELoss": "mse_loss",
     "NLLLoss": "nll_loss",
+    "KLDivLoss": "kl_div",
     "L1Loss": "l1_loss",
 }
 """The function that each of these layers calls."""
@@ -35,6 +36,9 @@ _MISMATCHES: dict[tuple[str, str], tuple[LapseKind, str, str]] = {
         "this gives probabilities",
         "this expects logits",
     ),
+    ("nll_loss", "linear"): ("no-log", "a linear layer gives logits here", "this expects log-probabilities"),
+    ("nll_loss", "softmax"): ("no-log", "this gives probabilities", "this expects log-probabilities"),
+    ("kl_div", "softmax"): ("no-log", "this gives probabilities", "this expects log-probabilities"),
     ("binary_cross_entropy", "linear"): (
         "no-sigmoid",
         "a linear layer gives logits here",

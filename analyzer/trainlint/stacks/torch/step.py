@@ -37,8 +37,9 @@ from trainlint.stacks.torch.acts import did
 from trainlint.stacks.torch.checkpoint import Block
 from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
+from trainlint.stacks.torch.modes import GRADIENTS_SWITCHED
 from trainlint.stacks.torch.modules import BUILT, CALLED, PART_FROZEN, Module, Wrapper, parameters_in
-from trainlint.stacks.torch.tensors import Parameter, Tensor, grad_of, history_of
+from trainlint.stacks.torch.tensors import Cut, Parameter, Tensor, grad_of, history_of
 
 MAX_PASSAGES_BACK = 3
 ONE = Const(1)
@@ -86,23 +87,29 @@ def backward(state: RunState, loss: Value, call: Call, scaled: Value = FALSE, di
     state.note(keys.TRAINS, state.here(True, "training starts here", call.span))
     state.note(keys.LOSS_HAS_GRAD, grad_of(loss))
     if isinstance(loss, Tensor) and loss.grad.truth() is False:
-        _check_frozen(state, call)
+        _raise_without_graph(state, loss, call)
     if state[keys.DRIVER] is MISSING:
         _plain_loop(state)
     return NONE
 
 
-def _check_frozen(state: RunState, call: Call) -> None:
+def _raise_without_graph(state: RunState, loss: Tensor, call: Call) -> None:
     called: list[Module] = list(state.subjects(CALLED))
     needs = [parameter.grad for module in called for parameter in module.parameters()]
     is_unseen = state.ev.cautious and any(part.has_gaps for module in called for part in module.modules())
-    if needs and not is_unseen and all(need.truth() is False for need in needs):
-        message = "element 0 of tensors does not require grad and does not have a grad_fn"
-        advice = "every weight is frozen: leave those that should learn trainable"
-        state.ev.suspect(
-            Crash("operation", "RuntimeError", message, reasons_of(*needs), advice=advice, phase="in its first step"),
-            call.site,
-        )
+    if not needs or is_unseen:
+        return
+    cuts = [source.reason for source in loss.history if isinstance(source, Cut)]
+    if all(need.truth() is False for need in needs):
+        reasons, advice = reasons_of(*needs), "every weight is frozen: leave those that should learn trainable"
+    elif cuts and state[GRADIENTS_SWITCHED] is MISSING:
+        reasons = tuple(sorted(cuts, key=str))
+        advice = "compute the loss from the model's output with autograd on, and without `detach` or `argmax`"
+    else:
+        return
+    message = "element 0 of tensors does not require grad and does not have a grad_fn"
+    crash = Crash("operation", "RuntimeError", message, reasons, advice=advice, phase="in its first step")
+    state.ev.suspect(crash, call.site)
 
 
 @library.function("unknown.backward")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from trainlint.model import Cast, Fact, Reason, Span
 from trainlint.script.containers import Dict, List, Slice
@@ -127,6 +127,12 @@ class Origin(Value):
 _NO_ORIGIN = Origin("")
 
 
+class Cut(NamedTuple):
+    """In a tensor's history: a line past which no gradient flows back."""
+
+    reason: Reason
+
+
 class Tensor(Obj):
     __slots__ = ("_history", "state", "whole")
 
@@ -196,8 +202,13 @@ class Tensor(Obj):
         """Whether it is a parameter, or a view or copy of one."""
         return isinstance(self.source, Parameter)
 
+    def _without_graph(self, dtype: Value) -> Tensor:
+        site = self.state.ev.site if self.grad.truth() else None
+        cuts = {Cut(Reason("the graph ends here", site.span))} if site else ()
+        return Tensor(self.state, dtype, FALSE, frozenset(cuts))
+
     def detached(self) -> Tensor:
-        twin = Tensor(self.state, self.dtype)
+        twin = self._without_graph(self.dtype)
         twin.whole = self if self.shows_weights else None
         return twin
 
@@ -279,7 +290,7 @@ class Tensor(Obj):
         span, had_none = ev.site.span if ev.site else None, self.grad.truth() is False
         ev.write(self, "requires_grad", citing(truthy(needed), *ev.because("requires_grad is set", span), first=True))
         if not isinstance(self, Parameter):
-            if not self.history and had_none:
+            if had_none:
                 ev.write(self, _ORIGIN, Origin("leaf", ev.site))
             self.depend_on(frozenset({self}))
             self._tell_whole()
@@ -307,7 +318,7 @@ class Tensor(Obj):
         if name in _NUMBERS:
             return NUMBER
         if name in _TO_INTEGERS:
-            return Tensor(self.state, INTEGER)
+            return self._without_graph(INTEGER)
         if target := cast_target(self.state, name, call):
             is_moved = target is MISSING or self.dtype is SCALAR
             return (self.view() if is_moved else self.like(or_else(target, self.dtype))).made_as(self)
@@ -456,8 +467,8 @@ def open_block(state: RunState) -> Block | None:
 
 def result_of(state: RunState, dtype: Value, inputs: Iterable[Value]) -> Tensor:
     """The result of a differentiable operation."""
-    if state.ev.contexts[NO_GRAD].truth():
-        return Tensor(state, dtype)
+    if (is_off := state.ev.contexts[NO_GRAD]).truth():
+        return Tensor(state, dtype, FALSE, frozenset(map(Cut, reasons_of(is_off)[:1])))
     sources = [source for value in inputs for source in (options(value) if isinstance(value, Tensor) else (value,))]
     if block := open_block(state):
         block.touched += [source for source in sources if isinstance(source, Parameter)]
