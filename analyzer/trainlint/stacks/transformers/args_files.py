@@ -21,7 +21,9 @@ def with_args_files(ev: Evaluator, call: Call, script: str | None) -> Value:
     """All the words that this call parses: None where they are just the command line's."""
     given, named, flag = call.get(0, "args"), call.get(3, "args_filename"), call.get(4, "args_file_flag")
     beside = f"{os.path.splitext(script)[0]}.args" if script and call.get(2, "look_for_args_file", TRUE).truth() else ""
-    paths = [absolute(ev, named)] if not is_none(named) else [beside] * ev.process.workspace.is_file(beside)
+    paths = [] if is_none(named) else [absolute(ev, named)]
+    if not paths and beside and ev.process.workspace.is_file(beside):
+        paths.append(beside)
     if not paths and is_none(flag):
         return given
     words = command_line.words(ev) if is_none(given) else ev.elements(given)
