@@ -64,6 +64,7 @@ class Mounts:
         for count in range(1, len(parts)):
             if shell.workspace.is_file(path := os.path.join(shell.start, *parts[count:])):
                 self.add("/".join(parts[:count]) or "/", shell.start)
-                shell.doubt = f"{there} is only presumed to be the project's {'/'.join(parts[count:])}"
+                if count > 2:  # A folder such as /workspace is as likely to hold the project as the working one is.
+                    shell.doubt = f"{there} is only presumed to be the project's {'/'.join(parts[count:])}"
                 return path
         return None

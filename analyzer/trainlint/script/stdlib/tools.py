@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from typing import TYPE_CHECKING
 
 from trainlint.script.containers import Dict, List
@@ -112,9 +113,10 @@ def _attribute_dict(ev: Evaluator, call: Call, name: str) -> Value:
     return allow_attributes(mapping)
 
 
-@table.function("math.ceil", "math.floor", "math.sqrt")
-def _math(ev: Evaluator, call: Call, name: str) -> Value:
-    return pure(getattr(math, name.rpartition(".")[2]), call)
+@table.function("math.ceil", "math.floor", "math.sqrt", "shlex.split", "shlex.join", "shlex.quote")
+def _compute(ev: Evaluator, call: Call, name: str) -> Value:
+    module, _, function = name.partition(".")
+    return pure(getattr(math if module == "math" else shlex, function), call)
 
 
 @table.function("re.search", "re.match", "re.fullmatch")
