@@ -36,11 +36,13 @@ _ACCESSORS = (".setter", ".deleter")
 
 def define(ev: Evaluator, node: Node, frame: Frame) -> None:
     build = partial(_build, ev, node, frame)
-    if not isinstance(node, Definition):
-        set_name(ev, node.name, build(), frame.scope)
-    elif accessor := next((decorator for decorator in node.decorators if decorator.endswith(_ACCESSORS)), None):
+    decorators = node.decorators if isinstance(node, Definition) else map(ast.unparse, node.decorator_list)
+    accessor = next((decorator for decorator in decorators if decorator.endswith(_ACCESSORS)), None)
+    if accessor and not isinstance(node, ast.ClassDef):
         closure = frame.scope.parent or frame.scope
         set_name(ev, accessor, Function(node, closure, frame.owner), frame.scope)
+    elif not isinstance(node, Definition):
+        set_name(ev, node.name, build(), frame.scope)
     else:
         heads = (lookup(ev, decorator.partition(".")[0], frame.scope) for decorator in node.decorators)
         is_own = (head is not MISSING and not isinstance(head, External | Unknown) for head in heads)

@@ -288,8 +288,9 @@ def _format(value: Value, spec: str | None) -> Value:
 def _walrus(ev: Evaluator, node: ast.NamedExpr, frame: Frame) -> Value:
     value = ev.evaluate(node.value, frame)
     bind(ev, node.target, value, frame)
-    if frame.scope.parent and not frame.returns:
-        frame.scope.parent.has_gaps = True  # In a comprehension, Python binds the name out there.
+    outer = None if frame.returns else frame.scope.parent
+    while outer:  # In a comprehension, Python binds the name out there.
+        outer.has_gaps, outer = True, outer.parent
     return value
 
 

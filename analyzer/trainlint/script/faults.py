@@ -44,6 +44,8 @@ def bound_in(body: Iterable[ast.AST]) -> set[str]:
             names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, _NAMED):
             names.add(node.name)
+        elif isinstance(node, ast.MatchMapping):
+            names.add(node.rest)
     return set(filter(None, names))
 
 
@@ -81,7 +83,7 @@ def undefined(ev: Evaluator, node: ast.Name, frame: Frame) -> None:
 
 def read_attribute(ev: Evaluator, owner: Value, name: str, site: Site) -> None:
     """`owner` was not seen to have this attribute."""
-    if name.startswith("__"):
+    if name.startswith("_") and "__" in name:  # Python provides it, or has renamed a private one to it.
         return
     if is_none(owner):
         used_none(ev, owner, f"object has no attribute '{name}'", site, "AttributeError")
@@ -102,6 +104,7 @@ def read_item(ev: Evaluator, owner: Value, key: Value, site: Site) -> None:
             isinstance(key, Const)
             and type(index) in _SCALARS
             and owner.lookup(index) is owner.lookup(str(index)) is MISSING
+            and not any(isinstance(other, Instance) for other in owner.store.slots)  # It may equal this key.
         ):
             _lacks(ev, owner, str(index), "KeyError", repr(index), site, key)
     elif type(index) is int and (isinstance(owner, Display) or owner is ev.argv):
@@ -147,7 +150,7 @@ def attempt(
     try:
         function(*scalars)
     except (TypeError, ValueError, ZeroDivisionError) as error:
-        advice = max(map(advice_on, operands))
+        advice = max(map(advice_on, operands), default="")
         ev.suspect(Crash("operation", type(error).__name__, str(error), reasons_of(*operands), advice=advice), site)
     except OverflowError:
         pass

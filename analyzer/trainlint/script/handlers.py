@@ -43,8 +43,13 @@ def caught_by(handler: ast.ExceptHandler) -> set[str]:
     return {last_name(named) or "BaseException" for named in classes}
 
 
+def jumps(code: ast.AST) -> bool:
+    """In a handler or a `finally`, a jump drops the exception."""
+    return any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in ast.walk(code))
+
+
 def _gives_up(handler: ast.ExceptHandler) -> bool:
-    if any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in ast.walk(handler)):
+    if jumps(handler):
         return False
     last = handler.body[-1]
     if isinstance(last, ast.Expr) and isinstance(call := last.value, ast.Call):

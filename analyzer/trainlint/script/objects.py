@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 V = TypeVar("V", bound=Value)
 
+_NAMESPACE_METHODS = ("_get_args", "_get_kwargs")
 _NO_FIELD = re.compile("ClassVar|KW_ONLY")
 _METHODS = (Function, Decorated, ContextFunction)
 _INERT_BASES = frozenset({"builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol"})
@@ -214,7 +215,8 @@ class Instance(Obj):
 
     def construct(self, call: Call) -> Value:
         own = self.cls.member("__init__") if self.cls else MISSING
-        if self.cls and self.cls.fields() and not (own is not MISSING and "__init__" in self.cls.slots):
+        is_dataclass = self.cls and (self.cls.is_dataclass or self.cls.fields())
+        if self.cls and is_dataclass and not (own is not MISSING and "__init__" in self.cls.slots):
             self._check_fields(call, self.cls)
             self.init_fields(call, self.cls.fields())
             if post_init := self.defined("__post_init__"):
@@ -388,7 +390,8 @@ class Record(Instance):
         return is_bag and self.complete and OPEN not in self.slots and not self.has_gaps
 
     def fallback(self, name: str) -> Value:
-        return MISSING if self.complete and OPEN not in self.slots else super().fallback(name)
+        is_absent = self.complete and OPEN not in self.slots and name not in _NAMESPACE_METHODS
+        return MISSING if is_absent else super().fallback(name)
 
 
 @dataclass(slots=True, eq=False)

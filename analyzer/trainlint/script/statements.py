@@ -12,7 +12,7 @@ from trainlint.model import Crash, Reason
 from trainlint.script import definitions, faults, loops, narrowing
 from trainlint.script.containers import Dict, List
 from trainlint.script.functions import Frame, Function, Scope, Suspended, guessed_context
-from trainlint.script.handlers import MAY_FAIL, caught_by, may_catch, recovering
+from trainlint.script.handlers import MAY_FAIL, caught_by, jumps, may_catch, recovering
 from trainlint.script.imports import whether_installed
 from trainlint.script.names import bind, set_name
 from trainlint.script.objects import Class, Instance
@@ -224,16 +224,24 @@ def _try(ev: Evaluator, node: ast.Try, frame: Frame) -> None:
 
     optional = ev.importer.optional_package(node.body, frame.scope) if node.handlers else None
     frame.cleanups.append((len(frame.loops), node.finalbody))
+    raised = None
     try:
-        if optional:
-            ev.paths.branch([attempt, handle], whether_installed(optional))
-        elif ev.cautious and recovering(node):
-            ev.paths.branch([attempt, lambda: ev.paths.branch([handle], "an exception is handled")], MAY_FAIL)
-        else:
-            attempt()
+        with ev.muted(ev.cautious and any(map(jumps, node.finalbody))):
+            if optional:
+                ev.paths.branch([attempt, handle], whether_installed(optional))
+            elif ev.cautious and recovering(node):
+                ev.paths.branch([attempt, lambda: ev.paths.branch([handle], "an exception is handled")], MAY_FAIL)
+            else:
+                attempt()
+    except Raised as error:
+        if not (ev.handlers and node.finalbody):
+            raise
+        raised = error.with_traceback(None)  # The run goes on, with what the `finally` did.
     finally:
         frame.cleanups.pop()
     ev.execute(node.finalbody, frame)
+    if raised:
+        raise raised
 
 
 def _clean_up(ev: Evaluator, frame: Frame, loops: int) -> None:
@@ -267,7 +275,7 @@ def _with(ev: Evaluator, node: ast.With | ast.AsyncWith, frame: Frame, index: in
     if isinstance(manager, Suspended):
         return manager.around(ev, block)
     is_own = isinstance(manager, Instance) and manager.overrides("__enter__")
-    swallows = last_name(getattr(item.context_expr, "func", item)) in _SWALLOW
+    swallows = last_name(getattr(item.context_expr, "func", item)).startswith(_SWALLOW)
     if isinstance(manager, Instance) and manager.cls:
         manager.has_gaps = True  # Its `__exit__` is not followed.
     if ev.cautious and isinstance(manager, Instance) and manager.cls:
@@ -300,8 +308,8 @@ def _raise(ev: Evaluator, node: ast.Raise, frame: Frame) -> None:
     if node.exc and last_name(call.func if call else node.exc) == "SystemExit":
         ev.exit(ev.evaluate(call.args[0], frame) if call and call.args else NONE, site)
     error = last_name(call.func if call else node.exc) if node.exc else ""
-    if not error[:1].isupper() or error.startswith("Stop"):
-        raise Raised(site)  # One that was caught goes on its way, or an iterator ends.
+    if not error[:1].isupper() or error.startswith(("Stop", "KeyboardInterrupt")):
+        raise Raised(site)  # One that was caught goes on its way, an iterator ends, or the script stops itself.
     message = _message(ev, call.args[0], frame) if call and call.args and ev.is_decided else ""
     ev.refuse(Crash("raise", error, message), site)
 
