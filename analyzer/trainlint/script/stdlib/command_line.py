@@ -106,6 +106,9 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
         word = queue[0]
         if not isinstance(word, Const) and (not positionals or may_be_missing(word)):
             parsed.doubt = doubt_of(queue.pop(0))
+        elif constant(word) == "--" and positionals:  # What follows is no flag, whatever it looks like.
+            parsed.values.update((option.dest, UNKNOWN) for option in positionals)
+            break
         elif not is_flag(word):
             if positionals:
                 option = positionals.pop(0)
@@ -126,6 +129,8 @@ def parse(options: Sequence[Option], given: Items, abbreviations: bool = True) -
                 is_bare = found.nargs is None and not assigned and not given.sampled and _no_value_in(queue)
                 parsed.values[found.dest] = _consume(found, word, [assigned] if assigned else queue, bool(assigned))
                 parsed.given.append((found, word, MISSING if is_bare else parsed.values[found.dest]))
+            elif positionals and " " in constant(word):
+                parsed.values[positionals[0].dest] = UNKNOWN
             else:
                 parsed.rest.append(word)
                 while not assigned and queue and not is_flag(queue[0]) and not positionals:

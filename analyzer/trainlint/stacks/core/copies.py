@@ -23,7 +23,7 @@ PATCHERS = frozenset(
 )
 """Importing one of these rewrites parts of other libraries."""
 MAX_DEPTH = 4
-_HOLDS_ARGUMENTS = re.compile(r"hparams|args|argument|config\.py$")
+_HOLDS_ARGUMENTS = re.compile(r"hparams|args|argument|(config|trainer)\.py$")
 _HOLDS_CHECKOUTS = re.compile(r"(?i)src|libs?|deps|ext(?:ernals?)?|vendor|(?:third|3rd)[-_]?party|submodules|packages")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from trainlint.knowledge.annotations import Demand, demand, kind
@@ -21,6 +21,7 @@ from trainlint.script.stdlib.files import read_settings
 from trainlint.script.values import (
     FALSE,
     MISSING,
+    NONE,
     OPEN,
     TRUE,
     UNKNOWN,
@@ -126,6 +127,8 @@ def _own_flag(state: RunState, spec: Field) -> Flag:
     if not all(is_none(get_or_none(spec.metadata, key)) for key in ("nargs", "action", "type")):
         is_list = constant(get_or_none(spec.metadata, "nargs")) in ("+", "*")
         return Flag("list" if is_list else "other", [None], None, aliases)
+    if isinstance(spec.default, Unknown):  # A helper that is not followed may have made the field.
+        return Flag(kind(spec.annotation), [None], None, aliases)
     has_default = spec.default is not MISSING and not is_none(spec.default)
     choices = to_fact(get_or_none(spec.metadata, "choices")).value
     return Flag(kind(spec.annotation), [demand(spec.annotation, has_default, choices)], None, aliases)
@@ -169,11 +172,10 @@ class HfArgumentParser(Parser):
         words = with_args_files(self.ev, call, launch.script if launch else None)
         return self._from_command_line(words, call.get(1, "return_remaining_strings", FALSE), Dict())
 
-    def call_parse_args(self, call: Call) -> Value:
-        namespace = super().call_parse_args(call)
-        if isinstance(namespace, Instance):
-            self.ev.write(namespace, OPEN, Unknown("it is a dataclass's default"))
-        return namespace
+    def parse(self, given: Value = NONE, into: Value = NONE) -> tuple[Instance, Parsed]:
+        namespace, parsed = super().parse(given, into)
+        self.ev.write(namespace, OPEN, Unknown("it is a dataclass's default"))
+        return namespace, parsed
 
     def call_parse_args_and_config(self, call: Call) -> Value:
         words = command_line.words(self.ev) if is_none(call.get(0, "args")) else self.ev.elements(call.get(0, "args"))
@@ -297,3 +299,11 @@ class HfArgumentParser(Parser):
 @library.class_("transformers:HfArgumentParser", "trl:TrlParser")
 def _parser(state: RunState, name: str) -> Instance:
     return HfArgumentParser(state, name)
+
+
+@library.function("transformers:HfArg")
+def _field(state: RunState, call: Call, name: str) -> Value:
+    metadata = Dict([("aliases", call.get(None, "aliases"))])
+    if not is_none(given := call.get(None, "metadata")):
+        metadata.update(state.ev, given)
+    return state.ev.call(External("dataclasses.field"), replace(call, keywords=call.keywords | {"metadata": metadata}))
