@@ -6,6 +6,7 @@ import ast
 import os
 import re
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,9 @@ def check_submodule(ev: Evaluator, package: str, parts: list[str], site: Site) -
     scope = getattr(ev.importer.load(package), "scope", None) if is_package else None
     if scope and ev.trusts(scope) and "__path__" not in scope.slots and not _may_hold(ev, package, parts[0]):
         there = tuple(name.partition(".")[0] for name in ev.process.workspace.list_dir(package))
-        message = f"No module named '{os.path.basename(package)}.{parts[0]}'"
+        is_file, above = ev.process.workspace.is_file, (Path(package), *Path(package).parents)
+        names = [folder.name for folder in takewhile(lambda folder: is_file(str(folder / "__init__.py")), above)]
+        message = f"No module named '{'.'.join([*reversed(names), parts[0]])}'"
         ev.suspect(Crash("module", "ModuleNotFoundError", message, (), parts[0], there), site)
 
 

@@ -254,6 +254,8 @@ class Instance(Obj):
 
     def defined(self, name: str, after: Value | None = None) -> Value | None:
         """The class's own member of this name, bound; `after` starts the search as `super()` does."""
+        if type(after) is External and name == "__init__":  # That class's own bases come next, and are not listed.
+            return self.inherited(name, "")
         for entry in self._lineage(after):
             if type(entry) is Class:
                 if name in entry.slots:

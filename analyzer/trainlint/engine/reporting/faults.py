@@ -45,6 +45,14 @@ def merged(fault: Sequence[Sighting]) -> Finding:
     return citing(worst, others, f"this run {'has' if sure else 'may have'} the fault too")
 
 
+def naming_its_launch(finding: Finding, fault: Sequence[Sighting]) -> Finding:
+    """For a check of several runs, where only one has the fault and nothing else points to that one."""
+    run = fault[0].run
+    if not run or not run.run.launch or any(span.path == run.entry.path for span in finding.cited):
+        return finding
+    return citing(finding, [run], "this run has the fault")
+
+
 def citing(finding: Finding, runs: Iterable[CheckedRun], text: str) -> Finding:
     cited = finding.cited
     entries = [entry for entry in dict.fromkeys(run.entry for run in runs) if entry not in cited]

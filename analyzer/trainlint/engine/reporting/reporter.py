@@ -8,7 +8,15 @@ from dataclasses import replace
 from trainlint.engine.analysis import Analysis
 from trainlint.engine.pipeline import CheckedRun, Pipeline
 from trainlint.engine.reporting.baseline import Accepted, Baseline, known_launches, portable, with_fingerprints
-from trainlint.engine.reporting.faults import Sighting, by_fault, citing, citing_its_run, merged, without_superseded
+from trainlint.engine.reporting.faults import (
+    Sighting,
+    by_fault,
+    citing,
+    citing_its_run,
+    merged,
+    naming_its_launch,
+    without_superseded,
+)
 from trainlint.engine.reporting.report import Report, finding_key
 from trainlint.engine.reporting.selection import Selection
 from trainlint.engine.reporting.suppressions import Suppressions, UnusedSuppression
@@ -85,6 +93,8 @@ class Reporter:
             shown += map(Sighting, suppressions.unused(commented, rules, self._selection.codes))
         faults = sorted(by_fault(shown), key=lambda fault: _place(fault[0].finding))
         findings = with_fingerprints(list(map(merged, faults)), self._root, self._workspace)
+        if len(analysis.runs) > 1:
+            findings = list(map(naming_its_launch, findings, faults))
         return findings, faults, len(silenced - set(map(finding_key, findings)))
 
     def _unless_accepted(

@@ -138,11 +138,12 @@ def in_release(state: RunState, library: str, row: Row, last_read: str, title: s
 
 
 def is_stock(state: RunState, library: str) -> bool:
-    """Whether the library is as released. Unsloth rewrites TRL's classes, and mends their arguments."""
+    """Whether the library is as it was read. Unsloth rewrites TRL's classes, and mends their arguments."""
     process = state.ev.process
     source = process.versions[library].source
     is_own = has_copy(process, library) or (source is not None and source.text.startswith(CHECKOUT))
-    return not is_own and not (library == "trl" and "unsloth" in process.imported)
+    is_older = process.versions[library].at_least(load("refusals")["from"][library]) is Truth.NO
+    return not is_own and not is_older and not (library == "trl" and "unsloth" in process.imported)
 
 
 def check(state: RunState, subject: str, lookup: Lookup, site: Site | None, variant: str = "") -> None:

@@ -246,9 +246,10 @@ class HfArgumentParser(Parser):
 
     def _build(self, values: Dict, place: Span | None, doubt: str) -> list[Value]:
         doubt = doubt or (doubt_of(values.store[OPEN]) if values.open else "")
-        outputs = []
+        outputs, site = [], self.ev.site
         for shape in self.shapes:
             keywords = {str(name): value for name, value in values.entries() if name in shape.fields}
+            self.ev.site = site
             built = self.ev.call(shape.cls, Call([], keywords, None, False, bool(doubt)))
             if isinstance(built, ArgumentsObject):
                 built.place = place
