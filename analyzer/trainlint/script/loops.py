@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 
 _MAX_DOUBTFUL_BREAKS = 4
 """Each turn that may break adds a path to merge, so the rest of a polling loop is sampled."""
+_MAX_FORWARD_TURNS = 2
+"""A loop that decodes or times a model would use up a run's steps, so one more turn stands for the rest."""
 
 
 class Loop(Site):
@@ -74,12 +76,14 @@ def run_for(ev: Evaluator, node: ast.For | ast.AsyncFor, frame: Frame) -> None:
         _turn(ev, node, frame, breaks, sequence)
 
     def unroll(breaks: Exit) -> None:
-        start = ev.paths.moment()
+        start, forwards = ev.paths.moment(), set[Value]()
         with _sampling(ev, sequence.sampled, node, frame):
             for item in _samples(sequence, source):
+                forwards.add(ev.latest[Step.FORWARD])
+                is_long = len(breaks.outcomes) >= _MAX_DOUBTFUL_BREAKS or len(forwards) > _MAX_FORWARD_TURNS
                 # Under accumulation, it is a later turn that steps the optimizer.
                 accumulates = ev.latest[Step.BACKWARD] is not backward
-                if accumulates or (len(breaks.outcomes) >= _MAX_DOUBTFUL_BREAKS and type(constant(item)) is int):
+                if accumulates or (is_long and type(constant(item)) is int):
                     with _sampling(ev, True, node, frame):
                         turn(_any_turn(item), breaks)
                     break

@@ -190,9 +190,11 @@ def _consume(option: Option, flag: Value, queue: list[Value], attached: bool = F
         return List(Items(tuple(taken), any(isinstance(word, Unknown) for word in taken)))
     if taken:
         return taken[0]
+    if option.nargs is None or option.const is None:
+        return Unknown(f"{constant(flag)} has no value")
     if isinstance(option.const, Const) and isinstance(flag, Const):
         return Const(option.const.value, flag.reasons)
-    return option.const or Unknown(f"{constant(flag)} has no value")
+    return option.const
 
 
 def literal(word: Value) -> Value:

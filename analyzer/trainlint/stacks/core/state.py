@@ -181,6 +181,10 @@ class RunState:
         return Const(value, reasons)
 
 
+def state_of(ev: Evaluator) -> RunState:
+    return next(state for one in ev.libraries if isinstance(state := getattr(one, "context", None), RunState))
+
+
 class Modelled(Instance):
     """An object of a library's class."""
 

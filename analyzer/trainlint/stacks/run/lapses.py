@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from trainlint.model import Event, Span
 from trainlint.model.loop import Act, Lapse
@@ -25,12 +26,13 @@ def public_act(act: Did) -> Act:
 
 def lapses_of(state: RunState) -> Iterator[Event[object]]:
     """An absence needs a second opinion: other turns, other flags or code that is not followed may fill it."""
-    unmet = _unmet(state, trusting=True)
+    unmet, _ = _sorted_needs(state, trusting=True)
     confirmed: dict[Hashable, Event[Need]] = {}
-    if any(event.what.verbs for event in unmet.values()):
+    if asked := {key for key, event in unmet.items() if event.what.verbs}:
         from trainlint.stacks.run.watchful import Watchful
 
-        confirmed = _unmet(start(state.first_plan, state.ev.process.workspace, Watchful), trusting=False)
+        watchful = partial(Watchful, is_done=lambda second: asked <= _sorted_needs(second, trusting=False)[1])
+        confirmed, _ = _sorted_needs(start(state.first_plan, state.ev.process.workspace, watchful), trusting=False)
     for key, event in unmet.items():
         need = event.what
         if key in confirmed or not need.verbs:
@@ -41,8 +43,8 @@ def lapses_of(state: RunState) -> Iterator[Event[object]]:
             yield Event(Lapse(need.kind, fact, need.is_fatal), event.span, event.reached, event.loops, event.conditions)
 
 
-def _unmet(state: RunState, trusting: bool) -> dict[Hashable, Event[Need]]:
-    """The first of each need that is met on none of its occasions."""
+def _sorted_needs(state: RunState, trusting: bool) -> tuple[dict[Hashable, Event[Need]], set[Hashable]]:
+    """The first of each need that is met on none of its occasions, and the keys of the others."""
     events = state.trace.events(Need)
     acts = state.trace.of(Did) if events else []
     is_blind = state[keys.STOP] is not MISSING or state.get(MANAGED).truth()
@@ -57,7 +59,7 @@ def _unmet(state: RunState, trusting: bool) -> dict[Hashable, Event[Need]]:
         if need.verbs and (is_blind or is_exposed or any(_meets(act, need) for act in acts)):
             met.add(key)
         unmet.setdefault(key, event)
-    return {key: event for key, event in unmet.items() if key not in met}
+    return {key: event for key, event in unmet.items() if key not in met}, met
 
 
 def _meets(act: Did, need: Need) -> bool:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 
 from trainlint.model.loop import Verb
 from trainlint.script.cautious import Cautious
+from trainlint.script.evaluator import OutOfSteps
 from trainlint.script.functions import Frame, Function
 from trainlint.script.objects import Instance
+from trainlint.script.process import Process
 from trainlint.script.values import Call, External, Items, Native, Value, expose_all, now
+from trainlint.stacks.core.state import RunState, state_of
 from trainlint.stacks.torch.acts import Did, Subject, did
 from trainlint.stacks.torch.gradients import Holder
 from trainlint.stacks.torch.layers import Container
@@ -33,8 +36,14 @@ _HARMLESS = frozenset({"state_dict", "load_state_dict", "get_last_lr", "get_lr",
 
 
 class Watchful(Cautious):
+    def __init__(self, process: Process, is_done: Callable[[RunState], bool]) -> None:
+        super().__init__(process)
+        self._is_done = is_done
+
     def other_turns(self, since: tuple[int, int], turn: Callable[[], None]) -> None:
         """What only a later turn does, such as its backward pass, shows in the turn after that."""
+        if any(key[0] is Did and key[1] > since[1] for key in self.trace.slots) and self._is_done(state_of(self)):
+            raise OutOfSteps
         super().other_turns(since, turn)
         if any(key[0] is Did and key[1] > since[1] for key in self.trace.slots):
             super().other_turns(since, turn)

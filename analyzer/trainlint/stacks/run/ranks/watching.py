@@ -35,7 +35,7 @@ from trainlint.script.values import (
 from trainlint.sources.python import PythonModule, last_name
 from trainlint.stacks.accelerate.distribution import Accelerator
 from trainlint.stacks.core import keys
-from trainlint.stacks.core.state import Modelled, RunState
+from trainlint.stacks.core.state import Modelled, RunState, state_of
 from trainlint.stacks.deepspeed.engine import DeepSpeedEngine
 from trainlint.stacks.run.ranks import calls, hooks
 from trainlint.stacks.run.ranks.branches import Branching, Made, text_of
@@ -73,7 +73,7 @@ class Watcher(Branching):
 
     @cached_property
     def state(self) -> RunState:
-        return next(state for one in self.libraries if isinstance(state := getattr(one, "context", None), RunState))
+        return state_of(self)
 
     def record(
         self, operation: str, name: str, site: Site | None, holds: Value = TRUE, variant: Hashable = None
