@@ -139,7 +139,15 @@ def _message(ev: Evaluator, written: ast.expr | None, frame: Frame) -> str:
         return ""
     with ev.muted():
         text = constant(ev.evaluate(written, frame))
-    return " ".join((text if isinstance(text, str) else frame.scope.code.source(written)).split())
+    return " ".join((text if isinstance(text, str) else _as_written(written, frame)).split())
+
+
+def _as_written(message: ast.expr, frame: Frame) -> str:
+    if isinstance(message, ast.JoinedStr):
+        return "".join(_as_written(part, frame) for part in message.values)
+    if isinstance(message, ast.FormattedValue):
+        return f"{{{ast.unparse(message.value)}}}"
+    return str(message.value) if isinstance(message, ast.Constant) else frame.scope.code.source(message)
 
 
 def _doubt(test: Value, written: ast.expr, frame: Frame) -> str:
