@@ -36,6 +36,7 @@ from trainlint.stacks.torch.step import TRAINED
 from trainlint.stacks.transformers.trainer import Trainer
 
 BUFFERS = "broadcast of buffers"
+WRAPS = "DDP's start"
 SYNCS_BUFFERS = "DDP's next forward pass broadcasts the buffers"
 _GROUP_POSITIONS = {"barrier": 0, "monitored_barrier": 0, "all_to_all_single": 4} | dict.fromkeys(
     ("reduce", "gather", "gather_object", "scatter", "scatter_object_list", "reduce_scatter", "reduce_scatter_tensor"),

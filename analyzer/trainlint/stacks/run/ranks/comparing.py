@@ -13,7 +13,7 @@ from trainlint.model.lockstep import Collective, Disagreement, Lockstep
 from trainlint.script.values import MISSING, Site, Value, doubt_of
 from trainlint.stacks.core import keys
 from trainlint.stacks.run.ranks.branches import Branch, Made, Place, text_of
-from trainlint.stacks.run.ranks.calls import BUFFERS
+from trainlint.stacks.run.ranks.calls import BUFFERS, WRAPS
 from trainlint.stacks.run.ranks.locality import Mark
 from trainlint.stacks.run.ranks.screening import modules_of, names_rank
 from trainlint.stacks.run.ranks.watching import UNSEEN, Watcher
@@ -178,6 +178,8 @@ class _Comparison:
             doubts += (f"whether rank {other} meets it at a barrier in code that was not followed",)
         if any(one.operation == UNSEEN for one in self.own[other]):
             return None
+        if made.operation == WRAPS and doubts and any(one.place.site == place.site for one in self.ranks[other].made):
+            return None  # The model is wrapped on first use, and both ranks may have done so.
         if any(one.is_opaque and _opposed(one, self.ranks[rank]) for one in self.ranks[other].branches.values()):
             doubts += (f"whether what rank {other} calls instead makes the same collective",)
         if test := self._open_test(made.operation, other, branch):
