@@ -6,6 +6,7 @@ from textwrap import dedent
 import pytest
 
 from support.shell_project import find, launch_of, text_at, texts
+from trainlint.sources.job_scripts import may_be_job
 
 IMAGE = "FROM python:3.11\nWORKDIR /app\nCOPY . .\n"
 POD = "apiVersion: v1\nkind: Pod\nspec:\n  containers:\n    - image: ours\n"
@@ -146,3 +147,13 @@ def test_job_runs_the_only_image_near_it(tmp_path, dockerfiles, script):
     files = {"a/train.py": "", **dict.fromkeys(dockerfiles, "FROM x\nCOPY train.py /app/main.py\n")}
     launch = launch_of(tmp_path, pod("command: [torchrun, --nproc_per_node=2, /app/main.py]"), files, "job.yaml")
     assert (launch.script, launch.processes.value) == (script and str(tmp_path / script), 2)
+
+
+def test_a_job_that_does_not_parse_says_where(tmp_path):
+    found = find(tmp_path, f"{TASK}run: |\n\ttorchrun --standalone train.py\n", name="task.yaml")
+    assert [(problem.span.line, "no valid YAML" in problem.reason) for problem in found.problems] == [(5, True)]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_task_is_known_whatever_its_line_ends(newline):
+    assert may_be_job(f"{TASK}run: python train.py\n".replace("\n", newline).encode())

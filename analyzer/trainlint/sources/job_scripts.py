@@ -38,7 +38,7 @@ _LAUNCH_LINE = re.compile(
     re.MULTILINE,
 )
 _CONTAINER_COMMAND = re.compile(rb"\b(?:command|args|entrypoint):")
-_SKYPILOT_RUN = re.compile(rb"^(?:\xef\xbb\xbf)?run: *[^\s#{]", re.MULTILINE)
+_SKYPILOT_RUN = re.compile(rb"(?:^|\r|\xef\xbb\xbf)run: *[^\s#{]", re.MULTILINE)
 
 
 def may_be_script(name: str) -> bool:

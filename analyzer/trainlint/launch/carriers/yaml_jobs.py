@@ -17,8 +17,11 @@ def jobs(path: str, workspace: Workspace, root: str) -> Iterator[Job]:
     source = read_source(workspace, path)
     try:
         documents = read_all(source.text)
-    except Malformed:
-        documents = []  # Most often a template.
+    except Malformed as error:
+        if not holds_launch(source.text.content.encode()):
+            return  # Most often a template.
+        reason = f"a launch command is not followed, since this is no valid YAML: {error.reason}"
+        raise Unreadable(Problem(source.text.span(error.offset, error.offset), reason)) from None
     found = [
         job
         for document in documents
