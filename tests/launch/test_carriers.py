@@ -151,7 +151,7 @@ def test_job_runs_the_only_image_near_it(tmp_path, dockerfiles, script):
 
 def test_a_job_that_does_not_parse_says_where(tmp_path):
     found = find(tmp_path, f"{TASK}run: |\n\ttorchrun --standalone train.py\n", name="task.yaml")
-    assert [(problem.span.line, "no valid YAML" in problem.reason) for problem in found.problems] == [(5, True)]
+    assert [(problem.span.line, "a tab cannot indent" in problem.reason) for problem in found.problems] == [(5, True)]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

@@ -10,7 +10,12 @@ from trainlint.model.mismatch import Mismatch
 from trainlint.model.span import Reason, Span
 
 Phase: TypeAlias = Literal[
-    "at start-up", "in its first step", "during training", "at its first evaluation or save", "after training"
+    "on import",
+    "at start-up",
+    "in its first step",
+    "during training",
+    "at its first evaluation or save",
+    "after training",
 ]
 
 

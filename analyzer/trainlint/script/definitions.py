@@ -49,7 +49,7 @@ def define(ev: Evaluator, node: Node, frame: Frame) -> None:
         # `class Trainer(Trainer)` must read its base before it takes the name.
         shadows = node.is_class and lookup(ev, node.name, frame.scope) is not MISSING
         eager = ev.cautious or shadows or (not frame.owner and any(is_own))
-        set_name(ev, node.name, build() if eager else Lazy(lambda: ev.paths.once(build)[0]), frame.scope)
+        set_name(ev, node.name, build() if eager else Lazy(partial(ev.as_on_import, build)), frame.scope)
 
 
 def _build(ev: Evaluator, definition: Node, frame: Frame) -> Value:

@@ -59,7 +59,7 @@ from trainlint.script.values import (
 MAX_STEPS = 400_000
 FIRST_BACKWARD = Hidden("when the first backward pass happened")
 
-PHASE = Hidden("when a library calls the function that is being tried")
+PHASE = Hidden("when the code that is evaluated out of its turn really runs")
 
 _READS = re.compile(
     r"(pprint|logging|wandb|json)\.|builtins\.(repr|id)$|dataclasses\.(fields|is_)|.*(dump|to_yaml|telemetry)$"
@@ -379,7 +379,7 @@ class Evaluator:
         self.site = site or self.site
         if self.catches(crash.error):
             raise Raised(self.site, error=crash.error)
-        self.trace.record(crash, (crash.kind, crash.message, self.site))
+        self.trace.record(self._dated(crash), (crash.kind, crash.message, self.site))
         return UNKNOWN
 
     def trusts(self, owner: Value, name: str = "") -> bool:
@@ -395,10 +395,17 @@ class Evaluator:
         if self.mutes or may_catch(self.expected, crash.error):
             return False
         self.site = site or self.site
-        crash = replace(crash, phase=constant(self.contexts[PHASE]) or crash.phase)
-        suspicion = Suspicion(crash, self.is_decided, self.periodic > 0, len(self.entered))
+        suspicion = Suspicion(self._dated(crash), self.is_decided, self.periodic > 0, len(self.entered))
         self.trace.record(suspicion, (crash.kind, self.site, self.is_decided))
         return True
+
+    def _dated(self, crash: Crash) -> Crash:
+        return replace(crash, phase=constant(self.contexts[PHASE]) or crash.phase)
+
+    def as_on_import(self, build: Callable[[], Value]) -> Value:
+        """Evaluate a definition that was put off until its first use."""
+        with self.within(PHASE, Const("on import")):
+            return self.paths.once(build)[0]
 
     def refuse(self, crash: Crash, site: Site | None) -> NoReturn:
         """The program stops on purpose, because of the tests that led here."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,16 +59,20 @@ def read_yaml(text: Text) -> tuple[Node, list[Quirk]]:
 def read_all(text: Text) -> list[Node]:
     """Every document, as a Kubernetes manifest may hold several. Raises `Malformed`."""
     builder = _Builder(text, _LOADER)
-    try:
+    with _placing_faults(text, builder):
         return list(builder.documents())
-    except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise Malformed(0, f"invalid YAML: {error}") from None
 
 
 def _read(text: Text, loader: Any) -> tuple[Node, list[Quirk]]:
     builder = _Builder(text, loader)
-    try:
+    with _placing_faults(text, builder):
         return builder.stream(), builder.quirks
+
+
+@contextmanager
+def _placing_faults(text: Text, builder: _Builder) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         offset = builder.offset(error.problem_mark) if error.problem_mark else 0
         if "maximum nesting depth" in str(error.problem):  # Its scanner looks ahead, so it can get there first.

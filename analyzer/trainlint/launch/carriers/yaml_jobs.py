@@ -20,7 +20,7 @@ def jobs(path: str, workspace: Workspace, root: str) -> Iterator[Job]:
     except Malformed as error:
         if not holds_launch(source.text.content.encode()):
             return  # Most often a template.
-        reason = f"a launch command is not followed, since this is no valid YAML: {error.reason}"
+        reason = f"a launch command is not followed: {error.reason}"
         raise Unreadable(Problem(source.text.span(error.offset, error.offset), reason)) from None
     found = [
         job
