@@ -60,8 +60,11 @@ _SETTLED = frozenset({Const, Unknown, Items})
 class Cautious(Evaluator):
     cautious = True
 
-    def __init__(self, process: Process, later: Collection[ast.AST] = ()) -> None:
-        """`later` are the functions that the run first calls behind all that is in question."""
+    def __init__(self, process: Process, later: Collection[ast.AST] = (), only_decided: bool = False) -> None:
+        """`later` are the functions that the run first calls behind all that is in question.
+
+        With `only_decided`, nothing that it meets on an undecided path will count.
+        """
         argv = process.argv and [*process.argv[:1], *map(_unless_placeholder, process.argv[1:])]
         env = {name: _unless_placeholder(value) for name, value in process.env.items()}
         super().__init__(replace(process, argv=argv, env=env, flags_expected=True))
@@ -71,7 +74,7 @@ class Cautious(Evaluator):
         self._tests: set[ast.AST] = set()
         """Expressions of which only the truth counts."""
         self._repeating = False
-        self._later = later
+        self._later, self._only_decided = later, only_decided
 
     def trusts(self, owner: Value, name: str = "") -> bool:
         if isinstance(owner, Scope | ProjectModule) and (self.reflects or f"builtins.{name}" in self.patches.slots):
@@ -109,6 +112,8 @@ class Cautious(Evaluator):
         is_past = frame.function is not None and frame.function.node in self._later
         if is_past and not (self.paths.conditions or self.loops) and self.is_decided:
             raise OutOfSteps  # The first evaluation came this way too, so nothing is left to confirm.
+        if self._only_decided and self.may_have_ended and not self.paths.conditions:
+            raise OutOfSteps  # No later line is decided.
         for node in body:
             if isinstance(node, _WITH_A_TEST):
                 self._tests.add(node.test)

@@ -21,7 +21,7 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
     training = next((event for event in events if event.what is Step.BACKWARD), None)
     loops = training.loops if training else ()
     suspects = _suspects(state, loops)
-    confirmed = _suspects(_second_opinion(state, suspects), loops) if suspects else {}
+    confirmed = _suspects(_second_opinion(state, suspects, loops), loops) if suspects else {}
     seen: set[object] = set()
     steps: set[Step] = set()
     is_refused = False
@@ -47,7 +47,7 @@ def crashes_of(state: RunState) -> Iterator[Crash]:
             yield replace(crash, span=crash.span or event.span, reached=reached, phase=phase)
 
 
-def _second_opinion(state: RunState, suspects: Collection[object]) -> RunState:
+def _second_opinion(state: RunState, suspects: Collection[object], training: Sequence[Span]) -> RunState:
     asked = (event.what for event in state.trace.events(Suspicion) if (event.what.crash.kind, event.span) in suspects)
     later = frozenset([*state.ev.entered][max(suspicion.entered for suspicion in asked) :])
     launch = state.first_plan.launch
@@ -56,7 +56,7 @@ def _second_opinion(state: RunState, suspects: Collection[object]) -> RunState:
         launch = replace(launch, arguments=(*words, Word(None)))
     # That a script is given the config beside it is only likely.
     plan = replace(state.first_plan, launch=launch, trainer_config=None)
-    return start(plan, state.ev.process.workspace, partial(Cautious, later=later))
+    return start(plan, state.ev.process.workspace, partial(Cautious, later=later, only_decided=not training))
 
 
 def _suspects(state: RunState, training: Sequence[Span]) -> dict[tuple[str, Span | None], Fact[bool]]:
