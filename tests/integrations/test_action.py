@@ -58,6 +58,7 @@ def temp(tmp_path_factory):
 
 
 # The cases share one test, since each worker process would repeat the install.
+@pytest.mark.installs
 def test_the_check_step(tmp_path, temp, subtests):
     checkout = write(tmp_path / "checkout", {**PROJECT, "typer.py": "exit(9)", "--fix/empty.py": ""})
     run(checkout, "check", "--write-baseline", "--baseline", "known.json", "--select", "TL102")

@@ -2,6 +2,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from support.command_line import EXAMPLE, REPOSITORY, check
 from support.editor import environment, tool
 from support.projects import edited, write
@@ -34,6 +36,7 @@ def try_repo(project, hooks, staged):
     return subprocess.run(command, cwd=project, env=variables, capture_output=True, text=True, timeout=900)
 
 
+@pytest.mark.installs
 def test_a_change_to_the_json_alone_fails_and_an_unrelated_one_passes(tmp_path):
     hooks = hook_repository(tmp_path / "hooks")
     project = committed(write(tmp_path / "project", edited(EXAMPLE, "ds_config.json", '"stage": 3', '"stage": 2')))
