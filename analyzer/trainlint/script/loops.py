@@ -142,9 +142,11 @@ def _turn(
 
 def _samples(sequence: Items, source: Value) -> tuple[Value, ...]:
     """Samples stand for any number of items, so one that cannot be told from another adds nothing."""
+    if sequence.sampled and not sequence.items:
+        return (Unknown(doubt_of(source)),)
     if not sequence.sampled or sequence.length or len(sequence.items) == 1:
-        return sequence.items or ((Unknown(doubt_of(source)),) if sequence.sampled else ())
-    return tuple({_likeness(item): item for item in sequence.items}.values()) or (Unknown(doubt_of(source)),)
+        return sequence.items
+    return tuple({_likeness(item): item for item in sequence.items}.values())
 
 
 def _likeness(value: Value) -> object:

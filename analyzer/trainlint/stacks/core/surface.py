@@ -278,7 +278,6 @@ def _imported(site: Site, index: int) -> ImportedName:
         if index:
             removal = replace(own, line=beside.end_line, column=beside.end_column)
     lines = site.module.source(site.node).split("\n")[removal.line - site.span.line : removal.end_line - site.span.line]
-    is_clean = (
-        "#" not in "".join(lines) and not removal.cell
-    )  # A comment ends its line, so the last has none before it.
+    # A comment ends its line, so the last has none before it.
+    is_clean = "#" not in "".join(lines) and not removal.cell
     return ImportedName(site.span, aliases[index].asname or aliases[index].name, removal if is_clean else None)

@@ -42,11 +42,14 @@ class Watchful(Cautious):
 
     def other_turns(self, since: tuple[int, int], turn: Callable[[], None]) -> None:
         """What only a later turn does, such as its backward pass, shows in the turn after that."""
-        if any(key[0] is Did and key[1] > since[1] for key in self.trace.slots) and self._is_done(state_of(self)):
+        if self._has_acted(since) and self._is_done(state_of(self)):
             raise OutOfSteps
         super().other_turns(since, turn)
-        if any(key[0] is Did and key[1] > since[1] for key in self.trace.slots):
+        if self._has_acted(since):
             super().other_turns(since, turn)
+
+    def _has_acted(self, since: tuple[int, int]) -> bool:
+        return any(key[0] is Did and key[1] > since[1] for key in self.trace.slots)
 
     def call(self, callee: Value, call: Call) -> Value:
         if type(callee) is External and callee.name == "torch.autograd.grad":

@@ -39,7 +39,7 @@ from trainlint.stacks.torch.distributed import BYPASSES_DDP, is_distributed
 from trainlint.stacks.torch.dtypes import DType
 from trainlint.stacks.torch.modes import GRADIENTS_SWITCHED
 from trainlint.stacks.torch.modules import BUILT, CALLED, PART_FROZEN, Module, Wrapper, parameters_in
-from trainlint.stacks.torch.tensors import Cut, Parameter, Tensor, grad_of, history_of
+from trainlint.stacks.torch.tensors import GraphEnd, Parameter, Tensor, grad_of, history_of
 
 MAX_PASSAGES_BACK = 3
 ONE = Const(1)
@@ -99,7 +99,7 @@ def _raise_without_graph(state: RunState, loss: Tensor, call: Call) -> None:
     is_unseen = state.ev.cautious and any(part.has_gaps for module in called for part in module.modules())
     if not needs or is_unseen:
         return
-    cuts = [source.reason for source in loss.history if isinstance(source, Cut)]
+    cuts = [source.reason for source in loss.history if isinstance(source, GraphEnd)]
     if all(need.truth() is False for need in needs):
         reasons, advice = reasons_of(*needs), "every weight is frozen: leave those that should learn trainable"
     elif cuts and state[GRADIENTS_SWITCHED] is MISSING:

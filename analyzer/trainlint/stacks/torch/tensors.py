@@ -127,7 +127,7 @@ class Origin(Value):
 _NO_ORIGIN = Origin("")
 
 
-class Cut(NamedTuple):
+class GraphEnd(NamedTuple):
     """In a tensor's history: a line past which no gradient flows back."""
 
     reason: Reason
@@ -204,7 +204,7 @@ class Tensor(Obj):
 
     def _without_graph(self, dtype: Value) -> Tensor:
         site = self.state.ev.site if self.grad.truth() else None
-        cuts = {Cut(Reason("the graph ends here", site.span))} if site else ()
+        cuts = {GraphEnd(Reason("the graph ends here", site.span))} if site else ()
         return Tensor(self.state, dtype, FALSE, frozenset(cuts))
 
     def detached(self) -> Tensor:
@@ -468,7 +468,7 @@ def open_block(state: RunState) -> Block | None:
 def result_of(state: RunState, dtype: Value, inputs: Iterable[Value]) -> Tensor:
     """The result of a differentiable operation."""
     if (is_off := state.ev.contexts[NO_GRAD]).truth():
-        return Tensor(state, dtype, FALSE, frozenset(map(Cut, reasons_of(is_off)[:1])))
+        return Tensor(state, dtype, FALSE, frozenset(map(GraphEnd, reasons_of(is_off)[:1])))
     sources = [source for value in inputs for source in (options(value) if isinstance(value, Tensor) else (value,))]
     if block := open_block(state):
         block.touched += [source for source in sources if isinstance(source, Parameter)]
